@@ -25,11 +25,18 @@ from attncc.runtime.process import process_lock
 from attncc.targets.vulkan import VulkanTarget
 from attncc.variant import Variant
 
+# These come before the graph's text, which is in the key, or after the binary.
+_NOT_THE_COMPILER = {"bench", "cli", "distributed", "explain", "flash_attn", "frontend", "runtime", "simulator",
+                     "torch", "transformers", "tuning"}  # fmt: skip
+_STORED_FORMS = ("binary.py", "plan.py")
+
 
 def _digest_of_source() -> str:
-    digest = hashlib.sha256()
-    for folder, folders, names in os.walk(Path(__file__).parent, followlinks=True):
-        folders.sort()
+    root, digest = Path(__file__).parent, hashlib.sha256()
+    for name in _STORED_FORMS:
+        digest.update((root / "runtime" / name).read_bytes())
+    for folder, folders, names in os.walk(root, followlinks=True):
+        folders[:] = sorted(name for name in folders if Path(folder) != root or name not in _NOT_THE_COMPILER)
         for name in sorted(names):
             if name.endswith(".py"):
                 digest.update(Path(folder, name).read_bytes())
