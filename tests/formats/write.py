@@ -40,7 +40,8 @@ def options():
     tensors |= {name: g.tensor(name, ("B",), dtype="i32") for name in ("seq_len_q", "seq_len_kv")}
     tensors |= {"bias": g.tensor("bias", (1, 2, 6, 12)), "mask": g.tensor("mask", (1, 1, 6, 12), dtype="bool")}
     tensors |= {"sinks": g.tensor("sinks", (2,), dtype="f32"), "scale": g.tensor("scale", (1,), dtype="f32")}
-    numbers = dict(alibi=True, softcap=5, window=(7, 1), align="bottom_right", dropout=0.25, seed=2**63 + 1, offset=4)
+    numbers = {"alibi": True, "softcap": 5, "window": (7, 1), "align": "bottom_right"}
+    numbers |= {"dropout": 0.25, "seed": 2**63 + 1, "offset": 4}
     r = g.sdpa(q, k, v, **tensors, **numbers, mask_mod=lambda b, h, i, j: (i - j) // 2 % 5 != 3, out_dtype="f32")
     for name in ("o", "lse", "max", "sum_exp", "rng_dump", "amax_s", "amax_o"):
         g.output(getattr(r, name), name)
