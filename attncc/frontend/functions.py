@@ -159,6 +159,10 @@ def _shift(name: str, x: Term, count: Term) -> Node:
     return where(fits, shifted, 0) if name == "arith.shli" else shifted
 
 
+def _is_natural_constant(node: Node) -> bool:
+    return node.op == CONSTANT and isinstance(node.detail, int) and node.detail >= 0
+
+
 def _never_negative(x: Term) -> bool:
     keeps_sign = ("arith.addi", "arith.muli", "arith.minsi", "arith.maxsi", "attn.floor_div", "attn.floor_mod")
     if not isinstance(x, Node):
@@ -169,9 +173,11 @@ def _never_negative(x: Term) -> bool:
         if node in seen or node.op == ARGUMENT or BOOL in (node.element, *(y.element for y in node.operands[-1:])):
             continue
         seen.add(node)
+        if node.op == "arith.maxsi" and _is_natural_constant(node.operands[1]):
+            continue
         if node.op in keeps_sign:
             pending += node.operands[1:] if node.op == "attn.floor_mod" else node.operands
-        elif not (node.op == CONSTANT and isinstance(node.detail, int) and node.detail >= 0):
+        elif not _is_natural_constant(node):
             return False
     return True
 

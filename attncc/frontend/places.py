@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import dis
 import sys
+from functools import lru_cache
 from itertools import islice
 from types import CodeType
 from typing import NamedTuple
 
 from iree.compiler import ir
 
-_NOT_THE_USERS = ("attncc.frontend.", "contextlib", "numpy.", "torch._tensor", "torch.overrides", "torch.nn.functional")
+_NOT_THE_USERS = (
+    "attncc.frontend.", "contextlib", "numpy.", "torch._tensor", "torch.overrides", "torch.nn.functional",
+    "torch.utils._device",
+)  # fmt: skip
+_LOADS_LITERAL = ("LOAD_CONST", "LOAD_SMALL_INT")
+_TAKES_OPERANDS = ("BINARY_", "COMPARE_OP", "CALL")
 
 
 class Place(NamedTuple):
@@ -27,6 +34,26 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return ":".join(map(str, self.position()))
+
+
+@lru_cache(maxsize=4096)
+def literals_at(place: Place) -> frozenset[object]:
+    """The numbers that the source spells out as operands of the operator or call at `place`.
+
+    In `i - j + 1 < w`, that is 1 for the addition and nothing for the comparison.
+    """
+    wanted = next(islice(place.code.co_positions(), place.instruction // 2, None))
+    pending: list[tuple[tuple[int, int], object]] = []
+    for instruction in dis.get_instructions(place.code):
+        line, _, column, _ = span = tuple(instruction.positions or (None,) * 4)
+        start = (line or 0, column or 0)
+        if instruction.opname in _LOADS_LITERAL and isinstance(instruction.argval, int | float):
+            pending.append((start, instruction.argval))
+        elif instruction.opname.startswith(_TAKES_OPERANDS):
+            if span == wanted:
+                return frozenset(number for where, number in pending if where >= start)
+            pending = [(where, number) for where, number in pending if where < start]
+    return frozenset()
 
 
 def user_place() -> Place:

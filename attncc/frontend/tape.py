@@ -50,6 +50,8 @@ class Tape:
     nodes: dict[Hashable, Node]  # the arguments first; keyed by content, so that nothing is recorded twice
     sources: list[object] = field(default_factory=list)  # the tensors and arrays that are read
     place: Place | None = None  # of the user's expression that is being recorded
+    spare_values: int = 0  # how many more of the mod's Python numbers may travel with the launch
+    accumulator: str = "f32"  # the type in which a float travels
 
     def source_number(self, source: object) -> int:
         for number, known in enumerate(self.sources):

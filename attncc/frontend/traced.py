@@ -15,6 +15,7 @@ from attncc.errors import ArgumentTypeError, TraceError
 from attncc.runtime.arrays import is_torch
 
 from .functions import FUNCTIONS, add, element_of, multiply, promote, widen
+from .numbers import as_operand, is_symbolic_number
 from .places import user_place
 from .tape import INT, READ, RECORDING, Node, Tape, current_tape, record, refusal
 
@@ -32,6 +33,9 @@ _ONE_WAY = {
     "trunc": "trunc", "round": "rint",
 }  # fmt: skip
 _REDUCTIONS = ("sum", "dot", "matmul", "inner")
+_SIGN_MATTERS = frozenset(
+    ("floor_divide", "remainder", "mod", "div", "divide", "power", "pow")
+)  # of the second operand
 
 
 class AttributeTraceError(TraceError, AttributeError):
@@ -165,6 +169,8 @@ class Indexable(Symbolic):
         tape.place = user_place()
         free = [axis for axis, index in enumerate(view.indices) if index is None]
         keys = list(key) if isinstance(key, tuple) else [key]
+        if tape.spare_values:
+            keys = [as_operand(tape, x) for x in keys]
         if ellipses := [n for n, x in enumerate(keys) if x is Ellipsis]:
             keys[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (len(free) - len(keys) + 1)
         if len(keys) > len(free):
@@ -200,6 +206,11 @@ class View(Indexable):
     @property
     def shape(self) -> tuple[int | str, ...]:
         return tuple(size for size, index in zip(self.sizes, self.indices, strict=True) if index is None)
+
+    def at(self, tape: Tape, number: int) -> Node:
+        """The element whose free indices all equal `number`."""
+        indices = [promote(number, INT) if index is None else index for index in self.indices]
+        return View(self.source, self.sizes, self.element, indices).read(tape)
 
     def read(self, tape: Tape) -> Node:
         return widen(record(READ, self.element, *self.indices, detail=tape.source_number(self.source)))
@@ -256,16 +267,16 @@ def as_term(tape: Tape, x: Any) -> Any:
     if is_torch(x):
         x = Captured(x)
     if not isinstance(x, Indexable):
-        return x
+        return as_operand(tape, x) if is_symbolic_number(x) else x
     view = x.view()
     if all(size == 1 for size in view.shape):
-        return view[(0,) * len(view.shape)].node
+        return view.at(tape, 0)
     if len(view.shape) > 1 or isinstance(length := view.shape[0], str) or not 0 < length <= MAX_ROW:
         raise refusal(
             f"computes with a tensor of shape {view.shape}; index every axis, or sum over one whose size is a "
             f"number from 1 to {MAX_ROW}"
         )
-    return Row([view[n] for n in range(length)])
+    return Row([Traced(tape, view.at(tape, n)) for n in range(length)])
 
 
 def _what_can_be_called() -> str:
@@ -302,6 +313,9 @@ def call(name: str, /, *operands: object, **keywords: object) -> Any:
     terms = [as_term(tape, x) for x in operands]
     if keywords:
         keywords = {key: as_term(tape, x) for key, x in keywords.items()}
+    if tape.spare_values and name != "to":  # whose integer is a device
+        terms = [as_operand(tape, x, name in _SIGN_MATTERS and n > 0) for n, x in enumerate(terms)]
+        keywords = {key: as_operand(tape, x) for key, x in keywords.items()}
     if Row in map(type, terms):
         lengths = {len(x.items) for x in terms if isinstance(x, Row)}
         if len(lengths) > 1:

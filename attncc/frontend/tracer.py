@@ -20,7 +20,8 @@ from attncc.errors import ArgumentTypeError, TraceError
 from attncc.runtime.arrays import is_torch
 
 from .functions import element_of, promote
-from .tape import ARGUMENT, BOOL, CONSTANT, ELEMENT, INT, READ, REAL, RECORDING, Node, Tape
+from .numbers import MAX_VALUES, as_source
+from .tape import ARGUMENT, BOOL, CONSTANT, ELEMENT, INT, READ, REAL, RECORDING, Node, Tape, current_tape, record
 from .traced import Row, Traced, as_term
 
 _INDICES = dict.fromkeys("bhij", INT)
@@ -44,6 +45,28 @@ class Mod:
     def structure(self) -> Hashable:
         """Equal for two mods that compile to the same code, constants included, if they read alike tensors."""
         return tuple(self.nodes), self.result.number
+
+    @property
+    def learned(self) -> list[Any]:
+        """The tensors that get a gradient, in the order of a backward's `captures`."""
+        floats = (x for read, x in self.reads.items() if dtypes.FROM_MLIR[read.element] in dtypes.FLOATS)
+        return list({id(x): x for x in floats}.values()) if self.option == "score_mod" else []
+
+    def reading(self, replace: Callable[[Any], Any]) -> Mod:
+        """The same code, over `replace(x)` in place of each tensor `x`. A Python number stands for a 0-d array."""
+        reads = {read: as_source(replace(x), read.element) for read, x in self.reads.items()}
+        return Mod(self.option, self.nodes, self.result, reads)
+
+    def __call__(self, *given: Any) -> Traced:
+        """Inside another mod, does again what the function did when it was traced."""
+        tape, takes = current_tape(), _ARGUMENTS[self.option].values()
+        values = {x: promote(as_term(tape, y), x.element) for x, y in zip(takes, given, strict=True)}
+        for node in _needed(self.nodes, self.result):
+            if node not in values:
+                tape.place = node.place
+                detail = tape.source_number(self.reads[node]) if node.op == READ else node.detail
+                values[node] = record(node.op, node.element, *[values[x] for x in node.operands], detail=detail)
+        return Traced(tape, values[self.result])
 
 
 @cache
@@ -77,12 +100,18 @@ def check_function(option: str, function: Any) -> None:
     _check_signature(option, function)
 
 
-def trace(option: str, function: Any, accumulator: str, like: Any = None) -> Mod:
-    """A float's `.dtype` will be `accumulator`. If `like` is a PyTorch tensor, types and devices are PyTorch's."""
+def trace(option: str, function: Any, accumulator: str, like: Any = None, *, fold: bool = True) -> Mod:
+    """A float's `.dtype` will be `accumulator`. If `like` is a PyTorch tensor, types and devices are PyTorch's.
+
+    Without `fold`, only literals are compiled in, and other Python numbers are read like 0-d arrays.
+    """
+    if type(function) is Mod and function.option == option:
+        return function
     _check_callable(option, function)
     for_torch = is_torch(like)
     device = like.device if for_torch else "cpu"
     tape = Tape(option, _library_types(accumulator, for_torch), device, _ARGUMENTS[option].copy())
+    tape.spare_values, tape.accumulator = 0 if fold else MAX_VALUES, accumulator
     token = RECORDING.set(tape)
     try:
         inputs = [Traced(tape, node) for node in tape.nodes.values()]
@@ -112,6 +141,27 @@ def trace(option: str, function: Any, accumulator: str, like: Any = None) -> Mod
                 assert isinstance(node.detail, int)
                 reads[node] = tape.sources[node.detail]
     return Mod(option, tape.nodes, result, reads)
+
+
+def mod_to_data(mod: Mod) -> dict[str, Any]:
+    """For JSON, if the sources are. It leaves out where in the source each operation was."""
+    steps = [(x.op, x.element, x.detail, [y.number for y in x.operands]) for x in mod.nodes.values()]
+    reads = [(read.number, x) for read, x in mod.reads.items()]
+    return {
+        "option": mod.option,
+        "steps": steps[len(_TAKES[mod.option]) :],
+        "result": mod.result.number,
+        "reads": reads,
+    }
+
+
+def mod_from_data(option: str, steps: Sequence[Any], result: int, reads: Sequence[Any]) -> Mod:
+    nodes = _ARGUMENTS[option].copy()
+    listed = list(nodes.values())
+    for op, element, detail, operands in steps:
+        listed.append(Node(len(listed), op, element, tuple(listed[n] for n in operands), detail, None))
+        nodes[op, element, detail, *operands] = listed[-1]
+    return Mod(option, nodes, listed[result], {listed[n]: x for n, x in reads})
 
 
 def trace_elements(option: str, function: Callable[..., Traced], takes: Sequence[str]) -> Mod:

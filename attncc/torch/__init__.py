@@ -1,0 +1,8 @@
+"""attncc for PyTorch: stand-ins for its own attention functions, and `attncc.attention` with autograd."""
+
+from .block_masks import create_block_mask
+from .dispatch import attention
+from .flex import flex_attention
+from .sdpa import scaled_dot_product_attention
+
+__all__ = ["attention", "create_block_mask", "flex_attention", "scaled_dot_product_attention"]

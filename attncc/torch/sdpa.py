@@ -1,0 +1,140 @@
+"""`torch.nn.functional.scaled_dot_product_attention`, in attncc's options."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+from attncc.errors import ArgumentError, ArgumentTypeError
+
+from .dispatch import attend, check_tensors
+from .recipes import Options
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As PyTorch's. With both `attn_mask` and `is_causal`, both apply."""
+    options: Options = {"causal": is_causal} if scale is None else {"causal": is_causal, "scale": scale}
+    if dropout_p != 0:
+        _add_dropout(options, dropout_p)
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        check_tensors(query=query, key=key, value=value)
+    if attn_mask is not None:
+        _add_mask(options, attn_mask, query, key)
+    if query.is_nested:
+        return _attend_jagged(query, key, value, options, enable_gqa)
+    q, k, v = query.shape, key.shape, value.shape
+    is_usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and q[1] > 0 and q[3] > 0 and v[3] > 0
+    if is_usual and (enable_gqa or q[1] == k[1] == v[1]):
+        return attend(query, key, value, options, "inputs")
+    return _attend_broadcast(query, key, value, options, enable_gqa)
+
+
+def _add_dropout(options: Options, p: float) -> None:
+    if not isinstance(p, int | float):
+        raise ArgumentTypeError(f"dropout_p was {p!r:.60}; it must be a number")
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"dropout_p was {p}; it must be from 0 to 1")
+    if p < 1:
+        options["dropout"] = float(p)
+    else:
+        options["mask_mod"] = _keep_nothing
+
+
+def _keep_nothing(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    return j < 0
+
+
+def _add_mask(options: Options, mask: Tensor, query: Tensor, key: Tensor) -> None:
+    if isinstance(mask, CausalBias):
+        built_for, lengths = (mask.seq_len_q, mask.seq_len_kv), (query.shape[-2], key.shape[-2])
+        if built_for != lengths:
+            raise ArgumentError(f"attn_mask was built for the lengths {built_for}, but they are {lengths}")
+        if options["causal"]:
+            raise ArgumentError("attn_mask is a CausalBias and is_causal is set; give one of them")
+        options.update(causal=True, align="bottom_right" if mask.variant == CausalVariant.LOWER_RIGHT else "top_left")
+    elif not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        shown = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise ArgumentTypeError(f"attn_mask has type {shown}; it must be a bool or float tensor")
+    else:
+        options["mask" if mask.dtype == torch.bool else "bias"] = mask
+
+
+def _padded(shape: Sequence[int], rank: int) -> list[int]:
+    return [1] * (rank - len(shape)) + list(shape)
+
+
+def _leading_shape(tensors: dict[str, Tensor], enable_gqa: bool) -> list[int]:
+    """What the axes before the last two broadcast to: those of a batch, if any, and the heads."""
+    rank = max(3, *[x.ndim for x in tensors.values()])
+    leading = _padded(tensors["query"].shape, rank)[:-2]
+    for name in ("key", "value"):
+        for axis, size in enumerate(_padded(tensors[name].shape, rank)[: -3 if enable_gqa else -2]):
+            if size != 1 and leading[axis] not in (1, size):
+                advice = " (for grouped heads, set enable_gqa)" if axis == rank - 3 else ""
+                raise ArgumentError(
+                    f"{name} has shape {tuple(tensors[name].shape)}; all but its last two axes must broadcast with "
+                    f"{tuple(leading)}{advice}"
+                )
+            leading[axis] = size if size != 1 else leading[axis]
+    return leading
+
+
+def _with_one_batch_axis(x: Tensor, batch: list[int]) -> Tensor:
+    """A view, unless there are several batch axes whose strides do not merge."""
+    last = _padded(x.shape, 3)[-3:]
+    return x.expand(*batch, *last).reshape(math.prod(batch), *last)
+
+
+def _attend_broadcast(query: Tensor, key: Tensor, value: Tensor, options: Options, enable_gqa: bool) -> Tensor:
+    tensors = {"query": query, "key": key, "value": value}
+    for name, x in tensors.items():
+        if x.ndim < 2:
+            raise ArgumentError(f"{name} has shape {tuple(x.shape)}; it must have at least two axes, [seq, dim]")
+    *batch, heads = _leading_shape(tensors, enable_gqa)
+    rank, queries = max(query.ndim, key.ndim, value.ndim), query.shape[-2]
+    for name in ("mask", "bias"):
+        if (mask := options.get(name)) is not None:
+            scores = (*batch, heads, queries, key.shape[-2])
+            sizes = _padded(mask.shape, len(scores))
+            if len(sizes) > len(scores) or any(n != 1 and n != full for n, full in zip(sizes, scores, strict=True)):
+                raise ArgumentError(f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to {scores[-rank:]}")
+            is_shared = all(size == 1 for size in sizes[:-3])
+            options[name] = mask.reshape(sizes[-3:]) if is_shared else _with_one_batch_axis(mask, batch)
+    q, k, v = (_with_one_batch_axis(x, batch) for x in (query, key, value))
+    q, shape = q.expand(-1, heads, -1, -1), (*batch, heads, queries, value.shape[-1])[-rank:]
+    if heads == 0 or shape[-1] == 0:
+        return (q.sum() + k.sum() + v.sum()).expand(shape)  # empty, and joined to the inputs for autograd
+    if q.shape[-1] == k.shape[-1] == 0:  # every product is 0
+        q, k, options["scale"] = q.sum(-1, keepdim=True), k.sum(-1, keepdim=True), 1.0
+    return attend(q, k, v, options, "inputs").reshape(shape)
+
+
+def _attend_jagged(query: Tensor, key: Tensor, value: Tensor, options: Options, enable_gqa: bool) -> Tensor:
+    """[batch, heads, jagged, dim] is a packed batch."""
+    packed = []
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if x.layout != torch.jagged or x.ndim != 4 or x._ragged_idx != 2 or x.lengths() is not None:
+            raise ArgumentError(
+                f"query is nested, so {name} must be [batch, heads, jagged, dim] with layout=torch.jagged and no gaps"
+            )
+        packed.append(x.transpose(1, 2).values())
+    if "mask" in options or "bias" in options:
+        raise ArgumentError("attn_mask is given with nested tensors; it must be None")
+    if not enable_gqa and key.shape[1] != query.shape[1]:
+        raise ArgumentError(f"query has {query.shape[1]} heads and key has {key.shape[1]}; set enable_gqa")
+    options.update(cu_seq_len_q=query.offsets(), cu_seq_len_kv=key.offsets())
+    out = attend(packed[0], packed[1], packed[2], options, "dense")
+    return torch.nested.nested_tensor_from_jagged(out, query.offsets()).transpose(1, 2)
