@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from iree.compiler import ir
@@ -28,6 +31,11 @@ def plan_of(module: ir.Module) -> Plan:
 def compile_binary(text: str, plan: Plan, target: Target) -> Binary:
     """`text` is the module at the kernel level."""
     vmfb, code = _compile(text, plan, target, ["binaries"], _CODE_SUFFIXES)
+    for symbol in (launch.symbol for launch in plan.launches):
+        # IREE carries on if it cannot write a file. It drops a kernel that no call would launch.
+        dumped = [content for name, content in code.items() if Path(name).stem == symbol]
+        if not any(content and content in vmfb for content in dumped) and re.search(rf"{symbol}\b".encode(), vmfb):
+            raise CompileError(f"IREE's compiler did not write all of {symbol}; is {tempfile.gettempdir()} full?")
     return Binary(plan, vmfb, code)
 
 
@@ -36,10 +44,19 @@ def listings(text: str, plan: Plan, target: Target) -> dict[str, bytes]:
     return _compile(text, plan, target, ["binaries", "intermediates"], (target.assembly_suffix,))[1]
 
 
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="attncc-") as folder:
+            yield folder
+    except OSError as error:
+        raise CompileError(f"IREE's compiler cannot run in a temporary folder (see TMPDIR): {error}") from error
+
+
 def _compile(
     text: str, plan: Plan, target: Target, dumps: list[str], suffixes: tuple[str, ...]
 ) -> tuple[bytes, dict[str, bytes]]:
-    with tempfile.TemporaryDirectory(prefix="attncc-") as folder:
+    with _scratch_folder() as folder:
         # Unlinked, each kernel keeps a file of its own, and shared memory is not summed over them.
         flags = [*target.iree_flags, "--iree-hal-link-executables=false"]
         flags += [f"--iree-hal-dump-executable-{kind}-to=." for kind in dumps]
@@ -58,7 +75,8 @@ def _compile(
 
 
 def _run(text: str, flags: list[str], folder: str) -> bytes:
-    command = [find_tool("iree-compile"), "-", "--mlir-print-op-on-diagnostic=false", *flags]
+    # It still verifies what it parses. Verifying after each of its own passes too would take a quarter of its time.
+    command = [find_tool("iree-compile"), "-", "--verify=false", "--mlir-print-op-on-diagnostic=false", *flags]
     done = subprocess.run(command, input=text.encode(), capture_output=True, cwd=folder, check=False)
     if done.returncode:
         how = f"was killed by signal {-done.returncode}" if done.returncode < 0 else "failed"

@@ -6,7 +6,8 @@ A class declares an op's fields; those declarations give passes named access and
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cache
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 from iree.compiler import ir
@@ -78,9 +79,10 @@ class Attr(Generic[T]):
             return
         value: Any = self.__get__(op, type(op))
         fits = all(type(item) in self.items for item in value) if self.items and isinstance(value, tuple) else True
-        fits = fits and type(value) is self.kind
-        allowed = self.kind.__name__ + (f" of {' or '.join(t.__name__ for t in self.items)}" if self.items else "")
-        op.require(fits, f"{self.name} is {op.operation.attributes[self.name]}; it must be of type {allowed}")
+        if not fits or type(value) is not self.kind:
+            allowed = self.kind.__name__ + (f" of {' or '.join(t.__name__ for t in self.items)}" if self.items else "")
+            stored = op.operation.attributes[self.name]
+            raise error_at(op.operation, f"{self.name} is {stored}; it must be of type {allowed}")
 
 
 class Op:
@@ -105,8 +107,9 @@ class Op:
         self.operation = operation
 
     @classmethod
-    def _fields_of(cls, *kinds: type) -> list[Any]:
-        return [field for field in cls._fields.values() if isinstance(field, kinds)]
+    @cache
+    def _fields_of(cls, *kinds: type) -> tuple[Any, ...]:
+        return tuple(field for field in cls._fields.values() if isinstance(field, kinds))
 
     @classmethod
     def create(cls, operands: Sequence[Val] = (), results: Sequence[ir.Type] = (), **attributes: Any) -> Self:
@@ -130,7 +133,8 @@ class Op:
     @classmethod
     def all_in(cls, root: ir.Operation | ir.Block) -> list[Self]:
         """Every op of this class under `root`, in program order."""
-        return [op for operation in walk(root) if (op := cls.match(operation))]
+        kinds = {name: kind for name, kind in OP_CLASSES.items() if issubclass(kind, cls)}
+        return [kinds[operation.name](operation) for operation in walk(root) if operation.name in kinds]
 
     def add_block(self, region: str, types: Sequence[ir.Type] = ()) -> ir.Block:
         return self.operation.regions[cast(Region, self._fields[region]).position].blocks.append(*types)
@@ -185,16 +189,23 @@ def blocks_of(operation: ir.Operation) -> list[ir.Block]:
     return [block for region in operation.regions for block in region.blocks]
 
 
-def walk(root: ir.Operation | ir.Block, *, inner_first: bool = False) -> Iterator[ir.Operation]:
-    """The ops under `root` in program order, each before those inside it unless `inner_first`."""
-    for block in [root] if isinstance(root, ir.Block) else blocks_of(root):
-        for operation in ops_of(block):
-            if not inner_first:
-                yield operation
-            if len(operation.regions):
-                yield from walk(operation, inner_first=inner_first)
-            if inner_first:
-                yield operation
+def walk(root: ir.Operation | ir.Block, *, inner_first: bool = False) -> list[ir.Operation]:
+    """The ops that are now under `root`, in program order, each before those inside it unless `inner_first`."""
+    found: list[ir.Operation] = []
+    advance, order = ir.WalkResult.ADVANCE, ir.WalkOrder.POST_ORDER if inner_first else ir.WalkOrder.PRE_ORDER
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        found.append(operation)
+        return advance
+
+    try:
+        for operation in ops_of(root) if isinstance(root, ir.Block) else [root]:
+            operation.walk(visit, order)
+    except RuntimeError as error:  # the bindings keep only the text of what a callback raises
+        raise KeyboardInterrupt if "KeyboardInterrupt" in str(error) else error from None
+    if isinstance(root, ir.Block):
+        return found
+    return found[:-1] if inner_first else found[1:]
 
 
 def place(at: ir.Location) -> str:

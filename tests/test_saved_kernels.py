@@ -13,7 +13,7 @@ import pytest
 from runtime_cases import assert_accurate, static_graph
 
 import attncc
-from attncc import backend, building
+from attncc import backend, cache_key
 from attncc.kernel import read_saved
 from attncc.random_inputs import random_inputs
 from attncc.runtime import archive, cache
@@ -139,8 +139,9 @@ def test_the_key_covers_graph_target_and_source(compiles, monkeypatch):
     attncc.compile(GRAPH)
     attncc.compile(attncc.Graph.from_mlir(GRAPH.to_mlir().replace("right = 2", "right = 3")))
     attncc.compile(GRAPH, replace(find_target("cpu"), iree_flags=("--another",)))
-    for name in ("_SOURCE_DIGEST", "IREE_VERSION"):
-        monkeypatch.setattr(building, name, "another")
+    monkeypatch.setattr(cache_key, "_digest_of_source", lambda: cache_key.SOURCE_DIGEST)
+    for name in ("SOURCE_DIGEST", "IREE_VERSION"):
+        monkeypatch.setattr(cache_key, name, "another")
         attncc.compile(GRAPH)
     assert len(compiles) == len(cache.entries()) == 5
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-import lzma
 import os
 import secrets
+import shutil
+import struct
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,8 +26,10 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MAX_BYTES = 1 << 30  # unpacked
 _MAX_MANIFEST_BYTES = 16 << 20
-# What zipfile and json raise on damaged input.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, KeyError, ValueError, RuntimeError)
+DRAFT_SUFFIX = ".attncc-draft"
+# What zipfile and json raise on damaged input, and what indexing does if the JSON has another form.
+DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, LookupError, ValueError, RuntimeError,
+          TypeError, AttributeError, OverflowError)  # fmt: skip
 
 
 def _checksum(data: bytes) -> str:
@@ -51,15 +55,20 @@ def write_atomically(path: Path, data: bytes | Mapping[str, bytes]) -> None:
     if path.exists() and not path.is_file():  # /dev/null or a pipe must not be replaced
         path.write_bytes(content)
         return
-    final = path.resolve()
-    draft = final.with_name(f".attncc-{secrets.token_hex(8)}.tmp")
+    final = Path(os.path.realpath(path))
+    draft = final.with_name(f".{secrets.token_hex(8)}{DRAFT_SUFFIX}")
     try:
-        draft.write_bytes(content)
+        with draft.open("xb") as file:
+            if final.exists():
+                shutil.copymode(final, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
         os.replace(draft, final)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        if draft.exists():
+        with suppress(OSError):
             draft.unlink()
 
 
@@ -75,13 +84,22 @@ def write_archive(path: Path, description: Mapping[str, Any], files: Mapping[str
 def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest and the files that it lists, all verified."""
     with path.open("rb") as file:
+        if (size := os.fstat(file.fileno()).st_size) > 2 * MAX_BYTES:
+            raise FormatError(f"{path} has {size} bytes; a kernel file holds at most 1 GiB")
         try:
             with zipfile.ZipFile(file) as archive:
                 return _read(path, archive)
         except FormatError:
             raise
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise FormatError(f"{path} is damaged, or is not a kernel saved by attncc: {error}") from None
+
+
+def check_compression(archive: zipfile.ZipFile) -> None:
+    """With any other method, zipfile unpacks all that it reads at once, however large that becomes."""
+    for entry in archive.infolist():
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise zipfile.BadZipFile(f"{entry.filename!r:.60} must be stored or deflated, and is neither")
 
 
 def _read(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -89,6 +107,7 @@ def _read(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict[st
         with archive.open(name) as member:  # a bounded read never unpacks more than the entry declares
             return member.read(archive.getinfo(name).file_size)
 
+    check_compression(archive)
     size = sum(entry.file_size for entry in archive.infolist())
     if size > MAX_BYTES or archive.getinfo(MANIFEST).file_size > _MAX_MANIFEST_BYTES:
         raise FormatError(f"{path} unpacks to {size} bytes; the limits are 1 GiB in all and 16 MiB for the manifest")

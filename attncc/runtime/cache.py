@@ -1,47 +1,88 @@
-"""Compiled variants, in memory and on disk. Whatever goes wrong with the disk costs a compile and nothing else."""
+"""Compiled variants, in memory and on disk. Whatever goes wrong with the disk costs a compile and nothing else.
+
+Beside them lie notes: small JSON values that took the compiler to work out.
+"""
 
 from __future__ import annotations
 
 import os
+import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from attncc.errors import FormatError
 
-from .archive import pack_binary, read_archive, unpack_binary, write_archive
+from .archive import DRAFT_SUFFIX, pack_binary, read_archive, unpack_binary, write_archive
 from .binary import Binary
 from .process import process_lock
 
 MAX_DISK_BYTES = 1 << 30
 MAX_IN_MEMORY = 256
 _LOCK_SECONDS = 120  # after which the holder is taken to be stuck
+_DRAFT_SECONDS = 3600  # after which its writer is taken to have been killed
+_VARIANT, _NOTE = ".variant", ".attncc-note"
 _memory: OrderedDict[str, Binary] = OrderedDict()
 
 
 def directory() -> Path:
     if given := os.environ.get("ATTNCC_CACHE_DIR"):
-        return Path(given).expanduser()
+        return Path(os.path.expanduser(given))
     import platformdirs
 
     return platformdirs.user_cache_path("attncc")
 
 
-def entries() -> list[tuple[Path, os.stat_result]]:
-    """The files on disk, least recently used first. Nothing else in the folder is ours."""
+def entries(suffixes: tuple[str, ...] = (_VARIANT,)) -> list[tuple[Path, os.stat_result]]:
+    """The variants on disk, least recently used first."""
     found = []
-    for path in directory().glob("*.variant"):
-        with suppress(OSError):  # another process has just removed it
-            found.append((path, path.stat()))
+    with suppress(OSError), os.scandir(directory()) as listing:
+        for entry in listing:
+            with suppress(OSError):  # another process has just removed it
+                if entry.name.endswith(suffixes) and entry.is_file():
+                    found.append((Path(entry), entry.stat()))
     return sorted(found, key=lambda entry: entry[1].st_mtime)
+
+
+def all_files() -> list[tuple[Path, os.stat_result]]:
+    """Nothing else in the folder is ours, but for the empty files that serve as locks."""
+    return entries((_VARIANT, _NOTE, DRAFT_SUFFIX))
 
 
 def clear() -> None:
     with process_lock(__name__):
         _memory.clear()
-    for path, _ in entries():
+    for path, _ in all_files():
         path.unlink(missing_ok=True)
+
+
+def _read(key: str, suffix: str) -> tuple[dict[str, Any], dict[str, bytes]] | None:
+    path = directory() / (key + suffix)
+    try:
+        manifest, files = read_archive(path)
+    except (OSError, FormatError):
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return (manifest, files) if manifest.get("key") == key else None
+
+
+def _write(key: str, suffix: str, description: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+    with suppress(OSError):
+        directory().mkdir(parents=True, exist_ok=True)
+        write_archive(directory() / (key + suffix), {"key": key, **description}, files)
+
+
+def find_note(key: str) -> Any:
+    return stored[0]["note"] if (stored := _read(key, _NOTE)) else None
+
+
+def keep_note(key: str, note: Any) -> None:
+    _write(key, _NOTE, {"note": note}, {})
+    if key.startswith("0"):  # listing the folder costs more than a note does, and a variant mostly follows
+        _trim()
 
 
 def find(key: str) -> Binary | None:
@@ -49,35 +90,29 @@ def find(key: str) -> Binary | None:
         if key in _memory:
             _memory.move_to_end(key)
             return _memory[key]
-    path = directory() / f"{key}.variant"
-    try:
-        manifest, files = read_archive(path)
-    except (OSError, FormatError):
-        return None
-    if manifest.get("key") != key:
-        return None
-    with suppress(OSError):
-        os.utime(path)
-    return _keep(key, unpack_binary(manifest["binary"], files))
+    return _keep(key, unpack_binary(stored[0]["binary"], stored[1])) if (stored := _read(key, _VARIANT)) else None
 
 
-def find_or_build(key: str, build: Callable[[], Binary]) -> Binary:
-    """Of the threads and processes that want one key at once, one builds it and the others wait."""
+def find_or_build(key: str, build: Callable[[], Binary], is_current: Callable[[], bool] = lambda: True) -> Binary:
+    """Of the threads and processes that want one key at once, one builds it and the others wait.
+
+    It goes to disk only if the key, once it is built, still `is_current`.
+    """
     if binary := find(key):
         return binary
     from filelock import FileLock
 
-    folder = directory()
+    locks = directory() / "locks"
     with process_lock((__name__, key[:2])), ExitStack() as held:
-        with suppress(OSError):  # which a timeout is, too
-            (folder / "locks").mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(folder / "locks" / f"{key[:2]}.lock", timeout=_LOCK_SECONDS))
+        with suppress(OSError, NotImplementedError):  # a timeout, or a file system without locks
+            locks.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(locks / f"{key[:2]}.lock", timeout=_LOCK_SECONDS))
         if binary := find(key):
             return binary
         binary = build()
-        entry, files = pack_binary(binary, "binary")
-        with suppress(OSError):
-            write_archive(folder / f"{key}.variant", {"key": key, "binary": entry}, files)
+        if is_current():
+            entry, files = pack_binary(binary, "binary")
+            _write(key, _VARIANT, {"binary": entry}, files)
             _trim()
         return _keep(key, binary)
 
@@ -91,10 +126,10 @@ def _keep(key: str, binary: Binary) -> Binary:
 
 
 def _trim() -> None:
-    found = entries()
+    found, abandoned = all_files(), time.time() - _DRAFT_SECONDS
     excess = sum(status.st_size for _, status in found) - MAX_DISK_BYTES
     for path, status in found:
-        if excess <= 0:
-            break
-        path.unlink(missing_ok=True)
-        excess -= status.st_size
+        if excess > 0 or (path.name.endswith(DRAFT_SUFFIX) and status.st_mtime < abandoned):
+            with suppress(OSError):  # it may be another user's
+                path.unlink(missing_ok=True)
+                excess -= status.st_size

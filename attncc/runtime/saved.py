@@ -15,7 +15,7 @@ from attncc.errors import ArgumentError, FormatError
 from attncc.variant import Variant
 from attncc.version import VERSION
 
-from .archive import pack_binary, read_archive, unpack_binary, write_archive
+from .archive import DAMAGE, pack_binary, read_archive, unpack_binary, write_archive
 from .arrays import HOST, describe, is_torch
 from .binary import Binary, TargetInfo
 from .plan import Plan
@@ -23,6 +23,10 @@ from .signature import Signature
 
 _GRAPH = "graph.mlir"
 _SEQUENCES = ("cpu_features", "matrix")  # the fields of a target that JSON makes lists of
+
+
+def variant_from_json(data: Mapping[str, Any]) -> Variant:
+    return Variant(data["name"], tuple(map(tuple, data["bounds"])), tuple(data["aligned"]))
 
 
 @dataclass(frozen=True)
@@ -74,15 +78,12 @@ class Saved:
         manifest, files = read_archive(path)
         try:
             target = TargetInfo(**manifest["target"] | {x: tuple(manifest["target"][x]) for x in _SEQUENCES})
-            binaries = {
-                Variant(x["name"], tuple(map(tuple, x["bounds"])), tuple(x["aligned"])): unpack_binary(x, files)
-                for x in manifest["variants"]
-            }
+            binaries = {variant_from_json(x): unpack_binary(x, files) for x in manifest["variants"]}
             captured = {
                 x["name"]: np.frombuffer(files[x["file"]], NUMPY[x["dtype"]]).reshape(x["shape"])
                 for x in manifest["captured"]
             }
             signature = Signature.from_json(manifest["signature"])
             return Saved(files[_GRAPH].decode(), target, signature, binaries, captured, manifest["iree_version"])
-        except (KeyError, TypeError, ValueError) as error:
+        except DAMAGE as error:
             raise FormatError(f"{path} is not a kernel saved by attncc: its manifest is wrong ({error!r})") from None
