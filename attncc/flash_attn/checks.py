@@ -1,0 +1,63 @@
+"""Refusals in flash_attn's own terms, since attncc's would show other names and transposed shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from attncc.errors import ArgumentError, ArgumentTypeError
+
+PADDED = ("batch", "seqlen", "heads", "dim")
+PACKED = ("tokens", "heads", "dim")
+PAGED = ("blocks", "block_size", "heads", "dim")
+
+
+def check_shape(name: str, x: Any, sizes: Sequence[int | str]) -> None:
+    """A size that is a word may be anything."""
+    if not isinstance(x, torch.Tensor):
+        raise ArgumentTypeError(f"{name} was {type(x).__name__}; it must be a PyTorch tensor")
+    shape = x.shape
+    fits = len(shape) == len(sizes)
+    for found, size in zip(shape, sizes, strict=False):
+        fits = fits and (isinstance(size, str) or found == size)
+    if not fits:
+        raise ArgumentError(f"{name} has shape {tuple(shape)}; it must be [{', '.join(map(str, sizes))}]")
+
+
+def check_beside(q: torch.Tensor, name: str, x: Any, sizes: Sequence[int | str], types: Sequence[torch.dtype]) -> None:
+    check_shape(name, x, sizes)
+    if x.dtype not in types:
+        raise ArgumentTypeError(f"{name} has type {x.dtype}; it must be {' or '.join(map(str, types))}")
+    if x.device != q.device:
+        raise ArgumentError(f"{name} is on {x.device}; it must be on {q.device}, as q is")
+
+
+def check_indices(q: torch.Tensor, name: str, x: Any, *sizes: int | str) -> None:
+    check_beside(q, name, x, sizes, (torch.int32, torch.int64))
+
+
+def check_keys(q: torch.Tensor, names: tuple[str, str], k: Any, v: Any, leading: Sequence[int | str]) -> None:
+    """`leading` are the sizes that come before the heads."""
+    check_beside(q, names[0], k, (*leading, "heads", q.shape[-1]), (q.dtype,))
+    check_beside(q, names[1], v, (*k.shape[:-1], "dim"), (q.dtype,))
+    if q.shape[-2] and (not k.shape[-2] or q.shape[-2] % k.shape[-2]):
+        raise ArgumentError(f"{names[0]} has {k.shape[-2]} heads; that must divide the {q.shape[-2]} of q")
+
+
+def check_count(name: str, x: Any) -> None:
+    if isinstance(x, bool) or not hasattr(x, "__index__"):
+        raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be an integer")
+    if x < 0:
+        raise ArgumentError(f"{name} was {x}; it must be at least 0")
+
+
+def is_readable(x: torch.Tensor) -> bool:
+    """Whether its values can be checked. Reading a device's would wait for it, and break a CUDA graph's capture."""
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def check_range(name: str, x: torch.Tensor, greatest: int, why: str) -> None:
+    if (wrong := (x < 0) | (x > greatest)).any():
+        raise ArgumentError(f"{name} holds {x[wrong][0].item()}; it must be from 0 to {greatest}, {why}")

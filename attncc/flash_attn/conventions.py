@@ -1,0 +1,90 @@
+"""flash_attn's arguments as attncc's options, and attncc's results as flash_attn's."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.torch import dispatch
+
+from .checks import check_beside
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def _number(name: str, x: Any) -> float:
+    if isinstance(x, bool) or not hasattr(x, "__float__"):
+        raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be a number")
+    if not -math.inf < (number := float(x)) < math.inf:
+        raise ArgumentError(f"{name} was {number}; it must be finite")
+    return number
+
+
+def score_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
+    if causal not in (False, True):
+        raise ArgumentTypeError(f"causal was {causal!r:.60}; it must be True or False")
+    options: dict[str, Any] = {"causal": bool(causal), "align": "bottom_right"}
+    if softmax_scale is not None:
+        options["scale"] = _number("softmax_scale", softmax_scale)
+    is_pair = isinstance(window_size, tuple | list) and len(window_size) == 2
+    if not is_pair or not all(isinstance(x, int) or hasattr(x, "__index__") for x in window_size):
+        raise ArgumentTypeError(f"window_size was {window_size!r:.60}; it must be two integers, -1 for no bound")
+    if window_size[0] >= 0 or window_size[1] >= 0:
+        options["window"] = max(window_size[0], -1), max(window_size[1], -1)
+    if softcap is not None and (cap := _number("softcap", softcap)) > 0:
+        options["softcap"] = cap
+    return options
+
+
+def training_options(dropout_p: Any, deterministic: Any, return_attn_probs: Any) -> dict[str, Any]:
+    if not 0 <= (dropout := _number("dropout_p", dropout_p)) < 1:
+        raise ArgumentError(f"dropout_p was {dropout_p}; it must be at least 0 and below 1")
+    if dropout and return_attn_probs:
+        raise ArgumentError(
+            f"return_attn_probs was True and dropout_p {dropout_p}; S_dmask is not computed, so one must be off"
+        )
+    return {"dropout": dropout, "deterministic": deterministic, "return_lse": bool(return_attn_probs)}
+
+
+def check_slopes(q: torch.Tensor, slopes: Any, batch: int) -> None:
+    if slopes is not None:
+        heads = q.shape[-2]
+        check_beside(q, "alibi_slopes", slopes, (batch, heads) if getattr(slopes, "ndim", 1) > 1 else (heads,), FLOATS)
+
+
+def _surplus_keys(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    """Lkv - Lq of each sequence: the first query's place among the keys."""
+    if q.ndim == 3:
+        return (options["cu_seq_len_kv"] - options["cu_seq_len_q"]).diff()
+    if "seq_len_kv" in options:
+        return options["seq_len_kv"] - q.shape[2]
+    pages = options["page_table_k"].shape[1] if "page_table_k" in options else 1
+    return torch.full(q.shape[:1], pages * k.shape[2] - q.shape[2], dtype=torch.int32, device=q.device)
+
+
+def _alibi_after_cap(slopes: torch.Tensor, surplus: torch.Tensor) -> Any:
+    """attncc's own `alibi` comes before its cap, and flash_attn's after."""
+    slopes = slopes.expand(surplus.shape[0], -1)
+
+    def score_mod(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        place = (i + surplus[b]).clamp(-(2**29), 2**30)  # literals, which prove that the distance fits in 32 bits
+        return s - slopes[b, h] * abs(place - j)
+
+    return score_mod
+
+
+def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slopes: Any, options: dict[str, Any]) -> Any:
+    """`out`, or `(out, lse)` if the options ask. Heads are the last axis but one of every tensor."""
+    q, k, v = (x.transpose(1, 2) if x.ndim == 4 else x for x in (q, k, v))
+    if slopes is not None and "softcap" in options:
+        options["score_mod"] = _alibi_after_cap(slopes.detach(), _surplus_keys(q, k, options))
+    elif slopes is not None:
+        options["alibi"] = slopes.detach()
+    has_lse = options["return_lse"]
+    results = dispatch.attend(q, k, v, options, "bshd")
+    out, lse = results if has_lse else (results, None)
+    out = out.transpose(1, 2) if out.ndim == 4 else out
+    return (out, lse.masked_fill(lse == -math.inf, math.inf)) if has_lse else out  # version 2's mark of an empty row

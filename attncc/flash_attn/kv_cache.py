@@ -1,0 +1,171 @@
+"""`flash_attn_with_kvcache`: append to a cache in place, and attend to it. No value on a device is ever read."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from attncc.errors import ArgumentError
+
+from .checks import (
+    PADDED,
+    check_beside,
+    check_count,
+    check_indices,
+    check_keys,
+    check_range,
+    check_shape,
+    is_readable,
+)
+from .conventions import attend, check_slopes, score_options
+from .rotary import angles_at, rotated
+
+LARGEST_PAGE = 128  # a page's size is compiled in, so caches of any capacity share a few
+
+
+class _Cache:
+    """Where each sequence's keys are: in a row of the cache from `starts` to `ends`, or in the blocks of `table`."""
+
+    def __init__(self, q: torch.Tensor, k: Any, v: Any, rows: Any, starts: Any, table: Any) -> None:
+        self.q, self.k, self.v, self.rows, self.starts, self.table = q, k, v, rows, starts, table
+        self.batch = q.shape[0]
+        check_keys(q, ("k_cache", "v_cache"), k, v, PADDED[:2] if table is None else ("blocks", "block_size"))
+        self.capacity = k.shape[1]
+        for name, x in (("cache_batch_idx", rows), ("cache_leftpad", starts)):
+            if x is not None and table is not None:
+                raise ArgumentError(f"{name} and block_table were both given; a paged cache takes no {name}")
+            if x is not None:
+                check_indices(q, name, x, self.batch)
+        if table is not None:
+            check_indices(q, "block_table", table, self.batch, "blocks")
+            self.capacity *= table.shape[1]
+        elif rows is None and k.shape[0] < self.batch:
+            raise ArgumentError(f"k_cache has {k.shape[0]} rows; without cache_batch_idx it needs q's {self.batch}")
+        elif rows is not None and is_readable(rows):
+            check_range("cache_batch_idx", rows, k.shape[0] - 1, "a row of k_cache")
+
+    def checked_ends(self, lengths: Any, added: int) -> torch.Tensor:
+        """`cache_seqlens` as a tensor. On the host, all that the call will touch is checked before any is written."""
+        why = f"since the cache has room for {self.capacity} keys and {added} are new"
+        if isinstance(lengths, torch.Tensor):
+            check_indices(self.q, "cache_seqlens", lengths, self.batch)
+        else:
+            check_count("cache_seqlens", lengths)
+            if lengths + added > self.capacity:
+                raise ArgumentError(f"cache_seqlens was {lengths}; it must be at most {self.capacity - added}, {why}")
+            lengths = torch.full((self.batch,), lengths, dtype=torch.int32, device=self.q.device)
+        if is_readable(lengths):
+            check_range("cache_seqlens", lengths, self.capacity - added, why)
+            if self.table is not None:
+                used = torch.arange(self.table.shape[1]) * self.k.shape[1] < lengths[:, None] + added
+                check_range("block_table", self.table[used], self.k.shape[0] - 1, "a block of k_cache")
+            if self.starts is not None and (wrong := (self.starts < 0) | (self.starts > lengths)).any():
+                start, end = self.starts[wrong][0].item(), lengths[wrong][0].item()
+                raise ArgumentError(f"cache_leftpad holds {start}; it must be from 0 to its cache_seqlens, {end}")
+        return lengths
+
+    def _row_column(self) -> torch.Tensor:
+        return (torch.arange(self.batch, device=self.q.device) if self.rows is None else self.rows)[:, None]
+
+    def write(self, positions: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+        if self.table is None:
+            places = self._row_column(), positions
+        else:
+            places = self.table.gather(1, positions // self.k.shape[1]).long(), positions % self.k.shape[1]
+        self.k[places] = k
+        self.v[places] = v
+
+    def keys(self, ends: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+        """Views of the caches, and the options by which attention finds each sequence in them."""
+        options = {} if ends is None else {"seq_len_kv": ends if self.starts is None else ends - self.starts}
+        if self.table is not None:
+            return self.k, self.v, options | {"page_table_k": self.table, "page_table_v": self.table}
+        if not self.capacity or not self.batch:
+            return self.k[:1].expand(self.batch, -1, -1, -1), self.v[:1].expand(self.batch, -1, -1, -1), {}
+        if self.rows is None and self.starts is None:
+            return self.k[: self.batch], self.v[: self.batch], options
+        # A mask would let NaN in the left padding spread. Pages of one key never touch it.
+        size = math.gcd(self.capacity, LARGEST_PAGE) if self.starts is None else 1
+        (k, k_steps), (v, v_steps) = _as_pages(self.k, size), _as_pages(self.v, size)
+        table = self._page_table(size, *k_steps)
+        v_table = table if v_steps == k_steps else self._page_table(size, *v_steps)
+        return k, v, options | {"page_table_k": table, "page_table_v": v_table}
+
+    def _page_table(self, size: int, per_row: int, per_page: int) -> torch.Tensor:
+        pages = torch.arange(self.capacity // size, device=self.q.device)
+        pages = pages if self.starts is None else pages + self.starts[:, None]
+        return torch.add(pages * per_page, self._row_column(), alpha=per_row)
+
+
+def _as_pages(cache: torch.Tensor, size: int) -> tuple[torch.Tensor, tuple[int, int]]:
+    """A cache of any strides as a pool of pages, and how far in the pool its rows, and a row's pages, are apart."""
+    rows, pages = cache.shape[0], cache.shape[1] // size
+    row_stride, page_stride = cache.stride(0) * (rows > 1), cache.stride(1) * size * (pages > 1)
+    stride = math.gcd(row_stride, page_stride)
+    per_row, per_page = (x // max(stride, 1) for x in (row_stride, page_stride))
+    count = (rows - 1) * per_row + (pages - 1) * per_page + 1
+    return cache.as_strided((count, size, *cache.shape[2:]), (stride, *cache.stride()[1:])), (per_row, per_page)
+
+
+def _check_new_keys(cache: _Cache, k: Any, v: Any, lengths: Any) -> None:
+    q = cache.q
+    check_beside(q, "k", k, (cache.batch, "seqlen", *cache.k.shape[2:]), (q.dtype,))
+    check_beside(q, "v", v, (*k.shape[:2], *cache.v.shape[2:]), (q.dtype,))
+    if lengths is None:
+        raise ArgumentError("cache_seqlens was None; with k and v it must say where in the cache they go")
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def flash_attn_with_kvcache(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    k: torch.Tensor | None = None,
+    v: torch.Tensor | None = None,
+    rotary_cos: torch.Tensor | None = None,
+    rotary_sin: torch.Tensor | None = None,
+    cache_seqlens: int | torch.Tensor | None = None,
+    cache_batch_idx: torch.Tensor | None = None,
+    cache_leftpad: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: torch.Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes `k` and `v` into the caches at `cache_seqlens`, and attends to all that the caches then hold.
+
+    With rotary tables, `k` is first turned by its place in the cache. So is `q` under `causal` or a window, and
+    otherwise all of it by `cache_seqlens`. Returns `out`, or `(out, softmax_lse)`. There are no gradients.
+    """
+    check_shape("q", q, PADDED)
+    cache = _Cache(q, k_cache, v_cache, cache_batch_idx, cache_leftpad, block_table)
+    check_slopes(q, alibi_slopes, q.shape[0])
+    check_count("num_splits", num_splits)
+    options = score_options(softmax_scale, causal, window_size, softcap)
+    options.update(deterministic=num_splits == 1, return_lse=bool(return_softmax_lse))  # that flag never splits keys
+    if k is not None or v is not None:
+        _check_new_keys(cache, k, v, cache_seqlens)
+    elif rotary_cos is not None or rotary_sin is not None:
+        raise ArgumentError("rotary_cos or rotary_sin was given without k and v; they apply only when keys are added")
+    if cache_seqlens is None and cache_leftpad is not None:
+        cache_seqlens = cache.capacity
+    added = 0 if k is None else k.shape[1]
+    ends: Any = None if cache_seqlens is None else cache.checked_ends(cache_seqlens, added)
+    if k is not None:
+        queries = q.shape[1] if causal or "window" in options else 1  # that have a position of their own
+        positions = ends[:, None] + torch.arange(max(added, queries), device=q.device)
+        if rotary_cos is not None or rotary_sin is not None:
+            cos, sin = angles_at(positions, rotary_cos, rotary_sin, q)
+            q = rotated(q, cos[:, :queries], sin[:, :queries], rotary_interleaved)
+            k = rotated(k, cos[:, :added], sin[:, :added], rotary_interleaved)
+        cache.write(positions[:, :added], k, v)
+        ends = ends + added
+    keys, values, places = cache.keys(ends)
+    return attend(q, keys, values, alibi_slopes, options | places)

@@ -1,0 +1,36 @@
+"""Rotary position embedding, as `flash_attn_with_kvcache` applies it to new queries and keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from attncc.errors import ArgumentError
+
+from .checks import check_beside, is_readable
+from .conventions import FLOATS
+
+
+def angles_at(positions: torch.Tensor, cos: Any, sin: Any, q: torch.Tensor) -> list[torch.Tensor]:
+    """The tables' rows for `rotated`. They are widened so that a result is rounded only once."""
+    check_beside(q, "rotary_cos", cos, ("positions", "rotary_dim / 2"), FLOATS)
+    check_beside(q, "rotary_sin", sin, cos.shape, FLOATS)
+    rows, pairs = cos.shape
+    if 2 * pairs > q.shape[-1]:
+        raise ArgumentError(f"rotary_cos has {pairs} columns; it must have at most {q.shape[-1] // 2}, half of q's")
+    if is_readable(positions) and (positions >= rows).any():
+        raise ArgumentError(f"rotary_cos has {rows} rows; it must reach position {positions.max().item()}")
+    real = torch.float64 if q.dtype == torch.float64 else torch.float32
+    return [table[positions[:, :, None]].to(real) for table in (cos, sin)]
+
+
+def rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool) -> torch.Tensor:
+    """`x` is [batch, seqlen, heads, dim], and the others [batch, seqlen or 1, 1, pairs], in at least f32."""
+    pairs = cos.shape[-1]
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    a, b, turned = x[..., first], x[..., second], x.clone(memory_format=torch.contiguous_format)
+    turned[..., first] = torch.addcmul(a * cos, b, sin, value=-1)
+    turned[..., second] = torch.addcmul(b * cos, a, sin)
+    return turned
