@@ -1,7 +1,10 @@
 """What `attncc bench` checks and reports, on tiny cases. Nothing here depends on how long anything takes."""
 
 import json
+import os
+import time
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,14 +12,20 @@ import pytest
 from click.testing import CliRunner
 from xetla_cases import require
 
+import attncc
+
 torch = pytest.importorskip("torch")
 
-from attncc.bench import contenders, sample, suites, timing  # noqa: E402
+from attncc.bench import check, contenders, suites, timing  # noqa: E402
 from attncc.bench.cases import Capped, Case, random_fill  # noqa: E402
+from attncc.bench.cold import ColdCompile  # noqa: E402
 from attncc.bench.contenders import Contender, attention, execute, sdpa  # noqa: E402
-from attncc.bench.forms import Backward, Documents, Packed, Paged, Prefix, Window  # noqa: E402
-from attncc.bench.race import Race  # noqa: E402
-from attncc.bench.results import Settings  # noqa: E402
+from attncc.bench.forms import Packed, Paged  # noqa: E402
+from attncc.bench.mods import Alibi, Bias, BiasThenCap, Documents, Neighbourhood, Prefix, Relative, SoftCap, Window  # noqa: E402
+from attncc.bench.race import Race, random_inputs  # noqa: E402
+from attncc.bench.results import Ceiling, Settings  # noqa: E402
+from attncc.bench.sample import Sample  # noqa: E402
+from attncc.bench.workers import Worker  # noqa: E402
 from attncc.cli import main  # noqa: E402
 
 CASE = Case("f32", 2, 3, 40, 40, 64, causal=True)
@@ -25,7 +34,10 @@ MASKED = [
     Window("f32", 2, 3, 90, 90, 64, width=7),
     Documents("f32", 2, 3, 90, 90, 64, count=4),
     Prefix("f32", 2, 3, 90, 90, 64, length=20),
+    Neighbourhood("f32", 2, 3, 81, 81, 64, reach=2),
 ]
+SCORED = [form("bf16", 2, 4, 40, 40, 64) for form in (Alibi, Bias, Relative)]
+SCORED += [form("bf16", 2, 4, 40, 40, 64, cap=2.0) for form in (SoftCap, BiasThenCap)]
 STORED = [
     Paged("f32", 2, 4, 1, 64, 64, group=2),
     Packed("f32", 5, 2, 70, 70, 64, causal=True),
@@ -34,7 +46,12 @@ STORED = [
 QUICK = Settings("cpu", calls=2, rounds=2)
 
 
+def run(race, settings=QUICK):
+    return race.time(race.prepare("tiny", settings), settings)
+
+
 def bench(monkeypatch, races, *arguments):
+    monkeypatch.setattr("attncc.bench.machine.find_ceiling", lambda settings: Ceiling({"f32": 0.1}, 1.0))
     monkeypatch.setitem(suites.SUITES, "tiny", {"cpu": races})
     return CliRunner().invoke(main, ["bench", "tiny", "--target", "cpu", "--calls", "2", "--rounds", "2", *arguments])
 
@@ -60,6 +77,7 @@ def test_rows_hold_ratios_and_rates(monkeypatch, tmp_path):
     ours, peer = (report["rows"][0]["results"][name] for name in ("attncc", "SDPA"))
     assert peer["speedup"] == pytest.approx(peer["timing"]["us"] / ours["timing"]["us"])
     assert ours["tflops"] == pytest.approx(2 * 2 * 3 * 40 * 40 * 64 / ours["timing"]["us"] / 1e6)
+    assert ours["share_of_ceiling"] == pytest.approx(ours["tflops"] / 0.1)
     a, b, c = (row["results"]["SDPA"]["speedup"] for row in report["rows"])
     assert report["geometric_means"]["tiny"]["SDPA"] == pytest.approx((a * b * c) ** (1 / 3))
 
@@ -73,7 +91,7 @@ def test_one_wrong_element_fails_the_run(monkeypatch, ours, peer, culprit):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_peer_that_cannot_run_does_not_lose_the_others():
-    results = Race(CASE, attention, {"cuDNN": sdpa("CUDNN_ATTENTION"), "SDPA": sdpa()})("tiny", QUICK).results
+    results = run(Race(CASE, attention, {"cuDNN": sdpa("CUDNN_ATTENTION"), "SDPA": sdpa()})).results
     assert "did not run: RuntimeError" in str(results["cuDNN"])
     assert not results["cuDNN"].wrong
     assert results["SDPA"].speedup > 0
@@ -81,7 +99,7 @@ def test_a_peer_that_cannot_run_does_not_lose_the_others():
 
 @pytest.mark.sampled(0)
 def test_the_capped_graph_repeats_its_bits():
-    assert "the same bits in 5 runs" in Race(CAPPED, execute, {}, repeats=5)("tiny", QUICK).notes
+    assert "the same bits in 5 runs" in run(Race(CAPPED, execute, {}, repeats=5)).notes
 
 
 def test_a_run_that_writes_nothing_is_caught():
@@ -89,18 +107,18 @@ def test_a_run_that_writes_nothing_is_caught():
         outputs = execute(case, inputs, target).call()
         return Contender(lambda: outputs)
 
-    assert Race(CAPPED, once, {}, repeats=2)("tiny", QUICK).results["attncc"].wrong
+    assert run(Race(CAPPED, once, {}, repeats=2)).results["attncc"].wrong
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("case", [CAPPED, *MASKED], ids=str)
+@pytest.mark.parametrize("case", [CAPPED, *MASKED, *SCORED], ids=str)
 @pytest.mark.sampled(1)
 def test_flex_attention_is_given_the_same_problem(monkeypatch, case):
     """Unfused, since on a CPU the compiled form has no return_lse."""
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend="eager"))
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
-    result = Race(case, contenders.flex, {})("tiny", QUICK).results["attncc"]
+    result = run(Race(case, contenders.flex, {})).results["attncc"]
     assert result.problem is None
 
 
@@ -110,8 +128,8 @@ def test_every_form_is_checked_on_some_of_its_rows(monkeypatch, case):
     def rolled(case, inputs, target):
         return Contender(lambda: {"o": attention(case, inputs, target).call()["o"].roll(1, 0)})
 
-    monkeypatch.setattr(sample, "_SAMPLED_SCORES", 2000)
-    results = Race(case, attention, {"rolled": rolled})("tiny", QUICK).results
+    monkeypatch.setitem(check.SAMPLED_SCORES, "cpu", 2000)
+    results = run(Race(case, attention, {"rolled": rolled})).results
     assert results["attncc"].problem is None
     assert results["rolled"].wrong
 
@@ -122,23 +140,93 @@ def test_only_visible_scores_are_counted(case):
     assert case.scores == case.batch * keep.sum()
 
 
-@pytest.mark.parametrize("options", [{"causal": True}, {"softcap": 2.0, "alibi": True}], ids=str)
+@pytest.mark.parametrize("case", [CASE, *SCORED, *MASKED], ids=str)
 @pytest.mark.sampled(0)
-def test_gradients_are_checked(options):
-    """SDPA is given no mod, so it is right only for the causal case."""
-    case, peers = Backward("f32", 2, 4, 40, 40, 64, **options), {"SDPA": contenders.backward_of(sdpa())}
-    results = Race(case, contenders.backward, peers)("tiny", QUICK).results
+def test_gradients_are_checked(case):
+    """SDPA is given no mod but the bias, so it is wrong for the others."""
+    peers = {} if case.LEARNED else {"SDPA": contenders.backward_of(sdpa())}
+    results = run(Race(replace(case, backward=True), contenders.backward, peers)).results
     assert results["attncc"].problem is None
-    assert results["SDPA"].wrong != case.causal
+    assert not peers or results["SDPA"].wrong != (type(case) in (Case, Bias))
+
+
+@pytest.mark.parametrize("case", [CASE, CAPPED, *SCORED, *MASKED, *STORED], ids=str)
+def test_the_check_agrees_with_the_reference(case):
+    inputs = random_inputs(case, "cpu")
+    found, expected = check.Check(case, inputs), Sample(case, inputs)
+    for name, exact in expected._exact.items():
+        np.testing.assert_allclose(found.exact[name], exact, atol=1e-7)
+        errors = [np.abs(x._plain[name].astype(float) - exact).max() for x in (found, expected)]
+        assert errors[0] == pytest.approx(errors[1], rel=0.2, abs=2e-6)
+
+
+@pytest.mark.parametrize("spoilt", [None, "dq", "dk", "dv", "dtable"])
+def test_the_checks_gradients_agree_with_autograd(monkeypatch, spoilt):
+    monkeypatch.setitem(check.SAMPLED_SCORES, "cpu", 1000)
+    case = Relative("f32", 2, 3, 40, 40, 64, backward=True)
+    inputs, i = random_inputs(case, "cpu"), torch.arange(40)
+    q, k, v, table = leaves = [inputs[name[1:]].double().requires_grad_() for name in case.results]
+    o = (q @ k.mT / 8 + table[:, i[:, None] - i + 39]).softmax(-1) @ v
+    found = dict(zip(case.results, torch.autograd.grad(o, leaves, inputs["d_o"].double()), strict=True))
+    if spoilt:
+        found[spoilt][(-1,) * found[spoilt].ndim] += 0.01
+    assert [name for name, x in check.Check(case, inputs)(found).items() if not x.passes] == [spoilt] * bool(spoilt)
+
+
+def test_rows_are_chosen_by_their_words():
+    from attncc.cli.bench import choose_jobs
+
+    assert len(choose_jobs(["grid", "grid-backward"], "cuda", [])) == 144
+    jobs = choose_jobs([], "cuda", ["grid f16 D128 S512,S16384 plain", "mods-backward ALiBi"])
+    assert [str(job.measurement) for job in jobs] == [
+        "backward bf16 B4 H16 S4096 D128 ALiBi",
+        "f16 B32 H16 S512 D128",
+        "f16 B1 H16 S16384 D128",
+    ]
+
+
+def test_a_row_that_fails_does_not_lose_the_others(monkeypatch):
+    def refused(case, inputs, target):
+        raise attncc.Error("no room")
+
+    done = bench(monkeypatch, [Race(CASE, refused, {}), Race(CASE, attention, {"SDPA": sdpa()})])
+    assert done.exit_code == 1
+    assert "WRONG: no room" in done.output
+    assert "geometric mean of 1 of 2 cases" in done.output
+
+
+def test_a_stored_run_is_printed_and_drawn_again(monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    file, plot = str(tmp_path / "figures.json"), tmp_path / "figures.png"
+    first = bench(monkeypatch, [Race(CASE, attention, {"SDPA": sdpa()})], "--json", file)
+    again = CliRunner().invoke(main, ["bench", "--from", file, "--from", file, "--plot", str(plot)])
+    assert again.stdout == first.stdout
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"), [((time.sleep, 600), "no end after"), ((os._exit, 1), "died"), ((int, "x"), "ValueError")]
+)
+@pytest.mark.sampled(1)
+def test_a_worker_is_replaced_after_a_failure(call, message):
+    worker = Worker(120)
+    first = worker(os.getpid)
+    assert worker(os.getpid) == first
+    worker._limit = 0.1 if call[0] is time.sleep else 120
+    with pytest.raises(attncc.Error, match=message):
+        worker(*call)
+    worker._limit = 120
+    assert worker(os.getpid) != first
+    worker.close()
 
 
 @pytest.mark.sampled(0)
 def test_a_twin_is_held_to_our_own_rule_and_rated_by_its_own_work():
     plain = Case("f32", 2, 3, 40, 40, 64)
-    twin = Race(CASE, attention, {}, twins={"plain": plain})("tiny", QUICK).results["plain"]
+    twin = run(Race(CASE, attention, {}, twins={"plain": plain})).results["plain"]
     assert twin.tflops == pytest.approx(plain.operations / twin.timing.us / 1e6)
     assert twin.speedup > 0
-    assert Race(CASE, spoiled, {}, twins={"plain": plain})("tiny", QUICK).results["plain"].wrong
+    assert run(Race(CASE, spoiled, {}, twins={"plain": plain})).results["plain"].wrong
 
 
 @pytest.mark.parametrize("queued", [True, False])
@@ -168,8 +256,10 @@ def test_gpu_time_is_the_batch_over_its_calls(monkeypatch, queued):
 
     cuda = SimpleNamespace(Event=Event, CUDAGraph=SimpleNamespace, graph=capture, synchronize=lambda: None)
     monkeypatch.setattr(timing, "torch", SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(timing, "_fills_queue", lambda contender: queued)
-    found = timing.time_on_gpu({"a": Contender(lambda: spend(2)), "b": Contender(lambda: spend(5))}, 30, 3)
+    monkeypatch.setattr(timing, "_trial_us", lambda contender: (10 if queued else 900, 1000))
+    found = timing.time_on_gpu(
+        {"a": Contender(lambda: spend(2)), "b": Contender(lambda: spend(5))}, Settings("cuda", seconds=0.03)
+    )
     assert [x.us for x in found.values()] == pytest.approx([2000, 5000])
     assert ("queued" in found["a"].method) == queued
 
@@ -178,13 +268,17 @@ def test_gpu_time_is_the_batch_over_its_calls(monkeypatch, queued):
 def test_vulkan_is_timed_without_its_copies():
     require("vulkan")
     race = Race(Case("f16", 1, 2, 40, 40, 64), attention, {})
-    assert "dispatch" in race("tiny", Settings("vulkan", rounds=1)).results["attncc"].timing.method
+    assert "dispatch" in run(race, Settings("vulkan", rounds=1)).results["attncc"].timing.method
 
 
 @pytest.mark.sampled(0)
 def test_a_cold_compile_leaves_the_cache_alone(monkeypatch, tmp_path):
     monkeypatch.setenv("ATTNCC_CACHE_DIR", str(tmp_path))
-    assert list(suites.cold_compile("compile", QUICK).seconds) == ["import, trace and compile"]
+    assert list(run(ColdCompile()).seconds) == [
+        "compile, cold",
+        "import, trace and compile",
+        "compile, from the disk cache",
+    ]
     assert not list(tmp_path.iterdir())
 
 
@@ -195,6 +289,12 @@ def test_a_cold_compile_leaves_the_cache_alone(monkeypatch, tmp_path):
         (["dense", "--target", "cpu"], "the suite dense is not for cpu targets"),
         (["--json", "/no/such/folder/x.json"], "--json was"),
         (["--calls", "0"], "--calls"),
+        (["grid", "--target", "cpu", "--only", "f32 D96"], "--only was 'f32 D96', which no row matches"),
+        (["grid", "--target", "cpu", "--peer", "cuDNN"], "--peer was 'cuDNN'; these rows' peers are SDPA"),
+        (["--plot", "x.txt"], "--plot was 'x.txt'; it must end in one of .png"),
+        (["--warm", "--json", "x.json"], "--warm times nothing"),
+        (["grid", "--from", "x.json"], "--from runs nothing"),
+        (["--from", __file__], "is not what `attncc bench --json` writes"),
     ],
 )
 def test_refusals(arguments, message):

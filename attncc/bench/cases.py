@@ -43,14 +43,20 @@ class Case:
     bias: bool = False
     order: str = "BHSD"
     group: int = 1  # query heads that share a head of k and v
+    backward: bool = False  # the gradients alone are timed
+    deterministic: bool = False
 
-    RESULTS: ClassVar[tuple[str, ...]] = ("o",)
+    LEARNED: ClassVar[tuple[str, ...]] = ()  # inputs beside q, k and v that get a gradient; their first axis is heads
 
     def __str__(self) -> str:
         heads = f"H{self.heads}" if self.group == 1 else f"Hq{self.heads} Hkv{self.heads // self.group}"
         lengths = f"S{self.keys}" if self.queries == self.keys else f"Sq{self.queries} Skv{self.keys}"
         options = " causal" * self.causal + " bias" * self.bias + f" {self.order}" * (self.order != "BHSD")
-        return f"{self.dtype} B{self.batch} {heads} {lengths} D{self.dim}{options}"
+        return f"{'backward ' * self.backward}{self.dtype} B{self.batch} {heads} {lengths} D{self.dim}{options}"
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return tuple(f"d{name}" for name in ("q", "k", "v", *self.LEARNED)) if self.backward else ("o",)
 
     @property
     def out_dtype(self) -> str:
@@ -63,15 +69,14 @@ class Case:
 
     @property
     def operations(self) -> int:
-        """Those of the two matmuls."""
-        return 4 * self.heads * self.scores * self.dim
+        """Those of two matmuls, or of five in a backward, however many a contender does."""
+        return (10 if self.backward else 4) * self.heads * self.scores * self.dim
 
     def options(self, inputs: Arrays) -> dict[str, Any]:
         """The keywords of `attncc.attention`."""
-        arrays = {name: x for name, x in inputs.items() if name not in ("q", "k", "v")}
-        return (
-            arrays | {"causal": self.causal} | ({"out_dtype": self.out_dtype} if self.dtype != self.out_dtype else {})
-        )
+        arrays = {name: x for name, x in inputs.items() if name not in ("q", "k", "v", "d_o")}
+        converted = {"out_dtype": self.out_dtype} if self.dtype != self.out_dtype else {}
+        return arrays | converted | {"causal": self.causal, "deterministic": self.deterministic}
 
     def mods(self, inputs: Arrays, maths: Any = np) -> Mods:
         """`maths` is the module whose functions they call."""
@@ -82,7 +87,8 @@ class Case:
 
     def head_of(self, arrays: Arrays, b: int, h: int) -> dict[str, Any]:
         """Inputs or outputs of one query head of one sequence, as a plain batch of one."""
-        return {name: x[b, h * x.shape[1] // self.heads][None, None] for name, x in arrays.items()}
+        by_head = {name: x for name, x in arrays.items() if x.ndim > 2}
+        return {**arrays} | {name: x[b, h * x.shape[1] // self.heads][None, None] for name, x in by_head.items()}
 
     def graph(self) -> Graph:
         """Batch, heads, lengths and strides are symbolic, so cases share their kernels."""
@@ -102,7 +108,7 @@ class Case:
         return x
 
     def inputs(self, fill: Fill, fill_q_and_k: Fill | None = None) -> dict[str, Any]:
-        """The bias's rows are padded to a multiple of 32. Integer inputs are NumPy's, whatever `fill` makes."""
+        """The bias's rows are padded to a multiple of 32. Tables are NumPy's, whatever `fill` makes."""
         inputs = {
             "q": self._stored(fill_q_and_k or fill, self.queries, self.order),
             "k": self._stored(fill_q_and_k or fill, self.keys, self.order, self.group),
@@ -110,6 +116,8 @@ class Case:
         }
         if self.bias:
             inputs["bias"] = fill((self.batch, 1, self.queries, -(-self.keys // 32) * 32))[..., : self.keys]
+        if self.backward:
+            inputs["d_o"] = self._stored(fill, self.queries, self.order)
         return inputs
 
     def outputs(self, fill: Fill, fill_f32: Fill) -> dict[str, Any]:
@@ -122,7 +130,9 @@ class Capped(Case):
 
     bias: bool = True
 
-    RESULTS = ("o", "stats")
+    @property
+    def results(self) -> tuple[str, ...]:
+        return ("o", "stats")
 
     def mods(self, inputs: Arrays, maths: Any = np) -> Mods:
         bias = inputs["bias"]

@@ -1,41 +1,70 @@
-"""Times a first compile of the capped graph. It is run as a module, in a fresh process with empty caches."""
+"""Times a compile of the capped graph in fresh processes: with empty caches, and then from the disk cache."""
+
+from __future__ import annotations
 
 import json
+import os
+import subprocess
 import sys
+import tempfile
 import time
-from functools import partial
+from dataclasses import dataclass
+from typing import ClassVar
+
+from attncc.errors import CompileError
+
+from .results import Row, Settings
+
+_CHILD = (
+    "import sys, time; start = time.perf_counter(); from attncc.bench import cold; cold.measure(start, *sys.argv[1:])"
+)
 
 
-def _first_launch_seconds(target: str) -> float:
-    """What the first launch takes beyond the second: the driver compiles PTX, or loads a code object."""
-    import torch
-
-    from .cases import CAPPED
-    from .contenders import execute
-
-    inputs = CAPPED.inputs(partial(torch.randn, dtype=torch.bfloat16, device="cuda"))
-    contender, times = execute(CAPPED, inputs, target), []
-    for _ in range(2):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        contender.call()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return times[0] - times[1]
-
-
-def _main(target: str, device: str) -> None:
-    start = time.perf_counter()
+def measure(start: float, name: str, state: str) -> None:
     import attncc
+    from attncc.building import Builder, target_info
+    from attncc.runtime.programs import check_device, load_program
+    from attncc.targets import find_target
 
     from .cases import CAPPED
 
-    attncc.compile(CAPPED.graph(), target)
-    seconds = {"import, trace and compile": time.perf_counter() - start}
-    if device == "cuda":
-        seconds["the driver's work at the first launch"] = _first_launch_seconds(target)
+    target, graph = find_target(name), CAPPED.graph()
+    traced = time.perf_counter()
+    attncc.compile(graph, target)
+    end = time.perf_counter()
+    seconds = {f"compile, {state}": end - traced}
+    if state == "cold":
+        seconds["import, trace and compile"] = end - start
+        if (family := name.partition(":")[0]) in ("cuda", "rocm"):  # it compiles PTX, or loads a code object
+            builder, info = Builder(graph.to_mlir(), target), target_info(target)
+            binary = builder.binary(builder.variants[0])
+            check_device(info, f"{family}:0")
+            start = time.perf_counter()
+            load_program(binary, info, f"{family}:0")
+            seconds["the driver's work at the first launch"] = time.perf_counter() - start
     print(json.dumps(seconds))
 
 
-if __name__ == "__main__":
-    _main(*sys.argv[1:])
+@dataclass(frozen=True)
+class ColdCompile:
+    """`target` stands in place of the run's own."""
+
+    target: str | None = None
+    peers: ClassVar[dict[str, object]] = {}
+
+    def __str__(self) -> str:
+        return "the capped graph" + (f" for {self.target}" if self.target else "")
+
+    def prepare(self, suite: str, settings: Settings) -> Row:
+        return Row(suite, str(self))
+
+    def time(self, row: Row, settings: Settings) -> Row:
+        with tempfile.TemporaryDirectory() as empty:
+            environment = os.environ | {"ATTNCC_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"}
+            for state in ("cold", "from the disk cache"):
+                command = [sys.executable, "-c", _CHILD, self.target or settings.target, state]
+                child = subprocess.run(command, env=environment, capture_output=True, text=True)
+                if child.returncode:
+                    raise CompileError(f"the cold compile failed: {child.stderr.strip()[-400:]}")
+                row.seconds |= json.loads(child.stdout.splitlines()[-1])
+        return row

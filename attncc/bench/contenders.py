@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ class Contender:
     call: Callable[[], Arrays]
     setting: Callable[[], AbstractContextManager[Any]] = nullcontext
     capturable: bool = True  # in a CUDA graph; autograd's work goes to the stream of the forward
+    saved: Arrays = field(default_factory=dict)  # the forward's results, which a backward takes as given
 
 
 Entry = Callable[[Case, Arrays, str], Contender]  # from a case, its inputs and the target's name
@@ -88,11 +89,14 @@ def packed_flash(case: Case, inputs: Arrays, target: str) -> Contender:
 
 def flex(case: Case, inputs: Arrays, target: str) -> Contender:
     """Compiled FlexAttention. Its block mask is built here, outside the timing."""
+    from torch import _dynamo, _functorch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+    _dynamo.config.cache_size_limit = 256  # past it, PyTorch would quietly run the unfused form
+    _functorch.config.donated_buffer = False  # else a backward may write over what was saved, and runs only once
     q, k, v, mods = inputs["q"], inputs["k"], inputs["v"], case.mods(inputs, torch)
     mask = create_block_mask(mods.mask, None, None, case.queries, case.keys, q.device) if mods.mask else None
-    compiled, with_stats = torch.compile(flex_attention, dynamic=False), "stats" in case.RESULTS
+    compiled, with_stats = torch.compile(flex_attention, dynamic=False), "stats" in case.results
 
     def call() -> Arrays:
         found = compiled(q, k, v, mods.score, mask, scale=mods.scale, return_lse=with_stats)
@@ -104,29 +108,43 @@ def flex(case: Case, inputs: Arrays, target: str) -> Contender:
 def backward(case: Case, inputs: Arrays, target: str) -> Contender:
     q, k, v, options = inputs["q"], inputs["k"], inputs["v"], case.options(inputs) | {"target": target}
     o, lse = attncc.attention(q, k, v, return_lse=True, **options)
+    if case.bias:
+        return _backward_by_graph(case, {**inputs, "o": o, "stats": lse}, target)
 
     def call() -> Arrays:
-        gradients = attncc.attention_backward(inputs["d_o"], q, k, v, o, lse, **options)
-        return {name: getattr(gradients, name) for name in case.RESULTS}
+        found = attncc.attention_backward(inputs["d_o"], q, k, v, o, lse, **options)
+        return dict(zip(case.results, (found.dq, found.dk, found.dv, *found.captures), strict=True))
 
-    return Contender(call)
+    return Contender(call, saved={"o": o, "stats": lse})
+
+
+def _backward_by_graph(case: Case, arrays: Arrays, target: str) -> Contender:
+    """A graph computes only what it is asked for, whereas `attention_backward` gives a constant its gradient too."""
+    graph = attncc.Graph("backward", io_dtype=case.dtype)
+    x = {
+        name: graph.tensor(name, tuple(array.shape), dtype="f32" if array.dtype == torch.float32 else case.dtype)
+        for name, array in arrays.items()
+    }
+    given = [x.pop(name) for name in ("d_o", "q", "k", "v", "o", "stats")]
+    gradients = graph.sdpa_backward(*given, **case.options(x))
+    for name in case.results:
+        graph.output(getattr(gradients, name), name)
+    kernel = attncc.compile(graph, target, lazy=True)
+    return Contender(lambda: kernel(**arrays), saved={name: arrays[name] for name in ("o", "stats")})
 
 
 def backward_of(peer: Entry) -> Entry:
     """The forward runs once, and autograd keeps what it saved."""
 
     def entry(case: Case, inputs: Arrays, target: str) -> Contender:
-        from torch._functorch import config
-
-        config.donated_buffer = False  # else a compiled backward may write over what was saved, and runs only once
-        leaves = {name: inputs[name].detach().requires_grad_() for name in "qkv"}
+        leaves = {name[1:]: inputs[name[1:]].detach().requires_grad_() for name in case.results}
         forward = peer(case, {**inputs, **leaves}, target)
         with forward.setting():
             o = forward.call()["o"]
 
         def call() -> Arrays:
             gradients = torch.autograd.grad(o, list(leaves.values()), inputs["d_o"], retain_graph=True)
-            return dict(zip(case.RESULTS, gradients, strict=True))
+            return dict(zip(case.results, gradients, strict=True))
 
         return Contender(call, capturable=False)
 

@@ -1,4 +1,4 @@
-"""Cases with sparse masks, paged or packed storage, or gradients. Whatever is drawn at random has a fixed seed."""
+"""Cases with paged or packed storage. Whatever is drawn at random has a fixed seed."""
 
 from __future__ import annotations
 
@@ -7,81 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attncc.scalar_ops import Array
-
-from .cases import Arrays, Case, Fill, Mods
-
-
-@dataclass(frozen=True)
-class _Masked(Case):
-    """attncc is given the plain `mask_mod`, so finding the empty tiles is part of its time."""
-
-    def options(self, inputs: Arrays) -> dict[str, Any]:
-        return {"mask_mod": self.mods(inputs).mask}
-
-
-@dataclass(frozen=True)
-class Window(_Masked):
-    """Each query sees its own key and `width` before it."""
-
-    width: int = 1024
-
-    def __str__(self) -> str:
-        return f"{super().__str__()} sliding window {self.width}"
-
-    @property
-    def scores(self) -> int:
-        return self.batch * sum(min(i, self.width) + 1 for i in range(self.queries))
-
-    def mods(self, inputs: Arrays, maths: Any = np) -> Mods:
-        width = self.width
-        return Mods(mask=lambda b, h, i, j: (j <= i) & (i - j <= width))
-
-
-@dataclass(frozen=True)
-class Prefix(_Masked):
-    length: int = 1024
-
-    def __str__(self) -> str:
-        return f"{super().__str__()} prefix LM {self.length}"
-
-    @property
-    def scores(self) -> int:
-        return self.batch * sum(max(i + 1, self.length) for i in range(self.queries))
-
-    def mods(self, inputs: Arrays, maths: Any = np) -> Mods:
-        length = self.length
-        return Mods(mask=lambda b, h, i, j: (j < length) | (j <= i))
-
-
-@dataclass(frozen=True)
-class Documents(_Masked):
-    """A causal mask within each of `count` documents, whose boundaries are drawn uniformly."""
-
-    count: int = 12
-
-    def __str__(self) -> str:
-        return f"{super().__str__()} causal in {self.count} documents"
-
-    @property
-    def lengths(self) -> Array:
-        cuts = np.random.default_rng(0).choice(np.arange(1, self.keys), self.count - 1, replace=False)
-        return np.diff([0, *sorted(cuts), self.keys])
-
-    @property
-    def scores(self) -> int:
-        return self.batch * int((self.lengths * (self.lengths + 1) // 2).sum())
-
-    def inputs(self, fill: Fill, fill_q_and_k: Fill | None = None) -> dict[str, Any]:
-        document = np.repeat(np.arange(self.count, dtype=np.int32), self.lengths)
-        return super().inputs(fill, fill_q_and_k) | {"document": document}
-
-    def mods(self, inputs: Arrays, maths: Any = np) -> Mods:
-        document = inputs["document"]
-        return Mods(mask=lambda b, h, i, j: (document[i] == document[j]) & (j <= i))
-
-    def head_of(self, arrays: Arrays, b: int, h: int) -> dict[str, Any]:
-        return {**arrays} | super().head_of({name: x for name, x in arrays.items() if name != "document"}, b, h)
+from .cases import Arrays, Case, Fill
 
 
 @dataclass(frozen=True)
@@ -134,37 +60,3 @@ class Packed(Case):
     def head_of(self, arrays: Arrays, b: int, h: int) -> dict[str, Any]:
         start, stop = sum(self.lengths[:b]), sum(self.lengths[: b + 1])
         return {name: x[start:stop, h][None, None] for name, x in arrays.items() if not name.startswith("cu_")}
-
-
-@dataclass(frozen=True)
-class Backward(Case):
-    """The gradients alone are timed. With `alibi`, the number of heads is a power of two."""
-
-    softcap: float | None = None
-    alibi: bool = False
-    deterministic: bool = False
-
-    RESULTS = ("dq", "dk", "dv")
-
-    def __str__(self) -> str:
-        return super().__str__() + (f" soft cap {self.softcap:g}" if self.softcap else "") + " ALiBi" * self.alibi
-
-    @property
-    def operations(self) -> int:
-        """Those of five matmuls, however many a contender does."""
-        return super().operations * 5 // 2
-
-    def inputs(self, fill: Fill, fill_q_and_k: Fill | None = None) -> dict[str, Any]:
-        return super().inputs(fill, fill_q_and_k) | {"d_o": self._stored(fill, self.queries, self.order)}
-
-    def options(self, inputs: Arrays) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("causal", "softcap", "alibi", "deterministic")}
-
-    def mods(self, inputs: Arrays, maths: Any = np) -> Mods:
-        cap, alibi, step = self.softcap, self.alibi, -8 / self.heads
-
-        def score(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
-            s = s - maths.exp2((h + 1) * step) * abs(i - j) if alibi else s
-            return cap * maths.tanh(s / cap) if cap else s
-
-        return Mods(score if cap or alibi else None, super().mods(inputs).mask)

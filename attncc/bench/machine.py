@@ -1,9 +1,10 @@
-"""What a measurement ran on."""
+"""What a measurement ran on, and the most that it can do."""
 
 from __future__ import annotations
 
 import os
 import platform
+from dataclasses import replace
 from importlib.metadata import version
 
 import torch
@@ -13,7 +14,12 @@ from attncc.runtime.vulkan_device import find_device
 from attncc.targets import find_target
 from attncc.version import VERSION
 
-from .results import Settings
+from .contenders import Contender, torch_dtype
+from .results import Ceiling, Settings
+from .timing import CLOCKS
+
+# What a bf16 matmul reaches on the card, twice that in fp8, and its memory's rating.
+_KNOWN = {"NVIDIA H100 80GB HBM3": Ceiling({"bf16": 790, "f16": 790, "f8e4m3": 1580}, 3.35)}
 
 
 def present_target() -> str:
@@ -32,3 +38,25 @@ def describe_machine(settings: Settings) -> dict[str, str]:
         raise DeviceError(f"PyTorch {torch.__version__} sees no GPU; timing {settings.target} needs one that it sees")
     versions |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
     return {"target": settings.target, "device": torch.cuda.get_device_name()} | versions
+
+
+def find_ceiling(settings: Settings) -> Ceiling | None:
+    """Unless the device's is known, PyTorch's large matmul and large copy are timed. It has neither for Vulkan."""
+    on_gpu = settings.device == "cuda"
+    if settings.family == "vulkan":
+        return None
+    if on_gpu and torch.cuda.get_device_name() in _KNOWN:
+        return _KNOWN[torch.cuda.get_device_name()]
+
+    def matmul(dtype: str) -> Contender:
+        a, b = torch.randn(2, size, size, device=settings.device, dtype=torch_dtype(dtype))
+        return Contender(lambda: a @ b)
+
+    size, source = 8192 if on_gpu else 1024, torch.ones(1 << 28, dtype=torch.uint8, device=settings.device)
+    copy = source.clone()
+    contenders = {dtype: matmul(dtype) for dtype in (("bf16",) if on_gpu else ("f32", "bf16"))}
+    contenders["copy"] = Contender(lambda: copy.copy_(source))
+    us = {name: x.least_us for name, x in CLOCKS[settings.family](contenders, replace(settings, rounds=3)).items()}
+    moved, rates = 2 * source.nbytes / us.pop("copy") / 1e6, {name: 2 * size**3 / x / 1e6 for name, x in us.items()}
+    best = max(rates.values())  # 16-bit operands can always be widened
+    return Ceiling(rates | {"bf16": best, "f16": best} | ({"f8e4m3": 2 * best} if on_gpu else {}), moved)

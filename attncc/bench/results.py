@@ -1,24 +1,43 @@
-"""What a run is asked for, what it finds, and how that is printed."""
+"""What a run is asked for, what it finds, and how that is printed and stored. Nothing here needs PyTorch."""
 
 from __future__ import annotations
 
 import json
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from .timing import Timing
+from attncc.errors import FormatError
 
 OURS = "attncc"
 
 
 @dataclass(frozen=True)
+class Ceiling:
+    """What a large matmul reaches, by the operands' type, and what memory delivers."""
+
+    tflops: Mapping[str, float]
+    terabytes_per_second: float
+
+    def __str__(self) -> str:
+        rates = ", ".join(f"{dtype} {rate:.3g}" for dtype, rate in self.tflops.items())
+        return f"TFLOP/s in {rates}; {self.terabytes_per_second:.3g} TB/s"
+
+    def floor_us(self, dtype: str, operations: int, moved: int) -> float:
+        return max(operations / self.tflops[dtype], moved / self.terabytes_per_second) / 1e6
+
+
+@dataclass(frozen=True)
 class Settings:
-    """`calls` is None for a number that suits the device."""
+    """A contender's turn is `calls` calls, or if that is None, as many as fill `seconds`. No `peers` means all."""
 
     target: str
     calls: int | None = None
     rounds: int = 5
+    seconds: float = 0.15
+    peers: tuple[str, ...] = ()
+    ceiling: Ceiling | None = None
 
     @property
     def family(self) -> str:
@@ -28,6 +47,18 @@ class Settings:
     def device(self) -> str:
         """Where PyTorch keeps the arrays. It calls AMD's devices "cuda" too."""
         return "cuda" if self.family in ("cuda", "rocm") else "cpu"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds a call: the median, least and greatest of the rounds. `method` says how they were taken."""
+
+    us: float
+    least_us: float
+    most_us: float
+    end_to_end_us: float
+    calls: int
+    method: str
 
 
 @dataclass
@@ -43,13 +74,17 @@ class Result:
     speedup: float | None = None
     problem: str | None = None
     wrong: bool = False
+    share_of_ceiling: float | None = None
 
     def __str__(self) -> str:
+        if self.timing is None and self.problem is None:
+            return "right, and not timed"
         if self.timing is None:
             return f"{'WRONG' if self.wrong else 'did not run'}: {self.problem}"
         x, speedup = self.timing, f"{self.speedup:.2f}x" if self.speedup else ""
-        spread = (x.most_us - x.least_us) / x.us
-        return f"{x.us:11.1f} {spread:7.1%} {x.end_to_end_us:11.1f} {self.tflops:8.3g} {self.error:6.2f} {speedup:>8}"
+        share = f"{self.share_of_ceiling:.0%}" if self.share_of_ceiling else ""
+        times = f"{x.us:11.1f} {(x.most_us - x.least_us) / x.us:7.1%} {x.end_to_end_us:11.1f}"
+        return f"{times} {self.tflops:8.4g} {share:>8} {self.error:6.2f} {speedup:>8}"
 
 
 @dataclass
@@ -62,22 +97,70 @@ class Row:
     seconds: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def causal(self) -> bool:
+        return self.case.endswith("causal")
+
     def lines(self) -> Iterator[str]:
         yield f"{self.suite}: {self.case}" + (f" ({'; '.join(self.notes)})" if self.notes else "")
         yield from (f"  {name:14} {result}".rstrip() for name, result in self.results.items())
-        yield from (f"  {name:46} {seconds:6.2f} s" for name, seconds in self.seconds.items())
+        yield from (f"  {name:46} {seconds:7.3f} s" for name, seconds in self.seconds.items())
 
 
-HEADING = f"{'':16} {'µs':>11} {'spread':>7} {'end to end':>11} {'TFLOP/s':>8} {'error':>6} {'speedup':>8}"
+HEADING = (
+    f"{'':16} {'µs':>11} {'spread':>7} {'end to end':>11} {'TFLOP/s':>8} {'ceiling':>8} {'error':>6} {'speedup':>8}"
+)
+_WORST = 3
 
 
-def mean_speedups(rows: Sequence[Row]) -> dict[str, float]:
-    """The geometric mean against each peer that ran every case."""
-    speedups = {name: [row.results.get(name, Result()).speedup or 0.0 for row in rows] for name in rows[0].results}
-    return {name: statistics.geometric_mean(x) for name, x in speedups.items() if all(x)}
+def by_suite(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    suites: dict[str, list[Row]] = {}
+    for row in rows:
+        suites.setdefault(row.suite, []).append(row)
+    return suites
+
+
+def speedups(rows: Sequence[Row]) -> dict[str, list[tuple[float, Row]]]:
+    """For each peer, the rows that both it and attncc ran."""
+    found: dict[str, list[tuple[float, Row]]] = {}
+    for row in rows:
+        for name, result in row.results.items():
+            if result.speedup:
+                found.setdefault(name, []).append((result.speedup, row))
+    return found
+
+
+def _mean(ran: Sequence[tuple[float, Row]]) -> float:
+    return statistics.geometric_mean(speedup for speedup, _ in ran)
+
+
+def summary(rows: Sequence[Row]) -> Iterator[str]:
+    for suite, own in by_suite(rows).items():
+        for peer, ran in speedups(own).items():
+            count = len(ran) if len(ran) == len(own) else f"{len(ran)} of {len(own)}"
+            line = f"{suite}: {_mean(ran):.2f}x the speed of {peer}, as the geometric mean of {count} cases"
+            plain, causal = ([x for x in ran if x[1].causal == wanted] for wanted in (False, True))
+            yield line + (f" (plain {_mean(plain):.2f}x, causal {_mean(causal):.2f}x)" if plain and causal else "")
+            if len(ran) > _WORST:
+                yield from (f"  {x:.2f}x on {row.case}" for x, row in sorted(ran, key=lambda x: x[0])[:_WORST])
 
 
 def as_json(machine: Mapping[str, str], rows: Sequence[Row]) -> bytes:
-    means = {row.suite: mean_speedups([x for x in rows if x.suite == row.suite]) for row in rows}
-    report = {"format_version": 1, "machine": machine, "rows": list(map(asdict, rows)), "geometric_means": means}
-    return json.dumps(report, indent=1).encode()
+    means = {suite: {peer: _mean(ran) for peer, ran in speedups(own).items()} for suite, own in by_suite(rows).items()}
+    report = {"format_version": 1, "machine": machine, "rows": rows, "geometric_means": means}
+    return json.dumps(report, default=vars).encode()
+
+
+def read_json(file: str) -> tuple[dict[str, str], list[Row]]:
+    try:
+        report = json.loads(Path(file).read_bytes())
+        rows = [Row(**row) for row in report["rows"]]
+        for row, stored in zip(rows, report["rows"], strict=True):
+            row.results = {
+                name: Result(**x | {"timing": x["timing"] and Timing(**x["timing"])})
+                for name, x in stored["results"].items()
+            }
+            list(row.lines())  # which fails on a figure that is not a number
+        return dict(report["machine"]), rows
+    except (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
+        raise FormatError(f"{file} is not what `attncc bench --json` writes: {error!r}") from None

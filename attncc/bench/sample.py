@@ -1,7 +1,4 @@
-"""Checks a case's outputs by the accuracy rule, on as many heads and rows as float64 gives in about half a second.
-
-A key's gradient sums over every row, so a backward is checked on whole heads, however long one takes.
-"""
+"""Checks a forward's outputs by the accuracy rule, on as many heads and rows as NumPy gives in half a second."""
 
 from __future__ import annotations
 
@@ -17,14 +14,13 @@ from attncc.scalar_ops import Array
 from attncc.unfused import as_numpy, reference
 
 from .cases import Arrays, Case
-from .forms import Backward
 
 _SAMPLED_SCORES = 1 << 22
 _BY_QUERY = ("q", "o", "stats")
 _DTYPES = {dtype: name for name, dtype in NUMPY.items()}
 
 
-def _spread(total: int, count: int) -> Array:
+def spread(total: int, count: int) -> Array:
     """Evenly from the first to the last. A single one is the last."""
     return np.linspace(total - 1, 0, min(count, total))[::-1].round().astype(np.int32)
 
@@ -37,14 +33,13 @@ class Sample:
     """Some of a case's heads, some or all of their rows, and what float64 gives for them."""
 
     def __init__(self, case: Case, inputs: Arrays) -> None:
-        backward = isinstance(case, Backward)
-        count = max(1 if backward else 2, _SAMPLED_SCORES // (max(case.queries, case.dim // 4) * case.keys))
-        self._case, self._most_rows = case, case.queries if backward else max(1, _SAMPLED_SCORES // (count * case.keys))
-        self._heads = [divmod(int(n), case.heads) for n in _spread(case.batch * case.heads, count)]
+        count = max(2, _SAMPLED_SCORES // (max(case.queries, case.dim // 4) * case.keys))
+        self._case, self._most_rows = case, max(1, _SAMPLED_SCORES // (count * case.keys))
+        self._heads = [divmod(int(n), case.heads) for n in spread(case.batch * case.heads, count)]
         exact, plain = [], []
         for b, h in self._heads:
             head = self._head(inputs, b, h)
-            head["row"] = _spread(case.head_of(inputs, b, h)["q"].shape[2], self._most_rows)
+            head["row"] = spread(case.head_of(inputs, b, h)["q"].shape[2], self._most_rows)
             exact.append(self._results(head, h, lambda graph, arrays: reference(graph, **arrays)))
             plain.append(self._results(head, h, accuracy.plain))
         self._exact, self._plain = _joined(exact), _joined(plain)
@@ -52,18 +47,15 @@ class Sample:
     def _head(self, arrays: Arrays, b: int, h: int) -> dict[str, Array]:
         head = {name: as_numpy(name, x) for name, x in self._case.head_of(arrays, b, h).items()}
         return {
-            name: x[:, :, _spread(x.shape[2], self._most_rows)] if name in _BY_QUERY else x for name, x in head.items()
+            name: x[:, :, spread(x.shape[2], self._most_rows)] if name in _BY_QUERY else x for name, x in head.items()
         }
 
     def _results(self, head: dict[str, Array], h: int, evaluate: Callable[[Graph, Arrays], Arrays]) -> Arrays:
         found = evaluate(self._graph(head, h), head)
-        if "d_o" in head:
-            head = {**head, **found}
-            found = evaluate(self._graph(head, h), head)
-        return {name: found[name] for name in self._case.RESULTS}
+        return {name: found[name] for name in self._case.results}
 
     def _graph(self, head: dict[str, Array], h: int) -> Graph:
-        """The forward, or given its results, the backward. Mods see the head's and the rows' own numbers."""
+        """Mods see the head's and the rows' own numbers."""
         case, graph = self._case, Graph("sample")
         x = {name: graph.tensor(name, array.shape, dtype=_DTYPES[array.dtype]) for name, array in head.items()}
         (score, mask, scale), row = case.mods(x), x["row"]
@@ -72,14 +64,9 @@ class Sample:
             "score_mod": score and (lambda s, b, zero, i, j: score(s, b, zero + h, row[i], j)),
             "mask_mod": mask and (lambda b, zero, i, j: mask(b, zero + h, row[i], j)),
         }
-        if "o" in x:
-            gradients = graph.sdpa_backward(*(x[name] for name in ("d_o", "q", "k", "v", "o", "stats")), **options)
-            results = {name: getattr(gradients, name) for name in case.RESULTS}
-        else:
-            forward = graph.sdpa(x["q"], x["k"], x["v"], out_dtype=case.out_dtype, **options)
-            results = {"o": forward.o, "stats": forward.lse}
-        for name, result in results.items():
-            graph.output(result, name)
+        forward = graph.sdpa(x["q"], x["k"], x["v"], out_dtype=case.out_dtype, **options)
+        graph.output(forward.o, "o")
+        graph.output(forward.lse, "stats")
         return graph
 
     def check(self, outputs: Arrays) -> dict[str, accuracy.Accuracy]:

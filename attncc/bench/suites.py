@@ -2,39 +2,44 @@
 
 from __future__ import annotations
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from attncc.errors import CompileError
-
 from .cases import CAPPED, XETLA, Case
+from .cold import ColdCompile
 from .contenders import Entry, attention, backward, backward_of, execute, flex, packed_flash, sdpa
-from .forms import Backward, Documents, Packed, Paged, Prefix, Window
+from .forms import Packed, Paged
+from .mods import MODS, Alibi, Documents, Prefix, SoftCap, Window
 from .race import Race
-from .results import Row, Settings
+from .timing import time_loop
 
+Measurement = Race | ColdCompile
+FLEX = "FlexAttention"
 _GPUS = ("cuda", "rocm")
-Measurement = Callable[[str, Settings], Row]  # takes its suite's name
+_CUDNN, _FLASH = {"cuDNN": sdpa("CUDNN_ATTENTION")}, {"flash": sdpa("FLASH_ATTENTION")}
+_SDPA, _FLEX = {"SDPA": sdpa()}, {FLEX: flex}
 
 
-def cold_compile(suite: str, settings: Settings) -> Row:
-    command = [sys.executable, "-m", "attncc.bench.cold", settings.target, settings.device]
-    with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | {"ATTNCC_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"}
-        child = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if child.returncode:
-        raise CompileError(f"the cold compile failed: {child.stderr.strip()[-400:]}")
-    return Row(suite, f"the capped graph, {CAPPED}", seconds=json.loads(child.stdout.splitlines()[-1]))
+def _forwards(cases: Iterable[Case], peers: Mapping[str, Entry]) -> list[Race]:
+    return [Race(case, attention, peers) for case in cases]
 
 
-def _dense(dtype: str, peers: Mapping[str, Entry]) -> list[Race]:
-    return [Race(Case(dtype, 4, 16, 4096, 4096, 128, causal), attention, peers) for causal in (False, True)]
+def _backwards(cases: Iterable[Case], peers: Mapping[str, Entry]) -> list[Race]:
+    gradients = {name: backward_of(peer) for name, peer in peers.items()}
+    return [Race(replace(case, backward=True), backward, gradients) for case in cases]
+
+
+def _grid(dtypes: Sequence[str], lengths: Sequence[int], width: int) -> list[Case]:
+    """A batch has as many tokens as the longest sequence, and `width` is heads times D."""
+    return [
+        Case(dtype, lengths[-1] // length, width // dim, length, length, dim, causal)
+        for dtype, dim, causal, length in product(dtypes, (64, 128, 256), (False, True), lengths)
+    ]
+
+
+def _both(case: Case) -> list[Case]:
+    return [case, replace(case, causal=True)]
 
 
 def _decode(peers: Mapping[str, Entry]) -> list[Race]:
@@ -44,57 +49,57 @@ def _decode(peers: Mapping[str, Entry]) -> list[Race]:
     ]
 
 
-def _backward(peer: str, backend: str) -> list[Race]:
-    plain, by_flex = Backward("bf16", 4, 16, 4096, 4096, 128), {"FlexAttention": backward_of(flex)}
-    return [
-        Race(x, backward, {peer: backward_of(sdpa(backend))}, twins={"deterministic": replace(x, deterministic=True)})
-        for x in (plain, replace(plain, causal=True))
-    ] + [Race(x, backward, by_flex) for x in (replace(plain, softcap=30.0), replace(plain, alibi=True))]
+def _backward(peers: Mapping[str, Entry]) -> list[Race]:
+    plain = _backwards(_DENSE, peers)
+    repeatable = [replace(x, twins={"deterministic": replace(x.case, deterministic=True)}) for x in plain]
+    return repeatable + _backwards((SoftCap("bf16", *_USUAL), Alibi("bf16", *_USUAL)), _FLEX)
 
 
-_LONG, _ON_CPU = (4, 16, 8192, 8192, 128), ("f32", 1, 8, 4096, 4096, 64)
-_SPARSE = [Race(form("bf16", *_LONG), attention, {"FlexAttention": flex}) for form in (Window, Documents, Prefix)]
-_PACKED = [
-    Race(Packed("bf16", 64, 16, 4096, 4096, 128, causal), attention, {"flash": packed_flash})
-    for causal in (False, True)
-]
+_USUAL, _LONG, _ON_CPU = (4, 16, 4096, 4096, 128), (4, 16, 8192, 8192, 128), ("f32", 1, 8, 4096, 4096, 64)
+_DENSE, _MODS = _both(Case("bf16", *_USUAL)), [form("bf16", *_USUAL) for form in MODS]
+_GPU_GRID = _grid(("bf16", "f16"), (512, 1024, 2048, 4096, 8192, 16384), 2048)
+_CPU_GRID = _grid(("f32", "bf16"), (512, 1024, 2048), 1024)
+_GRIDS = {"cuda": (_GPU_GRID, _CUDNN | _FLASH), "rocm": (_GPU_GRID, _FLASH), "cpu": (_CPU_GRID, _SDPA)}
 _FP8 = [
-    Race(Case("f8e4m3", *_LONG, causal), attention, {}, twins={"ours, bf16": Case("bf16", *_LONG, causal)})
-    for causal in (False, True)
+    Race(case, attention, {}, twins={"ours, bf16": replace(case, dtype="bf16")})
+    for shape in ((1, 16, 16384, 16384, 128), (1, 8, 16384, 16384, 256), _LONG)
+    for case in _both(Case("f8e4m3", *shape))
 ]
 
 SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
-    "capped": dict.fromkeys(_GPUS, (Race(CAPPED, execute, {"FlexAttention": flex}, repeats=200),)),
+    "capped": dict.fromkeys(_GPUS, (Race(CAPPED, execute, _FLEX, repeats=200),)),
     "dense": {
-        "cuda": _dense("bf16", {"cuDNN": sdpa("CUDNN_ATTENTION"), "flash": sdpa("FLASH_ATTENTION")}),
-        "rocm": _dense("bf16", {"flash": sdpa("FLASH_ATTENTION")}),
-        "vulkan": _dense("f16", {}),  # its matrices take no bf16, and PyTorch has no attention for it
+        "cuda": _forwards(_DENSE, _CUDNN | _FLASH),
+        "rocm": _forwards(_DENSE, _FLASH),
+        "vulkan": _forwards(_both(Case("f16", *_USUAL)), {}),  # it takes no bf16, and PyTorch has no attention for it
     },
     "cpu": {
         "cpu": [
-            Race(Case("f32", 1, 8, length, length, dim, causal), attention, {"SDPA": sdpa()})
+            Race(Case("f32", 1, 8, length, length, dim, causal), attention, _SDPA)
             for length, dim, causal in product((1024, 2048), (64, 128), (False, True))
         ]
     },
+    "mods": dict.fromkeys(_GPUS, _forwards(_MODS, _FLEX)),
+    "mods-backward": dict.fromkeys(_GPUS, _backwards(_MODS, _FLEX)),
     "decode": {
-        "cuda": _decode({"cuDNN": sdpa("CUDNN_ATTENTION")}),
-        "rocm": _decode({"flash": sdpa("FLASH_ATTENTION")}),
-        "cpu": [Race(Case("f32", 1, 32, 1, 16384, 128, group=group), attention, {"SDPA": sdpa()}) for group in (1, 4)],
+        "cuda": _decode(_CUDNN),
+        "rocm": _decode(_FLASH),
+        "cpu": _forwards([Case("f32", 1, 32, 1, 16384, 128, group=group) for group in (1, 4)], _SDPA),
     },
+    "fp8": dict.fromkeys(_GPUS, _FP8),
+    "loop": {"cuda": [Race(case, attention, {}, twins={"its kernels": case}, clock=time_loop) for case in _DENSE]},
+    "grid": {family: _forwards(*grid) for family, grid in _GRIDS.items()},
+    "grid-backward": {family: _backwards(*grid) for family, grid in _GRIDS.items()},
+    "xetla": dict.fromkeys(("cpu", *_GPUS), tuple(Race(case, execute, _SDPA) for case in XETLA)),
     "sparse": {
-        **dict.fromkeys(_GPUS, _SPARSE),
+        **dict.fromkeys(_GPUS, _forwards([form("bf16", *_LONG) for form in (Window, Documents, Prefix)], _FLEX)),
         "cpu": [Race(Window(*_ON_CPU, width=256), attention, {}, twins={"ours, unmasked": Case(*_ON_CPU)})],
     },
-    "packed": dict.fromkeys(_GPUS, _PACKED),
-    "fp8": dict.fromkeys(_GPUS, _FP8),
+    "packed": dict.fromkeys(_GPUS, _forwards(_both(Packed("bf16", 64, 16, 4096, 4096, 128)), {"flash": packed_flash})),
     "backward": {
-        "cuda": _backward("cuDNN", "CUDNN_ATTENTION"),
-        "rocm": _backward("flash", "FLASH_ATTENTION"),
-        "cpu": [
-            Race(Backward("f32", 1, 8, 1024, 1024, 64, causal), backward, {"SDPA": backward_of(sdpa())})
-            for causal in (False, True)
-        ],
+        "cuda": _backward(_CUDNN),
+        "rocm": _backward(_FLASH),
+        "cpu": _backwards(_both(Case("f32", 1, 8, 1024, 1024, 64)), _SDPA),
     },
-    "compile": dict.fromkeys(("cpu", *_GPUS, "vulkan"), (cold_compile,)),
-    "xetla": dict.fromkeys(("cpu", *_GPUS), tuple(Race(case, execute, {"SDPA": sdpa()}) for case in XETLA)),
+    "compile": {"cpu": [ColdCompile()]} | {x: [ColdCompile(), ColdCompile("cpu")] for x in (*_GPUS, "vulkan")},
 }

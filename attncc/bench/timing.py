@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 
 from attncc.runtime.iree_launch import timed_without_copies
 
 from .contenders import Contender
+from .results import OURS, Settings, Timing
 
-GPU_CALLS = 200
-_CPU_BATCH_SECONDS, _MOST_CPU_CALLS = 0.15, 100
-_VULKAN_BATCH_SECONDS = 0.5
-_SINGLE_CALLS = 10  # a round's calls that are timed end to end on a GPU
+Clock = Callable[[Mapping[str, Contender], Settings], dict[str, Timing]]
+_MOST_CALLS = 200
+_TRIAL_CALLS = 3
+_LOOP_CALLS = 100
 
 
-@dataclass(frozen=True)
-class Timing:
-    """Microseconds a call: the median, least and greatest of the rounds. `method` says how they were taken."""
+def _turns(names: Iterable[str], rounds: int) -> Iterator[str]:
+    """ABC, ACB, ...: each follows each, for one that draws less power leaves the next a faster card."""
+    first, *others = names
+    for number in range(rounds):
+        yield from (first, *(others[::-1] if number % 2 else others))
 
-    us: float
-    least_us: float
-    most_us: float
-    end_to_end_us: float
-    calls: int
-    method: str
+
+def _calls(settings: Settings, us: float) -> int:
+    return settings.calls or min(_MOST_CALLS, 1 + int(settings.seconds * 1e6 / us))
 
 
 def _repeat(contender: Contender, calls: int) -> None:
@@ -49,66 +49,89 @@ def _wall_us(contender: Contender, calls: int, wait: Callable[[], None] = lambda
     return statistics.median(times) * 1e6
 
 
-def _summary(times: list[float], singles: list[float], calls: int, method: str) -> Timing:
-    return Timing(statistics.median(times), min(times), max(times), statistics.median(singles), calls, method)
+def _summary(times: list[float], single: float, calls: int, method: str) -> Timing:
+    return Timing(statistics.median(times), min(times), max(times), single, calls, method)
 
 
-def time_on_cpu(contenders: Mapping[str, Contender], calls: int | None, rounds: int) -> dict[str, Timing]:
-    if calls is None:
-        slowest = max(_wall_us(contender, 1) for contender in contenders.values())
-        calls = min(_MOST_CPU_CALLS, 1 + int(_CPU_BATCH_SECONDS * 1e6 / slowest))
+def time_on_cpu(contenders: Mapping[str, Contender], settings: Settings) -> dict[str, Timing]:
+    calls = {name: _calls(settings, _wall_us(x, 1)) for name, x in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            _repeat(contender, calls // 4)  # the threads of the one before still spin for a while
-            times[name].append(_wall_us(contender, calls))
-    return {name: _summary(x, x, calls, "wall clock") for name, x in times.items()}
+    for name in _turns(contenders, settings.rounds):
+        _repeat(contenders[name], calls[name] // 4)  # the threads of the one before still spin for a while
+        times[name].append(_wall_us(contenders[name], calls[name]))
+    return {name: _summary(x, statistics.median(x), calls[name], "wall clock") for name, x in times.items()}
 
 
-def _device_seconds(batch: Callable[[], None]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    batch()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3
-
-
-def _fills_queue(contender: Contender) -> bool:
-    """Whether the host issues calls well faster than the device ends them."""
-    _repeat(contender, 2)  # the allocator's first requests wait for the device
+def _trial_us(contender: Contender, calls: int = _TRIAL_CALLS) -> tuple[float, float]:
+    """Of a call in a loop: the host's time, and the time until the device has ended it too."""
     torch.cuda.synchronize()
-    start = time.perf_counter()
-    _repeat(contender, 20)
-    issued = time.perf_counter()
+    with contender.setting():
+        start = time.perf_counter()
+        for _ in range(calls):
+            contender.call()
+        issued = time.perf_counter()
     torch.cuda.synchronize()
-    return time.perf_counter() - start > 2 * (issued - start)
+    return (issued - start) * 1e6 / calls, (time.perf_counter() - start) * 1e6 / calls
 
 
-def _captured(contender: Contender, calls: int) -> Callable[[], None]:
+def _captured(contender: Contender, calls: int) -> Callable[[], Any]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         _repeat(contender, calls)
     return graph.replay
 
 
-def time_on_gpu(contenders: Mapping[str, Contender], calls: int | None, rounds: int) -> dict[str, Timing]:
-    """Calls run back to back. If any contender's host cannot keep up, all are replayed from CUDA graphs."""
-    calls = calls or GPU_CALLS
-    queued = not all(x.capturable for x in contenders.values()) or all(map(_fills_queue, contenders.values()))
-    batches = {name: partial(_repeat, x, calls) if queued else _captured(x, calls) for name, x in contenders.items()}
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for batch in batches.values():  # a rested card is faster, which would flatter whoever went first
+def _device_us(batches: Mapping[str, Callable[[], None]], rounds: int) -> dict[str, list[float]]:
+    """The host waits only at the end, so the card never rests. A first round, which is not timed, warms it."""
+    for batch in batches.values():
         batch()
-    for _ in range(rounds):
-        for name, batch in batches.items():
-            times[name].append(_device_seconds(batch) * 1e6 / calls)
-    singles: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            singles[name].append(_wall_us(contender, _SINGLE_CALLS, torch.cuda.synchronize))
+    turns = [(name, *(torch.cuda.Event(enable_timing=True) for _ in range(2))) for name in _turns(batches, rounds)]
+    for name, start, end in turns:
+        start.record()
+        batches[name]()
+        end.record()
+    torch.cuda.synchronize()
+    return {name: [start.elapsed_time(end) * 1e3 for x, start, end in turns if x == name] for name in batches}
+
+
+def time_on_gpu(contenders: Mapping[str, Contender], settings: Settings) -> dict[str, Timing]:
+    """Calls run back to back. If any contender's host cannot keep up, all are replayed from CUDA graphs."""
+    for contender in contenders.values():
+        _repeat(contender, 1)  # the allocator's first requests are slow
+    trials = {name: _trial_us(x) for name, x in contenders.items()}
+    calls = {name: _calls(settings, total) for name, (_, total) in trials.items()}
+    keeps_up = all(total > 2 * host for host, total in trials.values())
+    queued = keeps_up or not all(x.capturable for x in contenders.values())
+    batches = {
+        name: partial(_repeat, x, calls[name]) if queued else _captured(x, calls[name])
+        for name, x in contenders.items()
+    }
+    times = _device_us(batches, settings.rounds)
     method = "events around queued calls" if queued else "events around a CUDA graph"
-    return {name: _summary(times[name], singles[name], calls, method) for name in contenders}
+    return {
+        name: _summary(
+            [us / calls[name] for us in times[name]],
+            _wall_us(x, 1 + calls[name] // 10, torch.cuda.synchronize),
+            calls[name],
+            method,
+        )
+        for name, x in contenders.items()
+    }
+
+
+def time_loop(contenders: Mapping[str, Contender], settings: Settings) -> dict[str, Timing]:
+    """Ours runs in a Python loop, from an idle device to an idle device. The others are replayed without the host."""
+    calls = settings.calls or _LOOP_CALLS
+    replays = {name: _captured(x, calls) for name, x in contenders.items() if name != OURS}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in _turns(contenders, settings.rounds + 1):
+        whole = Contender(replays[name]) if name in replays else None
+        times[name].append(_trial_us(whole, 1)[1] / calls if whole else _trial_us(contenders[name], calls)[1])
+    method = "wall clock around a loop, and around a CUDA graph"
+    return {
+        name: _summary(times[name][1:], _wall_us(x, _TRIAL_CALLS, torch.cuda.synchronize), calls, method)
+        for name, x in contenders.items()
+    }
 
 
 def _dispatch_us(contender: Contender, calls: int) -> float:
@@ -117,14 +140,14 @@ def _dispatch_us(contender: Contender, calls: int) -> float:
     return statistics.median(seconds) * 1e6
 
 
-def time_on_vulkan(contenders: Mapping[str, Contender], calls: int | None, rounds: int) -> dict[str, Timing]:
+def time_on_vulkan(contenders: Mapping[str, Contender], settings: Settings) -> dict[str, Timing]:
     """A dispatch is repeated on buffers that stay on the device. End to end includes the copies there and back."""
     timings = {}
     for name, contender in contenders.items():
-        count = calls or min(GPU_CALLS, 1 + int(_VULKAN_BATCH_SECONDS * 1e6 / _dispatch_us(contender, 1)))
-        times = [_dispatch_us(contender, count) for _ in range(rounds)]
-        timings[name] = _summary(times, [_wall_us(contender, 1)], count, "wall clock around a dispatch and its wait")
+        count = _calls(settings, _dispatch_us(contender, 1))
+        times = [_dispatch_us(contender, count) for _ in range(settings.rounds)]
+        timings[name] = _summary(times, _wall_us(contender, 1), count, "wall clock around a dispatch and its wait")
     return timings
 
 
-CLOCKS = {"cpu": time_on_cpu, "cuda": time_on_gpu, "rocm": time_on_gpu, "vulkan": time_on_vulkan}
+CLOCKS: dict[str, Clock] = {"cpu": time_on_cpu, "cuda": time_on_gpu, "rocm": time_on_gpu, "vulkan": time_on_vulkan}

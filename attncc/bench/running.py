@@ -1,0 +1,74 @@
+"""Runs rows of the suites: all are compiled and checked, perhaps in many processes, and then timed one at a time.
+
+A row is timed by the process that checked it, because cuDNN and Dynamo keep what they compile in memory.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from attncc.errors import Error
+
+from .results import OURS, Result, Row, Settings
+from .suites import FLEX, SUITES, Measurement
+from .workers import Worker, share
+
+
+class Job(NamedTuple):
+    suite: str
+    family: str
+    place: int
+
+    @property
+    def measurement(self) -> Measurement:
+        return SUITES[self.suite][self.family][self.place]
+
+    @property
+    def words(self) -> set[str]:
+        """What `--only` matches."""
+        words = {self.suite, *str(self.measurement).replace(",", "").split()}
+        return words | {word for word, unless in (("plain", "causal"), ("forward", "backward")) if unless not in words}
+
+
+def _step(job: Job, settings: Settings, row: Row | None) -> Row:
+    """Prepares the job, or given the row that came of that, times it."""
+    try:
+        return job.measurement.time(row, settings) if row else job.measurement.prepare(job.suite, settings)
+    finally:
+        torch.cuda.empty_cache()
+
+
+def _attempt(worker: Callable[..., Any], job: Job, settings: Settings, row: Row | None = None) -> Row:
+    """One row's failure must not lose the others."""
+    try:
+        return worker(_step, job, settings, row)
+    except Error as error:
+        return Row(job.suite, str(job.measurement), {OURS: Result(problem=str(error)[:600], wrong=True)})
+
+
+class Run:
+    """Without workers, everything happens in this process."""
+
+    def __init__(self, jobs: Sequence[Job], workers: Sequence[Worker]) -> None:
+        self._jobs, self._workers = jobs, workers
+        self._prepared: dict[Job, tuple[Callable[..., Any], Row]] = {}
+
+    def prepare(self, settings: Settings) -> Iterator[Row]:
+        def prepare(worker: Callable[..., Any], job: Job) -> Row:
+            self._prepared[job] = (worker, _attempt(worker, job, settings))
+            return self._prepared[job][1]
+
+        if not self._workers:
+            return (prepare(lambda step, *arguments: step(*arguments), job) for job in self._jobs)
+        # Neighbours share a kernel, and would wait for each other. FlexAttention takes longest, so it starts first.
+        shuffled = random.Random(0).sample(self._jobs, len(self._jobs))
+        return share(self._workers, prepare, sorted(shuffled, key=lambda job: FLEX not in job.measurement.peers))
+
+    def time(self, settings: Settings) -> Iterator[Row]:
+        for job in self._jobs:
+            worker, row = self._prepared.pop(job)
+            yield _attempt(worker, job, settings, row)

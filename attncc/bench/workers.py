@@ -1,0 +1,79 @@
+"""Processes that keep their state from one call to the next, and that are replaced if a call fails or never ends.
+
+A kernel's fault spoils its process's CUDA context for good, and a kernel that hangs ends only with its process.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from attncc.errors import DeviceError
+
+T = TypeVar("T")
+_CONTEXT = multiprocessing.get_context("spawn")  # importing parts of PyTorch starts CUDA, which no fork survives
+
+
+def _serve(pipe: Connection) -> None:
+    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        while True:
+            function, arguments = pipe.recv()
+            try:
+                pipe.send((function(*arguments), None))
+            except Exception as error:
+                pipe.send((None, f"{type(error).__name__}: {error}"))
+
+
+class Worker:
+    """`limit` is the seconds that a call may take."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._running: tuple[Any, Connection] | None = None
+
+    def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._running is None:
+            ours, theirs = _CONTEXT.Pipe()
+            self._running = (_CONTEXT.Process(target=_serve, args=(theirs,)), ours)
+            self._running[0].start()
+            theirs.close()
+        pipe = self._running[1]
+        try:
+            pipe.send((function, arguments))
+            result, problem = pipe.recv() if pipe.poll(self._limit) else (None, f"no end after {self._limit:g} s")
+        except (EOFError, OSError):
+            result, problem = None, "its process died"
+        if problem:
+            self.close()
+            raise DeviceError(problem)
+        return result  # type: ignore[return-value]
+
+    def close(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            running[0].kill()
+
+
+def share(workers: Sequence[Worker], work: Callable[[Worker, Any], T], jobs: Iterable[Any]) -> Iterator[T]:
+    """Each job goes to the first worker that is free. Results come as they are ready."""
+    free: SimpleQueue[Worker] = SimpleQueue()
+    for worker in workers:
+        free.put(worker)
+
+    def run(job: Any) -> T:
+        worker = free.get()
+        try:
+            return work(worker, job)
+        finally:
+            free.put(worker)
+
+    threads = ThreadPoolExecutor(len(workers))
+    try:
+        yield from (done.result() for done in as_completed([threads.submit(run, job) for job in jobs]))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
