@@ -43,9 +43,8 @@ class _Formula:
         s = self.mods.score(products, *place) if self.mods.score else products
         return s.masked_fill(~self.mods.mask(*place), -torch.inf) if self.mods.mask else s
 
-    @torch.no_grad()
     def forward(self, rows: Any) -> dict[str, Any]:
-        case, s = self.case, self.scores(self.products(rows), rows)
+        case, s = self.case, self.scores(self.products(rows), rows).detach()
         lift = _FP8_LIFT if case.dtype.startswith("f8") else 1.0
         o = self.rounded(s.softmax(1) * lift, case.dtype) @ self.x["v"] / lift
         return {"o": self.rounded(o, case.out_dtype), "stats": s.logsumexp(1)}
@@ -95,7 +94,11 @@ class Check:
     def _joined(self, heads: list[Arrays]) -> dict[str, Any]:
         def join(name: str) -> Any:
             parts = [head[name] for head in heads if name in head]
-            return sum(parts)[-1] if name[1:] in self._case.LEARNED else torch.cat([x.flatten() for x in parts])
+            return (
+                torch.stack(parts).sum(0)[-1]
+                if name[1:] in self._case.LEARNED
+                else torch.cat([x.flatten() for x in parts])
+            )
 
         return {name: join(name).detach().double().cpu().numpy() for name in self._case.results}
 

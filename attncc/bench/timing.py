@@ -85,7 +85,8 @@ def _device_us(batches: Mapping[str, Callable[[], None]], rounds: int) -> dict[s
     """The host waits only at the end, so the card never rests. A first round, which is not timed, warms it."""
     for batch in batches.values():
         batch()
-    turns = [(name, *(torch.cuda.Event(enable_timing=True) for _ in range(2))) for name in _turns(batches, rounds)]
+    event = partial(torch.cuda.Event, enable_timing=True)
+    turns = [(name, event(), event()) for name in _turns(batches, rounds)]
     for name, start, end in turns:
         start.record()
         batches[name]()
