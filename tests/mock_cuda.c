@@ -8,8 +8,10 @@
 enum { SUCCESS = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201, INVALID_PTX = 218, NOT_FOUND = 500 };
 typedef struct { char *ptx; void *context; } Module;
 typedef struct { Module *module; char *name, *entry; int shared_limit; } Function;
+typedef struct { unsigned gx, gy, gz, bx, by, bz, shared; void *stream, *attributes; unsigned attribute_count; } Configuration;
 
 int mock_major = 9, mock_minor = 0, mock_shared = 232448, mock_refuse_ptx, mock_launch_status, mock_loads, mock_depth;
+int mock_quiet;
 char mock_log[1 << 16];
 static int initialised, contexts[2];
 static void *stack[8];
@@ -67,11 +69,13 @@ int cuFuncSetAttribute(Function *function, int attribute, int value) {
   return attribute == 8 && value <= mock_shared ? SUCCESS : INVALID_VALUE;
 }
 
-int cuLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
-                   unsigned shared, void *stream, void **parameters, void **extra) {
+int cuLaunchKernelEx(const Configuration *c, Function *function, void **parameters, void **extra) {
   if (CURRENT != function->module->context) return INVALID_CONTEXT;
-  if (!gx || gy * gz * by * bz != 1 || bx > 1024 || (int)shared > function->shared_limit || extra) return INVALID_VALUE;
-  LOG("%s %d %zu %u %u %u", function->name, (int)((int *)CURRENT - contexts), (size_t)stream, gx, bx, shared);
+  if (!c->gx || c->gy * c->gz * c->by * c->bz != 1 || c->bx > 1024) return INVALID_VALUE;
+  if ((int)c->shared > function->shared_limit || c->attribute_count || extra) return INVALID_VALUE;
+  if (mock_quiet) return mock_launch_status;
+  int device = (int *)CURRENT - contexts;
+  LOG("%s %d %zu %u %u %u", function->name, device, (size_t)c->stream, c->gx, c->bx, c->shared);
   char *end = strchr(function->entry, ')');
   for (char *at = function->entry; (at = strstr(at + 1, ".param .")) && at < end; parameters++)
     LOG(" %lld", at[9] == '6' ? *(long long *)*parameters : *(int *)*parameters);

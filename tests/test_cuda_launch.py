@@ -180,7 +180,7 @@ def test_compute_capabilities(mock, capability, kib, best, refused):
         ("major", 7, "capability 7.0; attncc needs 8.0"),
         ("shared", 1024, "bytes of shared memory and Mock 100 has 1024"),
         ("refuse_ptx", 1, "CUDA_ERROR_INVALID_PTX. ptxas: line 7 is wrong"),
-        ("launch_status", 719, "cuLaunchKernel failed with error 719"),
+        ("launch_status", 719, "cuLaunchKernelEx failed with error 719"),
     ],
 )
 def test_failures_are_reported_and_leave_no_context(mock, variable, value, message):

@@ -1,16 +1,17 @@
 """`attncc.attention`: one call, served by a symbolic graph that is built and compiled once for each structure.
 
 Batch, heads, lengths and strides are symbols, and the scale, the window, the seed and the factors travel with the
-launch, so none of them is part of the structure. Mods are traced on every call: their constants are.
+launch, so none of them is part of the structure. Mods are traced on every call: their constants are. This is the
+general path, whose work `memo` remembers.
 """
 
 from __future__ import annotations
 
 import secrets
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from attncc.dialects.graph import FACTORS, LIKE_SCORES, SdpaOp
 from attncc.errors import ArgumentError, ArgumentTypeError
@@ -20,12 +21,18 @@ from attncc.variant import MAX_DIM
 
 from .call import Call, Input, checked_scalar
 from .graph import Graph
-from .options import Options, is_tensor, parse_options
-from .tracer import Mod, trace
+from .layouts import ResultLayout, result_strides
+from .memo import Bound, serve
+from .options import Options, check_dropout, is_tensor, parse_options
+from .tracer import Mod
+
+Request: TypeAlias = tuple[ResultLayout, str | None, frozenset[str] | None]  # with the target, and the outputs' names
 
 MAX_KERNELS = 256  # kept in memory; one that is dropped comes back from the disk cache
 _COMPILED_IN = ("softcap", "alibi", "dropout", "out_dtype", "compute_dtype", "mma_dtype", "deterministic",
-                "implementation", "return_lse")  # fmt: skip
+                "implementation")  # fmt: skip
+_RESULTS = {"out": "o", "lse": "lse", "max": "max"}  # the call's names, and the node's
+_OUT, _OUT_AND_LSE = frozenset(("out",)), frozenset(("out", "lse"))
 _SAVED = {"d_o": "d_out", "o": "out", "lse": "lse", "d_lse": "d_lse"}  # the backward node's names, and the call's
 
 
@@ -37,6 +44,7 @@ class _Structure:
     inputs: tuple[Input, ...]
     settings: tuple[tuple[str, Any], ...]
     code: Hashable
+    wanted: frozenset[str] | None
     mods: list[Mod] = field(compare=False)
 
 
@@ -59,10 +67,11 @@ def _kernel_for(structure: _Structure) -> Kernel:
         saved = {name: tensors[x] for name, x in _SAVED.items() if x in tensors}
         outputs = graph._add_sdpa_backward(main | saved, options, mods)
     else:
-        results = graph._add_sdpa(main, options, mods)
-        outputs = {"out": results.o} | ({"lse": results.lse} if options.return_lse else {})
+        node = graph._add_sdpa(main, options, mods)
+        outputs = {name: getattr(node, x) for name, x in _RESULTS.items() if name in (structure.wanted or ())}
     for name, result in outputs.items():
-        graph.output(result, name)
+        if structure.wanted is None or name in structure.wanted:
+            graph.output(result, name)
     return compile(graph, target=structure.target, lazy=True)
 
 
@@ -81,9 +90,7 @@ def _add_scalars(call: Call, options: Options, has_window: bool, real: str) -> N
     if options.causal or has_window or options.alibi is not False:
         call.add_scalar("align", options.align, "i32")
     if options.dropout:
-        if options.seed is None and options.deterministic:
-            raise ArgumentError(f"dropout is {options.dropout} and there is no seed; deterministic=True needs one")
-        call.add_scalar("seed", secrets.randbits(63) if options.seed is None else options.seed, "i64")
+        call.add_scalar("seed", options.seed, "i64")
         call.add_scalar("offset", 0 if options.offset is None else options.offset, "i64")
 
 
@@ -104,21 +111,68 @@ def _add_arrays(call: Call, options: Options) -> None:
                 raise mask.misfit(axis, call.scores[axis])
 
 
-def run_call(call: Call, q: Any, options: Options, has_window: bool, target: str | None) -> dict[str, Any]:
-    """Adds the options to the call, and gives its kernel's outputs by name."""
+def bind_call(call: Call, options: Options, has_window: bool, mods: Sequence[Mod], request: Request) -> Bound:
+    """Adds the options to the call, and finds its kernel."""
+    layout, target, wanted = request
     if not isinstance(target, str | None):
         raise ArgumentTypeError(f'target was {target!r:.60}; it must be a name such as "cpu" or "cuda"')
-    real = options.accumulator(call.q.dtype)
-    _add_scalars(call, options, has_window, real)
+    _add_scalars(call, options, has_window, options.accumulator(call.q.dtype))
     _add_arrays(call, options)
-    functions = (("score_mod", options.score_mod), ("mask_mod", options.mask_mod))
-    mods = [call.add_reads(trace(name, f, real, like=q)) for name, f in functions if f is not None]
+    mods = [call.add_reads(mod) for mod in mods]
     settings = tuple((name, getattr(options, name)) for name in _COMPILED_IN)
-    code = tuple((mod.structure, *mod.reads.values()) for mod in mods)
-    structure = _Structure(
-        default_target(call.q) if target is None else target, tuple(call.inputs), settings, code, mods
+    code = tuple((mod.option, mod.structure, *mod.reads.values()) for mod in mods)
+    target = default_target(call.q) if target is None else target
+    kernel = _kernel_for(_Structure(target, tuple(call.inputs), settings, code, wanted, mods))
+    q, k, v = (call.bound[name] for name in "qkv")
+    shapes = (
+        {"dq": q.shape, "dk": k.shape, "dv": v.shape}
+        if "d_out" in call.bound
+        else {"out": (*q.shape[:-1], v.shape[-1])}
     )
-    return _kernel_for(structure)(**call.bound)
+    laid = zip(shapes.items(), (q, k, v), strict=False) if layout != "dense" else ()
+    return Bound(
+        kernel._runner, call.bound, {name: result_strides(layout, shape, x.strides) for (name, shape), x in laid}
+    )
+
+
+def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod], request: Request) -> Bound:
+    options, (layout, target, wanted), (q, k, v) = parse_options(keywords), request, arrays
+    if options.dropout and options.seed is None:
+        raise ArgumentError(f"dropout is {options.dropout} and there is no seed; deterministic=True needs one")
+    request = (layout, target, wanted or (_OUT_AND_LSE if options.return_lse else _OUT))
+    return bind_call(Call(q, k, v, options), options, keywords.get("window") is not None, mods, request)
+
+
+def _seeded(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A seed that is left to us is drawn before the memo is asked, since it must not be remembered."""
+    if options.get("seed") is not None or not check_dropout("dropout", options["dropout"]):
+        return options
+    if parse_options({"deterministic": options.get("deterministic")}).deterministic:
+        return options
+    return {**options, "seed": secrets.randbits(63)}
+
+
+def results(
+    q: Any,
+    k: Any,
+    v: Any,
+    options: Mapping[str, Any],
+    wanted: frozenset[str] | None = None,
+    layout: ResultLayout = "dense",
+    target: str | None = None,
+) -> dict[str, Any]:
+    """For adapters: those of "out", "lse" and "max" that are `wanted`, or else those that `attention` would give."""
+    if options.get("dropout") is not None:
+        options = _seeded(options)
+    return serve(_bind, (q, k, v), options, (layout, target, wanted))
+
+
+def attend(
+    q: Any, k: Any, v: Any, options: Mapping[str, Any], layout: ResultLayout = "dense", target: str | None = None
+) -> Any:
+    """For adapters: `attention`, with a choice of how `out` lies in memory."""
+    outputs = results(q, k, v, options, None, layout, target)
+    return (outputs["out"], outputs["lse"]) if "lse" in outputs else outputs["out"]
 
 
 def attention(q: Any, k: Any, v: Any, *, target: str | None = None, **options: Any) -> Any:
@@ -127,6 +181,4 @@ def attention(q: Any, k: Any, v: Any, *, target: str | None = None, **options: A
     Returns an array of the inputs' kind, or `(out, lse)` with `return_lse=True`. The default target is the device
     that `q` lives on.
     """
-    parsed = parse_options(options)
-    outputs = run_call(Call(q, k, v, parsed), q, parsed, options.get("window") is not None, target)
-    return (outputs["out"], outputs["lse"]) if parsed.return_lse else outputs["out"]
+    return attend(q, k, v, options, "dense", target)

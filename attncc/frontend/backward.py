@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from attncc import dtypes
@@ -10,8 +10,10 @@ from attncc.dialects.attention import output_shapes
 from attncc.dialects.graph import Dim
 from attncc.errors import ArgumentError, ArgumentTypeError
 
-from .attention import run_call
+from .attention import Request, bind_call
 from .call import Call, describe_given
+from .layouts import ResultLayout
+from .memo import Bound, serve
 from .options import Options, parse_options
 from .tensors import Gradients
 from .tracer import Mod
@@ -55,6 +57,51 @@ class _BackwardCall(Call):
         return id(source) if learned else super().read_key(mod, source, walks)
 
 
+def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod], request: Request) -> Bound:
+    options, (q, k, v, d_out, out, lse, d_lse) = parse_options(keywords), arrays
+    if options.dropout and options.seed is None:
+        raise ArgumentError(f"dropout is {options.dropout} and there is no seed; the backward needs the forward's")
+    call = _BackwardCall(q, k, v, options)
+    for name, x, like in (("d_out", d_out, "o"), ("out", out, "o"), ("lse", lse, "lse")):
+        call.add_saved(name, x, like)
+    if d_lse is not None:
+        call.add_saved("d_lse", d_lse, "lse")
+    return bind_call(call, options, keywords.get("window") is not None, mods, request)
+
+
+def gradients(
+    d_out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    d_lse: Any,
+    options: Mapping[str, Any],
+    wanted: frozenset[str] | None = None,
+    layout: ResultLayout = "dense",
+    target: str | None = None,
+) -> dict[str, Any]:
+    """For adapters: those of "dq", "dk", "dv", "dbias", "dsinks", "dcapture0", ... that are `wanted`, or else all."""
+    return serve(_bind, (q, k, v, d_out, out, lse, d_lse), options, (layout, target, wanted))
+
+
+def attend_backward(
+    d_out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    d_lse: Any,
+    options: Mapping[str, Any],
+    layout: ResultLayout = "dense",
+    target: str | None = None,
+) -> Gradients[Any]:
+    """For adapters: `attention_backward`, with a choice of how `dq`, `dk` and `dv` lie in memory."""
+    return Gradients.from_names(gradients(d_out, q, k, v, out, lse, d_lse, options, None, layout, target))
+
+
 def attention_backward(
     d_out: Any,
     q: Any,
@@ -72,13 +119,4 @@ def attention_backward(
     `out` and `lse` are those results, and `options` are the ones that gave them. Each gradient has its input's shape
     and type, and is an array of the kind of `q`, on its device.
     """
-    parsed = parse_options(options)
-    if parsed.dropout and parsed.seed is None:
-        raise ArgumentError(f"dropout is {parsed.dropout} and there is no seed; the backward needs the forward's")
-    parsed.return_lse = False
-    call = _BackwardCall(q, k, v, parsed)
-    for name, x, like in (("d_out", d_out, "o"), ("out", out, "o"), ("lse", lse, "lse")):
-        call.add_saved(name, x, like)
-    if d_lse is not None:
-        call.add_saved("d_lse", d_lse, "lse")
-    return Gradients.from_names(run_call(call, q, parsed, options.get("window") is not None, target))
+    return attend_backward(d_out, q, k, v, out, lse, d_lse, options, "dense", target)

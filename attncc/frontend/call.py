@@ -10,6 +10,7 @@ from attncc.dialects.attention import score_shape
 from attncc.dialects.graph import ALIGNMENTS, LENGTHS, PAGE_TABLES, Dim
 from attncc.errors import ArgumentError
 from attncc.runtime.arrays import HOST, Array, describe
+from attncc.runtime.replay import apply
 
 from .options import SCALAR_CHECKS, Options
 from .traced import Captured
@@ -70,7 +71,7 @@ class Call:
         self.has_lengths = True
 
     def add(self, name: str, shape: tuple[Dim, ...], array: Array) -> None:
-        self.inputs.append(Input(name, shape, array.dtype))
+        self.inputs.append(Input(name, tuple([n if type(n) is str else int(n) for n in shape]), array.dtype))
         self.bound[name] = array
 
     def add_value(self, name: str, number: float, dtype: str) -> None:
@@ -82,7 +83,7 @@ class Call:
         if isinstance(x := checked_scalar(name, x), Array):
             self.add(name, (), x)
         else:
-            self.add_value(name, ALIGNMENTS.index(x) if isinstance(x, str) else x, dtype)
+            self.add_value(name, apply(ALIGNMENTS.index, x) if isinstance(x, str) else x, dtype)
 
     def add_like_scores(self, name: str, x: Any) -> None:
         """Batch and heads broadcast by a stride of 0. Along queries or keys, the kernel is compiled to broadcast."""
@@ -141,7 +142,7 @@ class Call:
                 if array.size == 0 and 0 not in self.scores:
                     raise ArgumentError(f"{mod.option} reads an array of shape {array.shape}; it must not be empty")
                 if not walks and array.device == HOST and array.dtype in ("f64", "f32", "i64", "i32"):
-                    self.add_value(name, array.view().item(), array.dtype)  # PyTorch mixes these with any device
+                    self.add_value(name, array.item(), array.dtype)  # PyTorch mixes these with any device
                 else:
                     self.add(name, tuple(walk or f"{name}.{axis}" for axis, walk in enumerate(walks)), array)
             names[read] = name
@@ -162,7 +163,7 @@ def checked_scalar(name: str, x: Any) -> Any:
         raise ArgumentError(f"{shown} has shape {array.shape}; it must have one element")
     if array.device != HOST:
         return replace(array, shape=(), strides=())
-    return SCALAR_CHECKS[name](array.view().item()) or 0
+    return apply(SCALAR_CHECKS[name], array.item()) or 0
 
 
 def _axes(array: Array, *axes: int) -> Array:

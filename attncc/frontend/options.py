@@ -25,6 +25,8 @@ from attncc.dialects.graph import (
     PAGE_TABLES,
 )
 from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.runtime.arrays import Array
+from attncc.runtime.replay import apply
 from attncc.variant import MAX_DIM
 
 from .block_masks import BlockMask, ModMask, bits_of
@@ -32,6 +34,8 @@ from .traced import Indexable, capture, is_array
 
 # The options that a node always holds as attributes.
 SETTINGS = ("causal", "dropout", "name", "compute_dtype", "mma_dtype", "implementation", "deterministic")
+# Those whose numbers travel with the launch of a call, and so may change without a new kernel.
+BY_VALUE = frozenset(("scale", "window", "seed", "offset", *FACTORS))
 
 
 @dataclass(slots=True)
@@ -83,7 +87,7 @@ class Options:
 
 
 def is_tensor(x: object) -> bool:
-    return isinstance(x, Indexable) or is_array(x)
+    return isinstance(x, Indexable | Array) or is_array(x)
 
 
 def is_integer(x: object) -> bool:
@@ -155,7 +159,7 @@ def _word(name: str, x: Any) -> int:
     return (int(x) + 2**63) % 2**64 - 2**63
 
 
-def _dropout(name: str, x: Any) -> float:
+def check_dropout(name: str, x: Any) -> float:
     x = x.item() if isinstance(x, np.generic) else x
     if isinstance(x, bool) or not isinstance(x, int | float):
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be a number")
@@ -191,7 +195,7 @@ def _block_mask(name: str, x: object) -> object:
 def _window(name: str, x: object) -> tuple[object, ...]:
     if not isinstance(x, tuple | list) or len(x) != 2:
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be a pair (left, right)")
-    return tuple(bound if is_tensor(bound) else check_bound(bound) for bound in x)
+    return tuple(bound if is_tensor(bound) else apply(check_bound, bound) for bound in x)
 
 
 # The options that are a number or a tensor of one element, each with the check of its number.
@@ -206,7 +210,7 @@ SCALAR_CHECKS: dict[str, Callable[[Any], Any]] = {
 
 
 def _scalar(name: str, x: object) -> object:
-    return x if is_tensor(x) else SCALAR_CHECKS[name](x)
+    return x if is_tensor(x) else apply(SCALAR_CHECKS[name], x)
 
 
 _KEYWORDS: dict[str, Callable[[str, Any], object]] = {
@@ -218,7 +222,7 @@ _KEYWORDS: dict[str, Callable[[str, Any], object]] = {
     "window": _window,
     "alibi": _alibi,
     "block_mask": _block_mask,
-    "dropout": _dropout,
+    "dropout": check_dropout,
     "out_dtype": partial(_dtype, choices=IO_DTYPES),
     "compute_dtype": partial(_dtype, choices=COMPUTE_DTYPES),
     "mma_dtype": partial(_dtype, choices=MMA_DTYPES),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from numpy.typing import NDArray
 from attncc.dtypes import NUMPY
 from attncc.errors import ArgumentError, ArgumentTypeError
 
-from .arrays import HOST, ITEMSIZES, Array, dense_strides, describe, is_torch, span_of
+from .arrays import HOST, ITEMSIZES, Array, dense_strides, describe, is_torch, numpy_address, span_of
 
+WORKSPACE_ALIGNMENT = 256  # a kernel's workspace starts on such a boundary, whatever the caller's array does
 _HOST_ALIGNMENT = 64
 
 
@@ -24,7 +26,7 @@ def host_array(shape: Sequence[int], strides: Sequence[int], dtype: str) -> NDAr
     if not high:
         return np.empty(shape, NUMPY[dtype])
     storage = np.empty(high - low + _HOST_ALIGNMENT, np.uint8)
-    start = -(storage.ctypes.data - low) % _HOST_ALIGNMENT - low
+    start = -(numpy_address(storage) - low) % _HOST_ALIGNMENT - low
     return np.ndarray(shape, NUMPY[dtype], storage, start, strides)
 
 
@@ -37,22 +39,27 @@ def copy_with_strides(array: Array, strides: Sequence[int]) -> Array:
     return describe("a copy", copy)
 
 
-def new_array(name: str, like: Array, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: str) -> Array:
-    """Uninitialised, with `strides` in elements or else dense. `as_result` gives the array for the caller."""
-    if is_torch(like.owner):
-        torch = sys.modules["torch"]
-        options = {"dtype": getattr(torch, _NAMES[dtype]), "device": like.owner.device}
+def allocator(
+    name: str, like: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: str
+) -> Callable[[], Any]:
+    """Makes uninitialised tensors beside `like` if that is PyTorch's, or else NumPy arrays. None is dense strides."""
+    if is_torch(like):
         if strides and min(strides) < 0:
             raise ArgumentError(f"{name} has the strides {strides} in the graph; PyTorch has no negative strides")
-        new = torch.empty(shape, **options) if strides is None else torch.empty_strided(shape, strides, **options)
-    elif like.device != HOST:
-        # Nobody else holds it yet, even if its library calls all of its arrays immutable.
-        return replace(describe(name, _device_array(name, like, shape, strides, dtype)), writeable=True)
-    elif strides is None:
-        new = np.empty(shape, NUMPY[dtype])
-    else:
-        new = host_array(shape, [stride * ITEMSIZES[dtype] for stride in strides], dtype)
-    return describe(name, new)
+        torch, steps = sys.modules["torch"], strides or dense_strides(shape)
+        empty, element, device = torch.empty_strided, getattr(torch, _NAMES[dtype]), like.device
+        return lambda: empty(shape, steps, dtype=element, device=device)
+    if strides is None:
+        return partial(np.empty, shape, NUMPY[dtype])
+    return partial(host_array, shape, [stride * ITEMSIZES[dtype] for stride in strides], dtype)
+
+
+def new_array(name: str, like: Array, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: str) -> Array:
+    """Uninitialised, with `strides` in elements or else dense. `as_result` gives the array for the caller."""
+    if like.device == HOST or is_torch(like.owner):
+        return describe(name, allocator(name, like.owner, shape, strides, dtype)())
+    # Nobody else holds it yet, even if its library calls all of its arrays immutable.
+    return replace(describe(name, _device_array(name, like, shape, strides, dtype)), writeable=True)
 
 
 def as_result(array: Array, like: Array) -> Any:

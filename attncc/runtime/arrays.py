@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -69,7 +69,9 @@ class Array:
     @property
     def steps(self) -> tuple[int, ...]:
         """The strides that a kernel is given: 0 along an axis of one element, and for an empty array."""
-        return _steps_of(self.shape, self.strides)
+        if 0 in self.shape:
+            return (0,) * len(self.shape)
+        return tuple([stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)])
 
     @property
     def span(self) -> tuple[int, int]:
@@ -91,6 +93,10 @@ class Array:
     def elements_aligned(self) -> bool:
         return not self.size or all(n % self.itemsize == 0 for n in (self.address, *self.steps))
 
+    def item(self) -> Any:
+        """The value of a host array of one element."""
+        return self.view().item()
+
     def view(self) -> NDArray[Any]:
         """The same memory as a NumPy array. Only a host array's view may be read."""
         if not self.size:
@@ -105,21 +111,23 @@ class Array:
         return np.asarray(SimpleNamespace(__array_interface__=interface, array=self)).view(NUMPY[self.dtype])
 
 
-@lru_cache(maxsize=256)
-def _steps_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(stride if size > 1 and 0 not in shape else 0 for size, stride in zip(shape, strides, strict=True))
-
-
-@lru_cache(maxsize=256)
 def span_of(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
     if 0 in shape:
         return 0, 0
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(n for n in reaches if n < 0), sum(n for n in reaches if n > 0) + itemsize
+    low, high = 0, itemsize
+    for size, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low, high
 
 
 def dense_strides(shape: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:
-    return tuple(itemsize * math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = [itemsize] * len(shape)
+    for axis in reversed(range(1, len(shape))):
+        strides[axis - 1] = strides[axis] * (shape[axis] or 1)
+    return tuple(strides)
 
 
 def is_torch(x: object) -> bool:
@@ -128,11 +136,20 @@ def is_torch(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def numpy_address(x: NDArray[Any]) -> int:
+    return _word_at(id(x) + _DATA_FIELD).value
+
+
+def address_getter(like: object) -> Callable[[Any], int]:
+    """For arrays of the kind of `like`, which is NumPy's or PyTorch's."""
+    return sys.modules["torch"].Tensor.data_ptr if is_torch(like) else numpy_address
+
+
 def describe(name: str, x: object) -> Array:
     """`x` is a NumPy array, anything with DLPack, or an `Array`. `name` says what a refusal is about."""
     if isinstance(x, np.ndarray):
         dtype = FROM_NUMPY.get(x.dtype) or _unusual_dtype(name, x.dtype)
-        return Array(_word_at(id(x) + _DATA_FIELD).value, x.shape, x.strides, dtype, HOST, x, x.flags.writeable)
+        return Array(numpy_address(x), x.shape, x.strides, dtype, HOST, x, x.flags.writeable)
     if isinstance(x, Array):
         return x
     if is_torch(x):

@@ -24,13 +24,13 @@ _PROTOTYPES = {
     "cuDeviceGetName": (c_char_p, c_int, c_int),
     "cuDeviceGetAttribute": (_OUT_INT, c_int, c_int),
     "cuDevicePrimaryCtxRetain": (_OUT, c_int),
-    "cuCtxGetCurrent": (_OUT,),
+    "cuCtxGetCurrent": None,
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (_OUT,),
     "cuModuleLoadDataEx": (_OUT, c_char_p, c_uint, _OUT_INT, _OUT),
     "cuModuleGetFunction": (_OUT, c_void_p, c_char_p),
     "cuFuncSetAttribute": (c_void_p, c_int, c_int),
-    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
+    "cuLaunchKernelEx": None,  # converting arguments by a prototype would double the cost of a call
     "cuStreamSynchronize": (c_void_p,),
 }
 # CUdevice_attribute, CUfunction_attribute and CUjit_option.

@@ -3,26 +3,45 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 import sys
-import threading
 from collections.abc import Callable, Sequence
-from ctypes import c_uint, c_void_p
+from ctypes import byref, c_void_p
 
 from .arrays import LEGACY_STREAM, Array, is_torch
 from .binary import Binary, TargetInfo
 from .cuda_driver import open_device
-from .plan import SizedLaunch, SizedPlan
+from .plan import Launch, Place, SizedPlan, places_of
+
+# CUlaunchConfig: the grid, the block and shared memory; the stream; the attributes and their count.
+_SIZES, _NO_ATTRIBUTES = struct.Struct("<7I4x"), struct.pack("<QI4x", 0, 0)
+_CONFIGURATION_BYTES = _SIZES.size + 8 + len(_NO_ATTRIBUTES)
 
 
-class _Parameters:
-    """A kernel of IREE's takes its bindings' pointers, then its push constants. Each has a slot of 8 bytes here."""
+class _Block:
+    """The memory that the driver reads for one launch: its configuration, then the kernel's parameters.
 
-    def __init__(self, sized: SizedLaunch, function: int | None, buffers: list[int]) -> None:
-        self.buffers, count = buffers, len(buffers) + len(sized.constants)
-        self.slots = (ctypes.c_int64 * count)(*[0] * len(buffers), *sized.constants)  # little-endian, as CUDA's hosts
-        self.pointers = (c_void_p * count)(*(ctypes.addressof(self.slots) + 8 * n for n in range(count)))
-        sizes = (sized.blocks, 1, 1, sized.launch.threads, 1, 1, sized.launch.shared_bytes)
-        self.configuration = (c_void_p(function), *map(c_uint, sizes))
+    A kernel of IREE's takes its bindings' pointers, then its push constants.
+    """
+
+    def __init__(self, launch: Launch, size: int) -> None:
+        self.memory = (ctypes.c_uint64 * -(-size // 8))()
+        pointers = ctypes.addressof(self.memory) + _CONFIGURATION_BYTES
+        constants = pointers + 8 * len(launch.bindings)
+        addresses = [*range(pointers, constants, 8), *range(constants, constants + 4 * len(launch.constants), 4)]
+        self.parameters = (c_void_p * len(addresses))(*addresses)
+        self.context = c_void_p()
+        self.context_pointer = byref(self.context)
+
+
+class _Function:
+    """One kernel of a plan. A launch takes a block from `free` and puts it back, so threads need no lock."""
+
+    def __init__(self, launch: Launch, handle: int | None, buffers: list[int]) -> None:
+        self.launch, self.handle, self.buffers = launch, c_void_p(handle), buffers
+        self.constants = struct.Struct(f"<{len(launch.constants)}I")
+        self.whole = struct.Struct(f"<{_SIZES.size}sQ{len(_NO_ATTRIBUTES)}s{len(buffers)}Q{self.constants.size}s")
+        self.free: list[_Block] = []
 
 
 class CudaProgram:
@@ -32,46 +51,68 @@ class CudaProgram:
         self.plan, self.device = binary.plan, open_device(index)
         self.device.check_runs(target.name, max((x.shared_bytes for x in self.plan.launches), default=0))
         self.processors = self.device.processors
+        numbers = {buffer.name: n for n, buffer in enumerate(self.plan.buffers)}
         self._functions = {
-            x.symbol: self.device.function(binary.code[f"{x.symbol}.ptx"], x.symbol, x.shared_bytes)
+            x.symbol: _Function(
+                x,
+                self.device.function(binary.code[f"{x.symbol}.ptx"], x.symbol, x.shared_bytes),
+                [numbers[binding.name] for binding in x.bindings],
+            )
             for x in self.plan.launches
         }
 
-    def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
-        numbers = {buffer.name: n for n, buffer in enumerate(self.plan.buffers)}
-        launches = [
-            _Parameters(x, self._functions[x.launch.symbol], [numbers[binding.name] for binding in x.launch.bindings])
-            for x in sized.launches
-        ]
+    def launcher(self, sized: SizedPlan, places: Sequence[Place]) -> Callable[..., None]:
+        """The result takes the addresses that `places` count, and a stream unless that is PyTorch's current one."""
         # An empty array may have no address, so the kernel is given that of another, which it does not touch.
-        spare = next(n for n, array in enumerate(layouts) if array.size)
-        sources = [
-            (n, array.offset) if array.size else (spare, layouts[spare].offset) for n, array in enumerate(layouts)
-        ]
-        driver, context, index = self.device.driver, self.device.context, self.device.index
-        launch_kernel, lock = driver.library.cuLaunchKernel, threading.Lock()
+        spare = next(place for place in places if place[2])
+        launches = []
+        for x in sized.launches:
+            function = self._functions[x.launch.symbol]
+            sizes = _SIZES.pack(x.blocks, 1, 1, x.launch.threads, 1, 1, x.launch.shared_bytes)
+            bound = [places[n] if places[n][2] else spare for n in function.buffers]
+            launches.append((function, sizes, bound, function.constants.pack(*x.words)))
+        device, context, index = self.device, self.device.context, self.device.index
+        get_context, launch_kernel = device.driver.library.cuCtxGetCurrent, device.driver.library.cuLaunchKernelEx
 
-        def enqueue(arrays: Sequence[Array]) -> None:
-            bases = [arrays[n].address - offset for n, offset in sources]
-            from_torch = [is_torch(arrays[n].owner) for n, _ in sources]
-            stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(index) if any(from_torch) else LEGACY_STREAM
-            # Other libraries have ordered their work before the default stream. Which stream they use next is unknown.
-            foreign = not all(from_torch)
-            if foreign and stream != LEGACY_STREAM:
-                driver.call("cuStreamSynchronize", LEGACY_STREAM)
-            with lock:  # the driver has copied the parameters once a launch returns
-                for launch in launches:
-                    launch.slots[: len(launch.buffers)] = [bases[n] for n in launch.buffers]
-                    if status := launch_kernel(*launch.configuration, stream, launch.pointers, None):
-                        raise driver.failure("cuLaunchKernel", status)
-            if foreign:
-                driver.call("cuStreamSynchronize", stream)
+        def launch(addresses: Sequence[int], stream: int | None = None) -> None:
+            if stream is None:
+                stream = _torch_stream(index)
+            for function, sizes, bound, constants in launches:
+                try:
+                    block = function.free.pop()
+                except IndexError:
+                    block = _Block(function.launch, function.whole.size)
+                bases = [addresses[n] - offset for n, offset, _ in bound]
+                function.whole.pack_into(block.memory, 0, sizes, stream, _NO_ATTRIBUTES, *bases, constants)
+                if not get_context(block.context_pointer) and block.context.value == context:
+                    status = launch_kernel(block.memory, function.handle, block.parameters, None)
+                else:  # another device's is current, or none, as on a new thread
+                    with device.current():
+                        status = launch_kernel(block.memory, function.handle, block.parameters, None)
+                function.free.append(block)  # the driver has copied it
+                if status:
+                    raise device.driver.failure("cuLaunchKernelEx", status)
+
+        return launch
+
+    def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
+        launch, used = self.launcher(sized, places_of(layouts)), [n for n, array in enumerate(layouts) if array.size]
 
         def start(arrays: Sequence[Array]) -> None:
-            if driver.handle("cuCtxGetCurrent") == context:
-                enqueue(arrays)
-            else:
-                with self.device.current():
-                    enqueue(arrays)
+            addresses, from_torch = [x.address for x in arrays], [is_torch(arrays[n].owner) for n in used]
+            if all(from_torch):
+                launch(addresses)
+                return
+            # Other libraries have ordered their work before the default stream. Which stream they use next is unknown.
+            stream = _torch_stream(self.device.index) if any(from_torch) else LEGACY_STREAM
+            with self.device.current():
+                if stream != LEGACY_STREAM:
+                    self.device.driver.call("cuStreamSynchronize", LEGACY_STREAM)
+                launch(addresses, stream)
+                self.device.driver.call("cuStreamSynchronize", stream)
 
         return start
+
+
+def _torch_stream(index: int) -> int:
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(index)

@@ -17,6 +17,7 @@ from .binary import CPU_DRIVER
 from .process import once_per_process
 
 IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)  # what its status codes become
+INLINE_DRIVER = "local-sync"  # runs the CPU's kernels on the calling thread
 MAX_THREADS = 256  # of one of IREE's executors
 VULKAN_PROCESSORS = 64  # Vulkan has no portable way to ask; the number only sizes grids
 _WORKER_SCRATCH_BYTES = 1 << 20  # by default it is the size of L2, and a kernel would load only on some machines

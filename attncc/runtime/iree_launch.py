@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import iree.runtime as rt
@@ -22,8 +22,8 @@ from . import dlpack
 from .allocation import host_array
 from .arrays import BASE_ALIGNMENT, Array, describe, is_torch
 from .binary import Binary, TargetInfo
-from .iree_devices import IREE_ERRORS, call_hip, open_device, processor_count, reason
-from .plan import SizedPlan
+from .iree_devices import INLINE_DRIVER, IREE_ERRORS, call_hip, open_device, processor_count, reason
+from .plan import Place, SizedPlan, places_of
 from .vulkan_device import find_device
 
 Start = Callable[[Sequence[Array]], None]
@@ -34,6 +34,7 @@ _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _NOTHING = describe("nothing", host_array((BASE_ALIGNMENT,), (1,), "u8"))  # stands in for an empty array
+INLINE_WORK = 1 << 21  # multiply-adds. Less is done sooner by the caller than by waking other threads
 _timing: ContextVar[tuple[int, list[float]] | None] = ContextVar("timing", default=None)
 
 
@@ -54,9 +55,9 @@ def timed_without_copies(repeats: int) -> Iterator[list[float]]:
 class _Program:
     """A binary loaded on a device."""
 
-    def __init__(self, binary: Binary, target: TargetInfo, index: int) -> None:
+    def __init__(self, binary: Binary, target: TargetInfo, index: int, driver: str | None = None) -> None:
         self.plan, self.target, self.index = binary.plan, target, index
-        self.device = open_device(target.driver, index)
+        self.device = open_device(driver or target.driver, index)
         self.processors = processor_count(target.driver, index)
         self._lock = threading.Lock()  # a VM context is not thread-safe
         try:
@@ -71,8 +72,9 @@ class _Program:
         packed = rt.VmVariantList(len(buffers) + len(sized.arguments))
         for buffer in buffers:
             packed.push_ref(buffer)
+        push = packed.push_int
         for argument in sized.arguments:
-            packed.push_int(argument)
+            push(argument)
         return packed
 
     def _invoke(self, packed: Any) -> None:
@@ -90,25 +92,34 @@ def _import_host(device: Any, address: int, length: int) -> Any:
     return device.allocator.import_host_allocation(memory, _HOST_MEMORY, rt.BufferUsage.DEFAULT)
 
 
-class CpuProgram(_Program):
-    def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Start:
-        extents = [(array.offset, array.buffer_bytes) for array in layouts]
+class CpuProgram:
+    """Runs in place: on IREE's threads, or on the caller's if there is little to do. The bits are the same."""
 
-        @lru_cache(maxsize=4)
-        def pack(*addresses: int) -> Any:
-            buffers = [
-                _import_host(self.device, address - offset if length else _NOTHING.address, length or _NOTHING.size)
-                for address, (offset, length) in zip(addresses, extents, strict=True)
-            ]
-            return self._pack(buffers, sized)
+    def __init__(self, binary: Binary, target: TargetInfo, index: int) -> None:
+        self.plan, self.processors = binary.plan, processor_count(target.driver, index)
+        # Not the binary itself, which holds this program.
+        self._loaded = cache(partial(_Program, replace(binary, loaded={}), target, index))
 
-        def start(arrays: Sequence[Array]) -> None:
+    def launcher(self, sized: SizedPlan, places: Sequence[Place]) -> Callable[[Sequence[int]], None]:
+        """The result takes the addresses that `places` count."""
+        program = self._loaded(INLINE_DRIVER if sized.work < INLINE_WORK or self.processors == 1 else None)
+        device, nothing = program.device, _import_host(program.device, _NOTHING.address, _NOTHING.size)
+
+        def launch(addresses: Sequence[int]) -> None:
             try:
-                self._invoke(pack(*[array.address for array in arrays]))
+                buffers = [
+                    _import_host(device, addresses[n] - offset, length) if length else nothing
+                    for n, offset, length in places
+                ]
+                program._invoke(program._pack(buffers, sized))
             except IREE_ERRORS as error:
-                raise self._failure(error) from None
+                raise program._failure(error) from None
 
-        return start
+        return launch
+
+    def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Start:
+        launch = self.launcher(sized, places_of(layouts))
+        return lambda arrays: launch([array.address for array in arrays])
 
 
 class CopyingProgram(_Program):

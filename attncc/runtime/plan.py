@@ -8,15 +8,19 @@ Its arithmetic is a list of steps `(op, bits, *operands)`, whose operands number
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .arrays import Array
+from .replay import apply
 
 Step: TypeAlias = tuple[Any, ...]
 Range: TypeAlias = tuple[int, int]
+# Where a buffer is: its array's position among a call's addresses, `Array.offset` and `Array.buffer_bytes`.
+Place: TypeAlias = tuple[int, int, int]
 
 # A division by zero divides by one, as in the host function: sizes may be 0 when there is no work.
 _UNSIGNED: dict[str, Callable[..., int]] = {
@@ -72,22 +76,32 @@ class Launch:
     unbound: tuple[Binding, ...] = ()  # reached by addresses, which earlier launches have left in the workspace
 
 
-@dataclass(frozen=True)
+def places_of(arrays: Sequence[Array]) -> tuple[Place, ...]:
+    return tuple([(n, array.offset, array.buffer_bytes) for n, array in enumerate(arrays)])
+
+
+@dataclass(slots=True)
 class SizedLaunch:
-    """A launch of one call. Its constants are signed 32-bit numbers."""
+    """A launch of one call. `words` are its push constants, unsigned."""
 
     launch: Launch
     blocks: int
-    constants: tuple[int, ...]
+    words: tuple[int, ...]
+
+    @property
+    def constants(self) -> tuple[int, ...]:
+        """As signed 32-bit numbers."""
+        return tuple(signed(word, 32) for word in self.words)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SizedPlan:
-    """The plan of one call. Launches with an empty grid are left out."""
+    """The plan of one call. Launches with an empty grid are left out. `work` counts multiply-adds, roughly."""
 
     arguments: tuple[int, ...]
     launches: tuple[SizedLaunch, ...]
     workspace_bytes: int
+    work: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -136,8 +150,12 @@ class Plan:
 
         arguments = tuple(signed(supply(argument), argument.bits) for argument in self.arguments)
         found = self.evaluate(arguments)
+
+        def word(step: int, high: int) -> int:
+            return found[step] >> 32 if high else found[step] % 2**32 if self.steps[step][1] > 32 else found[step]
+
         launches = tuple(
-            SizedLaunch(x, found[x.blocks], tuple(signed(found[n] >> 32 * word, 32) for n, word in x.constants))
+            SizedLaunch(x, found[x.blocks], tuple([word(*constant) for constant in x.constants]))
             for x in self.launches
             if found[x.blocks]
         )
@@ -156,8 +174,8 @@ class Plan:
 
     def _apply(self, op: str, operands: Sequence[int], values: Sequence[int]) -> int:
         if op in _UNSIGNED:
-            return _UNSIGNED[op](*values)
-        return _SIGNED[op](*(signed(value, self.steps[n][1]) for n, value in zip(operands, values, strict=True)))
+            return apply(_UNSIGNED[op], *values)
+        return apply(_SIGNED[op], *(signed(x, self.steps[n][1]) for n, x in zip(operands, values, strict=True)))
 
     def workspace_bound(self, dims: Mapping[str, Range], processors: Range) -> int:
         """The most workspace that a call within these ranges needs, by interval arithmetic on unsigned values."""

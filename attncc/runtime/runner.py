@@ -5,23 +5,27 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from types import MappingProxyType
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.variant import Variant
 
-from .allocation import as_result, copy_with_strides, new_array
-from .arrays import BASE_ALIGNMENT, HOST, Array, dense_strides, describe
+from .allocation import WORKSPACE_ALIGNMENT, as_result, copy_with_strides, new_array
+from .arrays import BASE_ALIGNMENT, HOST, ITEMSIZES, Array, dense_strides, describe
 from .binary import CPU_DRIVER, TargetInfo
+from .direct import DirectCall, InPlace, Layout
 from .overlap import overlap, overlaps_itself
+from .plan import Place, SizedPlan
 from .programs import Program
+from .replay import apply
 from .scalars import bits_of, check_option
 from .signature import Signature, TensorSpec, choose_variant
 
 T = TypeVar("T")
-WORKSPACE_ALIGNMENT = 256  # a kernel's workspace starts on such a boundary, whatever the caller's array does
+Strides: TypeAlias = Mapping[str, tuple[int, ...]]
 _REMEMBERED_LAYOUTS = 512
 _SPARSE_SPAN_BYTES = 64 << 20
 
@@ -66,13 +70,13 @@ class Runner:
         self._inputs = [spec for spec in self._specs if not spec.output]
         self._by_value = [spec for spec in signature.tensors if spec.by_value]
         self._options = [(n, spec) for n, spec in enumerate(self._specs) if spec.options]
-        self._indexed = [node for node in signature.nodes if node.has_indices]
+        self._indexed = any(node.has_indices for node in signature.nodes)
         self._keys: dict[Any, str] = {spec.name: spec.name for spec in signature.tensors}
         self._keys |= {spec.uid: spec.name for spec in signature.tensors if spec.uid is not None}
         self._input_names = {spec.name for spec in signature.tensors if not spec.output}
         queries = [node.q for node in signature.nodes[:1]]
         self._first_query = next((n for n, spec in enumerate(self._inputs) if spec.name in queries), 0)
-        self._modulus = max(BASE_ALIGNMENT, target.alignment)
+        assert BASE_ALIGNMENT % target.alignment == 0
         self._calls: dict[object, _Call] = {}
         self._allocations: dict[object, _Allocation] = {}
 
@@ -93,20 +97,55 @@ class Runner:
                 arrays[n] = _with_rank(arrays[n], len(self._specs[n].shape))
         self._run(arrays, tuple([bits_of(spec, given[spec.name]) for spec in self._by_value]), workspace, False)
 
-    def call(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def call(self, inputs: Mapping[str, Any], strides: Strides = MappingProxyType({})) -> dict[str, Any]:
+        """`strides` are for outputs whose strides the graph leaves free, which are otherwise dense."""
+        arrays, values = self._sorted(inputs)
+        key = tuple([(x.shape, x.strides, x.dtype, x.device) for x in arrays])
+        allocation = self._allocations.get(key) or remember(self._allocations, key, self._plan_allocation(arrays))
+        like = arrays[self._first_query]
+        for n, steps in allocation.copies.items():
+            arrays[n] = _in_graph_order(self._inputs[n], arrays[n], steps)
+        outputs = {
+            x.name: new_array(x.name, like, shape, own or strides.get(x.name), x.dtype)
+            for x, shape, own in allocation.outputs
+        }
+        self._run([*arrays, *outputs.values()], values, None, True)
+        return {name: as_result(output, like) for name, output in outputs.items()}
+
+    def plan(self, inputs: Mapping[str, Any], strides: Strides) -> DirectCall | None:
+        """What `call` would do, for inputs that are `Layout`s; or None unless it only allocates and launches."""
+        arrays, values = self._sorted(inputs)
+        allocation, device = self._plan_allocation(arrays), arrays[0].device
+        layouts = tuple(x for x in arrays if isinstance(x, Layout))
+        new = [(x.name, shape, own or strides.get(x.name), x.dtype) for x, shape, own in allocation.outputs]
+        if allocation.copies or len(layouts) < len(arrays) or (self._options and device == HOST):
+            return None
+        for _, shape, steps, dtype in new:
+            in_bytes = tuple([step * ITEMSIZES[dtype] for step in steps or dense_strides(shape)])
+            arrays.append(Array(0, shape, in_bytes, dtype, device, None, True))
+        repacks, program, sized = self._size(arrays, values)
+        if repacks or not isinstance(program, InPlace | None):
+            return None
+        places: tuple[Place, ...] = ()
+        if program and sized:
+            if sized.workspace_bytes:
+                new.append(("", (padded_workspace(sized.workspace_bytes),), None, "u8"))
+            arrays.append(replace(_NO_WORKSPACE, shape=(sized.workspace_bytes,)))
+            positions = [*(x.owner for x in layouts), *range(-len(new), 0), -1]  # the last: for no workspace
+            places = tuple([(positions[n], arrays[n].offset, arrays[n].buffer_bytes) for n in self._buffers(program)])
+        indexed = layouts if self._indexed and device == HOST else ()
+        return DirectCall(self.signature, tuple(new), program, sized, places, indexed)
+
+    def _sorted(self, inputs: Mapping[str, Any]) -> tuple[list[Array], tuple[int, ...]]:
+        """The inputs that are in memory, and the bits of those that go by value."""
         given = self.defaults | dict(inputs) if self.defaults else inputs
         if given.keys() != self._input_names:
             raise _wrong_names(given, [spec for spec in self.signature.tensors if not spec.output])
         arrays = [describe(spec.name, given[spec.name]) for spec in self._inputs]
-        values = tuple([bits_of(spec, given[spec.name]) for spec in self._by_value])
-        key = tuple([(x.shape, x.strides, x.dtype, x.device) for x in arrays])
-        allocation = self._allocations.get(key) or _remember(self._allocations, key, self._plan_allocation(arrays))
-        like = arrays[self._first_query]
-        for n, strides in allocation.copies.items():
-            arrays[n] = _in_graph_order(self._inputs[n], arrays[n], strides)
-        outputs = {x.name: new_array(x.name, like, shape, strides, x.dtype) for x, shape, strides in allocation.outputs}
-        self._run([*arrays, *outputs.values()], values, None, True)
-        return {name: as_result(output, like) for name, output in outputs.items()}
+        return arrays, tuple([apply(bits_of, spec, given[spec.name]) for spec in self._by_value])
+
+    def _named(self, arrays: Sequence[Array]) -> dict[str, Array]:
+        return {spec.name: array for spec, array in zip(self._specs, arrays, strict=True)}
 
     def _plan_allocation(self, arrays: Sequence[Array]) -> _Allocation:
         symbols = self.signature.check_shapes({x.name: array for x, array in zip(self._inputs, arrays, strict=True)})
@@ -123,15 +162,15 @@ class Runner:
         return allocation
 
     def _run(self, arrays: list[Array], values: tuple[int, ...], workspace: object, fresh_outputs: bool) -> None:
-        modulus = self._modulus
-        layouts = [(x.shape, x.strides, x.dtype, x.device, x.writeable, x.address % modulus) for x in arrays]
+        layouts = [(x.shape, x.strides, x.dtype, x.device, x.writeable, x.address % BASE_ALIGNMENT) for x in arrays]
         key = (os.getpid(), values, *layouts)
-        call = self._calls.get(key) or _remember(self._calls, key, self._prepare(arrays, values))
+        call = self._calls.get(key) or remember(self._calls, key, self._prepare(arrays, values))
         for n, spec in self._options:
             if arrays[n].device == HOST and arrays[n].size == 1:
-                check_option(spec, arrays[n].view().item())
+                check_option(spec, arrays[n].item())
         if self._indexed and arrays[0].device == HOST:
-            self._check_indices(arrays)
+            named = self._named(arrays)
+            self.signature.check_indices(named, lambda name: named[name].view())
         if not fresh_outputs and (addresses := [x.address for x in arrays]) != call.apart:
             self._check_apart(arrays, call.spans)
             call.apart = addresses
@@ -148,38 +187,45 @@ class Runner:
             arrays.append(scratch)
             call.start([arrays[n] for n in call.buffers])
 
-    def _check_indices(self, arrays: Sequence[Array]) -> None:
-        """Lengths and page numbers change from call to call, so nothing about them is remembered."""
-        named = {spec.name: array for spec, array in zip(self._specs, arrays, strict=True)}
-        shapes = self.signature.shapes(named)
-        for node in self._indexed:
-            node.check_values(shapes, lambda name: named[name].view())
-
     def _prepare(self, arrays: Sequence[Array], values: Sequence[int]) -> _Call:
-        named = {spec.name: array for spec, array in zip(self._specs, arrays, strict=True)}
-        dims, call = self.signature.check(named), _Call([array.span for array in arrays])
+        repacks, program, sized = self._size(arrays, values)
+        call = _Call([array.span for array in arrays], repacks=repacks)
+        if program and sized:
+            call.buffers, call.workspace_bytes = self._buffers(program), sized.workspace_bytes
+            layouts = [*arrays, replace(_NO_WORKSPACE, shape=(sized.workspace_bytes,))]
+            call.start = program.prepare(sized, [layouts[n] for n in call.buffers])
+        return call
+
+    def _size(
+        self, arrays: Sequence[Array], values: Sequence[int]
+    ) -> tuple[dict[int, tuple[int, ...]], Program | None, SizedPlan | None]:
+        """Checks a call. Gives the arrays that must be repacked, or else what to launch, if there is any work."""
+        named, repacks = self._named(arrays), {}
+        dims = self.signature.check(named)
         if not any(array.size for array in arrays[len(self._inputs) :]):
-            return call
+            return {}, None, None
         for n, (spec, array) in enumerate(zip(self._specs, arrays, strict=True)):
             if self.target.driver != CPU_DRIVER and (strides := _strides_for_gpu(spec, array)) is not None:
-                call.repacks[n] = strides
+                repacks[n] = strides
             elif array.buffer_bytes > self.target.max_buffer_bytes:
                 raise self._too_large(spec.label, array.buffer_bytes)
-        if call.repacks:
-            return call
+        if repacks:
+            return repacks, None, None
         program = self._load(choose_variant(self.variants, dims, named, self.target.alignment), arrays[0].device)
         bits = {spec.name: value for spec, value in zip(self._by_value, values, strict=True)}
         sized = program.plan.sized(named, dims, bits, program.processors)
         if sized.workspace_bytes > self.target.max_buffer_bytes:
             raise self._too_large("the workspace", sized.workspace_bytes)
-        if (blocks := max((launch.blocks for launch in sized.launches), default=0)) >= 2**31:
-            raise ArgumentError(f"these shapes need {blocks} blocks; a launch has fewer than 2^31")
-        positions = {name: n for n, name in enumerate((*named, None))}
-        call.buffers = [positions[buffer.name] for buffer in program.plan.buffers]
-        call.workspace_bytes = sized.workspace_bytes
-        layouts = [*arrays, replace(_NO_WORKSPACE, shape=(sized.workspace_bytes,))]
-        call.start = program.prepare(sized, [layouts[n] for n in call.buffers])
-        return call
+        for launch in sized.launches:
+            if launch.blocks >= 2**31:
+                raise ArgumentError(f"these shapes need {launch.blocks} blocks; a launch has fewer than 2^31")
+        if self.target.driver == CPU_DRIVER:
+            sized.work = self.signature.work(named)
+        return {}, program, sized
+
+    def _buffers(self, program: Program) -> list[int]:
+        positions = {name: n for n, name in enumerate([*(spec.name for spec in self._specs), None])}
+        return [positions[buffer.name] for buffer in program.plan.buffers]
 
     def _too_large(self, name: str, size: int) -> ArgumentError:
         return ArgumentError(
@@ -242,8 +288,9 @@ def _with_rank(array: Array, rank: int) -> Array:
     return replace(array, shape=(array.shape + (1,) * rank)[:rank], strides=(array.strides + (0,) * rank)[:rank])
 
 
-def _remember(table: dict[object, T], key: object, value: T) -> T:
-    if len(table) >= _REMEMBERED_LAYOUTS:
+def remember(table: dict[object, T], key: object, value: T, limit: int = _REMEMBERED_LAYOUTS) -> T:
+    """A full table starts again. That takes no lock, and a call that is still in use soon comes back."""
+    if len(table) >= limit:
         table.clear()
     table[key] = value
     return value

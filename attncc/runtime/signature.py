@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ from .nodes import NodeSpec, Results, Shape, with_results
 from .overlap import overlaps_itself
 
 Dim: TypeAlias = int | str
+_FEW_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,23 @@ class Signature:
                         f"{name} must be {wanted or f'from {low} to {high}'}"
                     )
         return symbols
+
+    def check_indices(self, arrays: Mapping[str, Array], read: Callable[[str], Any]) -> None:
+        """Lengths and page numbers change from call to call, so nothing about them is remembered."""
+        shapes = self.shapes(arrays)
+        for node in self.nodes:
+            if node.has_indices:
+                node.check_values(shapes, read)
+
+    def work(self, arrays: Mapping[str, Array]) -> float:
+        """Of a call, in multiply-adds. Reading a key takes about as long as `_FEW_ROWS` queries' work on it."""
+        if self.results:
+            return math.inf
+        shapes, total = self.shapes(arrays), 0
+        for node in self.nodes:
+            batch, heads, queries, keys = node.sizes(shapes)
+            total += batch * heads * (queries + _FEW_ROWS) * keys * (shapes[node.q][-1] + shapes[node.v][-1])
+        return total
 
     def check(self, arrays: Mapping[str, Array]) -> dict[str, int]:
         """Checks all that does not depend on addresses, and returns the symbolic dimensions."""
