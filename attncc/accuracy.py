@@ -78,19 +78,30 @@ def measure(found: Array, exact: Array, yardstick: Array) -> Accuracy:
     return Accuracy(float(np.abs(found - exact).max(initial=0, where=finite) if in_place else np.inf), float(allowed))
 
 
+class Expected:
+    """What a graph's outputs must be for some inputs. `shapes` has the shape of each."""
+
+    def __init__(self, graph: Graph, inputs: Mapping[str, Any]) -> None:
+        self._exact, self._yardstick = evaluate(graph, inputs, lambda node: EXACT), _plain_values(graph, inputs)
+        self._largest = largest_of(graph, self._exact)
+        self.shapes = {name: x.shape for name, x in (self._exact | self._largest).items()}
+
+    def check(self, outputs: Mapping[str, Any]) -> dict[str, Accuracy]:
+        measured = {}
+        for name, shape in self.shapes.items():
+            if name not in outputs:
+                raise ArgumentError(f"outputs lacks {name}; it must hold {', '.join(self.shapes)}")
+            found, exact, yardstick = as_numpy(name, outputs[name]), self._exact[name], self._yardstick[name]
+            if found.shape != shape:
+                raise ArgumentError(f"{name} has shape {found.shape}; it must be {shape}")
+            if (largest := self._largest.get(name)) is not None:
+                allowed = measure(yardstick, exact, yardstick).allowed
+                measured[name] = Accuracy(measure(found, largest, largest).error, allowed)
+            else:
+                measured[name] = measure(found, exact, yardstick)
+        return measured
+
+
 def check(graph: Graph, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Accuracy]:
     """Measures every element of each of the graph's outputs."""
-    exact, yardstick = evaluate(graph, inputs, lambda node: EXACT), _plain_values(graph, inputs)
-    largest, measured = largest_of(graph, exact), {}
-    for name, expected in (exact | largest).items():
-        if name not in outputs:
-            raise ArgumentError(f"outputs lacks {name}; it must hold {', '.join(exact)}")
-        found = as_numpy(name, outputs[name])
-        if found.shape != expected.shape:
-            raise ArgumentError(f"{name} has shape {found.shape}; it must be {expected.shape}")
-        if name in largest:
-            allowed = measure(yardstick[name], exact[name], yardstick[name]).allowed
-            measured[name] = Accuracy(measure(found, expected, expected).error, allowed)
-        else:
-            measured[name] = measure(found, expected, yardstick[name])
-    return measured
+    return Expected(graph, inputs).check(outputs)

@@ -38,7 +38,7 @@ class BackwardCase(option_cases.Case):
 
     def keywords(self, tensors):
         captures = [x for name, x in tensors.items() if name.startswith("capture")]
-        given = super().keywords({n: x for n, x in tensors.items() if n not in SAVED and not n.startswith("capture")})
+        given = super().keywords({n: x for n, x in tensors.items() if n not in SAVED})
         if self.learned:
             given["score_mod"] = self.learned(*(attncc.capture(x) if is_array(x) else x for x in captures))
         return given
@@ -49,12 +49,11 @@ class BackwardCase(option_cases.Case):
         return option_cases.Case.graph(forward, ("o", "lse"))
 
     def graph(self, outputs=None):
-        g = attncc.Graph()
-        x = {name: g.tensor(name, self.shapes[name], dtype=array.dtype) for name, array in self.arrays.items()}
+        x = self.declare(g := attncc.Graph())
         main = [x.get(name) for name in ("d_o", "q", "k", "v", "o", "lse", "d_lse")]
         for name, result in by_name(g.sdpa_backward(*main, **self.keywords(x))).items():
             if name in (outputs or self.outputs or [name]):
-                g.output(result, name)
+                g.output(result, name, strides=self.strides.get(name))
         return g
 
     def backward(self, arrays=None, **more):
@@ -62,8 +61,10 @@ class BackwardCase(option_cases.Case):
         main = [arrays.get(name) for name in ("d_o", "q", "k", "v", "o", "lse", "d_lse")]
         return by_name(attncc.attention_backward(*main, **self.keywords(arrays) | more))
 
+    def unclean_padding(self, outputs):
+        return [name for name, x in outputs.items() if x[np.isnan(self.arrays[name[1:]])].any()]
+
     def assert_right(self, outputs):
-        """Padding, which holds NaN, must get exact zeros."""
         outputs = {name: as_numpy(name, x) for name, x in outputs.items()}
         graph = self.graph(tuple(outputs))
         measured = check(graph, self.arrays, outputs)
@@ -71,7 +72,7 @@ class BackwardCase(option_cases.Case):
         for name, x in outputs.items():
             source = self.arrays[name[1:]]
             assert (x.shape, x.dtype) == (source.shape, source.dtype), name
-            assert not x[np.isnan(source)].any(), f"{self}\n{name} is not 0 in the padding"
+        assert not self.unclean_padding(outputs), self
 
 
 def backward_of(forward, learned=None, d_lse=False, seed=0):

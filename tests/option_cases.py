@@ -8,6 +8,7 @@ import attncc
 from attncc import dtypes
 from attncc.accuracy import check
 from attncc.dialects.graph import FACTORS, OUTPUTS
+from attncc.frontend.traced import is_array
 
 SCORE_MODS = [
     lambda s, b, h, i, j: s + 0.05 * (j - i) * (h % 2),
@@ -22,6 +23,23 @@ MASK_MODS = [
 ]
 
 
+READ_BY_MODS = ("capture", "table", "document")  # how the names of such tensors start
+
+
+@dataclass(frozen=True)
+class Source:
+    """A mod as text. It may index the case's tensors by name."""
+
+    parameters: str
+    body: str
+
+    def __repr__(self):
+        return f"lambda {self.parameters}: {self.body}"
+
+    def reading(self, tensors):
+        return eval(repr(self), {"np": np} | tensors)
+
+
 @dataclass
 class Case:
     """`arrays` are q, k, v and the options that are tensors, and `shapes` what the graph declares for them."""
@@ -30,6 +48,7 @@ class Case:
     shapes: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
     outputs: tuple = ("o", "lse")
+    strides: dict = field(default_factory=dict)
 
     def __str__(self):
         tensors = [f"{name} {x.dtype}{list(x.shape)} as {self.shapes[name]}" for name, x in self.arrays.items()]
@@ -40,23 +59,32 @@ class Case:
         self.arrays[name], self.shapes[name] = array, shape or array.shape
 
     def keywords(self, tensors):
-        given = self.options | {name: x for name, x in tensors.items() if name not in ("q", "k", "v")}
+        reads = {n: attncc.capture(x) if is_array(x) else x for n, x in tensors.items() if n.startswith(READ_BY_MODS)}
+        given = {name: x.reading(reads) if isinstance(x, Source) else x for name, x in self.options.items()}
+        given |= {name: x for name, x in tensors.items() if name not in ("q", "k", "v", *reads)}
         if "left" in given:
             given["window"] = given.pop("left"), given.pop("right")
         return given
 
+    def declare(self, g):
+        shapes, strides = self.shapes, self.strides
+        return {n: g.tensor(n, shapes[n], dtype=x.dtype, strides=strides.get(n)) for n, x in self.arrays.items()}
+
     def graph(self, outputs=None):
-        g = attncc.Graph()
-        tensors = {name: g.tensor(name, self.shapes[name], dtype=x.dtype) for name, x in self.arrays.items()}
+        tensors = self.declare(g := attncc.Graph())
         results = g.sdpa(tensors["q"], tensors["k"], tensors["v"], **self.keywords(tensors))
         for name in outputs or self.outputs:
-            g.output(getattr(results, name), name)
+            g.output(getattr(results, name), name, strides=self.strides.get(name))
         return g
 
     def attention(self, arrays=None, **more):
         arrays = arrays or self.arrays
         out, lse = attncc.attention(*(arrays[x] for x in "qkv"), return_lse=True, **self.keywords(arrays) | more)
         return {"o": out, "lse": lse}
+
+    def unclean_padding(self, outputs):
+        """Padding, which holds NaN in the inputs, must get exact zeros."""
+        return ["o"] if "o" in outputs and outputs["o"][np.isnan(self.arrays["q"][..., 0])].any() else []
 
     def assert_right(self, outputs):
         measured = check(self.graph(tuple(outputs)), self.arrays, outputs)

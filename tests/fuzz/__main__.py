@@ -1,0 +1,3 @@
+from .campaign import main
+
+main(prog_name="scripts/fuzz")
