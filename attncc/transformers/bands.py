@@ -1,0 +1,81 @@
+"""Proves that a mask function is a band round the diagonal, from what it computes and not from what it is called.
+
+(j > i - 128) & (j <= i)     is   i - j - 127 <= 0  and  j - i <= 0     so   Band(left=127, right=0)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from attncc.frontend.tape import CONSTANT, INT, Node
+from attncc.frontend.tracer import trace
+from attncc.variant import MAX_DIM
+
+# For each comparison of a and b: whether it is a - b or b - a that must not exceed 0, once 1 is added if it is strict.
+_COMPARISONS = {"sle": (1, 0), "slt": (1, 1), "sge": (-1, 0), "sgt": (-1, 1)}
+
+
+class Band(NamedTuple):
+    """Keeps the keys from `left` before a query's place to `right` after it. `MAX_DIM` is no bound."""
+
+    left: int = MAX_DIM
+    right: int = MAX_DIM
+
+
+class _Line(NamedTuple):
+    """The integer `i * query + j * key + constant`."""
+
+    i: int
+    j: int
+    constant: int
+
+    def plus(self, other: _Line, sign: int) -> _Line:
+        return _Line(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+class _NotABand(Exception):
+    pass
+
+
+def _line(node: Node) -> _Line:
+    if node.argument in ("i", "j"):
+        return _Line(node.argument == "i", node.argument == "j", 0)
+    if node.op == CONSTANT and node.element == INT and isinstance(node.detail, int) and abs(node.detail) <= MAX_DIM:
+        return _Line(0, 0, node.detail)
+    if node.op in ("arith.addi", "arith.subi") and node.element == INT:
+        return _line(node.operands[0]).plus(_line(node.operands[1]), 1 if node.op == "arith.addi" else -1)
+    raise _NotABand
+
+
+def _conditions(node: Node) -> list[_Line]:
+    """Lines that are all at most 0 exactly where `node` is true."""
+    if node.op == CONSTANT and node.detail:
+        return []
+    if node.op == "arith.andi":
+        return [line for part in node.operands for line in _conditions(part)]
+    if node.op != "arith.cmpi" or node.detail not in _COMPARISONS:
+        raise _NotABand
+    sign, strict = _COMPARISONS[str(node.detail)]
+    lesser, greater = node.operands[::sign]
+    parts = lesser.operands if lesser.op == "arith.maxsi" else (lesser,)  # abs(x) is traced as max(x, -x)
+    return [_line(part).plus(_line(greater), -1).plus(_Line(0, 0, strict), 1) for part in parts]
+
+
+def find_band(mask_function: Callable[..., Any], like: Any) -> Band | None:
+    """None unless the function is such a band, and keeps the diagonal. `like` is a tensor on the mask's device."""
+    try:
+        conditions = _conditions(trace("mask_mod", mask_function, "f32", like=like).result)
+    except _NotABand:
+        return None
+    band = Band()
+    for line in conditions:
+        if line.constant > 0:
+            return None
+        if (line.i, line.j) == (1, -1):
+            band = band._replace(left=min(band.left, -line.constant))
+        elif (line.i, line.j) == (-1, 1):
+            band = band._replace(right=min(band.right, -line.constant))
+        elif line.i > 0 or line.j > 0:  # any other holds everywhere, as no place is negative
+            return None
+    return band

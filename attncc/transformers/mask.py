@@ -1,0 +1,84 @@
+"""What a model carries from its mask function to its layers, in place of an array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from attncc.errors import ArgumentError
+
+
+class _NoSuchAttribute(ArgumentError, AttributeError):
+    """Libraries probe their arguments for attributes, and expect an AttributeError."""
+
+
+def _refusal(use: str) -> str:
+    return (
+        f'the model uses its attention_mask as a tensor ({use}), but with attn_implementation="attncc" a mask is a '
+        'function that only attention can read; load this model, or this part of it, with "sdpa" or "eager"'
+    )
+
+
+class Mask:
+    """Options of `attncc.torch.attention` that mean a mask of `shape`, which is [B, 1, Sq, Skv].
+
+    Some models compute attention themselves, or edit their masks. Whatever they try on this one is refused, so that
+    none runs on unmasked.
+    """
+
+    ndim = 4
+
+    def __init__(self, shape: tuple[int, ...], options: dict[str, Any], rows: Callable[[int, int], Mask]) -> None:
+        """`rows(start, count)` makes the mask of some of the queries."""
+        self.shape, self.options, self.rows = shape, options, rows
+
+    def options_for(self, batch_size: int, q_length: int, kv_length: int) -> dict[str, Any]:
+        """A copy, for a layer's scores of that size."""
+        options = self.options.copy()
+        if options and self.shape != (batch_size, 1, q_length, kv_length):
+            rows_fit = self.shape[2] == q_length or options.keys() <= {"mask", "seq_len_kv"}  # then all are the same
+            if not rows_fit or self.shape[0] not in (1, batch_size) or self.shape[3] != kv_length:
+                scores = f"a batch of {batch_size}, {q_length} queries and {kv_length} keys"
+                raise ArgumentError(f"attention_mask was made with shape {self.shape}, but a layer has {scores}")
+            if "seq_len_kv" in options:
+                options["seq_len_kv"] = options["seq_len_kv"].expand(batch_size)
+        return options
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def to(self, device: Any = None, non_blocking: bool = False, **others: Any) -> Mask:
+        """A model that is spread over devices moves each layer's arguments."""
+        if others or not isinstance(device, torch.device | str | int):
+            raise ArgumentError(_refusal("a cast"))
+        moved = {
+            name: x.to(device, non_blocking=non_blocking) for name, x in self.options.items() if torch.is_tensor(x)
+        }
+        return Mask(self.shape, self.options | moved, self.rows)
+
+    def __getitem__(self, key: Any) -> Mask:
+        """A run of queries, as in `mask[:, :, -1:, :]`: Gemma 4 drops the others before its last layers."""
+        if isinstance(key, tuple) and len(key) == self.ndim and all(isinstance(part, slice) for part in key):
+            kept = [range(size)[part] for size, part in zip(self.shape, key, strict=True)]
+            if kept[2].step == 1 and all(kept[axis] == range(self.shape[axis]) for axis in (0, 1, 3)):
+                return self.rows(kept[2].start, len(kept[2]))
+        raise ArgumentError(_refusal("an index"))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoSuchAttribute(_refusal(f".{name}"))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *others: Any, **keywords: Any) -> NoReturn:
+        raise ArgumentError(_refusal(function.__name__))
+
+    def _refuse(self, *operands: Any) -> NoReturn:
+        raise ArgumentError(_refusal("an operator"))
+
+    __setitem__ = __invert__ = __neg__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __rand__ = __or__ = __ror__ = _refuse
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<attncc mask of shape {self.shape}: {', '.join(self.options) or 'keeps every key'}>"

@@ -1,0 +1,161 @@
+"""Masks become options that keep exactly the keys that Transformers' dense `sdpa_mask` keeps. Nothing is compiled."""
+
+import itertools
+
+import pytest
+
+pytest.importorskip("transformers")
+
+import torch
+from transformers import masking_utils as theirs
+
+import attncc
+from attncc.transformers.bands import Band, find_band
+from attncc.transformers.masks import create_mask
+
+PLACES = 16
+DOCUMENTS = torch.tensor([[0] * 3 + [1] * 13, [0] * 9 + [1] * 7])
+IMAGES = torch.tensor([[-1] * 2 + [0] * 4 + [-1] * 10, [-1] * PLACES])
+FUNCTIONS = {
+    "causal": theirs.causal_mask_function,
+    "full": theirs.bidirectional_mask_function,
+    "sliding": theirs.sliding_window_causal_mask_function(3),
+    "both sides": theirs.sliding_window_bidirectional_mask_function(2),
+    "only past the window": theirs.sliding_window_overlay(3),
+    "chunks": theirs.chunked_causal_mask_function(4, torch.tensor([0, 2])),
+    "packed": theirs.and_masks(theirs.causal_mask_function, theirs.packed_sequence_mask_function(DOCUMENTS)),
+    "images": theirs.or_masks(theirs.causal_mask_function, theirs.blockwise_overlay(IMAGES)),
+    "by head": lambda b, h, i, j: j <= i + h,
+}
+
+
+def dense(mask, heads=2):
+    """The keys that the options keep, written out."""
+    batch, _, queries, keys = mask.shape
+    options = dict(mask.options)
+    b, h, i, j = torch.meshgrid(*map(torch.arange, (batch, heads, queries, keys)), indexing="ij")
+    length = options.pop("seq_len_kv", torch.full((batch,), keys))[b]
+    assert ((length >= 0) & (length <= keys)).all()
+    place = i + (length - queries) * (options.pop("align", None) == "bottom_right")
+    left, right = options.pop("window", (PLACES, PLACES))
+    keep = (j < length) & (j >= place - left) & (j <= place + (0 if options.pop("causal", False) else right))
+    keep &= options.pop("mask", True) & options.pop("mask_mod", lambda *place: True)(b, h, i, j)
+    assert not options
+    return keep
+
+
+def paddings(tokens):
+    yield None
+    for hidden in (slice(0), slice(2), slice(-2, None), slice(1, 2), slice(None)):
+        real = torch.ones(2, tokens, dtype=torch.bool)
+        real[1, hidden] = False
+        yield real
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_options_keep_the_same_keys_as_the_dense_mask(name):
+    for queries, keys, q_offset, kv_offset in itertools.product((1, 4), (4, 9), (0, 3, 5, 8), (0, 3)):
+        in_cache = kv_offset <= q_offset <= kv_offset + keys - queries
+        offsets = [q_offset, torch.tensor(q_offset)] if in_cache else [q_offset]
+        for offset, tokens in itertools.product(offsets, (q_offset + queries, kv_offset + keys, 3)):
+            for real in paddings(tokens):
+                request = {"batch_size": 2, "q_length": queries, "kv_length": keys, "kv_offset": kv_offset}
+                request |= {"q_offset": offset, "mask_function": FUNCTIONS[name], "attention_mask": real}
+                mask, expected = create_mask(**request), theirs.sdpa_mask(**request, allow_is_causal_skip=False)
+                assert (dense(mask) == expected).all(), request
+                assert (dense(mask[:, :, -2:, :]) == expected[:, :, -2:]).all(), request
+
+
+@pytest.mark.parametrize(
+    ("function", "band"),
+    [
+        (lambda b, h, i, j: i >= j, Band(right=0)),
+        (lambda b, h, i, j: i >= 0, Band()),
+        (FUNCTIONS["sliding"], Band(2, 0)),
+        (FUNCTIONS["both sides"], Band(2, 2)),
+        (lambda b, h, i, j: (abs(j - i) < 4) & (j - 1 <= i) & (i - j <= 7), Band(3, 1)),
+        (lambda b, h, i, j: j < i, None),
+        (lambda b, h, i, j: abs(i - j) >= 2, None),
+        (lambda b, h, i, j: (j <= i) & (j >= 1), None),
+        (lambda b, h, i, j: (j <= i) & (i <= 9), None),
+        (lambda b, h, i, j: (j <= i) | (j < 2), None),
+        (lambda b, h, i, j: j + j <= i, None),
+        (lambda b, h, i, j: j <= i + b, None),
+        (lambda b, h, i, j: j <= i + 0.5, None),
+        (lambda b, h, i, j: j <= i + (2**63 - 1), None),
+        (lambda b, h, i, j: j <= i + DOCUMENTS[0, 0], None),
+        (lambda b, h, i, j: j != i, None),
+        (lambda b, h, i, j: False, None),
+    ],
+)
+def test_only_bands_round_the_diagonal_are_found(function, band):
+    assert find_band(function, DOCUMENTS) == band
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_long_mask_holds_nothing_quadratic(name):
+    real = torch.ones(2, 2**20, dtype=torch.bool)
+    real[1, 0] = False
+    mask = create_mask(
+        batch_size=2, q_length=2**20, kv_length=2**20, mask_function=FUNCTIONS[name], attention_mask=real
+    )
+    assert mask.options["mask"].shape == (2, 1, 1, 2**20)
+
+
+def test_common_masks_need_no_mod():
+    def options(name, **request):
+        return create_mask(batch_size=2, mask_function=FUNCTIONS[name], **request).options
+
+    ones = torch.ones(2, 9, dtype=torch.bool)
+    assert options("causal", q_length=9, kv_length=9, attention_mask=ones) == {"causal": True}
+    assert options("full", q_length=4, kv_length=9, attention_mask=ones) == {}
+    step = options("sliding", q_length=1, kv_length=3, q_offset=8, kv_offset=6, attention_mask=ones)
+    assert step == {"causal": True, "window": (2, 0), "align": "bottom_right"}
+    static = options("causal", q_length=1, kv_length=20, q_offset=torch.tensor(8), attention_mask=ones)
+    assert static.keys() == {"causal", "align", "seq_len_kv"}
+    assert options("full", q_length=9, kv_length=9, attention_mask=ones.tril(7)).keys() == {"seq_len_kv"}
+
+
+@pytest.mark.parametrize("name", ["causal", "chunks"])
+def test_an_offset_that_the_cache_advances_later_is_not_seen(name):
+    offset = torch.tensor(3)
+    mask = create_mask(batch_size=2, q_length=4, kv_length=12, q_offset=offset, mask_function=FUNCTIONS[name])
+    before = dense(mask)
+    offset += 4
+    assert (dense(mask) == before).all()
+    assert (dense(mask[:, :, 1:, :]) == before[:, :, 1:]).all()
+
+
+def test_a_mask_passes_through_a_second_call_and_moves_between_devices():
+    mask = create_mask(batch_size=2, q_length=3, kv_length=3, attention_mask=DOCUMENTS[:, 1:4] > 0)
+    assert create_mask(batch_size=2, q_length=3, kv_length=3, attention_mask=mask) is mask
+    assert mask.to("meta").options["mask"].is_meta
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda mask: torch.zeros(3) + mask,
+        lambda mask: 1.0 - mask,
+        lambda mask: mask == 0,
+        lambda mask: ~mask,
+        lambda mask: mask.dtype,
+        lambda mask: mask[:, 0],
+        lambda mask: mask[:, :, :, :2],
+        lambda mask: mask.to(torch.float32),
+        lambda mask: torch.cat([mask, mask]),
+        lambda mask: torch.zeros(3).masked_fill(mask, 1.0),
+    ],
+)
+def test_a_mask_refuses_to_be_a_tensor(use):
+    with pytest.raises(attncc.Error, match="uses its attention_mask as a tensor"):
+        use(create_mask(batch_size=1, q_length=3, kv_length=3))
+
+
+def test_bad_masks_are_refused():
+    with pytest.raises(attncc.Error, match=r"attention_mask has shape \(1, 3, 3\)"):
+        create_mask(batch_size=1, q_length=3, kv_length=3, attention_mask=torch.ones(1, 3, 3))
+    with pytest.raises(attncc.TraceError, match="branches on a traced value"):
+        create_mask(batch_size=1, q_length=3, kv_length=3, mask_function=lambda b, h, i, j: i > 0 and j > 0)
+    with pytest.raises(attncc.Error, match=r"made with shape \(1, 1, 3, 3\), but a layer has .* 5 keys"):
+        create_mask(batch_size=1, q_length=3, kv_length=3).options_for(1, 3, 5)
