@@ -27,6 +27,8 @@ FUNCTIONS = {
     "images": theirs.or_masks(theirs.causal_mask_function, theirs.blockwise_overlay(IMAGES)),
     "by head": lambda b, h, i, j: j <= i + h,
 }
+# Keys, and the two offsets: no cache, empty and partly filled ones, full ones, and queries outside the keys.
+CACHES = [(4, 0, 0), (9, 0, 0), (9, 3, 0), (9, 5, 0), (9, 8, 0), (9, 8, 3), (9, 5, 3), (4, 8, 0), (4, 0, 3)]
 
 
 def dense(mask, heads=2):
@@ -54,7 +56,7 @@ def paddings(tokens):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_options_keep_the_same_keys_as_the_dense_mask(name):
-    for queries, keys, q_offset, kv_offset in itertools.product((1, 4), (4, 9), (0, 3, 5, 8), (0, 3)):
+    for queries, (keys, q_offset, kv_offset) in itertools.product((1, 4), CACHES):
         in_cache = kv_offset <= q_offset <= kv_offset + keys - queries
         offsets = [q_offset, torch.tensor(q_offset)] if in_cache else [q_offset]
         for offset, tokens in itertools.product(offsets, (q_offset + queries, kv_offset + keys, 3)):
@@ -158,4 +160,4 @@ def test_bad_masks_are_refused():
     with pytest.raises(attncc.TraceError, match="branches on a traced value"):
         create_mask(batch_size=1, q_length=3, kv_length=3, mask_function=lambda b, h, i, j: i > 0 and j > 0)
     with pytest.raises(attncc.Error, match=r"made with shape \(1, 1, 3, 3\), but a layer has .* 5 keys"):
-        create_mask(batch_size=1, q_length=3, kv_length=3).options_for(1, 3, 5)
+        create_mask(batch_size=1, q_length=3, kv_length=3).options_for(torch.ones(1, 2, 3, 8), torch.ones(1, 2, 5, 8))

@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask
 
 from attncc.errors import ArgumentError, ArgumentTypeError
-from attncc.torch import attention
+from attncc.torch.dispatch import attend
 
 from .mask import Mask
 
@@ -72,9 +72,9 @@ def attention_forward(
     if deterministic:
         options["deterministic"] = True
     if sinks is None:
-        out = attention(query, key, value, **options)
+        out = attend(query, key, value, options, "bshd")
     else:  # one for each query: it takes its share of the weight, and adds no value
-        out, lse = attention(query, key, value, return_lse=True, **options)
+        out, lse = attend(query, key, value, options | {"return_lse": True}, "bshd")
         out = (out * torch.sigmoid(lse.unsqueeze(-1) - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
 
@@ -86,7 +86,7 @@ def _common_batch(*tensors: Any) -> list[Any]:
 
 def _mask_options(mask: Any, query: Any, key: Any) -> dict[str, Any]:
     if isinstance(mask, Mask):
-        return mask.options_for(query.shape[0], query.shape[2], key.shape[2])
+        return mask.options_for(query, key)
     if isinstance(mask, BlockMask):
         return {"block_mask": mask}
     if not torch.is_tensor(mask) or not (mask.dtype == torch.bool or mask.is_floating_point()):

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from attncc.errors import ArgumentError
+from attncc.frontend.tracer import Mod, trace
 
 
 class _NoSuchAttribute(ArgumentError, AttributeError):
@@ -33,10 +34,11 @@ class Mask:
     def __init__(self, shape: tuple[int, ...], options: dict[str, Any], rows: Callable[[int, int], Mask]) -> None:
         """`rows(start, count)` makes the mask of some of the queries."""
         self.shape, self.options, self.rows = shape, options, rows
+        self.traced: Mod | None = None  # `mask_mod`, once a layer has needed it
 
-    def options_for(self, batch_size: int, q_length: int, kv_length: int) -> dict[str, Any]:
-        """A copy, for a layer's scores of that size."""
-        options = self.options.copy()
+    def options_for(self, query: Any, key: Any) -> dict[str, Any]:
+        """A copy, for one layer."""
+        options, (batch_size, _, q_length, _), kv_length = self.options.copy(), query.shape, key.shape[2]
         if options and self.shape != (batch_size, 1, q_length, kv_length):
             rows_fit = self.shape[2] == q_length or options.keys() <= {"mask", "seq_len_kv"}  # then all are the same
             if not rows_fit or self.shape[0] not in (1, batch_size) or self.shape[3] != kv_length:
@@ -44,6 +46,11 @@ class Mask:
                 raise ArgumentError(f"attention_mask was made with shape {self.shape}, but a layer has {scores}")
             if "seq_len_kv" in options:
                 options["seq_len_kv"] = options["seq_len_kv"].expand(batch_size)
+        if "mask_mod" in options and not torch.compiler.is_compiling():
+            if self.traced is None:  # its tensors follow the layer, in a model that is spread over devices
+                traced = trace("mask_mod", options["mask_mod"], "f32", query, fold=False)
+                self.traced = traced.reading(lambda x: x.to(query.device) if torch.is_tensor(x) else x)
+            options["mask_mod"] = self.traced
         return options
 
     def dim(self) -> int:
