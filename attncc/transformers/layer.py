@@ -48,7 +48,7 @@ def attention_forward(
         query, key, value = _common_batch(query, key, value)
     if attention_mask is None:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        options = {"causal": True} if causal and query.shape[2] > 1 else {}
+        options: dict[str, Any] = {"causal": True} if causal and query.shape[2] > 1 else {}
     else:
         options = _mask_options(attention_mask, query, key)
     if position_bias is not None:
