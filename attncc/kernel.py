@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attncc.errors import ArgumentError, ArgumentTypeError, FormatError
-from attncc.runtime.binary import TargetInfo
+from attncc.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, FormatError
+from attncc.runtime.binary import CPU_DRIVER, TargetInfo
+from attncc.runtime.other_gpu import other_gpu
 from attncc.runtime.programs import Program, check_device, load_program, most_processors
 from attncc.runtime.runner import Runner, padded_workspace
 from attncc.runtime.saved import Saved
@@ -119,19 +120,58 @@ def _compile_text(graph_text: str, target: str | Target, captured: Mapping[str, 
     return Kernel(builder, target_info(builder.target), captured)
 
 
+class _KernelAtFirstUse(Kernel):
+    """Asking which GPU is here starts its driver, and no driver survives a fork. So loading does not ask."""
+
+    def __init__(self, choose: Callable[[], Kernel]) -> None:
+        self._chosen = cache(choose)
+
+    @cached_property
+    def _source(self) -> Builder | Saved:  # type: ignore[override]
+        return self._chosen()._source
+
+    @cached_property
+    def _runner(self) -> Runner:  # type: ignore[override]
+        return self._chosen()._runner
+
+
 def load(path: str | os.PathLike[str]) -> Kernel:
     """Reads a `.attn` file. It holds native code, so load only files that you trust.
 
-    One that was built for another CPU or by another IREE is compiled again from its graph.
+    One that was built by another IREE, for another CPU or for another GPU of the family that is here, is compiled again
+    from its graph.
     """
     saved = read_saved(path)
     if why := saved.why_stale():
-        try:
-            import iree.compiler  # noqa: F401
-        except ImportError:
-            raise FormatError(f"{path} {why}; install iree-base-compiler, and it is rebuilt from its graph") from None
-        return _compile_text(saved.graph_text, saved.target.name, saved.captured, lazy=True)
-    return Kernel(saved, saved.target, saved.captured)
+        _require_compiler(FormatError, f"{path} {why}")
+    choose = partial(_kernel_for_this_machine, saved, path)
+    return choose() if saved.target.driver == CPU_DRIVER else _KernelAtFirstUse(choose)
+
+
+def _require_compiler(kind: type[Error], why: str) -> None:
+    try:
+        import iree.compiler  # noqa: F401
+    except ImportError:
+        raise kind(f"{why}; install iree-base-compiler, and it is rebuilt from its graph") from None
+
+
+def _kernel_for_this_machine(saved: Saved, path: object) -> Kernel:
+    target = saved.target.name
+    if gpu := other_gpu(saved.target, saved.binaries.values()):
+        _require_compiler(DeviceError, f"{path} was built for {target}, which does not run on {gpu}")
+        target = target.partition(":")[0]
+    elif not saved.why_stale():
+        return Kernel(saved, saved.target, saved.captured)
+    return _compile_text(graph_in(saved, path).to_mlir(), target, saved.captured, lazy=True)
+
+
+def graph_in(saved: Saved, path: object) -> Graph:
+    from attncc.frontend.graph import Graph
+
+    try:
+        return Graph.from_mlir(saved.graph_text)
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}") from None
 
 
 def read_saved(path: str | os.PathLike[str]) -> Saved:

@@ -12,7 +12,9 @@ from .types import DIALECTS
 
 
 def _diagnostics(error: ir.MLIRError) -> str:
-    return "; ".join(place(found.location) + found.message for found in error.error_diagnostics) or error.message
+    # Only by way of its attribute does a diagnostic's location take its own class.
+    messages = (place(ir.Location.from_attr(x.location.attr)) + x.message for x in error.error_diagnostics)
+    return "; ".join(messages) or error.message
 
 
 def verify(module: ir.Module) -> None:

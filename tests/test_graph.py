@@ -11,7 +11,7 @@ import pytest
 import attncc
 from attncc import dtypes
 from attncc.dialects.graph import FACTORS, LENGTHS, PAGE_TABLES
-from attncc.frontend import saved
+from attncc.frontend import mlir_text
 
 
 def start(shape=(2, 4, 8, 16), **keywords):
@@ -116,7 +116,7 @@ def test_a_pickled_graph_keeps_its_captures():
         (lambda text: text.replace("module", "\0module"), "not text"),
         (lambda text: text.replace('"capped"', "[" * 100_000), "nest more than"),
         (lambda text: "#a = [1]\n#b = [#a, #a]\n" + text, "alias #a"),
-        (lambda text: text + " " * saved.MAX_BYTES, "longer than"),
+        (lambda text: text + " " * mlir_text.MAX_BYTES, "longer than"),
     ],
 )
 def test_damaged_files_are_refused(tmp_path, damage, message):

@@ -25,6 +25,10 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:  # click ends quietly on these
             raise
+        except ModuleNotFoundError as error:
+            if not (error.name or "").startswith("iree.compiler"):
+                raise
+            raise click.ClickException("this command needs the compiler; install iree-base-compiler") from None
         except (Error, OSError, MemoryError) as error:
             raise click.ClickException(str(error) or "out of memory") from None
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import runpy
+import json
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import click
@@ -32,9 +33,9 @@ def load_graph(source: str) -> Graph:
     if not Path(file).exists() or Path(file).is_dir():
         raise ArgumentError(f"there is no file {file}; GRAPH must be a .mlir file, file.py or file.py:name")
     if Path(file).suffix.lower() == ".attn":
-        from attncc.kernel import read_saved
+        from attncc.kernel import graph_in, read_saved
 
-        return Graph.from_mlir(read_saved(file).graph_text)
+        return graph_in(read_saved(file), file)
     if Path(file).suffix.lower() != ".py":
         return Graph.load(file)
     variables = _run_script(file)
@@ -50,19 +51,27 @@ def load_graph(source: str) -> Graph:
 def _run_script(file: str) -> dict[str, object]:
     """As a module, so its `__main__` part does not run. What it prints must not mix with a listing."""
     sys.path.insert(0, str(Path(file).resolve().parent))
+    module = sys.modules["attncc_graph"] = ModuleType("attncc_graph")
+    module.__file__ = file
     try:
+        data = Path(file).read_bytes()
+        encoding = json.detect_encoding(data)  # Python reads all but UTF-16, which Windows' shell writes
         with redirect_stdout(sys.stderr):
-            return runpy.run_path(file, run_name="attncc_graph")
+            source = data if encoding.startswith("utf-8") else data.decode(encoding)
+            exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+        return vars(module)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         place = "" if Path(file).name in str(error) else f"{file}:{lines[-1]}: " if lines else f"{file}: "
         raise ArgumentError(f"{place}{type(error).__name__}: {error}") from None
 
 
-def parse_pairs(option: str, pairs: Iterable[str], form: str) -> dict[str, str]:
+def parse_pairs(option: str, pairs: Iterable[str], form: str, names: Collection[str] = ()) -> dict[str, str]:
+    """Those in `names` may hold an equals sign themselves."""
     found: dict[str, str] = {}
     for pair in pairs:
-        name, _, value = pair.partition("=")
+        name = max((x for x in names if pair.startswith(f"{x}=")), key=len, default=pair.partition("=")[0])
+        value = pair[len(name) + 1 :]
         if not name or not value:
             raise ArgumentError(f"{option} was {pair!r}; it must be {form}")
         if found.setdefault(name, value) != value:
@@ -73,7 +82,7 @@ def parse_pairs(option: str, pairs: Iterable[str], form: str) -> dict[str, str]:
 def parse_dims(pairs: Iterable[str], ranges: Mapping[str, tuple[int, int]]) -> dict[str, int]:
     """`ranges` holds the least and greatest size of each of the graph's symbolic dimensions."""
     dims = {}
-    for name, size in parse_pairs("--dim", pairs, "NAME=SIZE, such as S=128").items():
+    for name, size in parse_pairs("--dim", pairs, "NAME=SIZE, such as S=128", ranges).items():
         if name not in ranges:
             raise ArgumentError(
                 f"--dim names {name}; the graph's symbolic dimensions are {', '.join(ranges) or 'none'}"

@@ -39,7 +39,11 @@ def _join_listings(listings: Mapping[str, bytes]) -> bytes:
 @click.option(
     "-o", "--output", metavar="FILE", help="'-' is standard output. Default: that for text, else beside GRAPH."
 )
-@click.option("--emit", type=click.Choice([*_STAGES, "asm", "vmfb"]), help="One variant's stage, in place of a .attn.")
+@click.option(
+    "--emit",
+    type=click.Choice([*_STAGES, "asm", "vmfb"], case_sensitive=False),
+    help="One variant's stage, in place of a .attn.",
+)
 @click.option("--variant", metavar="NAME", help="The variant to emit. Default: the first that serves --dim.")
 @dim_option
 def command(

@@ -10,6 +10,7 @@ import click
 from attncc.dialects.module import parse, to_text, verify
 from attncc.dialects.types import ir_context
 from attncc.errors import ArgumentError, Error, FormatError
+from attncc.frontend.mlir_text import check_text, naming, read_text
 
 SEPARATOR = "// -----"
 
@@ -57,20 +58,20 @@ def command(file: BinaryIO, passes: str, target: str, split_input_file: bool, lo
     if names or target != "cpu":
         _check_names(names, target)
     try:
-        text = file.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise FormatError(f"{file.name} is not UTF-8 text; it must hold MLIR") from None
-    if not split_input_file:
-        click.echo(_transform(text, names, target, locations), nl=False)
-        return
+        text = read_text(file)
+        chunks = _chunks(text) if split_input_file else [text]
+        for chunk in chunks:
+            check_text(chunk)
+    except FormatError as error:
+        raise FormatError(f"{file.name}: {error}") from None
     failed = False
-    for number, chunk in enumerate(_chunks(text)):
+    for number, chunk in enumerate(chunks):
         if number:
             click.echo(SEPARATOR)
         try:
             click.echo(_transform(chunk, names, target, locations), nl=False)
         except Error as error:
             failed = True
-            click.echo(f"Error: {error}")
+            click.echo(f"Error: {naming(file.name, error)}", err=not split_input_file)
     if failed:
         raise click.exceptions.Exit(1)

@@ -11,7 +11,7 @@ import click
 from attncc.errors import ArgumentError
 from attncc.variant import MAX_DIM
 
-from .arguments import check_destination, dim_option, load_graph, parse_dims, parse_pairs
+from .arguments import check_destination, dim_option, load_graph, parse_dims
 
 if TYPE_CHECKING:
     from attncc.frontend.graph import Graph
@@ -74,7 +74,7 @@ def _report_accuracy(graph: Graph, inputs: Mapping[str, Any], outputs: Mapping[s
 @click.argument("source", metavar="GRAPH|KERNEL.attn")
 @click.argument("more_files", nargs=-1, metavar="")
 @click.option("--target", help="Default: that of a .attn file, else cpu.")
-@click.option("--input", "files", multiple=True, metavar="NAME=FILE.npy...", help="Inputs. The others are random.")
+@click.option("--input", "files", multiple=True, metavar="NAME=FILE.npy|FILE.npz...", help="The others are random.")
 @click.option("--output", metavar="FILE.npz", help="Stores the outputs by name. A single one may go to a .npy.")
 @click.option("--check", is_flag=True, help="Compares the outputs with the float64 reference.")
 @click.option("--simulate", is_flag=True, help="Runs a GPU target's kernel lane by lane on the CPU.")
@@ -96,15 +96,16 @@ def command(
     from attncc.kernel import compile, load, read_saved
     from attncc.targets import find_target
 
-    from .tensor_files import write_outputs
+    from .tensor_files import input_files, write_outputs
 
     if more_files and not files:
         raise click.UsageError(f"Got unexpected extra argument ({more_files[0]})")
-    graph, paths = load_graph(source), parse_pairs("--input", files + more_files, "NAME=FILE.npy")
+    graph = load_graph(source)
+    paths = input_files(files + more_files, [tensor.name for tensor in graph.tensors])
     saved = read_saved(source) if Path(source).suffix.lower() == ".attn" else None
     if output is not None:
         check_destination("--output", output, [source, *paths.values()])
-        if output == "-" or (output.endswith(".npy") and sum(tensor.is_output for tensor in graph.tensors) > 1):
+        if output == "-" or (output.lower().endswith(".npy") and sum(tensor.is_output for tensor in graph.tensors) > 1):
             raise ArgumentError(f"--output was {output}; it must name a .npz file, or a .npy if there is one output")
     name = find_target(target).name if target is not None else saved.target.name if saved else "cpu"
     inputs = make_inputs(graph, paths, dims, seed, saved.captured if saved else {})
@@ -114,6 +115,7 @@ def command(
         outputs = simulator.simulate(graph, name, inputs)
     else:
         kernel = load(source) if saved and saved.target.name == name else compile(graph, target or name, lazy=True)
+        name = kernel.target  # a saved kernel may have been rebuilt for the GPU that is here
         outputs = kernel(**{key: _on_host(key, x) for key, x in inputs.items()})
     for key, x in outputs.items():
         click.echo(f"{key}: {FROM_NUMPY[x.dtype]} {list(x.shape)}, {'simulated for' if simulate else 'run on'} {name}")

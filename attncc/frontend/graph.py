@@ -39,7 +39,9 @@ from attncc.runtime.process import process_lock
 
 from . import nodes, saved
 from .block_masks import ModMask
-from .options import SETTINGS, Options, check_label, parse_options
+from .labels import check_label
+from .mlir_text import naming
+from .options import SETTINGS, Options, parse_options
 from .places import user_place
 from .tensors import (
     Gradients,
@@ -190,11 +192,10 @@ class Graph:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Graph:
-        text = saved.read_text(path)
         try:
-            return cls.from_mlir(text)
+            return cls.from_mlir(saved.read_text(path))
         except FormatError as error:
-            raise FormatError(f"{path}: {error}") from None
+            raise FormatError(f"{path}: {naming(path, error)}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph.from_mlir, (self.to_mlir(),), {"_captures": dict(self._captures)}
@@ -209,6 +210,8 @@ class Graph:
         with _in_context(), user_place().location():
             try:
                 yield
+                if len(self._op.body.operations) > saved.MAX_PARTS:
+                    raise ArgumentError(f"a graph may have up to {saved.MAX_PARTS} tensors and nodes")
             except BaseException as error:
                 self._tensors, self._captures = tensors, captures
                 for operation in reversed(ops_of(self._op.body)):

@@ -20,7 +20,8 @@ from attncc.dialects.nodes import ArrayOp, PointwiseOp
 from attncc.dialects.values import Val
 from attncc.errors import ArgumentError, ArgumentTypeError
 
-from .options import SETTINGS, check_label, is_integer
+from .labels import check_label
+from .options import SETTINGS, is_integer
 from .tape import RECORDING
 from .traced import Indexable, View, call, is_array
 

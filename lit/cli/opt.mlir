@@ -13,7 +13,7 @@ func.func @printed_as_it_is() {
 // -----
 
 // An error takes its chunk's place, and counts the lines of the whole file.
-// CHECK: Error: -:[[# @LINE + 1]]:1: tile.nothing: there is no such op
+// CHECK: Error: {{.*}}opt.mlir:[[# @LINE + 1]]:1: tile.nothing: there is no such op
 "tile.nothing"() : () -> ()
 
 // -----

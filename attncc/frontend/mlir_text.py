@@ -1,0 +1,75 @@
+"""What is checked before MLIR's parser sees a text. It recurses, and a stack overflow kills the process."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+from typing import BinaryIO
+
+from attncc.errors import FormatError
+
+MAX_BYTES = 16 * 2**20
+MAX_NESTING = 64
+
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = r"//[^\r\n]*+"
+_BRACKET = re.compile(rf"{_STRING}|{_COMMENT}|->|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])")
+_ESCAPE = re.compile(rb"\\(?:([0-9a-fA-F]{2})|.)")
+
+# Aliases, affine maps and the syntax of other dialects can all hide depth, and a saved graph needs none of them.
+_HARMLESS = rf"{_COMMENT}|loc\(#\w++\)|#\w++(?=\s*+=)|#arith\.|%[\w$.-]++(?:#\d++)?|<[\w?\s,]*+>|<(?={{)|\d[\w.]*+"
+_TOKEN = re.compile(
+    rf'{_HARMLESS}|"(?P<quoted>\w++\.[\w.]++)"(?=\s*+\()|{_STRING}|(?P<alias>[#!][\w$.-]++)|(?P<word>\w[\w$.]*+)|(?P<angle><)'
+)
+_DIALECTS = ("attn", "arith", "math", "builtin")
+
+
+def read_text(stream: BinaryIO) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line endings."""
+    data = stream.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise FormatError(f"it is longer than {MAX_BYTES} bytes")
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise FormatError(f"it is damaged, or not text: line {line} is not in UTF-8 or UTF-16") from None
+
+
+def _at(token: re.Match[str]) -> str:
+    return f"line {token.string.count(chr(10), 0, token.start()) + 1}"
+
+
+def check_text(text: str) -> None:
+    """For IR at any level."""
+    if len(text) > MAX_BYTES:
+        raise FormatError(f"it is longer than {MAX_BYTES} bytes")
+    if re.search("[\0\ud800-\udfff]", text):
+        raise FormatError("it is damaged: it is not text")
+    depth = 0
+    for token in _BRACKET.finditer(text):
+        depth = max(0, depth + (token.lastgroup == "open") - (token.lastgroup == "close"))
+        if depth > MAX_NESTING:
+            raise FormatError(f"its brackets nest more than {MAX_NESTING} deep at {_at(token)}")
+        if token[0].startswith('"') and "\\" in token[0]:
+            try:  # the bindings cannot hand over a string whose escaped bytes are not UTF-8
+                _ESCAPE.sub(lambda byte: bytes.fromhex((byte[1] or b"20").decode()), token[0].encode()).decode()
+            except UnicodeDecodeError:
+                raise FormatError(f"it is damaged: the string at {_at(token)} is not UTF-8") from None
+
+
+def check_vocabulary(text: str) -> None:
+    """For a saved graph."""
+    for token in _TOKEN.finditer(text):
+        if token.lastgroup == "alias":
+            raise FormatError(f"{_at(token)} uses the alias {token[0]:.40}; only locations may have one, as loc(#name)")
+        dialect, dot, _ = (token["word"] or token["quoted"] or "").partition(".")
+        if token.lastgroup == "angle" or (dot and dialect not in _DIALECTS):
+            found = text[token.start() : token.start() + 30]
+            raise FormatError(f"it is damaged, or is not a graph as saved: {_at(token)} has {found!r}")
+
+
+def naming(file: object, message: object) -> str:
+    """MLIR calls the text that it parses "-"."""
+    return re.sub(r"(?<!\S)-(?=:\d+:\d+: )", lambda _: str(file), str(message))
