@@ -288,6 +288,7 @@ def _is_nan(x: Term) -> Node:
 _BY_NAMES: dict[str, Callable[..., Term]] = {
     "add": _scaling(add),
     "subtract sub": _scaling(subtract),
+    "rsub": lambda input, other, *, alpha=None: _scaling(subtract)(other, input, alpha=alpha),
     "multiply mul": multiply,
     "divide true_divide div": _torch_divide,
     "floor_divide": floor_divide,

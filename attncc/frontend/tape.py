@@ -51,6 +51,7 @@ class Tape:
     sources: list[object] = field(default_factory=list)  # the tensors and arrays that are read
     place: Place | None = None  # of the user's expression that is being recorded
     spare_values: int = 0  # how many more of the mod's Python numbers may travel with the launch
+    detached: list[tuple[Node, Place]] = field(default_factory=list)  # the operands of .detach()
     accumulator: str = "f32"  # the type in which a float travels
 
     def source_number(self, source: object) -> int:

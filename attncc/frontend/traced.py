@@ -33,9 +33,7 @@ _ONE_WAY = {
     "trunc": "trunc", "round": "rint",
 }  # fmt: skip
 _REDUCTIONS = ("sum", "dot", "matmul", "inner")
-_SIGN_MATTERS = frozenset(
-    ("floor_divide", "remainder", "mod", "div", "divide", "power", "pow")
-)  # of the second operand
+_SIGN_MATTERS = ("floor_divide", "remainder", "mod", "div", "power", "pow")  # that of the second operand
 
 
 class AttributeTraceError(TraceError, AttributeError):
@@ -122,6 +120,7 @@ def _add_operators() -> None:
         setattr(Symbolic, f"__{operator}__", forward(name))
     for operator, name in _BINARY.items():
         setattr(Symbolic, f"__r{operator}__", reflected(name))
+        setattr(Symbolic, f"__i{operator}__", forward(name))  # by name too, as in a graph of Dynamo's
 
 
 _add_operators()
@@ -139,6 +138,17 @@ class Traced(Symbolic):
     @property
     def dtype(self) -> object:
         return self.tape.dtypes[self.node.element]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """PyTorch's `add_` and its kin change the value in place."""
+        if not (name.endswith("_") and name[:-1] in FUNCTIONS):
+            return super().__getattr__(name)
+
+        def in_place(*operands: object, **keywords: object) -> Traced:
+            self.node = as_term(self.tape, call(name[:-1], self, *operands, **keywords))
+            return self
+
+        return in_place
 
     def __hash__(self) -> int:
         raise refusal("looks a traced value up in a dict or set; index attncc.capture(array), or use np.where")
@@ -316,6 +326,8 @@ def call(name: str, /, *operands: object, **keywords: object) -> Any:
     if tape.spare_values and name != "to":  # whose integer is a device
         terms = [as_operand(tape, x, name in _SIGN_MATTERS and n > 0) for n, x in enumerate(terms)]
         keywords = {key: as_operand(tape, x) for key, x in keywords.items()}
+    if name == "detach" and isinstance(terms[0], Node):
+        tape.detached.append((terms[0], tape.place))
     if Row in map(type, terms):
         lengths = {len(x.items) for x in terms if isinstance(x, Row)}
         if len(lengths) > 1:

@@ -21,6 +21,7 @@ from attncc.runtime.arrays import is_torch
 
 from .functions import element_of, promote
 from .numbers import MAX_VALUES, as_source
+from .places import Place
 from .tape import ARGUMENT, BOOL, CONSTANT, ELEMENT, INT, READ, REAL, RECORDING, Node, Tape, current_tape, record
 from .traced import Row, Traced, as_term
 
@@ -40,6 +41,7 @@ class Mod:
     nodes: Mapping[Hashable, Node]
     result: Node
     reads: Mapping[Node, Any]
+    cut_at: Place | None = None  # where it detaches a value that has a gradient, which no kernel can do
 
     @property
     def structure(self) -> Hashable:
@@ -55,7 +57,7 @@ class Mod:
     def reading(self, replace: Callable[[Any], Any]) -> Mod:
         """The same code, over `replace(x)` in place of each tensor `x`. A Python number stands for a 0-d array."""
         reads = {read: as_source(replace(x), read.element) for read, x in self.reads.items()}
-        return Mod(self.option, self.nodes, self.result, reads)
+        return Mod(self.option, self.nodes, self.result, reads, self.cut_at)
 
     def __call__(self, *given: Any) -> Traced:
         """Inside another mod, does again what the function did when it was traced."""
@@ -66,6 +68,8 @@ class Mod:
                 tape.place = node.place
                 detail = tape.source_number(self.reads[node]) if node.op == READ else node.detail
                 values[node] = record(node.op, node.element, *[values[x] for x in node.operands], detail=detail)
+        if self.cut_at:
+            tape.detached.append((values[self.result], self.cut_at))
         return Traced(tape, values[self.result])
 
 
@@ -140,19 +144,24 @@ def trace(option: str, function: Any, accumulator: str, like: Any = None, *, fol
             if node.op == READ:
                 assert isinstance(node.detail, int)
                 reads[node] = tape.sources[node.detail]
-    return Mod(option, tape.nodes, result, reads)
+    cuts = [place for node, place in tape.detached if _has_gradient(tape, node)]
+    return Mod(option, tape.nodes, result, reads, cuts[0] if cuts else None)
+
+
+def _has_gradient(tape: Tape, value: Node) -> bool:
+    def is_learned(x: Node) -> bool:
+        return isinstance(x.detail, int) and getattr(tape.sources[x.detail], "requires_grad", False)
+
+    leaves = _needed(tape.nodes, value) if tape.option == "score_mod" and value.element == REAL else []
+    return any(x.argument == "score" or (x.op == READ and is_learned(x)) for x in leaves)
 
 
 def mod_to_data(mod: Mod) -> dict[str, Any]:
     """For JSON, if the sources are. It leaves out where in the source each operation was."""
     steps = [(x.op, x.element, x.detail, [y.number for y in x.operands]) for x in mod.nodes.values()]
     reads = [(read.number, x) for read, x in mod.reads.items()]
-    return {
-        "option": mod.option,
-        "steps": steps[len(_TAKES[mod.option]) :],
-        "result": mod.result.number,
-        "reads": reads,
-    }
+    del steps[: len(_TAKES[mod.option])]
+    return {"option": mod.option, "steps": steps, "result": mod.result.number, "reads": reads}
 
 
 def mod_from_data(option: str, steps: Sequence[Any], result: int, reads: Sequence[Any]) -> Mod:
@@ -161,7 +170,7 @@ def mod_from_data(option: str, steps: Sequence[Any], result: int, reads: Sequenc
     for op, element, detail, operands in steps:
         listed.append(Node(len(listed), op, element, tuple(listed[n] for n in operands), detail, None))
         nodes[op, element, detail, *operands] = listed[-1]
-    return Mod(option, nodes, listed[result], {listed[n]: x for n, x in reads})
+    return Mod(option, nodes, listed[result], {listed[n]: as_source(x, listed[n].element) for n, x in reads})
 
 
 def trace_elements(option: str, function: Callable[..., Traced], takes: Sequence[str]) -> Mod:

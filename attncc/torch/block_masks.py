@@ -61,7 +61,7 @@ class LazyBlockMask(flex.BlockMask):
 
 
 def _size(name: str, x: Any, least: int) -> int:
-    if isinstance(x, bool) or not hasattr(x, "__index__"):
+    if isinstance(x, bool) or not (isinstance(x, int) or hasattr(x, "__index__")):
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be an integer")
     if not least <= x <= MAX_DIM:
         raise ArgumentError(f"{name} was {x}; it must be from {least} to {MAX_DIM}")

@@ -5,17 +5,25 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
-from attncc.errors import ArgumentTypeError
+from attncc import dtypes
+from attncc.errors import ArgumentError, ArgumentTypeError, TraceError
+from attncc.frontend.traced import Captured
 from attncc.frontend.tracer import trace
 
 from . import launching
 from .autograd import Attention
 from .block_masks import lower_block_mask
-from .recipes import Options, split
+from .dynamo import Subgraph, capture_mod
+from .ops import attention_op
+from .recipes import MODS, PLAIN, Options, split, to_text
 
-_CAST = (torch.float32, torch.float16, torch.bfloat16)
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -27,28 +35,100 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Any:
-    """`layout` says how out and the gradients lie in memory. `options` is the caller's to lose."""
-    check_tensors(q=q, k=k, v=v)
-    if torch.is_autocast_enabled(q.device.type):
-        dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v = (x.to(dtype) if x.dtype in _CAST else x for x in (q, k, v))
-    if options.get("block_mask") is not None:
-        lower_block_mask(q, k, v, options)
-    if options.get("dropout") and options.get("seed") is None:
-        options["seed"] = torch.randint(2**62, (), device=q.device)
-    real = "f64" if q.dtype == torch.float64 or options.get("compute_dtype") in ("f64", torch.float64) else "f32"
-    for name in ("score_mod", "mask_mod"):
-        if options.get(name) is not None:
-            options[name] = trace(name, options[name], real, q, fold=False)
-    if torch.is_grad_enabled():
-        recipe, tensors, _ = split(options)
-        if any(x.requires_grad for x in (q, k, v, *tensors)):
-            results = Attention.apply(recipe, layout, q, k, v, *tensors)
-            return results if options.get("return_lse") else results[0]
-    return launching.forward(q, k, v, options, layout)
+    """`layout` says how out and the gradients lie in memory. `options` may be changed."""
+    if is_dynamo_compiling():
+        return _attend_in_dynamo(q, k, v, options, layout)
+    if type(q) is type(k) is type(v) is Tensor and not (_is_watched() or _is_any_autocast_enabled() or q.is_meta):
+        learning = is_grad_enabled()
+        if not (learning and (q.requires_grad or k.requires_grad or v.requires_grad)) and not options.get("dropout"):
+            for x in options.values():
+                if type(x) not in PLAIN and not _is_constant(x, learning):
+                    break
+            else:
+                return launching.forward(q, k, v, options, layout)
+    return _attend_eagerly(q, k, v, options, layout)
 
 
 def check_tensors(**named: object) -> None:
     for name, x in named.items():
         if not isinstance(x, Tensor):
             raise ArgumentTypeError(f"{name} was of type {type(x).__name__}; it must be a PyTorch tensor")
+
+
+def _is_watched() -> bool:
+    """Whether PyTorch must see the call as an op."""
+    return _len_torch_dispatch_stack() > 0 or _is_tracing() or forward_ad._current_level >= 0
+
+
+def _is_constant(x: Any, learning: bool) -> bool:
+    if type(x) is tuple:
+        return PLAIN.issuperset(map(type, x))
+    return type(x) in _ORDINARY and not (learning and x.requires_grad)
+
+
+def _settle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor, str]:
+    """Applies autocast, and leaves in `options` a seed and no block mask but bits. Also gives the mods' float type."""
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        check_tensors(q=q, k=k, v=v)
+    if _is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = [x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in (q, k, v)]
+    if options.get("block_mask") is not None:
+        lower_block_mask(q, k, v, options)
+    if options.get("dropout") and options.get("seed") is None:
+        # On the device: nothing waits for it, and each replay of a CUDA graph draws anew.
+        options["seed"] = torch.randint(2**62, (), device=q.device)
+    asked = options.get("compute_dtype")
+    is_wide = q.dtype == torch.float64 or (asked is not None and dtypes.canonical(asked, "compute_dtype") == "f64")
+    return q, k, v, "f64" if is_wide else "f32"
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Any:
+    q, k, v, real = _settle(q, k, v, options)
+    # Traced here, outside autograd's function: what PyTorch itself evaluates in a mod, such as t[2], joins its graph.
+    for name in MODS:
+        if options.get(name) is not None:
+            options[name] = trace(name, options[name], real, q, fold=False)
+    return _run(q, k, v, options, layout)
+
+
+def _attend_in_dynamo(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Any:
+    q, k, v, real = _settle(q, k, v, options)
+    options = {name: x.array if isinstance(x, Captured) else x for name, x in options.items() if x is not None}
+    mods = {
+        name: capture_mod(name, options.pop(name), torch.float64 if real == "f64" else torch.float32, q)
+        for name in MODS
+        if name in options
+    }
+    return _attend_in_graph(q, k, v, options, mods, real, layout)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _attend_in_graph(q: Tensor, k: Tensor, v: Tensor, options: Options, mods: Options, real: str, layout: str) -> Any:
+    options = dict(options)
+    for name, (mod, stand_ins) in mods.items():
+        if isinstance(mod, Subgraph):
+            options[name] = trace(name, mod.as_mod(stand_ins), real, q, fold=False)
+        elif name == "score_mod":  # Dynamo asks only for shapes, and whether there will be a gradient
+            options["bias"] = mod if mod.requires_grad else options.get("bias")
+    return _run(q, k, v, options, layout)
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Any:
+    recipe, tensors, numbers = split(options)
+    inputs = (q, k, v, *tensors)
+    learning = is_grad_enabled() and any([x.requires_grad for x in inputs])  # noqa: C419
+    if learning and (mod := options.get("score_mod")) is not None and mod.cut_at:
+        raise TraceError(f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it")
+    if _is_watched() or q.is_meta or not all([type(x) in _ORDINARY for x in inputs]):  # noqa: C419
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+            raise ArgumentError("a tensor has a tangent, but there is no forward-mode derivative; use backward()")
+        if layout == "inputs":  # a fake kernel must know the strides
+            layout = "bshd" if q.ndim == 4 and q.stride(1) < q.stride(2) else "dense"
+        results = tuple(attention_op(q, k, v, tensors, numbers, to_text(recipe), layout))
+    elif learning:
+        results = Attention.apply(recipe, layout, *inputs)
+    else:
+        return launching.forward(q, k, v, options, layout)
+    return results if options.get("return_lse") else results[0]

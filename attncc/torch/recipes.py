@@ -12,18 +12,18 @@ import numpy as np
 import torch
 
 from attncc.errors import ArgumentError, ArgumentTypeError
-from attncc.frontend.numbers import is_symbolic_number
 from attncc.frontend.traced import Captured, is_array
 from attncc.frontend.tracer import Mod, mod_from_data, mod_to_data
 
 Options = dict[str, Any]
 PLAIN = frozenset((type(None), bool, int, float, str))
-_DIFFERENTIABLE = ("bias", "sinks", "score_mod", "mask_mod")
+MODS = ("score_mod", "mask_mod")
+_DIFFERENTIABLE = ("bias", "sinks", *MODS)
 
 
 @dataclass(slots=True)
 class Slot:
-    """A position in the list of tensors, or in that of the numbers that torch.compile holds as symbols."""
+    """A position in the list of tensors, or in that of the integers that torch.compile holds as symbols."""
 
     position: int
     is_tensor: bool
@@ -51,13 +51,11 @@ def split(options: Mapping[str, Any]) -> tuple[Options, list[torch.Tensor], list
 
     def take(name: str, x: Any) -> Any:
         x = x.array if type(x) is Captured else x
-        if isinstance(x, np.generic | np.ndarray) and not x.ndim:
-            return (
-                x.item()
-                if name in _DIFFERENTIABLE[2:] or isinstance(x, np.generic)
-                else take(name, _as_tensor(name, x))
-            )
-        if is_symbolic_number(x):
+        if isinstance(x, np.generic) or (isinstance(x, np.ndarray) and not x.ndim and name in MODS):
+            return x.item()
+        if isinstance(x, torch.SymFloat):
+            return float(x)
+        if isinstance(x, torch.SymInt):
             numbers.append(x)
             return Slot(len(numbers) - 1, False)
         if not is_array(x):
@@ -105,7 +103,8 @@ def to_text(recipe: Options) -> str:
             return str(x)
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be a tensor, a number, a string or a PyTorch type")
 
-    return f"{{{','.join(f'{json.dumps(k)}:{json.dumps(x, default=partial(spell, k))}' for k, x in recipe.items())}}}"
+    items = [f"{json.dumps(name)}: {json.dumps(x, default=partial(spell, name))}" for name, x in recipe.items()]
+    return "{" + ", ".join(items) + "}"
 
 
 @lru_cache(maxsize=1024)
@@ -115,6 +114,6 @@ def from_text(text: str) -> Options:
     def read(x: dict[str, Any]) -> Any:
         if "position" in x:
             return slots.setdefault((x["position"], x["is_tensor"]), Slot(**x))
-        return mod_from_data(**x).reading(lambda source: source) if "steps" in x else x
+        return mod_from_data(**x) if "steps" in x else x
 
     return json.loads(text, object_hook=read)

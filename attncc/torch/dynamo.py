@@ -1,0 +1,85 @@
+"""Takes a mod through Dynamo, which cannot follow attncc's tracer.
+
+Dynamo runs the mod on 0-d tensors, and makes a subgraph of it whose inputs are all that the mod closes over. When
+the outer graph is run or lowered, the subgraph's node gives not its result but the subgraph itself, as a mod. That
+is traced like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch.overrides import TorchFunctionMode
+
+from attncc.frontend.traced import Symbolic
+
+
+@dataclass
+class Subgraph:
+    module: Callable[..., Sequence[Any]]
+    inputs: Sequence[Any]
+
+    def as_mod(self, stand_ins: Sequence[Tensor]) -> Callable[..., Any]:
+        def mod(*arguments: Any) -> Any:
+            traced = {id(x): argument for x, argument in zip(stand_ins, arguments, strict=True)}
+            return self.module(*[traced.get(id(x), x) for x in self.inputs])[0]
+
+        return mod
+
+
+def _defer(module: torch.fx.GraphModule) -> Callable[..., tuple[Subgraph, ...]]:
+    """The mod's result is the first output. Dynamo may add others, which nothing uses."""
+    return lambda *inputs: (Subgraph(module, inputs),) * len(module.graph.output_node().args[0])
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _read(x: Any, key: tuple[Any, ...]) -> Any:
+    """`x[key]`. PyTorch itself would ask a 0-d index for its value, which is not known yet."""
+    if any(isinstance(part, Symbolic) for part in (x, *key)):
+        return x[key]
+    axis = 0
+    for n, index in enumerate(key):
+        if index is Ellipsis:
+            axis = x.ndim - sum(later is not None for later in key[n + 1 :])
+        elif isinstance(index, Tensor):
+            x = x[(*[slice(None)] * axis, index[None])].squeeze(axis)
+        else:
+            x = x[(*[slice(None)] * axis, index)]
+            axis += index is None or isinstance(index, slice)
+    return x
+
+
+class _IndexBy0dTensors(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, inputs: Sequence[Any] = (), keywords: Any = None) -> Any:
+        if function is Tensor.__getitem__:
+            key = inputs[1] if isinstance(inputs[1], tuple) else (inputs[1],)
+            ranks = [x.ndim for x in key if isinstance(x, Tensor)]
+            if ranks and not any(ranks):
+                return _read(inputs[0], key)
+        return function(*inputs, **(keywords or {}))
+
+
+def _call_with_indexing(function: Callable[..., Any], arguments: Sequence[Tensor]) -> Any:
+    with _IndexBy0dTensors():
+        return function(*arguments)
+
+
+def capture_mod(name: str, function: Callable[..., Any], real: torch.dtype, like: Tensor) -> tuple[Any, list[Tensor]]:
+    """To Dynamo, the mod's result. In the graph, a `Subgraph`. With it come the stand-ins for the mod's arguments."""
+    stand_ins = [like.new_empty((), dtype=x) for x in [real] * (name == "score_mod") + [torch.int64] * 4]
+
+    def body() -> Tensor:
+        arguments = [x.clone() for x in stand_ins]  # which `score += ...` may change
+        # Entering a mode counts as a side effect, which a subgraph may not have, although it is left again.
+        result = _disable_side_effect_safety_checks_for_current_subtracer(_call_with_indexing, function, arguments)
+        if isinstance(result, Tensor):
+            return result.clone()
+        return stand_ins[0].new_full((), result, dtype=torch.bool if isinstance(result, bool) else real)
+
+    return dynamo_bypassing_wrapper(_defer, body), stand_ins
