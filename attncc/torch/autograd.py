@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from attncc.frontend.layouts import ResultLayout
+
 from . import launching
 from .recipes import Options, gradient_names, join
 
@@ -27,7 +29,9 @@ class Attention(torch.autograd.Function):
     """Gives out, lse and perhaps max. The recipe holds the mods as they were traced, and none of their tensors."""
 
     @staticmethod
-    def forward(ctx: Any, recipe: Options, layout: str, q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor) -> Any:
+    def forward(
+        ctx: Any, recipe: Options, layout: ResultLayout, q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor
+    ) -> Any:
         results = launching.forward(q, k, v, join(recipe, tensors) | {"return_lse": True}, layout)
         ctx.recipe, ctx.layout = recipe, layout
         ctx.save_for_backward(q, k, v, *results[:2], *tensors)

@@ -12,8 +12,9 @@ from torch.compiler import is_dynamo_compiling
 
 from attncc import dtypes
 from attncc.errors import ArgumentError, ArgumentTypeError, TraceError
+from attncc.frontend.layouts import ResultLayout
 from attncc.frontend.traced import Captured
-from attncc.frontend.tracer import trace
+from attncc.frontend.tracer import Mod, trace
 
 from . import launching
 from .autograd import Attention
@@ -34,7 +35,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     return attend(q, k, v, options, "dense")
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Any:
+def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
     """`layout` says how out and the gradients lie in memory. `options` may be changed."""
     if is_dynamo_compiling():
         return _attend_in_dynamo(q, k, v, options, layout)
@@ -63,7 +64,7 @@ def _is_watched() -> bool:
 def _is_constant(x: Any, learning: bool) -> bool:
     if type(x) is tuple:
         return PLAIN.issuperset(map(type, x))
-    return type(x) in _ORDINARY and not (learning and x.requires_grad)
+    return not (learning and x.requires_grad) if type(x) in _ORDINARY else type(x) is Mod and not learning
 
 
 def _settle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor, str]:
@@ -84,7 +85,7 @@ def _settle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, 
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Any:
+def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
     q, k, v, real = _settle(q, k, v, options)
     # Traced here, outside autograd's function: what PyTorch itself evaluates in a mod, such as t[2], joins its graph.
     for name in MODS:
@@ -93,19 +94,22 @@ def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: s
     return _run(q, k, v, options, layout)
 
 
-def _attend_in_dynamo(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Any:
+def _attend_in_dynamo(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
     q, k, v, real = _settle(q, k, v, options)
-    options = {name: x.array if isinstance(x, Captured) else x for name, x in options.items() if x is not None}
-    mods = {
-        name: capture_mod(name, options.pop(name), torch.float64 if real == "f64" else torch.float32, q)
-        for name in MODS
-        if name in options
-    }
-    return _attend_in_graph(q, k, v, options, mods, real, layout)
+    given = {name: x.array if isinstance(x, Captured) else x for name, x in options.items() if x is not None}
+    mods = {}
+    for name in MODS:
+        if name in given:
+            mods[name] = capture_mod(name, given.pop(name), torch.float64 if real == "f64" else torch.float32, q)
+            if mods[name][0] is None:
+                return _attend_eagerly(q, k, v, options, layout)
+    return _attend_in_graph(q, k, v, given, mods, real, layout)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _attend_in_graph(q: Tensor, k: Tensor, v: Tensor, options: Options, mods: Options, real: str, layout: str) -> Any:
+def _attend_in_graph(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, mods: Options, real: str, layout: ResultLayout
+) -> Any:
     options = dict(options)
     for name, (mod, stand_ins) in mods.items():
         if isinstance(mod, Subgraph):
@@ -115,7 +119,7 @@ def _attend_in_graph(q: Tensor, k: Tensor, v: Tensor, options: Options, mods: Op
     return _run(q, k, v, options, layout)
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Any:
+def _run(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
     recipe, tensors, numbers = split(options)
     inputs = (q, k, v, *tensors)
     learning = is_grad_enabled() and any([x.requires_grad for x in inputs])  # noqa: C419

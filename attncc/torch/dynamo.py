@@ -33,8 +33,10 @@ class Subgraph:
         return mod
 
 
-def _defer(module: torch.fx.GraphModule) -> Callable[..., tuple[Subgraph, ...]]:
+def _defer(module: Callable[..., Any]) -> Callable[..., tuple[Subgraph, ...] | None]:
     """The mod's result is the first output. Dynamo may add others, which nothing uses."""
+    if not isinstance(module, torch.fx.GraphModule):  # after a graph break
+        return lambda: None
     return lambda *inputs: (Subgraph(module, inputs),) * len(module.graph.output_node().args[0])
 
 
@@ -71,7 +73,7 @@ def _call_with_indexing(function: Callable[..., Any], arguments: Sequence[Tensor
 
 
 def capture_mod(name: str, function: Callable[..., Any], real: torch.dtype, like: Tensor) -> tuple[Any, list[Tensor]]:
-    """To Dynamo, the mod's result. In the graph, a `Subgraph`. With it come the stand-ins for the mod's arguments."""
+    """To Dynamo, the mod's result, or None if it gave up; in the graph, a `Subgraph`. Then the arguments' stand-ins."""
     stand_ins = [like.new_empty((), dtype=x) for x in [real] * (name == "score_mod") + [torch.int64] * 4]
 
     def body() -> Tensor:
@@ -80,6 +82,8 @@ def capture_mod(name: str, function: Callable[..., Any], real: torch.dtype, like
         result = _disable_side_effect_safety_checks_for_current_subtracer(_call_with_indexing, function, arguments)
         if isinstance(result, Tensor):
             return result.clone()
+        if not isinstance(result, bool | int | float):
+            torch._dynamo.graph_break(msg=f"under torch.compile, {name} must compute with PyTorch's functions")
         return stand_ins[0].new_full((), result, dtype=torch.bool if isinstance(result, bool) else real)
 
     return dynamo_bypassing_wrapper(_defer, body), stand_ins

@@ -11,6 +11,8 @@ from torch.nn.attention import flex_attention as flex
 from attncc.errors import ArgumentError, ArgumentTypeError
 
 from .dispatch import attend, check_tensors
+from .launching import WITH_MAX
+from .recipes import Options
 
 
 def flex_attention(
@@ -42,11 +44,11 @@ def flex_attention(
         raise ArgumentError(f"query has {heads} heads and key has {key.shape[1]}; they must match, or set enable_gqa")
     if key.shape[0] != batch and key.shape[0] == value.shape[0] == 1:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
-    options = {"score_mod": score_mod, "block_mask": block_mask, "scale": scale, "return_lse": return_lse}
+    options: Options = {"score_mod": score_mod, "block_mask": block_mask, "scale": scale, "return_lse": return_lse}
     if return_aux is None:
         return attend(query, key, value, options, "inputs")
     options["return_lse"] = True
     if return_aux.max_scores:
-        options["return_max"] = True
+        options[WITH_MAX] = True
     out, lse, *largest = attend(query, key, value, options, "inputs")
     return out, flex.AuxOutput(lse if return_aux.lse else None, *largest)

@@ -1,4 +1,4 @@
-"""The two calls into the front end."""
+"""The two calls into the front end, which eager autograd and the custom ops share."""
 
 from __future__ import annotations
 
@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncc.frontend.attention import attention
-from attncc.frontend.backward import attention_backward
+from attncc.frontend.attention import results
+from attncc.frontend.backward import gradients
+from attncc.frontend.layouts import ResultLayout
 
 from .recipes import Options
 
+WITH_MAX = "with max"  # no keyword, since only FlexAttention gives each row's largest score
+_ALL = ("out", "lse", "max")
 
-def _laid(x: Tensor, layout: str) -> Tensor:
-    return x.transpose(1, 2).contiguous().transpose(1, 2) if layout == "bshd" and x.ndim == 4 else x
 
-
-def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Any:
-    result = attention(q, k, v, **options)
-    return (_laid(result[0], layout), *result[1:]) if isinstance(result, tuple) else _laid(result, layout)
+def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
+    """Gives out, or a tuple of out, lse and perhaps max. `options` may be changed."""
+    wanted = frozenset(_ALL) if options.pop(WITH_MAX, False) else None
+    found = results(q, k, v, options, wanted, layout, options.pop("target", None))
+    return found["out"] if len(found) == 1 else tuple([found[name] for name in _ALL[: len(found)]])
 
 
 def backward(
@@ -28,15 +30,17 @@ def backward(
     d_lse: Tensor | None,
     saved: Sequence[Tensor],
     options: Options,
-    layout: str,
-    wanted: list[str],
+    layout: ResultLayout,
+    wanted: Sequence[str],
 ) -> list[Tensor]:
-    """`saved` is q, k, v, out and lse."""
-    d_out = torch.zeros_like(saved[3]) if d_out is None else d_out
+    """`saved` is q, k, v, out and lse. `options` may be changed."""
+    q, k, v, out, lse = saved
+    d_out = torch.zeros_like(out) if d_out is None else d_out
     if d_out.stride(-1) != 1:  # as after out.sum(). The copy is far cheaper than a kernel for any strides
         d_out = d_out.contiguous()
+    d_lse = None if d_lse is None else d_lse.contiguous()
     if torch.are_deterministic_algorithms_enabled():
         options["deterministic"] = True
-    found = attention_backward(d_out, *saved, None if d_lse is None else d_lse.contiguous(), **options)
-    named = vars(found) | {f"dcapture{n}": x for n, x in enumerate(found.captures)}
-    return [named[name] for name in wanted]
+    options.pop(WITH_MAX, None)
+    found = gradients(d_out, q, k, v, out, lse, d_lse, options, frozenset(wanted), layout, options.pop("target", None))
+    return [found[name] for name in wanted]

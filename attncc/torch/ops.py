@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from attncc import dtypes
+from attncc.frontend.layouts import ResultLayout
 
 from . import launching
 from .autograd import spread, wanted_names
@@ -22,7 +23,7 @@ _RESULTS = "Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse"
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], recipe: str, layout: str
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], recipe: str, layout: ResultLayout
 ) -> list[Tensor]:
     """Gives out, lse and perhaps max."""
     return list(launching.forward(q, k, v, join(from_text(recipe), tensors, numbers) | {"return_lse": True}, layout))
@@ -35,7 +36,7 @@ def _backward(
     tensors: list[Tensor],
     numbers: list[int],
     recipe: str,
-    layout: str,
+    layout: ResultLayout,
     out: Tensor,
     lse: Tensor,
     d_out: Tensor | None,
@@ -53,25 +54,32 @@ backward_op = torch.library.custom_op(
 )
 
 
-def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, layout: str) -> Tensor:
+def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, layout: ResultLayout) -> Tensor:
     order = (0, 2, 1, 3) if layout == "bshd" and len(shape) == 4 else tuple(range(len(shape)))
     return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
 
 
 def _fake_forward(
-    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], recipe: str, layout: str
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], recipe: str, layout: ResultLayout
 ) -> list[Tensor]:
     options, dtype = from_text(recipe), q.dtype
     if options.get("out_dtype") is not None:
         dtype = getattr(torch, dtypes.NUMPY[dtypes.canonical(options["out_dtype"], "out_dtype")].name)
     rows = q.shape[:3] if q.ndim == 4 else (q.shape[1], q.shape[0])
     real = torch.float64 if q.dtype == torch.float64 else torch.float32
-    statistics = [q.new_empty(rows, dtype=real) for _ in range(2 if options.get("return_max") else 1)]
+    statistics = [q.new_empty(rows, dtype=real) for _ in range(2 if options.get(launching.WITH_MAX) else 1)]
     return [_empty(q, (*q.shape[:-1], v.shape[-1]), dtype, layout), *statistics]
 
 
 def _fake_backward(
-    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], recipe: str, layout: str, *rest: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensors: list[Tensor],
+    numbers: list[int],
+    recipe: str,
+    layout: ResultLayout,
+    *rest: Any,
 ) -> list[Tensor]:
     inputs = zip((q, k, v, *tensors), wanted_names(from_text(recipe), rest[-1]), strict=True)
     return [_empty(q, x.shape, x.dtype, layout if n < 3 else "dense") for n, (x, name) in enumerate(inputs) if name]

@@ -32,7 +32,7 @@ class Slot:
 def _map(function: Callable[[Any], Any], x: Any) -> Any:
     if type(x) is Mod:
         return x.reading(function)
-    return [function(item) for item in x] if isinstance(x, tuple | list) else function(x)
+    return tuple(map(function, x)) if isinstance(x, tuple | list) else function(x)
 
 
 def _as_tensor(name: str, array: Any) -> torch.Tensor:
