@@ -4,22 +4,22 @@ from dataclasses import dataclass
 
 import numpy as np
 import option_cases
+from option_cases import score_mod
 
 import attncc
 from attncc import dtypes
 from attncc.accuracy import check
-from attncc.frontend.traced import is_array
 from attncc.unfused import as_numpy, fill_forward_results
 
 SAVED = ("d_o", "o", "lse", "d_lse")
 
-# The shapes of the tensors that each mod reads, in order of first use, and the mod as a function of those.
+# The shapes of the tensors that each score mod reads, in order of first use, and the mod.
 LEARNED = {
-    "scalar": ([()], lambda t: lambda s, b, h, i, j: s * t[()]),
-    "per-head": ([(8,), (8,)], lambda a, c: lambda s, b, h, i, j: a[h] * np.tanh(s) + 0.02 * c[h] * (j - i)),
-    "relative": ([(3, 17)], lambda t: lambda s, b, h, i, j: s + t[h % 3, np.clip(j - i, -8, 8) + 8]),
-    "two-reads": ([(50,)], lambda t: lambda s, b, h, i, j: s + 0.5 * t[i] * t[j] + t[-3] * np.sin(s)),
-    "guarded": ([(4,)], lambda t: lambda s, b, h, i, j: np.where(j < i, s + t[b] * np.log(i - j), s * t[2])),
+    "scalar": ([()], "s * capture0[()]"),
+    "per-head": ([(8,), (8,)], "capture0[h] * np.tanh(s) + 0.02 * capture1[h] * (j - i)"),
+    "relative": ([(3, 17)], "s + capture0[h % 3, np.clip(j - i, -8, 8) + 8]"),
+    "two-reads": ([(50,)], "s + 0.5 * capture0[i] * capture0[j] + capture0[-3] * np.sin(s)"),
+    "guarded": ([(4,)], "np.where(j < i, s + capture0[b] * np.log(i - j), s * capture0[2])"),
 }
 
 
@@ -31,22 +31,14 @@ def by_name(gradients):
 
 @dataclass
 class BackwardCase(option_cases.Case):
-    """`learned` makes the score mod from the arrays capture0, capture1 and so on."""
-
-    learned: object = None
     outputs: tuple = ()
 
     def keywords(self, tensors):
-        captures = [x for name, x in tensors.items() if name.startswith("capture")]
-        given = super().keywords({n: x for n, x in tensors.items() if n not in SAVED})
-        if self.learned:
-            given["score_mod"] = self.learned(*(attncc.capture(x) if is_array(x) else x for x in captures))
-        return given
+        return super().keywords({name: x for name, x in tensors.items() if name not in SAVED})
 
     def forward_graph(self):
-        forward = BackwardCase({n: x for n, x in self.arrays.items() if n not in SAVED}, self.shapes, self.options)
-        forward.learned = self.learned
-        return option_cases.Case.graph(forward, ("o", "lse"))
+        arrays = {name: x for name, x in self.arrays.items() if name not in SAVED}
+        return option_cases.Case(arrays, self.shapes, self.options).graph()
 
     def graph(self, outputs=None):
         x = self.declare(g := attncc.Graph())
@@ -77,10 +69,11 @@ class BackwardCase(option_cases.Case):
 
 def backward_of(forward, learned=None, d_lse=False, seed=0):
     """Adds what the backward needs to a forward case. Its padded rows hold NaN in d_o, o, lse and d_lse too."""
-    case, rng = BackwardCase(forward.arrays, forward.shapes, forward.options), np.random.default_rng(seed)
-    q = case.arrays["q"]
+    case = BackwardCase(dict(forward.arrays), dict(forward.shapes), dict(forward.options))
+    q, rng = case.arrays["q"], np.random.default_rng(seed)
     if learned:
-        shapes, case.learned = LEARNED[learned]
+        shapes, body = LEARNED[learned]
+        case.options["score_mod"] = score_mod(body)
         for n, shape in enumerate(shapes):
             case.add(
                 f"capture{n}", np.array(rng.uniform(0.4, 1.2, shape), np.float64 if q.itemsize == 8 else np.float32)
@@ -99,20 +92,6 @@ def backward_of(forward, learned=None, d_lse=False, seed=0):
     return case
 
 
-def draw(seed, target="cpu", small=False, exact=False):
-    """`small` cases suit the simulator. An `exact` one is in f64 throughout."""
-    types = ["f64"] if exact else ["f32", "f16", "bf16"] * 2 + ["f64"] * (target == "cpu")
-    drawing = option_cases._Draw(seed, types, small)
-    if not exact and drawing.lengths[0].sum() * drawing.heads[0] < 16:
-        return draw(seed + 1000, target, small)  # the yardstick's error on so few rows is a matter of luck
-    for step in (drawing.storage, drawing.scores, drawing.masks, drawing.weights):
-        step()
-    if exact or str(drawing.case.options.get("out_dtype")).startswith("f8"):
-        drawing.case.options.pop("out_dtype", None)
-    learned = drawing.pick(*LEARNED) if drawing.chance(0.35) else None
-    return backward_of(drawing.case, learned, drawing.chance(0.4), seed)
-
-
 def plain_case(q, k, v, dtype="f32", learned=None, d_lse=False, arrays=None, **options):
     case = option_cases.plain_case(q, k, v, dtype, **options)
     for name, x in (arrays or {}).items():
@@ -120,37 +99,9 @@ def plain_case(q, k, v, dtype="f32", learned=None, d_lse=False, arrays=None, **o
     return backward_of(case, learned, d_lse)
 
 
-def empty_rows(option):
-    keep = np.random.default_rng(0).random((20, 20)) < 0.8
-    keep[[0, 13]] = False
-    x = keep if option == "mask" else np.where(keep, 0, -np.inf).astype(np.float32)
-    return plain_case(*[(1, 2, 20, 16)] * 3, arrays={option: x})
-
-
-def documents():
-    """The last rows see no key in the first tiles."""
-    n = np.arange(400)
-    document = np.searchsorted([150, 290], n, "right")
-    keep = (document[:, None] == document) & (n <= n[:, None])
-    return plain_case(*[(1, 2, 400, 32)] * 3, arrays={"bias": np.where(keep, 0, -np.inf).astype(np.float32)})
-
-
-def floors(b, h, i, j):
-    return (j <= (i - 7) // 4 * 4 + 7) & ((j - 7) % 4 != 3)
-
-
-def lowest_bias():
-    bias = np.zeros((6, 6), np.float32)
-    bias[2] = np.finfo(np.float32).min
-    return plain_case(*[(1, 1, 6, 8)] * 3, arrays={"bias": bias})
-
-
 def infinite_where_not_taken():
-    case = plain_case(*[(1, 2, 20, 16)] * 3)
-    case.add("capture0", np.array([0, 2], np.float32))
-    case.learned = lambda t: lambda s, b, h, i, j: np.where(t[h] > 0, s * np.log(t[h]), s)
-    fill_forward_results(case.graph(), case.arrays)
-    return case
+    mod = score_mod("np.where(capture0[h] > 0, s * np.log(capture0[h]), s)")
+    return plain_case(*[(1, 2, 20, 16)] * 3, arrays={"capture0": np.array([0, 2], np.float32)}, score_mod=mod)
 
 
 def nan_where_nothing_is_visible():
@@ -167,19 +118,8 @@ def shared_pages():
     return plain_case((2, 2, 37, 16), (4, 1, 16, 16), (4, 1, 16, 16), **tables)
 
 
-# Inputs on which other kernels have failed, and some that the random cases do not reach.
-KNOWN = {
-    "empty-rows-by-mask": lambda: empty_rows("mask"),
-    "empty-rows-by-bias": lambda: empty_rows("bias"),
-    "documents": documents,
-    "empty-sequences": lambda: backward_of(option_cases.empty_sequences()),
-    "seven-heads-to-one": lambda: plain_case((2, 14, 1, 64), (2, 2, 50, 64), (2, 2, 50, 64)),
-    "wide-v": lambda: plain_case((1, 2, 40, 32), (1, 2, 40, 32), (1, 2, 40, 160)),
-    "narrow-v": lambda: plain_case((1, 2, 40, 96), (1, 2, 40, 96), (1, 2, 40, 24)),
-    "scalar-capture": lambda: plain_case(*[(1, 2, 50, 16)] * 3, learned="scalar"),
-    "floors": lambda: plain_case(*[(1, 2, 300, 16)] * 3, mask_mod=floors),
+EDGES = {
     "largest-head": lambda: plain_case(*[(1, 2, 150, 256)] * 3, "bf16", causal=True),
-    "lowest-bias": lowest_bias,
     "infinite-where-not-taken": infinite_where_not_taken,
     "nan-where-nothing-is-visible": nan_where_nothing_is_visible,
     "shared-pages": shared_pages,

@@ -1,12 +1,13 @@
-"""Backward kernels against the reference: on the CPU, in the simulator for each GPU target, and on Vulkan."""
+"""Backward kernels against the reference, where the fuzzer and the known faults do not reach."""
 
 import json
 import zipfile
 
 import numpy as np
 import pytest
-from backward_cases import KNOWN, draw, everything_summed, plain_case
+from backward_cases import EDGES, everything_summed, plain_case
 from click.testing import CliRunner
+from fuzz.options import small_case
 
 import attncc
 from attncc.building import Builder
@@ -16,40 +17,17 @@ from attncc.frontend.memo import forget_calls
 from attncc.interpreter import interpret
 from attncc.runtime.vulkan_device import find_device
 from attncc.simulator import simulate
-from attncc.targets import TARGET_NAMES, find_target
+from attncc.targets import find_target
 
-GPUS = [name for name in TARGET_NAMES if name != "cpu"]
-COMPILED = ("empty-sequences", "floors")
 SMALL = (2, 2, 40, 16), (2, 2, 56, 16), (2, 2, 56, 16)
-
-
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.sampled(1)
-def test_graphs_on_the_cpu(seed):
-    case = draw(seed)
-    case.assert_right(attncc.compile(case.graph(), "cpu", lazy=True)(**case.arrays))
-
-
-@pytest.mark.parametrize("seed", range(2, 4))
-@pytest.mark.sampled(1)
-def test_calls_on_the_cpu(seed):
-    case = draw(seed)
-    case.assert_right(case.backward())
 
 
 @pytest.mark.parametrize("seed", range(4, 11))
 @pytest.mark.sampled(3)
 def test_tile_programs(seed):
     """The interpreter needs no binary, so it covers more options in the time."""
-    case = draw(seed, small=True)
+    case = small_case(seed, "backward")
     case.assert_right(interpret(case.graph(), "cpu", case.arrays))
-
-
-@pytest.mark.parametrize(("seed", "target"), list(enumerate(GPUS, 16)))
-@pytest.mark.sampled(6)
-def test_graphs_in_the_simulator(target, seed):
-    case = draw(seed, target, small=True)
-    case.assert_right(simulate(case.graph(), target, case.arrays))
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_86", "rocm:gfx90a", "rocm:gfx1100", "vulkan:intel-xe", "vulkan:generic"])
@@ -81,15 +59,10 @@ def test_on_vulkan(target):
     case.assert_right(attncc.compile(case.graph(), target, lazy=True)(**case.arrays))
 
 
-@pytest.mark.parametrize("name", KNOWN)
-def test_cases_that_other_kernels_got_wrong(name):
-    case = KNOWN[name]()
-    found = case.backward() if name in COMPILED else interpret(case.graph(), "cpu", case.arrays)
-    case.assert_right(found)
-    if name.startswith("empty-rows"):
-        assert not found["dq"][:, :, [0, 13]].any()
-    if name == "empty-sequences":
-        assert not any(found[x][:70].any() or found[x][170:].any() for x in ("dk", "dv"))
+@pytest.mark.parametrize("name", EDGES)
+def test_edges(name):
+    case = EDGES[name]()
+    case.assert_right(interpret(case.graph(), "cpu", case.arrays))
 
 
 def test_every_run_writes_the_same_bits_over_poisoned_memory():

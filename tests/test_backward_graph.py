@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from backward_cases import by_name, draw, plain_case
+from backward_cases import by_name, plain_case
+from fuzz.options import small_case
 
 import attncc
 from attncc.accuracy import check, plain
@@ -55,7 +56,7 @@ def test_nodes_read_a_backward_back():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_text_round_trip(seed):
-    text = draw(seed, small=True).graph().to_mlir()
+    text = small_case(seed, "backward").graph().to_mlir()
     assert attncc.Graph.from_mlir(text).to_mlir() == text
 
 

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
-from backward_cases import LEARNED, SAVED, backward_of, draw, plain_case
+from backward_cases import LEARNED, SAVED, backward_of, plain_case
+from fuzz.options import small_case
 from option_cases import plain_case as forward_case
+from option_cases import score_mod
 
 import attncc
 
@@ -35,7 +37,7 @@ def assert_matches_differences(case):
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.sampled(15)
 def test_every_option(seed):
-    assert_matches_differences(draw(seed, small=True, exact=True))
+    assert_matches_differences(small_case(seed, "backward", types=("f64",), without=("out_dtype",)))
 
 
 @pytest.mark.parametrize("learned", LEARNED)
@@ -45,21 +47,20 @@ def test_captures(learned):
 
 
 @pytest.mark.parametrize(
-    "function",
+    "body",
     [
-        lambda s, t: np.exp(s / 4) - np.exp2(s * t) / 9 + np.expm1(-t * s / 5),
-        lambda s, t: np.log(s * s + t) + np.log1p(np.abs(s)) + np.sqrt(t + s * s),
-        lambda s, t: np.sin(s * t) + np.cos(s + t) + np.tanh(t / (2 + s * s)),
-        lambda s, t: np.minimum(s, t) + np.maximum(s * t, -0.5) + np.floor(t) * s,
-        lambda s, t: (np.abs(s) + 1) ** t + s % t,
-        lambda s, t: np.where(s > 0, np.sqrt(s) * s * t, s) + np.where(s < 1e9, t * s, 1 / (s - s)),
-        lambda s, t: t * t,
+        "np.exp(s / 4) - np.exp2(s * T) / 9 + np.expm1(-T * s / 5)",
+        "np.log(s * s + T) + np.log1p(np.abs(s)) + np.sqrt(T + s * s)",
+        "np.sin(s * T) + np.cos(s + T) + np.tanh(T / (2 + s * s))",
+        "np.minimum(s, T) + np.maximum(s * T, -0.5) + np.floor(T) * s",
+        "(np.abs(s) + 1) ** T + s % T",
+        "np.where(s > 0, np.sqrt(s) * s * T, s) + np.where(s < 1e9, T * s, 1 / (s - s))",
+        "T * T",
     ],
 )
-def test_every_op(function):
-    case = plain_case(*[(1, 2, 9, 4)] * 3, "f64", "scalar", d_lse=True)
-    case.learned = lambda t: lambda s, b, h, i, j: function(s, t[()])
-    case.arrays |= attncc.reference(case.forward_graph(), **{n: x for n, x in case.arrays.items() if n not in SAVED})
+def test_every_op(body):
+    mod, arrays = score_mod(body.replace("T", "capture0[()]")), {"capture0": np.array(0.91)}
+    case = plain_case(*[(1, 2, 9, 4)] * 3, "f64", d_lse=True, arrays=arrays, score_mod=mod)
     assert_matches_differences(case)
 
 

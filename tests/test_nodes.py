@@ -8,6 +8,7 @@ import numpy as np
 import option_cases
 import pytest
 import torch
+from fuzz.options import small_case
 from node_cases import CHAINED, DIMS, FUSED, UNFUSED, assert_right, build
 
 import attncc
@@ -143,10 +144,10 @@ def test_an_unused_node_is_not_computed():
     assert kernels_of(build(case, "f32", DIMS)) == ["forward"]
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 5, 7])  # others may draw cu_seq_len
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.sampled(2)
 def test_composite_with_every_option(seed):
-    case = option_cases.draw(seed, "cuda:sm_80", small=True)
+    case = small_case(seed, "forward", target="cuda:sm_80", without=("lengths",))
     case.options["implementation"] = "composite"
     case.assert_right(interpret(case.graph(), "cuda:sm_80", case.arrays))
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from option_cases import draw, empty_sequences, nan_past_the_lengths, plain_case
+from fuzz.options import small_case
+from option_cases import assert_rows_ignore_the_batch, empty_sequences, nan_past_the_lengths, plain_case
 
 import attncc
 from attncc import backend
@@ -48,9 +49,7 @@ def test_the_least_node_stores_four_tensors_and_no_option():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_options_that_are_read_back_build_the_same_node(seed):
-    case = draw(seed)
-    for name in ("score_mod", "mask_mod", "block_mask"):
-        case.options.pop(name, None)
+    case = small_case(seed, "forward", without=("score_mod", "mask_mod", "block_mask"))
     graph = attncc.Graph.from_mlir(case.graph().to_mlir())
     (node,) = graph.nodes
     graph.sdpa(node.q, node.k, node.v, **node.options)
@@ -153,6 +152,10 @@ def test_new_seeds_and_factors_do_not_compile(monkeypatch):
         second, fresh = case.attention(), [case.attention(seed=None)["o"] for _ in range(2)]
     case.assert_right(second)
     assert not np.array_equal(first, second["o"]) and not np.array_equal(*fresh)
+
+
+def test_a_deterministic_row_does_not_depend_on_the_batch():
+    assert_rows_ignore_the_batch(attncc.attention)
 
 
 def test_a_block_mask_means_its_mod():

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from option_cases import draw, plain_case
+from fuzz.options import small_case
+from option_cases import plain_case
 
 import attncc
 from attncc.accuracy import check, plain
@@ -29,9 +30,21 @@ def test_the_standard_slopes():
     assert np.allclose(-np.log2(standard_slopes(12)), [1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5, 2.5, 3.5])
 
 
+class Clamped:
+    def __init__(self, array):
+        self.array = array.astype(np.int64) if array.dtype.kind == "i" else array
+
+    def __getitem__(self, index):
+        places = zip(index if isinstance(index, tuple) else (index,), self.array.shape, strict=True)
+        return self.array[tuple(np.clip(x + n * (x < 0), 0, n - 1) for x, n in places)]
+
+
+@np.errstate(all="ignore")
 def by_loops(case):
     """Each row by itself, with every key fetched from its own address."""
     x = case.options | {name: a.astype(float) if "float" in a.dtype.name else a for name, a in case.arrays.items()}
+    for name in x.keys() & {"score_mod", "mask_mod"}:  # as Python runs them, untraced
+        x[name] = x[name].reading({name: Clamped(a) for name, a in x.items() if name in case.arrays})
     q, heads = x["q"], x["q"].shape[1]
     numbers = {"scale": q.shape[-1] ** -0.5, "left": -1, "right": -1} | dict.fromkeys(FACTORS, 1)
     numbers |= dict.fromkeys(["softcap", "align", "dropout", "seed", "offset"], 0)
@@ -67,7 +80,7 @@ def by_loops(case):
         k, v = (x[name][place(name, b, h, j)] for name in "kv")
         slope = read("alibi", standard_slopes(heads)[h] * ("alibi" in x), b, h)
         sink = x["sinks"].ravel()[h] if "sinks" in x else -np.inf
-        for i in range(length("q", b)):
+        for i in np.arange(length("q", b)):
             row, p = place("q", b, h, i), i + (len(j) - length("q", b)) * n["align"]
             s = (
                 k @ q[row] * n["descale_q"] * n["descale_k"] * n["scale"]
@@ -78,7 +91,7 @@ def by_loops(case):
             s = x["score_mod"](s, b, h, i, j) if "score_mod" in x else s
             keep = read("mask", True, b, h, i, j) & (x["mask_mod"](b, h, i, j) if "mask_mod" in x else True)
             keep &= ((n["left"] < 0) | (p - n["left"] <= j)) & ((n["right"] < 0) | (j <= p + n["right"]))
-            keep &= (j <= p) | (not x["causal"])
+            keep &= (j <= p) | (not x.get("causal"))
             keep &= read("block_mask", 255, b, h, i // 128, j // 1024) >> (j // 128 % 8) & 1 == 1
             if isinstance(mask := x.get("block_mask"), attncc.BlockMask):
                 keep &= mask.mask_mod(b if mask.sizes[0] else 0, 0, i, j)
@@ -97,7 +110,7 @@ def by_loops(case):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_the_reference_matches_loops(seed):
-    case = draw(seed, small=True)
+    case = small_case(seed, "forward")
     case.options["out_dtype"] = "f32"
     expected = by_loops(case)
     for name, found in attncc.reference(case.graph(list(expected)), **case.arrays).items():

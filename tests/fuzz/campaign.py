@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 
 import click
 
-import attncc
+from attncc.errors import ArgumentError, ArgumentTypeError, IRError, TraceError
 from attncc.targets import TARGET_NAMES
 
 from .options import STEPS
@@ -28,7 +28,7 @@ def work(pipe, simulated):
         scope, seed, number = pipe.recv()
         try:
             pipe.send(("ran", judge(scope, simulated, seed, number)))
-        except attncc.ArgumentError as error:
+        except (ArgumentError, ArgumentTypeError, IRError, TraceError) as error:
             pipe.send(("refused", str(error)))
         except Exception:
             pipe.send(("crashed", traceback.format_exc(limit=-2)))
@@ -49,12 +49,7 @@ class Campaign:
         self.workers, self.counts, self.kernels, self.tags = [], Counter(), {}, Counter()
 
     def command(self, scope, seed, number):
-        words = ["scripts/fuzz", scope.target, *["--simulate"] * self.simulated, *["--small"] * scope.small]
-        words += [f"--direction {scope.direction}"] * bool(scope.direction)
-        words += [
-            f"--{x} {','.join(map(str, getattr(scope, x)))}" for x in ("types", "heads", "without") if getattr(scope, x)
-        ]
-        return " ".join([*words, f"--seeds {seed} --cases {number} --show"])
+        return scope.command(self.simulated, seed, number)
 
     def start_worker(self):
         context = multiprocessing.get_context("spawn")

@@ -113,3 +113,8 @@ class InTorch(Placed):
 
 def unwritten(shape, dtype):
     return np.full(math.prod(shape) * dtype.itemsize, NAN, np.uint8).view(dtype).reshape(shape)
+
+
+def on_device(x):
+    """A PyTorch tensor on the GPU, with the same strides."""
+    return InTorch(x, Layout(tuple(stride // x.itemsize for stride in x.strides)), NAN).array

@@ -5,7 +5,7 @@ the score is continuous. For a backward, so is its derivative.
 """
 
 import numpy as np
-from option_cases import Source
+from option_cases import Source, score_mod
 
 # The shapes of tensors that a mod reads, each with the ways to index it. I stands for any integer, in range or not.
 FLOAT_READS = {
@@ -51,7 +51,7 @@ class Mods:
 
     def score(self, dice):
         self.dice, self.may_read = dice, dice.chance(0.5)
-        return Source("s, b, h, i, j", self.expand(dice.pick(*SCORES), dice.between(1, 3)))
+        return score_mod(self.expand(dice.pick(*SCORES), dice.between(1, 3)))
 
     def mask(self, dice, may_read=True):
         """One that keeps some keys and hides some, at least while all that it reads is 0."""

@@ -7,7 +7,7 @@ import attncc
 from attncc.dialects.graph import FACTORS, OUTPUTS
 
 from .mods import Mods
-from .shapes import Shapes
+from .shapes import Scope, Shapes
 
 # Each is a method of `Drawing`, with its chance in a kernel that is rich in options.
 STEPS = {
@@ -66,7 +66,7 @@ class Drawing(Shapes):
         return keep
 
     def scale(self):
-        self.scalar("scale", (0.123, 0.123, -0.2, 0.05, 0.3, 0.0))
+        self.scalar("scale", (0.123, -0.2, 0.05, 0.3) * 4 + (0.0,))
 
     def bias(self):
         dtype = self.fixed.pick("f32", "bf16", "f16", "f32" if self.is_fp8 else self.dtype)
@@ -177,3 +177,8 @@ class Drawing(Shapes):
         elif not is_call:
             odds = {"o": 0.95, "lse": 0.5} | {"rng_dump": 0.2 * self.richness * (not any(self.packed))}
             self.case.outputs = tuple(x for x in OUTPUTS if fixed.chance(odds.get(x, 0.2 * self.richness))) or ("lse",)
+
+
+def small_case(seed, direction, **narrowed):
+    """For tests that want any combination of options, and run it in a way of their own."""
+    return Drawing(Scope(small=True, direction=direction, **narrowed), seed).case

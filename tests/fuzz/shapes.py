@@ -30,6 +30,14 @@ class Scope:
     heads: tuple = ()
     without: tuple = ()
 
+    def command(self, simulated, seed, number):
+        """That runs one case again."""
+        words = ["scripts/fuzz", self.target, *["--simulate" if simulated else "--small"] * self.small]
+        words += [f"--direction {self.direction}"] * bool(self.direction)
+        lists = {"types": self.types, "heads": self.heads, "without": self.without}
+        words += [f"--{name} {','.join(map(str, x))}" for name, x in lists.items() if x]
+        return " ".join([*words, f"--seeds {seed} --cases {number} --show"])
+
 
 class Shapes:
     """`fixed` rolls alike for all cases of a seed, `varied` for all repeats of a case, and `noise` for none."""
@@ -113,6 +121,8 @@ class Shapes:
         self.lengths = [
             np.array([self.length(n) for _ in range(batch)] if self.variable else [n] * batch) for n in room
         ]
+        for lengths, n in zip(self.lengths, room, strict=True) if self.varied.chance(0.9) else ():
+            lengths[0] = max(lengths[0], (n + 1) // 2)
         self.sizes = {"B": batch, "Hq": heads, "Sq": room[0], "Skv": room[1]}
 
     def length(self, room):

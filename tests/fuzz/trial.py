@@ -101,7 +101,7 @@ class Trial:
         faults, inputs = self.verdict.faults, self.case.arrays
         placed = {name: self.place(x, self.layouts[name], NAN) for name, x in inputs.items()}
         arrays = {name: x.array for name, x in placed.items()}
-        self.found = found = self.launch(arrays)
+        found = self.launch(arrays)
         repeatable = not self.drawing.backward or self.case.options.get("deterministic")
         if repeatable and self.number % 2 and not self.simulated:
             again = self.launch(arrays)
@@ -153,3 +153,9 @@ def judge(scope, simulated, seed, number):
         verdict.measured = {n: Accuracy(*map(max, x, more.measured[n])) for n, x in verdict.measured.items()}
     verdict.faults += verdict.misses
     return verdict
+
+
+def assert_sound(scope, seed, numbers, simulated=False):
+    for number in numbers:
+        faults = judge(scope, simulated, seed, number).faults
+        assert not faults, f"{scope.command(simulated, seed, number)}\n{faults}"
