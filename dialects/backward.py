@@ -17,7 +17,7 @@ def is_capture(name: str) -> bool:
 
 
 class GradientsOp(AttentionOp):
-    """Output "dX" is the gradient of X, with its shape and type. X is q, k, v, or one of the extra inputs."""
+    """Output "dX" is the gradient of X, with its shape, and its type or f32. X is q, k, v, or an extra input."""
 
     def source_of(self, output: str) -> Val:
         return ({"q": self.q, "k": self.k, "v": self.v} | self.tensors)[output.removeprefix("d")]
@@ -43,7 +43,10 @@ class GradientsOp(AttentionOp):
         for output, result in zip(self.outputs, self.results, strict=True):
             self.require(output in allowed, f"has the output {output!r}; it gives {', '.join(allowed)}")
             expected = self.source_of(output).type
-            self.require(result.type == expected, f"{output} has type {result.type}; it must be {expected}")
+            unrounded = result.element == "f32" and result.shape == self.source_of(output).shape
+            self.require(
+                unrounded or result.type == expected, f"{output} has type {result.type}; it must be {expected}"
+            )
 
 
 class SdpaBackwardOp(GradientsOp, SdpaOp):

@@ -28,6 +28,7 @@ from .tracer import Mod
 
 Request: TypeAlias = tuple[ResultLayout, str | None, frozenset[str] | None]  # with the target, and the outputs' names
 
+UNROUNDED = "unrounded"  # among a backward's wanted outputs: all of them in at least f32, to be summed further
 MAX_KERNELS = 256  # kept in memory; one that is dropped comes back from the disk cache
 _COMPILED_IN = ("softcap", "alibi", "dropout", "out_dtype", "compute_dtype", "mma_dtype", "deterministic",
                 "implementation")  # fmt: skip
@@ -65,7 +66,7 @@ def _kernel_for(structure: _Structure) -> Kernel:
     main = {name: tensors[name] for name in "qkv"}
     if "d_out" in tensors:
         saved = {name: tensors[x] for name, x in _SAVED.items() if x in tensors}
-        outputs = graph._add_sdpa_backward(main | saved, options, mods)
+        outputs = graph._add_sdpa_backward(main | saved, options, mods, UNROUNDED in (structure.wanted or ()))
     else:
         node = graph._add_sdpa(main, options, mods)
         outputs = {name: getattr(node, x) for name, x in _RESULTS.items() if name in (structure.wanted or ())}

@@ -304,7 +304,7 @@ class Graph:
             return SdpaResults(**self._add_node(SdpaOp, inputs, types, attributes, reads, options))
 
     def _add_sdpa_backward(
-        self, main: Mapping[str, GraphValue], options: Options, mods: Sequence[Mod]
+        self, main: Mapping[str, GraphValue], options: Options, mods: Sequence[Mod], unrounded: bool = False
     ) -> dict[str, Result]:
         with self._building():
             inputs, attributes, reads = self._node_fields(main, options, mods)
@@ -313,7 +313,10 @@ class Graph:
             learned = (x for mod, tensors in reads if mod.option == "score_mod" for x in tensors.values() if x.is_float)
             captures = {f"capture{n}": x for n, x in enumerate(dict.fromkeys(learned))}
             sources = {name: inputs[name] for name in ("q", "k", "v", "bias", "sinks") if name in inputs} | captures
-            types = {f"d{name}": x.type for name, x in sources.items()}
+            types = {
+                f"d{name}": graph_tensor_type(shape_of(x), "f32") if unrounded and x.element != "f64" else x.type
+                for name, x in sources.items()
+            }
             return self._add_node(SdpaBackwardOp, inputs | captures, types, attributes, reads, options)
 
     def _node_fields(

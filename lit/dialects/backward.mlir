@@ -121,3 +121,22 @@ func.func @f(%at: i64, %n: i32, %terms: tensor<4x8xi64>, %i: tensor<8x1xi32>) {
   "tile.scatter_add"(%terms, %x, %i, %i) : (tensor<4x8xi64>, memref<?x?xi64>, tensor<8x1xi32>, tensor<8x1xi32>) -> ()
   return
 }
+
+// -----
+
+// A gradient that will be summed further may be f32.
+// CHECK-LABEL: module @unrounded
+// CHECK: attn.sdpa_backward
+// CHECK: -> tensor<1x1x128x32xf32>
+!x = tensor<1x1x128x32xf16>
+!lse = tensor<1x1x128xf32>
+!wide = tensor<1x1x128x32xf32>
+module @unrounded {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 1, 128, 32]} : () -> !x
+    %lse = "attn.tensor"() {name = "lse", shape = [1, 1, 128]} : () -> !lse
+    %dq = "attn.sdpa_backward"(%x, %x, %x, %x, %x, %lse) ({}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+        : (!x, !x, !x, !x, !x, !lse) -> !wide
+    "attn.output"(%dq) {name = "dq"} : (!wide) -> ()
+  }) {io_dtype = "f16", name = "g"} : () -> ()
+}
