@@ -85,6 +85,8 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slopes: Any, optio
         options["alibi"] = slopes.detach()
     has_lse = options["return_lse"]
     results = dispatch.attend(q, k, v, options, "bshd")
-    out, lse = results if has_lse else (results, None)
+    out = results[0] if has_lse else results
     out = out.transpose(1, 2) if out.ndim == 4 else out
-    return (out, lse.masked_fill(lse == -math.inf, math.inf)) if has_lse else out  # version 2's mark of an empty row
+    if not has_lse:
+        return out
+    return out, results[1].masked_fill(results[1] == -math.inf, math.inf)  # version 2's mark of a row with no key

@@ -1,0 +1,106 @@
+"""`ring_attention`: its checks, and its place in autograd."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from attncc import dtypes
+from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.torch.autograd import wanted_names
+from attncc.torch.dispatch import check_tensors
+from attncc.torch.recipes import Options, join, split
+
+from . import circuits
+from .blocks import MAX_TOKENS
+from .layouts import check_layout, spans_of
+from .ring import Ring
+from .schedule import Band, steps_of
+from .settings import settle
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, route: circuits.Route, recipe: Options, out_dtype: torch.dtype, *inputs: Tensor) -> Any:
+        q, k, v, *tensors = inputs
+        out, lse = circuits.forward(route, q, k, v, join(recipe, tensors))
+        if out_dtype.itemsize == 1:  # rounding to fp8 saturates
+            out.clamp_(-torch.finfo(out_dtype).max, torch.finfo(out_dtype).max)
+        out = out.to(out_dtype)
+        ctx.route, ctx.recipe = route, recipe
+        ctx.save_for_backward(out, lse, *inputs)
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        ring, names = ctx.route.ring, wanted_names(ctx.recipe, ctx.needs_input_grad[3:])
+        with ring.attempt():
+            out, lse, *inputs = ctx.saved_tensors
+            d_out = torch.zeros_like(out) if d_out is None else d_out
+            d_out = d_out if d_out.stride(-1) == 1 else d_out.contiguous()  # as after out.sum(); far slower to read
+        ring.agree("the backward of ring_attention", {})
+        q, k, v, *tensors = inputs
+        wanted = {name: x for name, x in zip(names, inputs, strict=True) if name}
+        gradients = circuits.backward(ctx.route, (d_out, d_lse, q, out, lse), k, v, join(ctx.recipe, tensors), wanted)
+        return None, None, None, *(gradients[name] if name else None for name in names)
+
+
+def _facts_of_shards(ring: Ring, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
+    """Checks what the transfers rest on, and gives what of it every rank must share."""
+    facts: dict[str, Any] = {"the type of q": q.dtype, "the device of q": q.device.type}
+    ring.check_device("q", q)
+    if dtypes.canonical(q.dtype, "the type of q") not in dtypes.FLOATS:
+        raise ArgumentTypeError(f"q has type {q.dtype}; it must be a float type")
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.ndim != 4 or x.shape[0] != q.shape[0]:
+            raise ArgumentError(
+                f"{name} has shape {tuple(x.shape)}; it must be [batch, heads, seq, dim], with q's batch"
+            )
+        if (x.dtype, x.device) != (q.dtype, q.device):
+            raise ArgumentTypeError(f"{name} is {x.dtype} on {x.device}; it must be like q, {q.dtype} on {q.device}")
+        facts[f"the shape of {name}"] = [*x.shape[:2], "S", x.shape[3]]
+    if k.shape[2] != v.shape[2]:
+        raise ArgumentError(f"k has {k.shape[2]} tokens and v {v.shape[2]}; they must match")
+    return facts
+
+
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, group: Any = None, *, layout: str = "contiguous", **options: Any
+) -> Any:
+    """This rank's rows of `attncc.torch.attention` over a sequence that the ranks of `group` hold between them.
+
+    `q`, `k` and `v` are this rank's shards, [batch, heads, seq, dim], in `layout`: "contiguous", or "zigzag", which
+    balances causal work. The options, their tensors and the positions that mods see are those of the whole sequence.
+    Every rank must make the call, and its backward. Gradients of the options' tensors are this rank's share.
+    """
+    if torch.compiler.is_compiling():  # the ranks' agreement is no part of a graph
+        return torch.compiler.disable(ring_attention)(q, k, v, group, layout=layout, **options)
+    ring, lengths = Ring(group, q), (0, 0)
+    facts: dict[str, Any] = {}
+    with ring.attempt():
+        check_layout(layout)
+        check_tensors(q=q, k=k, v=v)
+        if torch.is_autocast_enabled(q.device.type):
+            dtype = torch.get_autocast_dtype(q.device.type)
+            q, k, v = (x.to(dtype) if x.is_floating_point() and x.itemsize in (2, 4) else x for x in (q, k, v))
+        facts = {"layout": layout} | _facts_of_shards(ring, q, k, v)
+        lengths = q.shape[2], k.shape[2]
+    len_q, len_kv = ring.agree("ring_attention", facts, lengths)
+    if (longest := max(sum(len_q), sum(len_kv))) > MAX_TOKENS:
+        raise ArgumentError(f"the ranks hold {longest} tokens between them; it must be at most {MAX_TOKENS}")
+    with ring.attempt():
+        settings = settle(q, sum(len_q), sum(len_kv), options)
+        recipe, tensors, _ = split(settings.options)
+        needed = [torch.is_grad_enabled() and x.requires_grad for x in (q, k, v, *tensors)]
+        names = [name for name in wanted_names(recipe, needed) if name]
+        facts = settings.facts | {"the need for gradients": names}
+    ring.agree("ring_attention", facts)
+    steps = steps_of(ring.rank, layout, len_q, len_kv, settings.band or Band())
+    route = circuits.Route(ring, steps, spans_of("q", layout, len_q)[ring.rank], len_kv, settings.band is not None)
+    out, lse = _RingAttention.apply(route, recipe, settings.out_dtype, q, k, v, *tensors)
+    return (out, lse) if settings.return_lse else out

@@ -1,0 +1,75 @@
+"""One block of the scores as a call of its own. Its place is a run-time value, so all blocks share their kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attncc.dialects.graph import LIKE_SCORES
+from attncc.frontend.attention import UNROUNDED, attend
+from attncc.frontend.backward import gradients
+from attncc.frontend.traced import capture
+from attncc.frontend.tracer import Mod
+from attncc.torch.recipes import Options
+
+from .schedule import Block
+
+MAX_TOKENS = 2**28  # so that a position, and the distance between two, are known to fit in 32 bits
+
+
+def part_of(x: Tensor, block: Block) -> Tensor:
+    """A view of a tensor that broadcasts to the whole sequence's scores."""
+    for axis, span in ((-1, block.keys), (-2, block.queries)):
+        if x.ndim >= -axis and x.shape[axis] != 1:
+            x = x.narrow(axis, span.start, span.size)
+    return x
+
+
+def _shifted(mod: Mod, block: Block) -> Any:
+    starts = [capture(np.array(span.start, np.int32)) for span in (block.queries, block.keys)]
+
+    def shifted(*arguments: Any) -> Any:
+        places = (index + start.clip(0, MAX_TOKENS) for index, start in zip(arguments[-2:], starts, strict=True))
+        return mod(*arguments[:-2], *places)
+
+    return shifted
+
+
+class Blocks:
+    """`options` are those of the whole sequence. The sinks are the caller's to count, once."""
+
+    def __init__(self, options: Options, has_band: bool) -> None:
+        self.options = {name: x for name, x in options.items() if name not in ("sinks", "target")}
+        self.target, self.has_band = options.get("target"), has_band
+
+    def _options_of(self, block: Block) -> Options:
+        options = self.options | ({"window": block.window} if self.has_band else {})
+        for name, x in self.options.items():
+            if name in LIKE_SCORES:
+                options[name] = part_of(x, block)
+            elif name in ("score_mod", "mask_mod"):
+                options[name] = _shifted(x, block)
+            elif name in ("seq_len_q", "seq_len_kv"):
+                span = block.queries if name == "seq_len_q" else block.keys
+                options[name] = (x - span.start).clamp_(0, span.size)
+        return options
+
+    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """`out`, in at least f32, and `lse`. The tensors are whole shards."""
+        options = self._options_of(block) | {"return_lse": True}
+        if q.dtype not in (torch.float32, torch.float64):
+            options["out_dtype"] = "f32"
+        rows, columns = block.queries.places, block.keys.places
+        return attend(q[:, :, rows], k[:, :, columns], v[:, :, columns], options, "dense", self.target)
+
+    def backward(
+        self, block: Block, by_query: Sequence[Any], k: Tensor, v: Tensor, wanted: list[str]
+    ) -> dict[str, Tensor]:
+        """`by_query` is d_out, d_lse, q, out and lse. With those of all the keys, a block gives its part of a sum."""
+        d_out, d_lse, q, out, lse = (None if x is None else x[:, :, block.queries.places] for x in by_query)
+        k, v, names = k[:, :, block.keys.places], v[:, :, block.keys.places], frozenset((*wanted, UNROUNDED))
+        return gradients(d_out, q, k, v, out, lse, d_lse, self._options_of(block), names, "dense", self.target)

@@ -1,0 +1,63 @@
+"""What each rank computes at each step. Every rank works all of it out from the same facts, so none need ask.
+
+At the step of distance n, a rank has the keys of the rank n before it. Each span of its queries and each of those keys
+make a block. A block is cut down to the rows and columns that the band touches, which also makes the band an ordinary
+window of that block. With queries 4-7, keys 0-3 and window (2, 0):
+
+        0 1 2 3
+    4   . . x x        queries 4-5, keys 2-3, window (0, 2)
+    5   . . . x
+    6   . . . .
+    7   . . . .
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from attncc.variant import MAX_DIM
+
+from .layouts import Span, spans_of
+
+UNBOUNDED = 4 * MAX_DIM  # still beyond any key after a block's offset is taken off
+
+
+class Band(NamedTuple):
+    """Query i sees the keys from i + first to i + last."""
+
+    first: int = -UNBOUNDED
+    last: int = UNBOUNDED
+
+
+class Block(NamedTuple):
+    queries: Span
+    keys: Span
+    window: tuple[int, int]
+
+
+class Step(NamedTuple):
+    distance: int
+    blocks: tuple[Block, ...]
+
+
+def _visible_part(queries: Span, keys: Span, band: Band) -> Block | None:
+    queries = queries.within(keys.start - band.last, keys.stop - band.first)
+    keys = keys.within(queries.start + band.first, queries.stop + band.last)
+    if not queries.size or not keys.size:
+        return None
+    shift = queries.start - keys.start
+    return Block(queries, keys, (-band.first - shift, band.last + shift))
+
+
+@lru_cache(maxsize=64)
+def steps_of(rank: int, layout: str, len_q: tuple[int, ...], len_kv: tuple[int, ...], band: Band) -> tuple[Step, ...]:
+    """A distance at which no rank sees anything is left out, so keys jump it. The first step is always at 0."""
+    queries, keys, ranks = spans_of("q", layout, len_q), spans_of("k", layout, len_kv), len(len_q)
+
+    def blocks(rank: int, distance: int) -> tuple[Block, ...]:
+        parts = (_visible_part(q, k, band) for q in queries[rank] for k in keys[(rank - distance) % ranks])
+        return tuple(part for part in parts if part)
+
+    used = (n for n in range(ranks) if not n or any(blocks(other, n) for other in range(ranks)))
+    return tuple(Step(distance, blocks(rank, distance)) for distance in used)
