@@ -23,6 +23,7 @@ from attncc.runtime.plan import Plan
 from attncc.runtime.process import process_lock
 from attncc.runtime.saved import variant_from_json
 from attncc.runtime.signature import Signature
+from attncc.tuning.winners import tuned
 from attncc.variant import Variant
 
 
@@ -41,10 +42,11 @@ class Builder:
     """One graph on one target."""
 
     def __init__(self, graph_text: str, target: Target) -> None:
-        self.graph_text, self.target = graph_text, target
+        self.graph_text = graph_text
         with process_lock(ir_context), ir_context():  # MLIR's context runs without locks of its own
             module = parse(graph_text)
-            self._key = key_of(to_text(module), target)
+            self.target = tuned(target, module)
+            self._key = key_of(to_text(module), self.target)
             self.signature, self.variants = self._recall_outline() or self._work_out_outline(module)
         self._plans: dict[Variant, Plan] = {}
         self._binaries: dict[Variant, Binary] = {}

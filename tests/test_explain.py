@@ -13,6 +13,7 @@ from attncc.building import Builder
 from attncc.cli import main
 from attncc.cli.compile import choose
 from attncc.explain import explain, registers
+from attncc.explain.report import work_of
 from attncc.explain.roofline import PEAKS
 from attncc.targets import TARGET_NAMES, find_target
 
@@ -76,6 +77,19 @@ def test_tile_counts_agree_with_the_whole_mask(options, visible):
     skipped, full = sum(not x.any() for x in tiles), sum(x.all() and x.shape[1] == columns for x in tiles)
     counts = [int(count) for count in re.findall(r"(\d+) [a-z]", found["key tiles"])]
     assert counts == [batch * skipped, batch * (len(tiles) - skipped - full), batch * full]
+    (drawn,) = work_of(builder, choose(builder.variants, None, dims), dims).tiles
+    expected = [int(x.any()) + (x.all() and x.shape[1] == columns) for x in tiles[: len(tiles) // heads]]
+    assert drawn.kinds.ravel().tolist() == expected
+
+
+@pytest.mark.parametrize(("target", "size"), [("vulkan:intel-xe2", 3000), ("cpu", 100), ("vulkan:intel-xe2", 0)])
+@pytest.mark.sampled(1)
+def test_the_plot(tmp_path, target, size):
+    pytest.importorskip("matplotlib")
+    arguments = [f"{EXAMPLES}/mods.py:sliding_window", "--target", target, "--plot", str(tmp_path / "tiles.png")]
+    assert "--plot needs the size of every" in CliRunner().invoke(main, ["explain", *arguments]).output
+    assert "skipped" in facts(*arguments, "--dim", f"S={size}")["key tiles"]
+    assert (tmp_path / "tiles.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_graph_of_many_kernels():

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from attncc.dialects.graph import Dim
-from attncc.dtypes import NUMPY
+from attncc.dtypes import FROM_NUMPY, NUMPY
 from attncc.frontend.graph import Graph
 from attncc.scalar_ops import Array
 
@@ -19,6 +20,10 @@ Arrays = Mapping[str, Any]
 Fill = Callable[[tuple[int, ...]], Any]  # makes a dense array, NumPy's or PyTorch's, of a shape
 CAP, CAPPED_SCALE = 0.8, 0.123
 _POOL = 1_000_003  # a prime: rows and heads that are cut from a repeating pool all differ
+
+
+def _zero(dtype: str) -> Array:
+    return np.zeros((), NUMPY[dtype])
 
 
 class Mods(NamedTuple):
@@ -46,6 +51,7 @@ class Case:
     backward: bool = False  # the gradients alone are timed
     deterministic: bool = False
 
+    SYMBOLIC: ClassVar[bool] = True  # in its graph, so that cases share their kernels
     LEARNED: ClassVar[tuple[str, ...]] = ()  # inputs beside q, k and v that get a gradient; their first axis is heads
 
     def __str__(self) -> str:
@@ -90,13 +96,36 @@ class Case:
         by_head = {name: x for name, x in arrays.items() if x.ndim > 2}
         return {**arrays} | {name: x[b, h * x.shape[1] // self.heads][None, None] for name, x in by_head.items()}
 
+    @property
+    def dims(self) -> dict[str, int]:
+        """The sizes of the graph's symbols."""
+        sizes = {
+            "B": self.batch,
+            "H": self.heads,
+            "Hkv": self.heads // self.group,
+            "Sq": self.queries,
+            "Skv": self.keys,
+        }
+        return {name: size for name, size in sizes.items() if self.SYMBOLIC and (name != "Hkv" or self.group > 1)}
+
     def graph(self) -> Graph:
-        """Batch, heads, lengths and strides are symbolic, so cases share their kernels."""
-        graph = Graph("attention", io_dtype=self.dtype)
-        q = graph.tensor("q", ("B", "H", "Sq", self.dim))
-        k, v = (graph.tensor(name, ("B", "H" if self.group == 1 else "Hkv", "Skv", self.dim)) for name in "kv")
-        bias = graph.tensor("bias", ("B", 1, "Sq", "Skv")) if self.bias else None
-        graph.output(graph.sdpa(q, k, v, bias=bias, causal=self.causal).o, "o")
+        """Its inputs are those of `inputs`, and for a backward `o` and `stats` too."""
+        graph, arrays = (
+            Graph("attention", io_dtype=self.dtype),
+            self.inputs(partial(np.broadcast_to, _zero(self.dtype))),
+        )
+        if self.backward:
+            arrays |= {"o": arrays["q"], "stats": np.broadcast_to(_zero("f32"), arrays["q"].shape[:3])}
+        by_key = ("B", "H" if self.group == 1 else "Hkv", "Skv")
+        symbols: dict[str, tuple[Dim, ...]] = {"k": by_key, "v": by_key, "bias": ("B", 1, "Sq", "Skv")}
+        x = {}
+        for name, array in arrays.items():
+            leading = symbols.get(name, ("B", "H", "Sq")) if self.SYMBOLIC else ()
+            x[name] = graph.tensor(name, (*leading, *array.shape[len(leading) :]), dtype=FROM_NUMPY[array.dtype])
+        given = [x.pop(name) for name in (("d_o", "q", "k", "v", "o", "stats") if self.backward else "qkv")]
+        found: Any = (graph.sdpa_backward if self.backward else graph.sdpa)(*given, **self.options(x))
+        for name in self.results:
+            graph.output(found.captures[0] if name[1:] in self.LEARNED else getattr(found, name), name)
         return graph
 
     def _stored(self, fill: Fill, length: int, order: str, group: int = 1) -> Any:
@@ -129,6 +158,8 @@ class Capped(Case):
     """The capped graph: a score mod adds the bias and applies a soft cap. Its shapes are static."""
 
     bias: bool = True
+
+    SYMBOLIC = False
 
     @property
     def results(self) -> tuple[str, ...]:

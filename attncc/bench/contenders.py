@@ -49,13 +49,7 @@ def execute(case: Case, inputs: Arrays, target: str) -> Contender:
     outputs = case.outputs(partial(poisoned, dtype=torch_dtype(case.dtype)), partial(poisoned, dtype=torch.float32))
     arrays = {**inputs, **outputs}
     bound: dict[int | str, Any] = {x.name if x.uid is None else x.uid: arrays[x.name] for x in graph.tensors}
-    dims = {
-        dim: size
-        for x in graph.tensors
-        for dim, size in zip(x.shape, arrays[x.name].shape, strict=True)
-        if isinstance(dim, str)
-    }
-    workspace = torch.empty(kernel.workspace_size_for(**dims), dtype=torch.uint8, device=device)
+    workspace = torch.empty(kernel.workspace_size_for(**case.dims), dtype=torch.uint8, device=device)
 
     def call() -> Arrays:
         kernel.execute(bound, workspace)
@@ -108,29 +102,15 @@ def flex(case: Case, inputs: Arrays, target: str) -> Contender:
 def backward(case: Case, inputs: Arrays, target: str) -> Contender:
     q, k, v, options = inputs["q"], inputs["k"], inputs["v"], case.options(inputs) | {"target": target}
     o, lse = attncc.attention(q, k, v, return_lse=True, **options)
-    if case.bias:
-        return _backward_by_graph(case, {**inputs, "o": o, "stats": lse}, target)
+    saved = {"o": o, "stats": lse}
+    if case.bias:  # a graph computes only what it is asked for, whereas the call gives a constant its gradient too
+        return Contender(partial(attncc.compile(case.graph(), target, lazy=True), **inputs, **saved), saved=saved)
 
     def call() -> Arrays:
         found = attncc.attention_backward(inputs["d_o"], q, k, v, o, lse, **options)
         return dict(zip(case.results, (found.dq, found.dk, found.dv, *found.captures), strict=True))
 
-    return Contender(call, saved={"o": o, "stats": lse})
-
-
-def _backward_by_graph(case: Case, arrays: Arrays, target: str) -> Contender:
-    """A graph computes only what it is asked for, whereas `attention_backward` gives a constant its gradient too."""
-    graph = attncc.Graph("backward", io_dtype=case.dtype)
-    x = {
-        name: graph.tensor(name, tuple(array.shape), dtype="f32" if array.dtype == torch.float32 else case.dtype)
-        for name, array in arrays.items()
-    }
-    given = [x.pop(name) for name in ("d_o", "q", "k", "v", "o", "stats")]
-    gradients = graph.sdpa_backward(*given, **case.options(x))
-    for name in case.results:
-        graph.output(getattr(gradients, name), name)
-    kernel = attncc.compile(graph, target, lazy=True)
-    return Contender(lambda: kernel(**arrays), saved={name: arrays[name] for name in ("o", "stats")})
+    return Contender(call, saved=saved)
 
 
 def backward_of(peer: Entry) -> Entry:

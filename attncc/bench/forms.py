@@ -16,6 +16,8 @@ class Paged(Case):
 
     page: int = 16
 
+    SYMBOLIC = False
+
     def __str__(self) -> str:
         return f"{super().__str__()} in pages of {self.page}"
 
@@ -39,6 +41,8 @@ class Packed(Case):
     """Sequences lie end to end. Their lengths are drawn uniformly from `shortest` to `keys`."""
 
     shortest: int = 16
+
+    SYMBOLIC = False
 
     def __str__(self) -> str:
         lengths = f"{self.batch} lengths from {self.shortest} to {self.keys}"

@@ -12,6 +12,7 @@ import torch
 from attncc.errors import DeviceError
 from attncc.runtime.vulkan_device import find_device
 from attncc.targets import find_target
+from attncc.tuning.winners import all_winners
 from attncc.version import VERSION
 
 from .contenders import Contender, torch_dtype
@@ -29,6 +30,8 @@ def present_target() -> str:
 
 def describe_machine(settings: Settings) -> dict[str, str]:
     versions = {"attncc": VERSION, "IREE": version("iree-base-compiler"), "PyTorch": str(torch.__version__)}
+    if count := sum(winner.target == settings.target for winner in all_winners()):
+        versions["tuned tilings"] = str(count)
     if settings.family == "vulkan":
         return {"target": settings.target, "device": find_device().name} | versions
     if settings.device == "cpu":

@@ -17,6 +17,8 @@ from .cases import Arrays, Case, Fill, Mods
 class Modded(Case):
     """attncc is given the plain mods, so finding the empty tiles is part of its time."""
 
+    SYMBOLIC = False
+
     def options(self, inputs: Arrays) -> dict[str, Any]:
         mods = self.mods(inputs)
         return {"score_mod": mods.score, "mask_mod": mods.mask}

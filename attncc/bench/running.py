@@ -6,8 +6,8 @@ A row is timed by the process that checked it, because cuDNN and Dynamo keep wha
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -15,7 +15,7 @@ from attncc.errors import Error
 
 from .results import OURS, Result, Row, Settings
 from .suites import FLEX, SUITES, Measurement
-from .workers import Worker, share
+from .workers import Caller, Worker, in_this_process, share
 
 
 class Job(NamedTuple):
@@ -42,7 +42,7 @@ def _step(job: Job, settings: Settings, row: Row | None) -> Row:
         torch.cuda.empty_cache()
 
 
-def _attempt(worker: Callable[..., Any], job: Job, settings: Settings, row: Row | None = None) -> Row:
+def _attempt(worker: Caller, job: Job, settings: Settings, row: Row | None = None) -> Row:
     """One row's failure must not lose the others."""
     try:
         return worker(_step, job, settings, row)
@@ -55,15 +55,15 @@ class Run:
 
     def __init__(self, jobs: Sequence[Job], workers: Sequence[Worker]) -> None:
         self._jobs, self._workers = jobs, workers
-        self._prepared: dict[Job, tuple[Callable[..., Any], Row]] = {}
+        self._prepared: dict[Job, tuple[Caller, Row]] = {}
 
     def prepare(self, settings: Settings) -> Iterator[Row]:
-        def prepare(worker: Callable[..., Any], job: Job) -> Row:
+        def prepare(worker: Caller, job: Job) -> Row:
             self._prepared[job] = (worker, _attempt(worker, job, settings))
             return self._prepared[job][1]
 
         if not self._workers:
-            return (prepare(lambda step, *arguments: step(*arguments), job) for job in self._jobs)
+            return (prepare(in_this_process, job) for job in self._jobs)
         # Neighbours share a kernel, and would wait for each other. FlexAttention takes longest, so it starts first.
         shuffled = random.Random(0).sample(self._jobs, len(self._jobs))
         return share(self._workers, prepare, sorted(shuffled, key=lambda job: FLEX not in job.measurement.peers))

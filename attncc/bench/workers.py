@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from attncc.errors import DeviceError
 
 T = TypeVar("T")
+Caller = Callable[..., Any]  # takes a function and its arguments, as a worker does
 _CONTEXT = multiprocessing.get_context("spawn")  # importing parts of PyTorch starts CUDA, which no fork survives
 
 
@@ -59,9 +60,13 @@ class Worker:
             running[0].kill()
 
 
-def share(workers: Sequence[Worker], work: Callable[[Worker, Any], T], jobs: Iterable[Any]) -> Iterator[T]:
+def in_this_process(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
+
+
+def share(workers: Sequence[Caller], work: Callable[[Caller, Any], T], jobs: Iterable[Any]) -> Iterator[T]:
     """Each job goes to the first worker that is free. Results come as they are ready."""
-    free: SimpleQueue[Worker] = SimpleQueue()
+    free: SimpleQueue[Caller] = SimpleQueue()
     for worker in workers:
         free.put(worker)
 

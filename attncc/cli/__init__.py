@@ -10,7 +10,7 @@ import click
 from attncc.errors import Error
 from attncc.version import VERSION
 
-COMMANDS = ("compile", "run", "opt", "explain", "bench", "targets", "cache")
+COMMANDS = ("compile", "run", "opt", "explain", "bench", "tune", "targets", "cache")
 
 
 class _Commands(click.Group):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from attncc import compiler
 from attncc.building import Builder
@@ -28,6 +29,14 @@ from .roofline import least_bytes, roofline
 from .tiles import TileCounts, count_tiles, size_of
 
 Facts = dict[str, str]
+
+
+class Work(NamedTuple):
+    """Each attention node's key tiles, or why they are not counted; and the operations and bytes of the graph."""
+
+    tiles: list[TileCounts | str]
+    operations: int
+    moved: int
 
 
 def _kib(size: int) -> str:
@@ -95,8 +104,7 @@ def _operations_per_score(flash: FlashOp) -> int:
     return 2 * (d_qk + d_v * bool(outputs & {"o", "amax_o"}))
 
 
-def _work(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> tuple[list[str], Facts]:
-    """What to say of each attention node's key tiles, and the roofline of the whole graph."""
+def _work(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> Work:
     module = compiler.lower(builder.graph_text, builder.target, variant, "graph")
     assume(GraphOp.all_in(module.operation)[0], variant)
     passes = compiler.STAGES["tile"]
@@ -110,9 +118,15 @@ def _work(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> tuple[
         counted.append(counts := count_tiles(flash, tiling, dims))
         scores = math.prod(size_of(x, dims) for x in flash.score_shape) if isinstance(counts, str) else counts.scores
         operations += scores * _operations_per_score(flash)
-    exact = not any(isinstance(counts, str) for counts in counted)
-    moved = least_bytes(builder.signature, dims)
-    return list(map(_describe_counts, counted)), roofline(builder.target.name, operations, moved, exact)
+    return Work(counted, operations, least_bytes(builder.signature, dims))
+
+
+def work_of(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> Work | str:
+    """Or which dimensions to give."""
+    if missing := [f"--dim {name}=SIZE" for name in builder.signature.dims if name not in dims]:
+        return f"give {' '.join(missing)}"
+    with process_lock(ir_context), ir_context():
+        return _work(builder, variant, dims)
 
 
 def explain(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> dict[str, Facts]:
@@ -135,9 +149,8 @@ def explain(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> dict
                 sections[f"kernel {kernel.name}"] = _tile_facts(kernel) | own
     if others:
         sections["kernels without matmuls"] = {"in order": ", ".join(others)}
-    if missing := [f"--dim {name}=SIZE" for name in builder.signature.dims if name not in dims]:
-        needs = f"give {' '.join(missing)}"
-        return sections | {"work": {"key tiles": _describe_counts(needs), "floor": f"unknown: {needs}"}}
-    with process_lock(ir_context), ir_context():
-        key_tiles, floor = _work(builder, variant, dims)
-    return sections | {"work": ({"key tiles": "\n".join(key_tiles)} if key_tiles else {}) | floor}
+    if isinstance(work := work_of(builder, variant, dims), str):
+        return sections | {"work": {"key tiles": _describe_counts(work), "floor": f"unknown: {work}"}}
+    exact = not any(isinstance(counts, str) for counts in work.tiles)
+    key_tiles = {"key tiles": "\n".join(map(_describe_counts, work.tiles))} if work.tiles else {}
+    return sections | {"work": key_tiles | roofline(target.name, work.operations, work.moved, exact)}

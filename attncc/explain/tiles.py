@@ -23,12 +23,17 @@ MAX_TILES = 1 << 24  # that are looked at one by one
 
 @dataclass(frozen=True)
 class TileCounts:
-    """`scores` is how many of the Sq x Skv scores, over all heads, lie in tiles that are not skipped."""
+    """`scores` is how many of the Sq x Skv scores, over all heads, lie in tiles that are not skipped.
+
+    `kinds` is, for the first head's tiles: 0 if skipped, 1 if partial, 2 if full. `tile` is their queries and keys.
+    """
 
     skipped: int
     partial: int
     full: int
     scores: int
+    kinds: Array
+    tile: tuple[int, int]
 
 
 def size_of(dim: Dim, dims: Mapping[str, int]) -> int:
@@ -58,7 +63,7 @@ def count_tiles(flash: FlashOp, tiling: Tiling, dims: Mapping[str, int]) -> Tile
         return f"they depend on the values of {', '.join(sorted(read))}"
     batch, heads, queries, keys = (size_of(dim, dims) for dim in flash.score_shape)
     if not batch * heads * queries * keys:
-        return TileCounts(0, 0, 0, 0)
+        return TileCounts(0, 0, 0, 0, np.zeros((0, 0)), (tiling.rows, tiling.keys))
     varies = [any(arguments(hook)[axis].users for hook in hooks) for axis in (0, 1)]
     shape = (batch if varies[0] else 1, heads if varies[1] else 1, -(-queries // tiling.rows), -(-keys // tiling.keys))
     if math.prod(shape) > MAX_TILES:
@@ -81,4 +86,6 @@ def count_tiles(flash: FlashOp, tiling: Tiling, dims: Mapping[str, int]) -> Tile
 
     area = (last_i + 1 - first_i) * (np.minimum(last_j + 1, keys) - first_j)
     alike = batch * heads // (shape[0] * shape[1])
-    return TileCounts(*(alike * int(x.sum()) for x in (~visited, visited & ~full, full, visited * area)))
+    skipped, partial, whole, scores = (alike * int(x.sum()) for x in (~visited, visited & ~full, full, visited * area))
+    kinds = visited[0, 0].astype(np.int8) + full[0, 0]
+    return TileCounts(skipped, partial, whole, scores, kinds, (tiling.rows, tiling.keys))
