@@ -34,11 +34,15 @@ def _rates(axes: Any, points: Sequence[tuple[int, Row]]) -> None:
         axes.legend(fontsize=7, ncols=len(names), loc="lower right", columnspacing=0.8)
 
 
-def _bars(axes: Any, ran: Sequence[tuple[float, Row]]) -> None:
+def _labelled(ran: Sequence[tuple[float, Row]]) -> list[tuple[float, str]]:
     """Labels leave out the words that the whole suite shares."""
-    shared = set.intersection(*(set(row.case.split()) for _, row in ran)) if len(ran) > 1 else set()
-    labels = [" ".join(word for word in row.case.split() if word not in shared) or "plain" for _, row in ran]
-    values = [speedup for speedup, _ in ran]
+    words = [row.case.replace(",", "").split() for _, row in ran]
+    shared = set(words[0]).intersection(*words) if len(ran) > 1 else set()
+    return [(x, " ".join(w for w in own if w not in shared) or "plain") for (x, _), own in zip(ran, words, strict=True)]
+
+
+def _bars(axes: Any, ran: Sequence[tuple[float, str]]) -> None:
+    values, labels = zip(*ran, strict=True)
     bars = axes.barh(range(len(ran)), values, color=["C0" if x >= 1 else "C3" for x in values])
     axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
     axes.set_yticks(range(len(ran)), labels, fontsize=7)
@@ -58,7 +62,7 @@ def draw(machine: Mapping[str, str], rows: Sequence[Row]) -> Figure:
             for peer in outside[:1] or list(peers)[:1]:
                 for start in range(0, len(peers[peer]), _MOST_BARS):
                     title = f"{suite}, against {peer}" + (f", from row {start + 1}" if start else "")
-                    panels[title] = (_bars, peers[peer][start : start + _MOST_BARS])
+                    panels[title] = (_bars, _labelled(peers[peer])[start : start + _MOST_BARS])
     height = max(1, math.ceil(len(panels) / _COLUMNS))
     figure = Figure(figsize=(5 * _COLUMNS, 2.9 * height + 0.4), layout="constrained")
     for number, (title, (paint, points)) in enumerate(panels.items(), 1):

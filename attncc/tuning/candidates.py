@@ -30,4 +30,4 @@ def neighbours(tiling: Tiling, schedule: Schedule) -> Iterator[Tiling]:
     yield from (replace(tiling, slots=n) for n in (tiling.slots - 1, tiling.slots + 1) if 1 <= n <= _MOST_SLOTS)
     for name, flag in asdict(tiling).items():
         if isinstance(flag, bool) and name not in (*_NOT_THE_TARGETS, "row_major"):
-            yield replace(tiling, **{name: not flag})  # type: ignore[arg-type]
+            yield replace(tiling, **{name: not flag})
