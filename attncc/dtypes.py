@@ -1,5 +1,6 @@
 """Element types: users' spellings, our names, NumPy's types and MLIR's."""
 
+import re
 from typing import Any
 
 import ml_dtypes
@@ -33,21 +34,33 @@ _SPELLINGS = (
     {name: name for name in NUMPY}
     | {dtype.name: name for name, dtype in NUMPY.items()}
     | {"fp64": "f64", "double": "f64", "fp32": "f32", "fp16": "f16", "half": "f16", "long": "i64", "boolean": "bool"}
-    | {"f8e4m3fn": "f8e4m3", "fp8_e4m3": "f8e4m3", "fp8_e5m2": "f8e5m2"}
+    | {"bool_": "bool", "single": "f32", "e4m3": "f8e4m3", "e4m3fn": "f8e4m3", "e5m2": "f8e5m2"}
+    | {
+        f"{prefix}{joint}{ending}": f"f8{ending[:4]}"
+        for prefix in ("f8", "fp8")
+        for joint in ("", "_")
+        for ending in ("e4m3", "e4m3fn", "e5m2")
+    }
 )
+_AMBIGUOUS = dict.fromkeys(("f8", "fp8", "float8"), "f8e4m3 or f8e5m2") | {"float": "f32 or f64", "int": "i32 or i64"}
 
 
 def spelled(dtype: object) -> str:
-    """A string, a NumPy type or a PyTorch type as lower-case text, whether or not we know it."""
+    """A string or any library's type as lower-case text without the library's name, whether or not we know it."""
     if isinstance(dtype, type) and (issubclass(dtype, np.generic) or dtype in (bool, int, float)):
         dtype = np.dtype(dtype)
-    return str(dtype).strip().lower().removeprefix("torch.")
+    elif isinstance(dtype, type) and isinstance(own := getattr(dtype, "dtype", None), np.dtype):  # JAX's
+        dtype = own
+    text = dtype.name if isinstance(dtype, np.dtype) else str(dtype)  # a name leaves out the byte order
+    return re.sub(r"^([a-z_]+\.)+", "", text.strip().lower())
 
 
 def canonical(spelling: object, argument: str = "dtype") -> str:
     """Our name for an element type. `argument` says what a refusal is about."""
-    name = FROM_NUMPY.get(spelling) if isinstance(spelling, np.dtype) else _SPELLINGS.get(spelled(spelling))
-    if name is None:
-        shown = repr(spelling) if isinstance(spelling, str) else spelled(spelling)
-        raise ArgumentTypeError(f"{argument} was {shown}; it must be one of {', '.join(NUMPY)}")
-    return name
+    known = FROM_NUMPY.get(spelling) if isinstance(spelling, np.dtype) else None
+    if name := known or _SPELLINGS.get(text := spelled(spelling)):
+        return name
+    shown = f"{spelling!r:.60}" if isinstance(spelling, str) else f"{text:.60}"
+    if text in _AMBIGUOUS:
+        raise ArgumentTypeError(f"{argument} was {shown}, which may mean {_AMBIGUOUS[text]}; it must be one of those")
+    raise ArgumentTypeError(f"{argument} was {shown}; it must be one of {', '.join(NUMPY)}")

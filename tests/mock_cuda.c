@@ -6,9 +6,10 @@
 #include <string.h>
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201, INVALID_PTX = 218, NOT_FOUND = 500 };
-typedef struct { char *ptx; void *context; } Module;
+typedef struct { char *ptx; void *context; int waits; } Module;
 typedef struct { Module *module; char *name, *entry; int shared_limit; } Function;
-typedef struct { unsigned gx, gy, gz, bx, by, bz, shared; void *stream, *attributes; unsigned attribute_count; } Configuration;
+typedef struct { int id; union { char bytes[64]; void *pointer; int allowed; } value; } Attribute;
+typedef struct { unsigned gx, gy, gz, bx, by, bz, shared; void *stream; Attribute *given; unsigned count; } Configuration;
 
 int mock_major = 9, mock_minor = 0, mock_shared = 232448, mock_refuse_ptx, mock_launch_status, mock_loads, mock_depth;
 int mock_quiet;
@@ -50,7 +51,7 @@ int cuModuleLoadDataEx(Module **module, const char *image, unsigned count, int *
     return INVALID_PTX;
   }
   *module = malloc(sizeof(Module));
-  **module = (Module){strdup(image), CURRENT};
+  **module = (Module){strdup(image), CURRENT, strstr(image, "griddepcontrol.wait") != NULL};
   mock_loads++;
   return SUCCESS;
 }
@@ -72,7 +73,9 @@ int cuFuncSetAttribute(Function *function, int attribute, int value) {
 int cuLaunchKernelEx(const Configuration *c, Function *function, void **parameters, void **extra) {
   if (CURRENT != function->module->context) return INVALID_CONTEXT;
   if (!c->gx || c->gy * c->gz * c->by * c->bz != 1 || c->bx > 1024) return INVALID_VALUE;
-  if ((int)c->shared > function->shared_limit || c->attribute_count || extra) return INVALID_VALUE;
+  if ((int)c->shared > function->shared_limit || extra) return INVALID_VALUE;
+  if (c->count != (unsigned)function->module->waits) return INVALID_VALUE; /* only a kernel that waits starts early */
+  if (c->count && (c->given->id != 6 || c->given->value.allowed != 1)) return INVALID_VALUE;
   if (mock_quiet) return mock_launch_status;
   int device = (int *)CURRENT - contexts;
   LOG("%s %d %zu %u %u %u", function->name, device, (size_t)c->stream, c->gx, c->bx, c->shared);

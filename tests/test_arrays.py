@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from runtime_cases import Foreign, misaligned
 
 import attncc
+from attncc import dtypes
 from attncc.runtime.arrays import Array, default_target, describe
 from attncc.runtime.overlap import overlap, overlaps_itself
 
@@ -73,7 +74,7 @@ def test_a_capsule_holds_the_memory_and_then_gives_it_back():
     ("x", "message"),
     [
         ([1.0], "x was of type list"),
-        (BASE.astype(BASE.dtype.newbyteorder()), "byte order"),
+        (np.ma.masked_array(BASE, BASE > 7), "masked array"),
         (BASE.astype(np.complex64), "the type of x was complex64"),
         (Foreign(BASE.astype(np.int16)), "type code 0 with 16 bits"),
         (Foreign(BASE.astype(ml_dtypes.bfloat16)), "could not be read through DLPack"),
@@ -103,3 +104,29 @@ def test_overlap_is_exact(first, second, distance):
     (a, bytes_of_a), (b, bytes_of_b) = layout(first), layout(second, distance)
     assert overlaps_itself(a) == (len(set(bytes_of_a)) < len(bytes_of_a))
     assert overlap(a, b) == (not set(bytes_of_a).isdisjoint(bytes_of_b))
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("f16", ["np.float16", "numpy.half", "FP16", np.dtype(">f2"), torch.half]),
+        ("bf16", ["jnp.bfloat16", "ml_dtypes.bfloat16", type("bfloat16", (), {"dtype": np.dtype(ml_dtypes.bfloat16)})]),
+        ("f32", ["single", " Float32 ", np.single, torch.float]),
+        ("f8e4m3", ["E4M3", "fp8e4m3", "fp8_e4m3fn", "f8_e4m3", "f8E4M3FN", torch.float8_e4m3fn]),
+        ("f8e5m2", ["e5m2", "fp8e5m2", "f8_e5m2", "float8_e5m2"]),
+    ],
+)
+def test_types_in_their_usual_spellings(name, spellings):
+    assert {dtypes.canonical(x) for x in spellings} == {name}
+
+
+@pytest.mark.parametrize("spelling", ["fp8", "float8", "float", "int"])
+def test_an_ambiguous_type_is_refused(spelling):
+    with pytest.raises(attncc.Error, match="may mean"):
+        dtypes.canonical(spelling)
+
+
+def test_numpy_has_a_type_that_differs_from_its_namesake():
+    """ml_dtypes' float8_e4m3 has infinities, and so other values than float8_e4m3fn."""
+    with pytest.raises(attncc.Error, match="float8_e4m3"):
+        describe("x", BASE.astype(ml_dtypes.float8_e4m3))

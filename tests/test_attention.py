@@ -141,6 +141,12 @@ def test_options_as_tensors_are_read_at_each_call():
         checked(*qkv(keys=90), like=like, scale=scale, softcap=softcap, window=(left, 3), align=align)
 
 
+@pytest.mark.parametrize(("scale", "softcap"), [(3e38, 5.0), (-1e200, 5.0), (0.25, 1e38), (0.25, 1e-38)])
+def test_a_scale_or_cap_that_f32_cannot_work_with_is_computed_in_f64(scale, softcap):
+    like = {"scale": scale, "softcap": softcap, "compute_dtype": "f64"}
+    checked(*qkv(), like=like, scale=scale, softcap=np.array(softcap))
+
+
 def test_captured_scalars(no_compiling):
     def mod(floor, offset, on):
         floor, offset, on = (attncc.capture(np.array(x)) for x in (np.float32(floor), offset, on))
@@ -195,9 +201,10 @@ def test_pytorch_tensors_in_and_out():
         ({"window": (np.array(-2), 0)}, "bound -2"),
         ({"causal": True, "window": (0, np.array(-2))}, "bound -2"),
         ({"align": np.array(2)}, "align was 2"),
-        ({"scale": 3e38}, r"scale must be from -1e\+30 to 1e\+30"),
-        ({"softcap": np.array(1e38, np.float32)}, r"softcap must be from 1e-30 to 1e\+30"),
-        ({"softcap": np.array(1e-38)}, "softcap must be from 1e-30"),
+        ({"scale": 1e305}, r"scale must be from -1e\+300 to 1e\+300"),
+        ({"softcap": np.array(1e-305)}, "softcap must be from 1e-300"),
+        ({"scale": 3e38, "target": "cuda:sm_80"}, r"scale must be from -1e\+30 to 1e\+30"),
+        ({"softcap": np.array(1e38, np.float32), "target": "cuda:sm_80"}, r"softcap must be from 1e-30 to 1e\+30"),
         ({"score_mod": lambda s, b, h, i, j: attncc.capture(np.zeros(0))[i]}, "must not be empty"),
         ({"dropout": 0.5, "deterministic": True}, "there is no seed"),
         ({"target": "tpu"}, "tpu"),

@@ -15,8 +15,11 @@ from runtime_cases import D, Foreign, many_buffers_graph, symbolic_graph
 
 import attncc
 from attncc.building import Builder, target_info
+from attncc.frontend.attention import _kernel_for
+from attncc.frontend.memo import forget_calls
 from attncc.runtime import cuda_driver, cuda_launch, dlpack
 from attncc.runtime.arrays import default_target, describe
+from attncc.runtime.cache import find_or_build
 from attncc.runtime.saved import Saved
 from attncc.runtime.signature import choose_variant
 from attncc.targets import find_target
@@ -67,10 +70,14 @@ def built(target):
     return builder, variant, builder.binary(variant)
 
 
+def fresh(binary):
+    return replace(binary, loaded={})
+
+
 def kernel_for(target):
     """One that no earlier test has loaded."""
     builder, variant, binary = built(target)
-    info, binaries = target_info(builder.target), {variant: replace(binary, loaded={})}
+    info, binaries = target_info(builder.target), {variant: fresh(binary)}
     return attncc.Kernel(Saved(builder.graph_text, info, builder.signature, binaries, {}), info, {})
 
 
@@ -110,6 +117,32 @@ def test_buffers_past_the_limit_are_handed_to_set_up_kernels(mock):
     bound = [[number for number in line if number in addresses] for line in (*setups, last)]
     assert sorted(address for line in bound for address in line) == sorted(addresses)
     assert max(map(len, bound)) == 15  # and the workspace
+
+
+def test_a_remembered_call_launches_what_the_general_path_does(mock, monkeypatch, request):
+    monkeypatch.setattr("attncc.runtime.arrays._torch_device", lambda device: "cuda:1")
+    monkeypatch.setattr("attncc.runtime.cache.find_or_build", lambda *given: fresh(find_or_build(*given)))
+    monkeypatch.setattr(torch, "empty_strided", cache(torch.empty_strided))  # so that both have the same outputs
+    request.addfinalizer(lambda: (forget_calls(), _kernel_for.cache_clear()))
+    storage = torch.zeros(2, 4, 900, D + 8, dtype=torch.float16)
+    for seed, (start, keys) in enumerate([(0, 600), (0, 600), (0, 601), (8, 777), (8, 777), (0, 900)]):
+        q, k = storage[:, :, :3, :D], storage[:, :2, :keys, start : start + D]
+        options = {"dropout": 0.5, "seed": -(seed // 2), "causal": True}
+        attncc.attention(q, describe("k", k), k, **options)
+        expected = taken(mock["log"])
+        attncc.attention(q, k, k, **options)
+        assert taken(mock["log"]) == expected and {line[1:3] for line in expected} == {(1, STREAM + 1)}
+    assert mock["depth"].value == 0
+
+
+def test_a_kernel_that_waits_for_the_one_before_it_is_started_early(mock):
+    """The stand-in refuses a launch whose attributes do not suit its PTX."""
+    builder, variant, binary = built("cuda:sm_80")
+    code = {name: ptx + b"// griddepcontrol.wait" for name, ptx in binary.code.items()}
+    info, binaries = target_info(builder.target), {variant: replace(fresh(binary), code=code)}
+    kernel = attncc.Kernel(Saved(builder.graph_text, info, builder.signature, binaries, {}), info, {})
+    kernel.execute(tensors(), workspace_for(kernel))
+    assert taken(mock["log"])
 
 
 def test_the_callers_context_is_kept(mock):

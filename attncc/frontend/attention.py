@@ -13,10 +13,12 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from attncc.dialects.graph import FACTORS, LIKE_SCORES, SdpaOp
+from attncc.dialects.graph import FACTORS, LARGEST_FACTOR, LIKE_SCORES, SdpaOp
 from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.kernel import Kernel, compile
 from attncc.runtime.arrays import default_target
+from attncc.runtime.binary import CPU_DRIVER
+from attncc.targets import find_target
 from attncc.variant import MAX_DIM
 
 from .call import Call, Input, checked_scalar
@@ -56,7 +58,8 @@ def _kernel_for(structure: _Structure) -> Kernel:
         x.name: graph._declare_value(x.name, x.dtype) if x.by_value else graph.tensor(x.name, x.shape, dtype=x.dtype)
         for x in structure.inputs
     }
-    own = [size for x in structure.inputs if x.name in LIKE_SCORES for size in x.shape if str(size).startswith(x.name)]
+    like_scores = (x for x in structure.inputs if x.name in LIKE_SCORES)
+    own = [size for x in like_scores for size in x.shape[-2:] if str(size).startswith(x.name)]
     if own:
         with graph._building():
             graph._op.bounds = dict.fromkeys(map(str, own), (2, MAX_DIM))  # they never broadcast, so load by tiles
@@ -74,6 +77,16 @@ def _kernel_for(structure: _Structure) -> Kernel:
         if structure.wanted is None or name in structure.wanted:
             graph.output(result, name)
     return compile(graph, target=structure.target, lazy=True)
+
+
+def _outgrows_f32(options: Options) -> bool:
+    """Whether a scale, a factor or a cap is one that f32 cannot work with."""
+    largest = LARGEST_FACTOR["f32"]
+    for name in ("scale", "softcap", *FACTORS):
+        x = None if (given := getattr(options, name)) is None else checked_scalar(name, given)
+        if isinstance(x, float) and (abs(x) > largest or (name == "softcap" and x < 1 / largest)):
+            return True
+    return False
 
 
 def _add_scalars(call: Call, options: Options, has_window: bool, real: str) -> None:
@@ -117,12 +130,14 @@ def bind_call(call: Call, options: Options, has_window: bool, mods: Sequence[Mod
     layout, target, wanted = request
     if not isinstance(target, str | None):
         raise ArgumentTypeError(f'target was {target!r:.60}; it must be a name such as "cpu" or "cuda"')
+    target = default_target(call.q) if target is None else target
+    if _outgrows_f32(options) and find_target(target).driver == CPU_DRIVER:
+        options.compute_dtype = "f64"
     _add_scalars(call, options, has_window, options.accumulator(call.q.dtype))
     _add_arrays(call, options)
     mods = [call.add_reads(mod) for mod in mods]
     settings = tuple((name, getattr(options, name)) for name in _COMPILED_IN)
     code = tuple((mod.option, mod.structure, *mod.reads.values()) for mod in mods)
-    target = default_target(call.q) if target is None else target
     kernel = _kernel_for(_Structure(target, tuple(call.inputs), settings, code, wanted, mods))
     q, k, v = (call.bound[name] for name in "qkv")
     shapes = (

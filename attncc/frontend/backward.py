@@ -22,8 +22,9 @@ from .tracer import Mod
 class _BackwardCall(Call):
     """A gradient has the shape that the graph declares for its input, so those inputs are declared as they are."""
 
-    def __init__(self, q: Any, k: Any, v: Any, options: Options) -> None:
+    def __init__(self, q: Any, k: Any, v: Any, options: Options, wanted: frozenset[str] | None) -> None:
         super().__init__(q, k, v, options)
+        self.has_dbias = wanted is None or "dbias" in wanted
         self.stored = {x.name: x.shape for x in self.inputs}
 
     def add_saved(self, name: str, x: Any, like: str) -> None:
@@ -37,7 +38,7 @@ class _BackwardCall(Call):
 
     def add_like_scores(self, name: str, x: Any) -> None:
         super().add_like_scores(name, x)
-        if name == "bias":
+        if name == "bias" and self.has_dbias:
             array, symbols = describe_given(name, x), list[Dim]()
             for axis, size in enumerate(array.shape, 4 - len(array.shape)):
                 own = f"bias.{axis}" if size > 1 else size
@@ -61,7 +62,7 @@ def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod
     options, (q, k, v, d_out, out, lse, d_lse) = parse_options(keywords), arrays
     if options.dropout and options.seed is None:
         raise ArgumentError(f"dropout is {options.dropout} and there is no seed; the backward needs the forward's")
-    call = _BackwardCall(q, k, v, options)
+    call = _BackwardCall(q, k, v, options, request[2])
     for name, x, like in (("d_out", d_out, "o"), ("out", out, "o"), ("lse", lse, "lse")):
         call.add_saved(name, x, like)
     if d_lse is not None:

@@ -15,6 +15,7 @@ from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.runtime.arrays import Array, describe, is_torch
 
 from .attention import attention
+from .traced import is_array
 
 
 def merge(outs: Any, lses: Any, *, target: str | None = None) -> tuple[Any, Any]:
@@ -57,7 +58,7 @@ def _kind(array: Array) -> str:
 
 def _check_parts(name: str, parts: Any) -> Array:
     """The first, which all the others are like."""
-    if not isinstance(parts, list | tuple) and not getattr(parts, "shape", ()):
+    if not isinstance(parts, list | tuple) and not (is_array(parts) and parts.shape):
         raise ArgumentTypeError(f"{name} was {type(parts).__name__}; it must be a list of arrays")
     if not len(parts):
         raise ArgumentError(f"{name} is empty; it must hold at least one array")

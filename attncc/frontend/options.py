@@ -30,6 +30,7 @@ from attncc.runtime.replay import apply
 from attncc.variant import MAX_DIM
 
 from .block_masks import BlockMask, ModMask, bits_of
+from .labels import check_label
 from .traced import Indexable, capture, is_array
 
 # The options that a node always holds as attributes.
@@ -92,14 +93,6 @@ def is_tensor(x: object) -> bool:
 
 def is_integer(x: object) -> bool:
     return isinstance(x, int | np.integer) and not isinstance(x, bool)
-
-
-def check_label(argument: str, label: object) -> str:
-    if not isinstance(label, str):
-        raise ArgumentTypeError(f"{argument} was {label!r:.60}; it must be a string")
-    if not label or not label.isprintable():
-        raise ArgumentError(f"{argument} was {label!r:.60}; it must be printable text, and not empty")
-    return str(label)
 
 
 def _number(name: str, x: Any) -> float:

@@ -1,4 +1,4 @@
-"""Where a caller's array lies in memory, whichever library made it. Nothing here copies."""
+"""Where a caller's array lies in memory, whichever library made it. Only one of the wrong byte order is copied."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -148,7 +148,12 @@ def address_getter(like: object) -> Callable[[Any], int]:
 def describe(name: str, x: object) -> Array:
     """`x` is a NumPy array, anything with DLPack, or an `Array`. `name` says what a refusal is about."""
     if isinstance(x, np.ndarray):
-        dtype = FROM_NUMPY.get(x.dtype) or _unusual_dtype(name, x.dtype)
+        if type(x) is not np.ndarray and hasattr(x, "mask"):
+            raise ArgumentTypeError(f"{name} is a masked array, whose mask may hide keys or values; pass x.filled(...)")
+        if not x.dtype.isnative:
+            copy = x.astype(NUMPY[canonical(x.dtype, f"the type of {name}")])
+            return replace(describe(name, copy), writeable=False)
+        dtype = FROM_NUMPY.get(x.dtype) or canonical(x.dtype, f"the type of {name}")
         return Array(numpy_address(x), x.shape, x.strides, dtype, HOST, x, x.flags.writeable)
     if isinstance(x, Array):
         return x
@@ -169,15 +174,6 @@ def default_target(array: object) -> str:
 
         return open_device(int(device.partition(":")[2])).best_target
     return device.partition(":")[0]
-
-
-def _unusual_dtype(name: str, dtype: np.dtype[Any]) -> str:
-    if not dtype.isnative:
-        raise ArgumentTypeError(
-            f"{name} has type {dtype}, whose byte order is not this machine's; "
-            "convert it with x.astype(x.dtype.newbyteorder('='))"
-        )
-    return canonical(dtype, f"the type of {name}")
 
 
 _TORCH_DTYPES: dict[object, str] = {}

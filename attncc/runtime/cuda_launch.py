@@ -14,8 +14,12 @@ from .cuda_driver import open_device
 from .plan import Launch, Place, SizedPlan, places_of
 
 # CUlaunchConfig: the grid, the block and shared memory; the stream; the attributes and their count.
-_SIZES, _NO_ATTRIBUTES = struct.Struct("<7I4x"), struct.pack("<QI4x", 0, 0)
-_CONFIGURATION_BYTES = _SIZES.size + 8 + len(_NO_ATTRIBUTES)
+_SIZES, _ATTRIBUTES = struct.Struct("<7I4x"), struct.Struct("<QI4x")
+_CONFIGURATION_BYTES = _SIZES.size + 8 + _ATTRIBUTES.size
+# A kernel with this instruction waits by itself for the one before it, and so may be started before that has ended.
+EARLY_START = b"griddepcontrol.wait"
+# CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, and its value in a union of 64 bytes.
+_EARLY_START_ATTRIBUTE = (ctypes.c_uint64 * 9)(6, 1)
 
 
 class _Block:
@@ -37,10 +41,11 @@ class _Block:
 class _Function:
     """One kernel of a plan. A launch takes a block from `free` and puts it back, so threads need no lock."""
 
-    def __init__(self, launch: Launch, handle: int | None, buffers: list[int]) -> None:
+    def __init__(self, launch: Launch, handle: int | None, buffers: list[int], starts_early: bool) -> None:
         self.launch, self.handle, self.buffers = launch, c_void_p(handle), buffers
+        self.attributes = _ATTRIBUTES.pack(*(ctypes.addressof(_EARLY_START_ATTRIBUTE), 1) if starts_early else (0, 0))
         self.constants = struct.Struct(f"<{len(launch.constants)}I")
-        self.whole = struct.Struct(f"<{_SIZES.size}sQ{len(_NO_ATTRIBUTES)}s{len(buffers)}Q{self.constants.size}s")
+        self.whole = struct.Struct(f"<{_SIZES.size}sQ{_ATTRIBUTES.size}s{len(buffers)}Q{self.constants.size}s")
         self.free: list[_Block] = []
 
 
@@ -55,8 +60,9 @@ class CudaProgram:
         self._functions = {
             x.symbol: _Function(
                 x,
-                self.device.function(binary.code[f"{x.symbol}.ptx"], x.symbol, x.shared_bytes),
+                self.device.function(ptx := binary.code[f"{x.symbol}.ptx"], x.symbol, x.shared_bytes),
                 [numbers[binding.name] for binding in x.bindings],
+                EARLY_START in ptx,
             )
             for x in self.plan.launches
         }
@@ -83,7 +89,7 @@ class CudaProgram:
                 except IndexError:
                     block = _Block(function.launch, function.whole.size)
                 bases = [addresses[n] - offset for n, offset, _ in bound]
-                function.whole.pack_into(block.memory, 0, sizes, stream, _NO_ATTRIBUTES, *bases, constants)
+                function.whole.pack_into(block.memory, 0, sizes, stream, function.attributes, *bases, constants)
                 if not get_context(block.context_pointer) and block.context.value == context:
                     status = launch_kernel(block.memory, function.handle, block.parameters, None)
                 else:  # another device's is current, or none, as on a new thread

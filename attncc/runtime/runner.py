@@ -93,6 +93,14 @@ class Runner:
             raise _wrong_names(given, self.signature.tensors)
         arrays = [describe(spec.name, given[spec.name]) for spec in self._specs]
         for n in range(len(self._inputs), len(arrays)):
+            if (
+                not arrays[n].writeable
+                and isinstance(x := given[self._specs[n].name], np.ndarray)
+                and not x.dtype.isnative
+            ):
+                raise ArgumentTypeError(
+                    f"the output {self._specs[n].label} has type {x.dtype}; its byte order must be this machine's"
+                )
             if len(arrays[n].shape) != len(self._specs[n].shape):
                 arrays[n] = _with_rank(arrays[n], len(self._specs[n].shape))
         self._run(arrays, tuple([bits_of(spec, given[spec.name]) for spec in self._by_value]), workspace, False)
@@ -164,13 +172,12 @@ class Runner:
     def _run(self, arrays: list[Array], values: tuple[int, ...], workspace: object, fresh_outputs: bool) -> None:
         layouts = [(x.shape, x.strides, x.dtype, x.device, x.writeable, x.address % BASE_ALIGNMENT) for x in arrays]
         key = (os.getpid(), values, *layouts)
-        call = self._calls.get(key) or remember(self._calls, key, self._prepare(arrays, values))
-        for n, spec in self._options:
-            if arrays[n].device == HOST and arrays[n].size == 1:
-                check_option(spec, arrays[n].item())
-        if self._indexed and arrays[0].device == HOST:
-            named = self._named(arrays)
-            self.signature.check_indices(named, lambda name: named[name].view())
+        call = self._calls.get(key)
+        if (self._options or self._indexed) and arrays[0].device == HOST:
+            if call is None:  # first the shapes, then the values, and only then is anything compiled
+                self.signature.check(self._named(arrays))
+            self._check_values(arrays)
+        call = call or remember(self._calls, key, self._prepare(arrays, values))
         if not fresh_outputs and (addresses := [x.address for x in arrays]) != call.apart:
             self._check_apart(arrays, call.spans)
             call.apart = addresses
@@ -186,6 +193,14 @@ class Runner:
         if call.start:
             arrays.append(scratch)
             call.start([arrays[n] for n in call.buffers])
+
+    def _check_values(self, arrays: Sequence[Array]) -> None:
+        for n, spec in self._options:
+            if arrays[n].size == 1:
+                check_option(spec, arrays[n].item())
+        if self._indexed:
+            named = self._named(arrays)
+            self.signature.check_indices(named, lambda name: named[name].view())
 
     def _prepare(self, arrays: Sequence[Array], values: Sequence[int]) -> _Call:
         repacks, program, sized = self._size(arrays, values)

@@ -1,0 +1,111 @@
+"""What the memo knows a call by: exactly, by a key; and up to its sizes and numbers, by a form."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from attncc.runtime.arrays import BASE_ALIGNMENT, HOST, describe, numpy_address
+from attncc.runtime.direct import Layout
+
+from .block_masks import ModMask
+
+
+class NoForm(Exception):
+    """The call makes an array of its own: from a tuple of lengths, or to change the byte order."""
+
+
+def _read_plain(x: Any, parts: list[Any], addresses: list[int]) -> None:
+    parts += type(x), x or repr(x)  # 1 equals True, and 0.0 equals -0.0
+
+
+def _read_tuple(x: tuple[Any, ...], parts: list[Any], addresses: list[int]) -> None:
+    parts += tuple, len(x)
+    for item in x:
+        READERS[type(item)](item, parts, addresses)
+
+
+def _read_mod_mask(x: ModMask, parts: list[Any], addresses: list[int]) -> None:
+    parts += ModMask, x.sizes
+
+
+def _read_numpy(x: Any, parts: list[Any], addresses: list[int]) -> None:
+    addresses.append(address := numpy_address(x))
+    parts += x.dtype, x.shape, x.strides, address % BASE_ALIGNMENT
+    if x.size == 1:
+        _read_plain(x.item(), parts, addresses)
+
+
+def _read_torch(x: Any, parts: list[Any], addresses: list[int]) -> None:
+    addresses.append(address := x.data_ptr())
+    parts += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % BASE_ALIGNMENT if address else None
+    if x.is_cpu and x.numel() == 1 and address:
+        _read_plain(x.item(), parts, addresses)
+
+
+class _Readers(dict[type, Callable[[Any, list[Any], list[int]], None]]):
+    """Each adds to a key all that the general path can learn from a value of its type."""
+
+    def __missing__(self, kind: type) -> Callable[[Any, list[Any], list[int]], None]:
+        torch = sys.modules.get("torch")
+        if torch and kind in (torch.Tensor, torch.nn.Parameter):
+            return self.setdefault(kind, _read_torch)
+        if (torch and kind is torch.dtype) or (kind.__module__.startswith("numpy") and issubclass(kind, _NUMPY_PLAIN)):
+            return self.setdefault(kind, _read_plain)
+        raise KeyError(kind)
+
+
+_NUMPY_PLAIN = (np.integer, np.floating, np.bool_, np.dtype)
+READERS = _Readers({np.ndarray: _read_numpy, tuple: _read_tuple, ModMask: _read_mod_mask})
+READERS |= dict.fromkeys((bool, int, float, str, type(None), type), _read_plain)
+
+
+class Form:
+    """Takes a call apart into `numbers`, which may change without a new kernel, and a description of the rest."""
+
+    def __init__(self) -> None:
+        self.numbers: list[Any] = []
+        self.arrays = 0
+
+    def of(self, x: Any, by_value: bool = False) -> tuple[Any, ...]:
+        reader = READERS[type(x)]
+        if reader is _read_plain:
+            if by_value and isinstance(x, int | float | np.number):
+                self.numbers.append(x)
+                return ("number",)
+            return "constant", type(x), x
+        if reader is _read_mod_mask:
+            return "sizes", self.of(x.sizes, by_value=True)
+        if reader is _read_tuple:
+            if not by_value:
+                raise NoForm
+            return "tuple", *[self.of(item, by_value) for item in x]
+        array = describe("an array", x)
+        if array.owner is not x:
+            raise NoForm
+        value = x.item() if array.device == HOST and array.size == 1 else None
+        self.numbers += array.address % BASE_ALIGNMENT, value, *array.shape, *array.strides
+        self.arrays += 1
+        return "array", self.arrays - 1, len(array.shape), array.dtype, array.device
+
+
+def _traced_already(*indices: Any) -> Any:
+    raise AssertionError("a mod is traced once a call")
+
+
+def stand_in(form: tuple[Any, ...], numbers: Iterator[Any]) -> Any:
+    """The inverse of `Form.of`."""
+    match form:
+        case ("number",):
+            return next(numbers)
+        case "constant", _, x:
+            return x
+        case "sizes", sizes:
+            return ModMask(_traced_already, stand_in(sizes, numbers))
+        case "array", position, rank, dtype, device:
+            address, value, *sizes = [next(numbers) for _ in range(2 + 2 * rank)]
+            return Layout(address, tuple(sizes[:rank]), tuple(sizes[rank:]), dtype, device, position, False, value)
+    return tuple(stand_in(item, numbers) for item in form[1:])
