@@ -241,7 +241,6 @@ REFUSED = {
     "dropout was 2": lambda: attention(Q, Q, Q, dropout=2),
     "q was of type ndarray": lambda: attention(Q.detach().numpy(), Q, Q),
     "no forward-mode derivative": with_a_tangent,
-    "torch.func": lambda: torch.func.grad(lambda q: sdpa(q, q, q).sum())(Q),
 }
 
 

@@ -56,13 +56,14 @@ OPERATORS = [
     for a, b in (("m", "n3"), ("c", "y"), ("7", "p"), ("one", "y"), ("m", "one"), ("(m > 0)", "p"))
     if (a, operator) != ("(m > 0)", "-")  # which PyTorch refuses
 ] + [
-    "x ** 2", "x ** n3", "2 ** p", "n3 ** p", "p ** n3", "abs(x) ** c", "c ** x", "one ** x", "-m", "abs(m)", "~(m > 0)",
-    "(m > 0) & (x > 0)", "True & (m > 0)", "(m > 0) | False", "(m > 0) ^ (x > 0)", "n3 & m", "n3 ^ m", "m >> n3", "n3 << p",
-    "(m > 0) == 1", "(m > 0) > 0", "m // -n3", "m % -n3", "torch.div(m, n3, rounding_mode='floor')", "x.clamp(max=c)",
-    "torch.where(m > 0, c, -c)", "torch.full_like(x, c)", "torch.where(x > 0, x.log(), -math.inf)", "t[b, h, p]",
-    "t[b][0][p]", "t[1][h][-p]", "t[-1, n3 - 3, p]", "t[b, h, u[p]]", "t[b, h, p] * t[1, h, u[i % 6]]", "t[..., p][1, h]",
-    "torch.dot(t[b, h], t[1, p % 2])", "(t[b, p % 2] * t[1, 1]).sum()", "t[:, h, p].sum(dim=-1)", "u[p].bool()",
-    "m.to(x.dtype) / n3", "m.to(x.device).long()", "b.new_ones((), dtype=torch.bool) & (m > 0)", "x.clone().mul_(y).add_(c)",
+    "x ** 2", "x ** n3", "2 ** p", "n3 ** p", "p ** n3", "abs(x) ** c", "c ** x", "one ** x", "-m", "abs(m)",
+    "~(m > 0)", "(m > 0) & (x > 0)", "True & (m > 0)", "(m > 0) | False", "(m > 0) ^ (x > 0)", "n3 & m", "n3 ^ m",
+    "m >> n3", "n3 << p", "(m > 0) == 1", "(m > 0) > 0", "m // -n3", "m % -n3",
+    "torch.div(m, n3, rounding_mode='floor')", "x.clamp(max=c)", "torch.where(m > 0, c, -c)", "torch.full_like(x, c)",
+    "torch.where(x > 0, x.log(), -math.inf)", "t[b, h, p]", "t[b][0][p]", "t[1][h][-p]", "t[-1, n3 - 3, p]",
+    "t[b, h, u[p]]", "t[b, h, p] * t[1, h, u[i % 6]]", "t[..., p][1, h]", "torch.dot(t[b, h], t[1, p % 2])",
+    "(t[b, p % 2] * t[1, 1]).sum()", "t[:, h, p].sum(dim=-1)", "u[p].bool()", "m.to(x.dtype) / n3",
+    "m.to(x.device).long()", "b.new_ones((), dtype=torch.bool) & (m > 0)", "x.clone().mul_(y).add_(c)",
 ]  # fmt: skip
 TABLES = {
     "x": torch.linspace(-2.5, 3, 16).double(), "y": torch.linspace(4, 0.25, 16).double(), "m": torch.arange(-7, 9),

@@ -25,10 +25,15 @@ def on_grid(mod, shape, device, scores=None):
 
 
 def written_out(q, k, v, score_mod=None, mask_mod=None, keep=None, bias=0, sinks=None, scale=None):
-    """out and lse. Scores are at least f32, and weights are rounded to the type of v."""
+    """out and lse. Sums are at least f32. What attncc defines as rounded to the inputs' type is rounded here too:
+    the weights, the gradient of the scores, and the `out` in the backward's D = d_out . out.
+    """
     real = torch.promote_types(q.dtype, torch.float32)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q.to(real) @ k.to(real).mT * (q.shape[-1] ** -0.5 if scale is None else scale) + bias
+    products = q.to(real) @ k.to(real).mT
+    if products.requires_grad:
+        products.register_hook(lambda gradient: gradient.to(q.dtype).to(real))
+    scores = products * (q.shape[-1] ** -0.5 if scale is None else scale) + bias
     if score_mod:
         scores = on_grid(score_mod, scores.shape, q.device, scores).to(real)
     for kept in (keep, mask_mod and on_grid(mask_mod, scores.shape, q.device)):
@@ -36,7 +41,9 @@ def written_out(q, k, v, score_mod=None, mask_mod=None, keep=None, bias=0, sinks
     logits = scores if sinks is None else torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
     is_empty = (logits == -math.inf).all(-1)
     lse = logits.masked_fill(is_empty[..., None], 0).logsumexp(-1)
-    return (scores - lse[..., None]).exp().to(v.dtype) @ v, lse.masked_fill(is_empty, -math.inf)
+    out = (scores - lse[..., None]).exp().to(v.dtype).to(real) @ v.to(real)
+    out = out - (lse - lse.detach())[..., None] * (out.to(v.dtype) - out).detach()
+    return out.to(v.dtype), lse.masked_fill(is_empty, -math.inf)
 
 
 def with_gradients(results, inputs):
