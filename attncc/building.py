@@ -6,6 +6,8 @@ What is in the cache is served without running a pass or importing the pipeline.
 from __future__ import annotations
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 from iree.compiler import ir
@@ -14,6 +16,7 @@ from attncc.cache_key import digest_of, key_of, source_is_unchanged
 from attncc.dialects.graph import GraphOp
 from attncc.dialects.module import parse, to_text, verify
 from attncc.dialects.types import ir_context
+from attncc.errors import ArgumentError
 from attncc.graph_signature import signature_of
 from attncc.passes.cpu.isa import CpuTarget
 from attncc.passes.target import Target
@@ -38,12 +41,21 @@ def target_info(target: Target) -> TargetInfo:
     return info
 
 
+@contextmanager
+def _compiling() -> Iterator[None]:
+    try:
+        with process_lock(ir_context), ir_context():  # MLIR's context runs without locks of its own
+            yield
+    except RecursionError as error:
+        raise ArgumentError("the graph's nodes or mods nest deeper than Python's recursion limit allows") from error
+
+
 class Builder:
     """One graph on one target."""
 
     def __init__(self, graph_text: str, target: Target) -> None:
         self.graph_text = graph_text
-        with process_lock(ir_context), ir_context():  # MLIR's context runs without locks of its own
+        with _compiling():
             module = parse(graph_text)
             self.target = tuned(target, module)
             self._key = key_of(to_text(module), self.target)
@@ -68,7 +80,7 @@ class Builder:
     def text(self, variant: Variant, stage: str) -> str:
         from attncc import backend, compiler
 
-        with process_lock(ir_context), ir_context():
+        with _compiling():
             module = compiler.lower(self.graph_text, self.target, variant, stage)
             if stage == "kernel":
                 self._plans[variant] = backend.plan_of(module)

@@ -26,11 +26,15 @@ from attncc.runtime.signature import Signature, TensorSpec
 
 
 def name_of(x: Val) -> str:
-    """An input's own name, or one for a node's result. No name that a user gives has its kind of space."""
+    """An input's own name, or one for a node's result, which `check_label` refuses to users."""
     if source := TensorOp.match(x.owner):
         return source.name
     node = NodeOp.defining(x)
     number = [op.operation for op in NodeOp.all_in(node.operation.block)].index(node.operation)
+    return _name_of_result(number, node, x)
+
+
+def _name_of_result(number: int, node: NodeOp, x: Val) -> str:
     return f"nodes[{number}]\u00a0{node.outputs[node.results.index(x)]}"
 
 
@@ -49,8 +53,8 @@ def node_spec(node: AttentionOp) -> NodeSpec:
 def results_of(graph: GraphOp) -> Results:
     """Those that another node takes, and all of the nodes besides attention."""
     return tuple(
-        (name_of(x), shape_of(x))
-        for node in NodeOp.all_in(graph.body)
+        (_name_of_result(number, node, x), shape_of(x))
+        for number, node in enumerate(NodeOp.all_in(graph.body))
         for x in node.results
         if not isinstance(node, AttentionOp) or not all(map(OutputOp.match, x.users))
     )

@@ -194,7 +194,7 @@ BAD_GRAPHS = {
         TANH, "".join(f"%x{n} = math.tanh %8 : f64\n" for n in range(10_001)) + TANH
     ),
     "tensors and nodes": lambda: GRAPH.replace(
-        '"attn.output"', '"attn.output"() : () -> ()\n' * 10_000 + '"attn.output"', 1
+        '"attn.output"', '"attn.output"() : () -> ()\n' * 4096 + '"attn.output"', 1
     ),
     "NUL": lambda: GRAPH.replace('"q"', '"q\\00"'),
     "not in UTF-8": lambda: GRAPH.replace("forward", "größe").encode("latin-1"),
@@ -251,3 +251,18 @@ def test_what_could_not_be_loaded_is_not_built_or_saved(monkeypatch):
     with pytest.raises(attncc.FormatError, match="may have up to 1000"):
         g.save("g.mlir")
     assert Path("g.mlir").read_text() == GRAPH
+
+
+def test_a_chain_of_nodes_that_is_too_deep():
+    g = attncc.Graph()
+    x = g.tensor("x", (2, 3))
+    for _ in range(300):
+        x = g.transpose(x)
+    g.output(x, "o")
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(250)
+    try:
+        with pytest.raises(attncc.ArgumentError, match="nest deeper"):
+            attncc.compile(g)
+    finally:
+        sys.setrecursionlimit(limit)

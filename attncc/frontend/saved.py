@@ -19,7 +19,7 @@ from attncc.runtime.archive import write_atomically
 from . import mlir_text
 from .labels import check_label
 
-MAX_PARTS = 10_000  # of one graph: its inputs, nodes and outputs
+MAX_PARTS = 4096  # of one graph: its inputs, nodes and outputs
 _VERSION = re.compile(rf"^module attributes {{{re.escape(FORMAT_VERSION_ATTRIBUTE)} = (\d{{1,18}})\b", re.MULTILINE)
 _SAVED_NODES = (SdpaOp, MatmulOp, SoftmaxOp, TransposeOp, PointwiseOp)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 from iree.runtime.version import VERSION as IREE_VERSION
@@ -27,6 +29,24 @@ _SEQUENCES = ("cpu_features", "matrix")  # the fields of a target that JSON make
 
 def variant_from_json(data: Mapping[str, Any]) -> Variant:
     return Variant(data["name"], tuple(map(tuple, data["bounds"])), tuple(data["aligned"]))
+
+
+_annotations = cache(get_type_hints)
+
+
+def _conforms(value: Any, annotation: Any) -> bool:
+    """For what a manifest holds: dataclasses, tuples, unions and plain values."""
+    parts = get_args(annotation)
+    if isinstance(annotation, UnionType):
+        return any(_conforms(value, part) for part in parts)
+    if parts:
+        if type(value) is not tuple:
+            return False
+        parts = parts[:1] * len(value) if parts[-1] is ... else parts
+        return len(parts) == len(value) and all(map(_conforms, value, parts))
+    if isinstance(annotation, type) and is_dataclass(annotation):
+        return all(_conforms(getattr(value, name), x) for name, x in _annotations(annotation).items())
+    return annotation is Any or type(value) is annotation
 
 
 @dataclass(frozen=True)
@@ -84,6 +104,11 @@ class Saved:
                 for x in manifest["captured"]
             }
             signature = Signature.from_json(manifest["signature"])
+            for part in (target, signature, *binaries, *(binary.plan for binary in binaries.values())):
+                if not _conforms(part, type(part)):
+                    raise TypeError(f"a field of its {type(part).__name__} has another type")
+            if not binaries or target.alignment not in (1, 2, 4, 8, 16):
+                raise ValueError(f"it has {len(binaries)} variants, aligned to {target.alignment} bytes")
             return Saved(files[_GRAPH].decode(), target, signature, binaries, captured, manifest["iree_version"])
         except DAMAGE as error:
             raise FormatError(f"{path} is not a kernel saved by attncc: its manifest is wrong ({error!r})") from None
