@@ -149,6 +149,25 @@ def test_decoding_token_by_token_equals_one_causal_step():
     torch.testing.assert_close(torch.cat(outs, 1), expected)
 
 
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.sampled(1)
+def test_a_step_compiles_into_one_graph(storage):
+    torch.compiler.reset()
+    given = cache_arguments(grouped(), [0, 14, 45], **STORAGE[storage], **STEPS["partial rotary"])
+    step = torch.compile(flash_attn.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    check_cache(given, lambda: step(**given, return_softmax_lse=True))
+
+
+@pytest.mark.sampled(0)
+def test_training_compiles_into_one_graph(monkeypatch):
+    for name in ("flash_attn_func", "flash_attn_varlen_func"):
+        compiled = torch.compile(getattr(flash_attn, name), fullgraph=True, backend="aot_eager")
+        monkeypatch.setattr(flash_attn, name, compiled)
+    for n in range(3):  # sizes and numbers become symbols when they change
+        check_padded(Draw(), 9 + n, 30 + n, window_size=(5 + n, 2), softmax_scale=0.3 + n / 10)
+        check_varlen(Draw(), [5, 17 + n], [20 + n, 6], causal=True, **CAPPED)
+
+
 def integers(*values):
     return torch.tensor(values, dtype=torch.int32)
 

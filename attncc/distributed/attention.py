@@ -69,6 +69,7 @@ def _facts_of_shards(ring: Ring, q: Tensor, k: Tensor, v: Tensor) -> dict[str, A
     return facts
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, group: Any = None, *, layout: str = "contiguous", **options: Any
 ) -> Any:
@@ -78,8 +79,6 @@ def ring_attention(
     balances causal work. The options, their tensors and the positions that mods see are those of the whole sequence.
     Every rank must make the call, and its backward. Gradients of the options' tensors are this rank's share.
     """
-    if torch.compiler.is_compiling():  # the ranks' agreement is no part of a graph
-        return torch.compiler.disable(ring_attention)(q, k, v, group, layout=layout, **options)
     ring, lengths = Ring(group, q), (0, 0)
     facts: dict[str, Any] = {}
     with ring.attempt():

@@ -46,8 +46,12 @@ def check_keys(q: torch.Tensor, names: tuple[str, str], k: Any, v: Any, leading:
         raise ArgumentError(f"{names[0]} has {k.shape[-2]} heads; that must divide the {q.shape[-2]} of q")
 
 
+def is_integer(x: Any) -> bool:
+    return not isinstance(x, bool) and (isinstance(x, int) or hasattr(x, "__index__"))
+
+
 def check_count(name: str, x: Any) -> None:
-    if isinstance(x, bool) or not hasattr(x, "__index__"):
+    if not is_integer(x):
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be an integer")
     if x < 0:
         raise ArgumentError(f"{name} was {x}; it must be at least 0")

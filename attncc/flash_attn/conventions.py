@@ -10,13 +10,13 @@ import torch
 from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.torch import dispatch
 
-from .checks import check_beside
+from .checks import check_beside, is_integer
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def _number(name: str, x: Any) -> float:
-    if isinstance(x, bool) or not hasattr(x, "__float__"):
+    if isinstance(x, bool) or not (isinstance(x, int | float) or hasattr(x, "__float__")):
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be a number")
     if not -math.inf < (number := float(x)) < math.inf:
         raise ArgumentError(f"{name} was {number}; it must be finite")
@@ -27,13 +27,15 @@ def score_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: An
     if causal not in (False, True):
         raise ArgumentTypeError(f"causal was {causal!r:.60}; it must be True or False")
     options: dict[str, Any] = {"causal": bool(causal), "align": "bottom_right"}
-    if softmax_scale is not None:
+    if isinstance(softmax_scale, torch.Tensor):  # the kernel reads it, so nothing waits
+        options["scale"] = softmax_scale
+    elif softmax_scale is not None:
         options["scale"] = _number("softmax_scale", softmax_scale)
     is_pair = isinstance(window_size, tuple | list) and len(window_size) == 2
-    if not is_pair or not all(isinstance(x, int) or hasattr(x, "__index__") for x in window_size):
+    if not is_pair or not all(map(is_integer, window_size)):
         raise ArgumentTypeError(f"window_size was {window_size!r:.60}; it must be two integers, -1 for no bound")
     if window_size[0] >= 0 or window_size[1] >= 0:
-        options["window"] = max(window_size[0], -1), max(window_size[1], -1)
+        options["window"] = max(int(window_size[0]), -1), max(int(window_size[1]), -1)
     if softcap is not None and (cap := _number("softcap", softcap)) > 0:
         options["softcap"] = cap
     return options
