@@ -49,7 +49,7 @@ class _Call(NamedTuple):
 # The general path: from the arrays (q first), the options, the traced mods and a request that may be part of a key.
 Bind: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any], Sequence[Mod], Any], Bound]
 
-_MOD_OPTIONS = frozenset(("score_mod", "mask_mod", "block_mask"))
+_MOD_OPTIONS = dict.fromkeys(("score_mod", "mask_mod", "block_mask")).keys()  # a set with an order
 _UNKNOWN: Any = object()
 _CALLS: dict[object, Repeat | None] = {}  # None: only the general path serves it
 _FORMS: dict[object, tuple[Callable[..., Any], ...]] = {}
@@ -115,8 +115,8 @@ def _traced(q: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Mo
     """The other options, and the mods. They are traced on every call, since their constants may have changed."""
     others = {name: x for name, x in options.items() if name not in _MOD_OPTIONS}
     given = {name: x for name in _MOD_OPTIONS if (x := options.get(name)) is not None}
-    if not given:
-        return others, []
+    if "block_mask" not in given and all(type(x) is Mod and x.option == name for name, x in given.items()):
+        return others, list(given.values())  # none, or an adapter has traced them
     parsed = parse_options(given | {"compute_dtype": options.get("compute_dtype")})
     if (mask := parsed.mod_mask or parsed.block_mask) is not None:
         others["block_mask"] = mask.array if isinstance(mask, Captured) else mask
