@@ -250,6 +250,22 @@ def test_a_wrong_workspace_is_refused(workspace, message):
         spilling_kernel().execute(tensors, workspace=workspace(tensors))
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90a"])
+@pytest.mark.sampled(1)
+def test_ten_times_the_length_takes_about_ten_times_the_memory(target):
+    """The five arrays and the workspace. A mask with holes is the worst case: its lists of tiles grow for a while."""
+    g = attncc.Graph(io_dtype="bf16")
+    d_o, q, k, v = (g.tensor(name, (1, 2, "S", 64)) for name in ("d_o", "q", "k", "v"))
+    document = g.tensor("document", ("S",), dtype="i32")
+    options = {"mask_mod": lambda b, h, i, j: document[i] == document[j]}
+    forward = g.sdpa(q, k, v, **options)
+    g.output(g.sdpa_backward(d_o, q, k, v, forward.o, forward.lse, **options).dk, "dk")
+    kernel = attncc.compile(g, target, lazy=True)
+    for length in (4096, 2**17):
+        short, long = (kernel.workspace_size_for(S=n) + 5 * 2 * n * 64 * 2 for n in (length, 10 * length))
+        assert long < 12 * short
+
+
 def test_a_kernel_keeps_no_array_alive():
     inputs = qkv(queries=6)
     alive = [weakref.ref(x) for x in (*inputs.values(), *symbolic_kernel()(**inputs).values())]

@@ -20,6 +20,7 @@ from .direct import DirectCall, InPlace, Layout
 from .overlap import overlap, overlaps_itself
 from .plan import Place, SizedPlan
 from .programs import Program
+from .repacking import in_graph_order, strides_for_gpu
 from .replay import apply
 from .scalars import bits_of, check_option
 from .signature import Signature, TensorSpec, choose_variant
@@ -27,7 +28,6 @@ from .signature import Signature, TensorSpec, choose_variant
 T = TypeVar("T")
 Strides: TypeAlias = Mapping[str, tuple[int, ...]]
 _REMEMBERED_LAYOUTS = 512
-_SPARSE_SPAN_BYTES = 64 << 20
 
 
 def padded_workspace(needed: int) -> int:
@@ -112,7 +112,7 @@ class Runner:
         allocation = self._allocations.get(key) or remember(self._allocations, key, self._plan_allocation(arrays))
         like = arrays[self._first_query]
         for n, steps in allocation.copies.items():
-            arrays[n] = _in_graph_order(self._inputs[n], arrays[n], steps)
+            arrays[n] = in_graph_order(self._inputs[n], arrays[n], steps)
         outputs = {
             x.name: new_array(x.name, like, shape, own or strides.get(x.name), x.dtype)
             for x, shape, own in allocation.outputs
@@ -220,7 +220,7 @@ class Runner:
         if not any(array.size for array in arrays[len(self._inputs) :]):
             return {}, None, None
         for n, (spec, array) in enumerate(zip(self._specs, arrays, strict=True)):
-            if self.target.driver != CPU_DRIVER and (strides := _strides_for_gpu(spec, array)) is not None:
+            if self.target.driver != CPU_DRIVER and (strides := strides_for_gpu(spec, array)) is not None:
                 repacks[n] = strides
             elif array.buffer_bytes > self.target.max_buffer_bytes:
                 raise self._too_large(spec.label, array.buffer_bytes)
@@ -317,29 +317,3 @@ def _wrong_names(given: Mapping[Any, Any], specs: Sequence[TensorSpec]) -> Argum
         return ArgumentError(f"{unknown[0]!r} was given, but the tensors to pass are {wanted}")
     missing = ", ".join(spec.label for spec in specs if spec.name not in given)
     return ArgumentError(f"no array was given for {missing}; the tensors to pass are {wanted}")
-
-
-def _in_graph_order(spec: TensorSpec, array: Array, strides: tuple[int, ...]) -> Array:
-    copy = copy_with_strides(array, strides)
-    bits = f"u{array.itemsize}"
-    if overlaps_itself(copy) and not np.array_equal(copy.view().view(bits), array.view().view(bits)):
-        raise ArgumentError(
-            f"{spec.label} has the strides {spec.strides} in the graph, so its elements share memory; "
-            "the array that was given must repeat its values likewise"
-        )
-    return copy
-
-
-def _strides_for_gpu(spec: TensorSpec, array: Array) -> tuple[int, ...] | None:
-    """For an array that cannot go to a GPU as it lies: its elements are misaligned, or its span is mostly gaps."""
-    if array.device != HOST:
-        if not array.elements_aligned:
-            raise ArgumentError(f"{spec.label} is misaligned; on a GPU, elements must lie at multiples of their size")
-        return None
-    sparse = spec.strides is None and array.buffer_bytes > _SPARSE_SPAN_BYTES + 4 * array.size * array.itemsize
-    if array.elements_aligned and not sparse:
-        return None
-    if spec.strides is not None:
-        return array.steps
-    stored = [size if step else 1 for size, step in zip(array.shape, array.steps, strict=True)]
-    return tuple(n * bool(step) for n, step in zip(dense_strides(stored, array.itemsize), array.steps, strict=True))
