@@ -197,6 +197,18 @@ def test_an_exported_program_holds_its_mods():
     assert_same(list(torch.export.load(file).module()(*inputs)), expected(*inputs)[:2])
 
 
+def test_gradients_for_each_sample_by_torch_func():
+    def loss(q, table):
+        out, lse = ours(q, k, v, table)
+        return out.square().sum() + lse[..., 0].sum()
+
+    _, k, v, table = inputs_of()
+    (samples,) = draw((3, 2, 4, 6, 8))
+    found = torch.vmap(torch.func.grad(loss, (0, 1)), (0, None))(samples, table)
+    one_by_one = [torch.autograd.grad(loss(q, table), (q, table)) for q in samples]
+    assert_same(found, [torch.stack(parts) for parts in zip(*one_by_one, strict=True)])
+
+
 def test_shapes_on_the_meta_device():
     q, k, v = (torch.empty(9, 4, size, device="meta", dtype=torch.bfloat16) for size in (8, 8, 3))
     starts = torch.empty(3, device="meta", dtype=torch.int32)
@@ -241,6 +253,7 @@ REFUSED = {
     "dropout was 2": lambda: attention(Q, Q, Q, dropout=2),
     "q was of type ndarray": lambda: attention(Q.detach().numpy(), Q, Q),
     "no forward-mode derivative": with_a_tangent,
+    "has a tangent": lambda: torch.func.jvp(lambda q: sdpa(q, q, q), (Q,), (Q,)),
 }
 
 

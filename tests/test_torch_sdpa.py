@@ -154,6 +154,7 @@ REFUSED = {
     "attn_mask has type torch.int64": lambda: sdpa(Q, K, V, torch.ones(5, 7).long()),
     "attn_mask has type list": lambda: sdpa(Q, K, V, [True]),
     r"attn_mask has shape \(3, 5, 7\)": lambda: sdpa(Q[0], K[0], V[0], torch.ones(3, 5, 7)),
+    r"attn_mask has shape \(5, 6\)": lambda: sdpa(Q, K, V, torch.ones(5, 6)),
     "attn_mask was built for the lengths": lambda: sdpa(Q, K, V, causal_lower_right(7, 7)),
     "dropout_p was 1.5": lambda: sdpa(Q, K, V, dropout_p=1.5),
     "dropout_p was nan": lambda: sdpa(Q, K, V, dropout_p=float("nan")),

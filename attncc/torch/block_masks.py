@@ -174,10 +174,13 @@ def lower_block_mask(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     mask = options["block_mask"]
     if isinstance(mask, ModMask):
         _check_sizes(mask.built_for(q.ndim == 3, k.ndim == 3), _score_shape(q, k, v, options))
-        has_b, has_h = mask.sizes[:2]
+        # A size of 1 gives the mod 0, by a run-time factor: another size then needs no new kernel.
+        factors = [_folded(0) if size is None else 1 for size in mask.sizes[:2]]
+        for axis in mask.ones:
+            factors[axis] = 0
 
         def keep(b: Any, h: Any, i: Any, j: Any) -> Any:
-            return mask.mask_mod(b if has_b else b * 0, h if has_h else h * 0, i, j)
+            return mask.mask_mod(b * factors[0], h * factors[1], i, j)
 
     elif isinstance(mask, flex.BlockMask):
         scores, shape = _score_shape(q, k, v, options), (1, 1, *mask.shape)[-4:]

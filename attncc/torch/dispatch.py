@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -22,6 +22,7 @@ from .block_masks import lower_block_mask
 from .dynamo import Subgraph, capture_mod
 from .ops import attention_op
 from .recipes import MODS, PLAIN, Options, split, to_text
+from .transforms import TransformedAttention
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -39,11 +40,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayo
     """`layout` says how out and the gradients lie in memory. `options` may be changed."""
     if is_dynamo_compiling():
         return _attend_in_dynamo(q, k, v, options, layout)
-    if type(q) is type(k) is type(v) is Tensor and not (_is_watched() or _is_any_autocast_enabled() or q.is_meta):
-        learning = is_grad_enabled()
-        if not (learning and (q.requires_grad or k.requires_grad or v.requires_grad)) and not options.get("dropout"):
+    is_ordinary = type(q) is type(k) is type(v) is Tensor and not q.is_meta
+    if is_ordinary and not (_is_watched() or _is_any_autocast_enabled() or options.get("dropout")):
+        # The common calls, which have nothing to settle.
+        records = is_grad_enabled()
+        if records and (q.requires_grad or k.requires_grad or v.requires_grad):
+            if PLAIN.issuperset(map(type, options.values())) and options.keys().isdisjoint(MODS):
+                results = Attention.apply(options, layout, q, k, v)
+                return results if options.get("return_lse") else results[0]
+        else:
             for x in options.values():
-                if type(x) not in PLAIN and not _is_constant(x, learning):
+                if type(x) not in PLAIN and not _is_constant(x, records):
                     break
             else:
                 return launching.forward(q, k, v, options, layout)
@@ -58,13 +65,14 @@ def check_tensors(**named: object) -> None:
 
 def _is_watched() -> bool:
     """Whether PyTorch must see the call as an op."""
-    return _len_torch_dispatch_stack() > 0 or _is_tracing() or forward_ad._current_level >= 0
+    has_mode = _len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
+    return has_mode or _are_functorch_transforms_active() or _is_tracing()
 
 
-def _is_constant(x: Any, learning: bool) -> bool:
+def _is_constant(x: Any, records: bool) -> bool:
     if type(x) is tuple:
         return PLAIN.issuperset(map(type, x))
-    return not (learning and x.requires_grad) if type(x) in _ORDINARY else type(x) is Mod and not learning
+    return not (records and x.requires_grad) if type(x) in _ORDINARY else type(x) is Mod and not records
 
 
 def _settle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor, str]:
@@ -122,15 +130,18 @@ def _attend_in_graph(
 def _run(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
     recipe, tensors, numbers = split(options)
     inputs = (q, k, v, *tensors)
-    learning = is_grad_enabled() and any([x.requires_grad for x in inputs])  # noqa: C419
+    learning = is_grad_enabled() and any(x.requires_grad for x in inputs)
     if learning and (mod := options.get("score_mod")) is not None and mod.cut_at:
         raise TraceError(f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it")
-    if _is_watched() or q.is_meta or not all([type(x) in _ORDINARY for x in inputs]):  # noqa: C419
+    if _is_watched() or q.is_meta or not all(type(x) in _ORDINARY for x in inputs):
         if any(forward_ad.unpack_dual(x).tangent is not None for x in inputs):
             raise ArgumentError("a tensor has a tangent, but there is no forward-mode derivative; use backward()")
         if layout == "inputs":  # a fake kernel must know the strides
             layout = "bshd" if q.ndim == 4 and q.stride(1) < q.stride(2) else "dense"
-        results = tuple(attention_op(q, k, v, tensors, numbers, to_text(recipe), layout))
+        if _are_functorch_transforms_active() and not numbers:
+            results = TransformedAttention.apply(to_text(recipe), layout, *inputs)
+        else:
+            results = tuple(attention_op(q, k, v, tensors, numbers, to_text(recipe), layout))
     elif learning:
         results = Attention.apply(recipe, layout, *inputs)
     else:

@@ -53,8 +53,8 @@ def split(options: Mapping[str, Any]) -> tuple[Options, list[torch.Tensor], list
         x = x.array if type(x) is Captured else x
         if isinstance(x, np.generic) or (isinstance(x, np.ndarray) and not x.ndim and name in MODS):
             return x.item()
-        if isinstance(x, torch.SymFloat):
-            return float(x)
+        if isinstance(x, torch.SymFloat | torch.SymBool):
+            return float(x) if isinstance(x, torch.SymFloat) else bool(x)
         if isinstance(x, torch.SymInt):
             numbers.append(x)
             return Slot(len(numbers) - 1, False)

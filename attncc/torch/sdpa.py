@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
@@ -38,11 +40,14 @@ def scaled_dot_product_attention(
     q, k, v = query.shape, key.shape, value.shape
     is_usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and q[1] > 0 and q[3] > 0 and v[3] > 0
     if is_usual and (enable_gqa or q[1] == k[1] == v[1]):
+        if attn_mask is not None and "align" not in options:
+            _check_mask(attn_mask, (q[0], q[1], q[2], k[2]))
         return attend(query, key, value, options, "inputs")
     return _attend_broadcast(query, key, value, options, enable_gqa)
 
 
-def _add_dropout(options: Options, p: float) -> None:
+def _add_dropout(options: Options, p: Any) -> None:
+    p = p.item() if isinstance(p, Tensor | np.generic) else p
     if not isinstance(p, int | float):
         raise ArgumentTypeError(f"dropout_p was {p!r:.60}; it must be a number")
     if not 0 <= p <= 1:
@@ -59,7 +64,7 @@ def _keep_nothing(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
 
 def _add_mask(options: Options, mask: Tensor, query: Tensor, key: Tensor) -> None:
     if isinstance(mask, CausalBias):
-        built_for, lengths = (mask.seq_len_q, mask.seq_len_kv), (query.shape[-2], key.shape[-2])
+        built_for, lengths = (mask.seq_len_q, mask.seq_len_kv), (*query.shape[-2:-1], *key.shape[-2:-1])
         if built_for != lengths:
             raise ArgumentError(f"attn_mask was built for the lengths {built_for}, but they are {lengths}")
         if options["causal"]:
@@ -70,6 +75,13 @@ def _add_mask(options: Options, mask: Tensor, query: Tensor, key: Tensor) -> Non
         raise ArgumentTypeError(f"attn_mask has type {shown}; it must be a bool or float tensor")
     else:
         options["mask" if mask.dtype == torch.bool else "bias"] = mask
+
+
+def _check_mask(mask: Tensor, scores: tuple[int, ...]) -> None:
+    shape = mask.shape
+    for n in range(1, len(shape) + 1):
+        if n > len(scores) or (shape[-n] != 1 and shape[-n] != scores[-n]):
+            raise ArgumentError(f"attn_mask has shape {tuple(shape)}; it must broadcast to {scores}")
 
 
 def _padded(shape: Sequence[int], rank: int) -> list[int]:
@@ -107,10 +119,8 @@ def _attend_broadcast(query: Tensor, key: Tensor, value: Tensor, options: Option
     rank, queries = max(query.ndim, key.ndim, value.ndim), query.shape[-2]
     for name in ("mask", "bias"):
         if (mask := options.get(name)) is not None:
-            scores = (*batch, heads, queries, key.shape[-2])
-            sizes = _padded(mask.shape, len(scores))
-            if len(sizes) > len(scores) or any(n != 1 and n != full for n, full in zip(sizes, scores, strict=True)):
-                raise ArgumentError(f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to {scores[-rank:]}")
+            _check_mask(mask, (*batch, heads, queries, key.shape[-2])[-rank:])
+            sizes = _padded(mask.shape, 3)
             is_shared = all(size == 1 for size in sizes[:-3])
             options[name] = mask.reshape(sizes[-3:]) if is_shared else _with_one_batch_axis(mask, batch)
     q, k, v = (_with_one_batch_axis(x, batch) for x in (query, key, value))

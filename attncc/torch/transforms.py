@@ -1,0 +1,72 @@
+"""`torch.func`: `grad` and its kin need autograd functions in their own style, and `vmap` a rule for each op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from attncc.errors import ArgumentError
+
+from .autograd import spread, wanted_names
+from .ops import attention_op, backward_op
+from .recipes import from_text
+
+
+class TransformedAttention(torch.autograd.Function):
+    """Takes the op's `recipe` and `layout`, then q, k, v and its `tensors`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(recipe: str, layout: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(attention_op(*inputs[:3], list(inputs[3:]), [], recipe, layout))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.recipe, ctx.layout = inputs[:2]
+        ctx.save_for_backward(*output[:2], *inputs[2:])
+        ctx.mark_non_differentiable(*output[2:])
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        names = wanted_names(from_text(ctx.recipe), ctx.needs_input_grad[2:])
+        needed = "".join("y" if name else "n" for name in names)  # a list would be taken apart
+        found = _Backward.apply(ctx.recipe, ctx.layout, needed, d_out, d_lse, *ctx.saved_tensors) if any(names) else ()
+        return None, None, *spread(found, names)
+
+
+class _Backward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(recipe: str, layout: str, needed: str, *given: Tensor) -> tuple[Tensor, ...]:
+        d_out, d_lse, out, lse, q, k, v, *tensors = given
+        flags = [x == "y" for x in needed]
+        return tuple(backward_op(q, k, v, tensors, [], recipe, layout, out, lse, d_out, d_lse, flags))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        """There is nothing to save."""
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> NoReturn:
+        raise ArgumentError("attention is differentiated twice; it has first derivatives only")
+
+
+def _call_for_each(op: Callable[..., list[Tensor]], info: Any, axes: Any, *inputs: Any) -> tuple[list[Tensor], Any]:
+    """The mapped axis cannot join the batch, whose index mods and dropout see."""
+
+    def pick(n: int, x: Any, axis: int | None) -> Any:
+        return x if axis is None else x.select(axis, n)
+
+    found = [op(*tree_map(partial(pick, n), inputs, tuple(axes))) for n in range(info.batch_size)]
+    return [torch.stack(parts) for parts in zip(*found, strict=True)], [0] * len(found[0])
+
+
+attention_op.register_vmap(partial(_call_for_each, attention_op))
+backward_op.register_vmap(partial(_call_for_each, backward_op))
