@@ -14,6 +14,7 @@ from transformers_cases import (
     assert_trains_alike,
     generated_logits,
     inputs_for,
+    results_and_gradients,
     tokens,
     twins,
 )
@@ -63,6 +64,18 @@ def test_other_families_generate_as_eager_does(family, cache):
     assert_close(*(generated_logits(model, inputs, cache_implementation=cache) for model in twins(family)))
 
 
+def test_guessed_tokens_are_checked_against_a_filled_cache():
+    inputs = {"input_ids": tokens()[:1, :5].repeat(1, 3)}
+    with torch.inference_mode():
+        assert_close(*(generated_logits(model, inputs, prompt_lookup_num_tokens=3) for model in twins("llama")))
+
+
+def test_a_models_own_mask_functions_are_traced():
+    models = twins("gemma3_text", use_bidirectional_attention=True)
+    with torch.no_grad():
+        assert_close(*(model(tokens()).logits for model in models))
+
+
 def test_a_window_fills_during_generation_with_beams():
     inputs = {name: x[:, :6] for name, x in inputs_for("mistral", "left").items()}
     for settings in ({"cache_implementation": "static"}, {"num_beams": 2}):
@@ -84,11 +97,12 @@ def test_packed_sequences_train_as_eager_does():
     assert_trains_alike(*twins("llama"), inputs)
 
 
-def test_packed_sequences_are_kept_apart_by_their_offsets_while_there_is_a_cache():
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_packed_sequences_are_kept_apart_by_their_offsets(use_cache):
     ours, eager = twins("mistral")
     inputs, offsets = {"input_ids": tokens(), "position_ids": POSITIONS}, torch.tensor([0, 4, 14, 23, 28])
     with torch.no_grad():
-        actual = ours(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, use_cache=True).logits
+        actual = ours(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, use_cache=use_cache).logits
         assert_close(actual, eager(**inputs, use_cache=False).logits)
 
 
@@ -211,3 +225,44 @@ def test_what_cannot_be_honoured_is_refused_by_name(keywords, message):
 def test_a_model_with_attention_of_its_own_is_refused_and_not_left_unmasked():
     with pytest.raises(attncc.Error, match="uses its attention_mask as a tensor"):
         twins("bloom")[0](tokens())
+
+
+def counting(graphs):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    return backend
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "llama", "gemma4_text"])
+def test_compiled_generation_needs_no_graph_for_each_step(family):
+    graphs, (ours, eager), inputs = [], twins(family), inputs_for(family, "left")
+    config = transformers.CompileConfig(fullgraph=True, backend=counting(graphs), mode=None)
+    config._compile_all_devices = True
+    actual = generated_logits(ours, inputs, cache_implementation="static", compile_config=config)
+    assert_close(actual, generated_logits(eager, inputs))
+    assert 1 <= len(graphs) <= 2  # a sliding cache counts its tokens in a Python integer, which becomes a symbol
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("family", ["qwen2", "llama", "llama4_text", "bert"])
+@pytest.mark.parametrize("form", ["padded", "packed"])
+def test_a_model_compiles_into_one_graph_with_its_mask(family, form):
+    graphs, (ours, eager) = [], twins(family)
+    ours.compile(fullgraph=True, backend=counting(graphs))
+    inputs = inputs_for(family, "left") if form == "padded" else {"input_ids": tokens(), "position_ids": POSITIONS}
+    assert_trains_alike(ours, eager, inputs | {"use_cache": False})
+    assert len(graphs) == 1
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("family", ["mistral", "gpt_oss", "t5"])
+def test_autocast_is_as_accurate_as_with_eager(family):
+    (ours, eager), inputs = twins(family), inputs_for(family, "right")
+    exact = results_and_gradients(eager, inputs)[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        errors = [(results_and_gradients(model, inputs)[0] - exact).norm() for model in (ours, eager)]
+    assert errors[0] <= 2 * errors[1]

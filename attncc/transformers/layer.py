@@ -57,8 +57,8 @@ def attention_forward(
     if indices is not None:
         chosen = _chosen_keys(indices, key.shape[2])
         options["mask"] = chosen & options["mask"] if "mask" in options else chosen
-    if cu_seq_lens_q is not None and _knows_no_sequences(attention_mask):
-        options["mask_mod"] = _same_sequence(cu_seq_lens_q, cu_seq_lens_k, query, key)
+    if cu_seq_lens_q is not None and _is_unpadded(attention_mask):
+        options["mask_mod"] = _within_sequences(options.get("mask_mod"), cu_seq_lens_q, cu_seq_lens_k, query, key)
     if softcap:
         options["softcap"] = softcap
         if "bias" in options:  # Transformers adds after the cap, and `bias` before it
@@ -116,18 +116,23 @@ def _chosen_keys(indices: Any, kv_length: int) -> Any:
     return chosen.scatter_(3, slots.long(), True)[..., :kv_length]
 
 
-def _knows_no_sequences(mask: Any) -> bool:
+def _is_unpadded(mask: Any) -> bool:
+    """As with FlashAttention, only then do the offsets of packed sequences count."""
+    return isinstance(mask, Mask) and mask.options.keys() <= {"causal", "window", "mask_mod"}
+
+
+def _within_sequences(mask_mod: Any, offsets_q: Any, offsets_k: Any, query: Any, key: Any) -> Callable[..., Any]:
     """Transformers finds packed sequences from `position_ids`, but does not look while there is a cache to fill."""
-    return isinstance(mask, Mask) and mask.options.keys() <= {"causal", "window"}
-
-
-def _same_sequence(cu_seq_lens_q: Any, cu_seq_lens_k: Any, query: Any, key: Any) -> Callable[..., Any]:
-    """The offsets count tokens through the whole batch."""
 
     def sequence_of_token(offsets: Any, x: Any) -> Any:
         tokens = torch.arange(x.shape[0] * x.shape[2], device=x.device).view(x.shape[0], x.shape[2])
-        return torch.bucketize(tokens, offsets.to(x.device), right=True)
+        return torch.bucketize(tokens, offsets.to(x.device), right=True)  # they count through the whole batch
 
-    of_query = sequence_of_token(cu_seq_lens_q, query)
-    of_key = sequence_of_token(cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k, key)
-    return lambda b, h, i, j: of_query[b, i] == of_key[b, j]
+    of_query = sequence_of_token(offsets_q, query)
+    of_key = sequence_of_token(offsets_q if offsets_k is None else offsets_k, key)
+
+    def keep(b: Any, h: Any, i: Any, j: Any) -> Any:
+        together = of_query[b, i] == of_key[b, j]
+        return together if mask_mod is None else together & mask_mod(b, h, i, j)
+
+    return keep
