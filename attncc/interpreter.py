@@ -161,6 +161,8 @@ class _Interpreter:
             return self._grid(grid)
         if store := tile.StoreOp.match(operation):
             return lambda value, memory, *origin: _store(_pieces(store, memory, origin, value.shape), value)
+        if add := tile.AddOp.match(operation):
+            return lambda value, memory, *origin: _add(add, _inside(add, add.axes, memory, origin, value.shape), value)
         if put := tile.PutOp.match(operation):
             return lambda value, memory, *at: _store(
                 iter([(0, _inside(put, (tile.NO_AXIS,) * 2, memory, at, (1, 1)))]), np.full((1, 1), value)
@@ -211,11 +213,11 @@ class _Interpreter:
         if gather := tile.GatherOp.match(operation):
             return lambda memory, *indices: _gather(gather, memory, indices)
         if matmul := tile.MatmulOp.match(operation):
-            axes = (1, 0) if matmul.transposed else (0, 1)
-            return lambda lhs, rhs, addend=0: lhs.astype(dtype) @ rhs.astype(dtype).transpose(axes) + addend
+            left, right = ((1, 0) if turned else (0, 1) for turned in (matmul.across_rows, matmul.transposed))
+            return lambda a, b, addend=0: a.astype(dtype).transpose(left) @ b.astype(dtype).transpose(right) + addend
         if reduce := tile.ReduceOp.match(operation):
             combine = np.add if reduce.kind == "sum" else np.fmax
-            return lambda x: combine.reduce(x, axis=1, keepdims=True)
+            return lambda x: combine.reduce(x.reshape(shape[0], -1, shape[1]), axis=1)
         if total := tile.TotalOp.match(operation):
             return np.sum if total.kind == "sum" else partial(np.fmax.reduce, axis=None)
         if tile.IotaOp.match(operation):
@@ -271,6 +273,12 @@ def _padded(pieces: Iterator[tuple[int, Array]], shape: Sequence[int], dtype: np
 def _store(pieces: Iterator[tuple[int, Array]], value: Array) -> Sequence[Array]:
     for first, part in pieces:
         part[...] = value[first : first + part.shape[0], : part.shape[1]]
+    return []
+
+
+def _add(op: Op, box: Array, value: Array) -> Sequence[Array]:
+    op.require(box.shape == value.shape, "its box reaches past the tensor's end")
+    box += value
     return []
 
 

@@ -54,7 +54,9 @@ def _shape_classes(node: FlashOp, target: Target) -> list[Bounds]:
         if isinstance(size, int):
             return [(size, size)]
         limits = {FEW_QUERIES, *(rule.queries for rule in target.rules)} if size == len_q else set()
-        limits |= {SHORT_KEYS, *(rule.keys for rule in target.rules)} if size == len_kv else set()
+        limits |= (
+            {SHORT_KEYS, *(rule.keys for rule in target.rules + target.backward_rules)} if size == len_kv else set()
+        )
         tops = sorted(limits | {MAX_DIM})
         return list(zip([0] + [top + 1 for top in tops], tops, strict=False))[::-1]
 

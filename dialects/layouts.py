@@ -185,7 +185,16 @@ class MatrixLayout:
         return shape[0] // (self.rows * self.warps), shape[1] // self.width(element)
 
 
-Layout = RegisterLayout | SharedLayout | MatrixLayout
+@dataclass(frozen=True)
+class SplitLayout:
+    """A product across rows, cut into `down` x `across` parts. A group of warps holds each in its registers."""
+
+    HOME: ClassVar[str] = "split"
+    down: int
+    across: int
+
+
+Layout = RegisterLayout | SharedLayout | MatrixLayout | SplitLayout
 
 
 def describe_layout(layout: Layout) -> dict[str, Any]:
@@ -194,8 +203,7 @@ def describe_layout(layout: Layout) -> dict[str, Any]:
 
 def read_layout(description: dict[str, Any]) -> Layout:
     fields = {key: value for key, value in description.items() if key != "home"}
-    if description["home"] == RegisterLayout.HOME:
-        return RegisterLayout(**fields)
-    if description["home"] == MatrixLayout.HOME:
-        return MatrixLayout(**fields)
+    for kind in (RegisterLayout, MatrixLayout, SplitLayout):
+        if description["home"] == kind.HOME:
+            return kind(**fields)
     return (StripLayout if "row_flips" in fields else TurnedLayout if "columns" in fields else SharedLayout)(**fields)

@@ -48,15 +48,17 @@ class StageOp(ScheduledOp, BoxOp):
 
 
 class ReadOp(ScheduledOp):
-    """Takes a tile from shared memory into registers."""
+    """Takes a tile, or its transpose, from shared memory into registers."""
 
     NAME = "sched.read"
     source = Operand()
+    transposed = Attr[bool](bool, False)
 
     def verify(self) -> None:
-        homes = self.home(self.source), self.home(self.result)
+        source, homes = self.source, (self.home(self.source), self.home(self.result))
         self.require(homes == (SharedLayout.HOME, RegisterLayout.HOME), "moves a tile from shared memory to registers")
-        self.require(self.source.info[:3] == self.result.info[:3], "keeps the tile's shape and element type")
+        expected = source.info._replace(shape=source.shape[::-1]) if self.transposed else source.info
+        self.require(expected[:3] == self.result.info[:3], "keeps the tile's shape and element type")
 
 
 class ConvertOp(ScheduledOp):
@@ -191,7 +193,10 @@ class AcquireOp(RingUser):
 
 
 class ReleaseOp(RingUser):
+    """With `fenced`, a product across rows has been started since the tile was last read. That orders the reads."""
+
     NAME = "sched.release"
+    fenced = Attr[bool](bool, False)
 
 
 class BarrierOp(ScheduledOp):

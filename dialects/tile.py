@@ -1,6 +1,6 @@
 """The tile dialect: a grid of programs that load, multiply, reduce and store whole tiles.
 
-A tile is a 2-D `tensor` of static shape. A program owns its tiles' rows: no op moves data between rows, so a target
+A tile is a 2-D `tensor` of static shape. A program owns its tiles' rows: few ops move data between rows, so a target
 may deal them out to warps or vector lanes. Elementwise maths is upstream `arith` and `math`, on tiles of one shape;
 what depends on the row alone is kept as [rows, 1], on the column alone as [1, columns], and on neither as a scalar.
 Control flow is `scf.for` and `scf.if` on scalars. Indices are i32.
@@ -19,6 +19,7 @@ from .types import BITS, FLOAT_BITS, TypeInfo, make_type, parse_type, tensor_typ
 from .values import Val
 
 NO_AXIS = -1
+WEIGHTS = "tile.weights"  # marks a math.exp2 of exponents below 128, whose results are then rounded to a matmul's type
 
 
 def is_tile(x: Val) -> bool:
@@ -81,7 +82,8 @@ class TensorOp(Op):
 
     Its operands are the offset (i64), each size (i32) and each stride (i64), with offset and strides in bytes.
     The address of its first element and all strides but the last are multiples of `alignment`. When that is set,
-    the last axis is dense and no stride is negative.
+    the last axis is dense and no stride is negative. With `in_atoms`, it is a dense f32 tensor that only whole boxes
+    reach, so the target may keep each 16 rows in an order of its own.
     """
 
     NAME, PURE = "tile.tensor", True
@@ -90,6 +92,7 @@ class TensorOp(Op):
     name = Attr[str | None](str, None)
     alignment = Attr[int | None](int, None)
     written = Attr[bool](bool, False)
+    in_atoms = Attr[bool](bool, False)
 
     @classmethod
     def build(cls, element: str, offset: Val, sizes: Sequence[Val], strides: Sequence[Val], **attributes: Any) -> Val:
@@ -235,6 +238,22 @@ class StoreOp(BoxOp):
         self.verify_box(self.tensor, self.origin, self.tile)
         storage = storage_behind(self.tensor)
         self.require(storage is not None and storage.written, "stores only to a tensor that is marked as written")
+        uniform = storage is None or not storage.in_atoms or self.tile.constant is not None
+        self.require(uniform, "stores only a constant to a tensor in atoms")
+
+
+class AddOp(BoxOp):
+    """Adds a product across rows to a whole box, atomically and in any order."""
+
+    NAME, RESULTS = "tile.add", 0
+    tile, tensor = Operand(), Operand()
+    origin = Operands()
+
+    def verify(self) -> None:
+        self.verify_box(self.tensor, self.origin, self.tile)
+        storage = TensorOp.match(self.tensor.owner)
+        fits = storage is not None and storage.written and storage.in_atoms
+        self.require(fits, "adds only to a tile.tensor that is marked as written and as in atoms")
 
 
 class PutOp(Op):
@@ -253,7 +272,7 @@ class PutOp(Op):
 
 
 class ScatterAddOp(Op):
-    """Adds a tile of i64 to the elements at `indices`, atomically. Those are in range, and broadcast to the tile."""
+    """Adds a tile to the elements at `indices`, atomically. Those are in range, and broadcast to the tile."""
 
     NAME, RESULTS = "tile.scatter_add", 0
     tile, tensor = Operand(), Operand()
@@ -262,7 +281,8 @@ class ScatterAddOp(Op):
     def verify(self) -> None:
         storage, rank = TensorOp.match(self.tensor.owner), len(self.tensor.shape)
         self.require(storage is not None and storage.written, "needs a tile.tensor that is marked as written")
-        self.require(is_tile(self.tile) and self.tile.element == self.tensor.element == "i64", "adds a tile of i64")
+        fits = is_tile(self.tile) and self.tile.element == self.tensor.element in ("i64", "f32")
+        self.require(fits, "adds a tile of i64 or f32")
         self.require([x.element for x in self.indices] == ["i32"] * rank, f"needs {rank} indices of i32")
         fits = all(n in (1, full) for x in self.indices for n, full in zip(x.shape, self.tile.shape, strict=False))
         self.require(fits, "its indices must broadcast to the tile")
@@ -330,11 +350,14 @@ class ProductOp(Op):
 
     `rhs` always comes straight from memory: every row needs all of it. The operands may have different float
     types, and are exact in the result's. They may be rounded to `precision` first, if that is set.
+
+    With `across_rows` it is `lhs.T @ rhs`. Its rows are then no program's own, and only a `tile.add` may take it.
     """
 
     lhs, rhs = Operand(), Operand()
     addends = Operands()
     transposed = Attr[bool](bool, False)
+    across_rows = Attr[bool](bool, False)
     precision = Attr[str | None](str, None)
 
     @property
@@ -345,35 +368,48 @@ class ProductOp(Op):
         lhs, rhs, result = self.lhs, self.rhs, self.result
         self.require(all(is_tile(x) and x.element in FLOAT_BITS for x in (lhs, rhs, result)), "takes float tiles")
         depth, columns = reversed(rhs.shape) if self.transposed else rhs.shape
-        self.require(lhs.shape[1] == depth, f"lhs has {lhs.shape[1]} columns; rhs is {depth} deep")
-        self.require(result.shape == (lhs.shape[0], columns), f"must give a {lhs.shape[0]}x{columns} tile")
+        (rows, terms), side = (lhs.shape[::-1], "rows") if self.across_rows else (lhs.shape, "columns")
+        self.require(terms == depth, f"lhs has {terms} {side}; rhs is {depth} deep")
+        self.require(result.shape == (rows, columns), f"must give a {rows}x{columns} tile")
+        self.require(not (self.across_rows and (self.transposed or self.addends)), "across rows, it takes no more")
         self.require([x.type for x in self.addends] in ([], [result.type]), "the accumulator must match the result")
 
 
 class MatmulOp(ProductOp):
     NAME, PURE = "tile.matmul", True
 
+    def verify(self) -> None:
+        super().verify()
+        added = not self.across_rows or all(map(AddOp.match, self.result.users))
+        self.require(added, "a product across rows is for tile.add alone")
+
 
 class ReduceOp(Op):
-    """The sum or the maximum of each row, as [rows, 1]. A maximum may pass over NaN."""
+    """The sum or the maximum of each row, as [rows, 1]. A maximum may pass over NaN.
+
+    A sum may stop at [rows, n] for a divisor n of the columns: column c then has those that equal c modulo n.
+    """
 
     NAME, PURE = "tile.reduce", True
     source = Operand()
     kind = Attr[str](str)
 
     @classmethod
-    def build(cls, kind: str, source: Val) -> Val:
-        return cls.create([source], [make_type(source.info._replace(shape=(source.shape[0], 1)))], kind=kind).result
+    def build(cls, kind: str, source: Val, columns: int = 1) -> Val:
+        type = make_type(source.info._replace(shape=(source.shape[0], columns)))
+        return cls.create([source], [type], kind=kind).result
 
     def verify(self) -> None:
         self.require(self.kind in ("max", "sum"), f'kind is {self.kind!r}; it must be "max" or "sum"')
         self.require(is_tile(self.source) and self.source.is_float, "takes a float tile")
-        expected = self.source.info._replace(shape=(self.source.shape[0], 1))
+        partial = self.kind == "sum" and self.result.shape[:1] == self.source.shape[:1] and is_tile(self.result)
+        partial = partial and self.source.shape[1] % self.result.shape[1] == 0
+        expected = self.source.info._replace(shape=(self.source.shape[0], self.result.shape[1] if partial else 1))
         self.require(self.result.info == expected, f"must give {make_type(expected)}")
 
 
 class TotalOp(Op):
-    """The sum or the maximum of a [rows, 1] tile. It alone crosses rows, so its kernel must have a single warp."""
+    """The sum or the maximum of a [rows, 1] tile. It crosses rows, so its kernel must have a single warp."""
 
     NAME, PURE = "tile.total", True
     source = Operand()

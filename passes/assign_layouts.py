@@ -20,7 +20,7 @@ from attncc.dialects.values import Val
 
 from .gpu.matrix_homes import move_into_matrices
 from .gpu.target import GpuTarget, operand_of
-from .rewriting import Copier, uses_of
+from .rewriting import Copier, replace, uses_of
 from .target import Target, Tiling
 
 REGISTERS = "registers"
@@ -46,17 +46,21 @@ def _conversions(operand: Val) -> list[ir.Operation]:
 
 
 def _origin_of(operand: Val) -> tile.LoadOp | None:
-    """The load that serves this operand, which only matmuls use, all on one side, and nothing else."""
+    """The load that serves this operand, which only matmuls use, all on one side, and nothing else.
+
+    A product across rows shares its right operand with the matmuls that have it on their left.
+    """
     chain = _conversions(operand)
-    sides = {use.operand_number if tile.MatmulOp.match(use.owner.operation) else None for use in operand.value.uses}
+    uses = [(tile.MatmulOp.match(use.owner.operation), use.operand_number) for use in operand.value.uses]
+    sides = {None if matmul is None else side ^ matmul.across_rows for matmul, side in uses}
     private = sides in ({0}, {1}) and all(len(results(op)[0].users) == 1 for op in chain[1:])
     return tile.LoadOp.match(chain[-1]) if chain and private else None
 
 
-def dense_source(load: tile.LoadOp) -> tile.TensorOp | None:
-    """The load's tensor, if that is aligned and the box's columns run along its last axis."""
+def dense_source(load: tile.LoadOp, side: int = 1) -> tile.TensorOp | None:
+    """The load's tensor, if that is aligned and the box's columns (or on `side` 0, rows) run along its last axis."""
     tensor = tile.TensorOp.match(load.tensor.owner)
-    return tensor if tensor and tensor.alignment and tensor.sizes and load.axes[1] == len(tensor.sizes) - 1 else None
+    return tensor if tensor and tensor.alignment and tensor.sizes and load.axes[side] == len(tensor.sizes) - 1 else None
 
 
 def in_loop(operation: ir.Operation) -> bool:
@@ -65,39 +69,47 @@ def in_loop(operation: ir.Operation) -> bool:
 
 def side_of(x: Val) -> str | None:
     """Which operand of matmuls a tile is, "lhs" or "rhs", if either."""
-    matmuls = [matmul for user in x.users if (matmul := tile.MatmulOp.match(user))]
+    matmuls = [matmul for user in x.users if (matmul := tile.MatmulOp.match(user)) and not matmul.across_rows]
     return None if not matmuls else "rhs" if any(matmul.rhs == x for matmul in matmuls) else "lhs"
 
 
 class _Assignment:
     def __init__(self, kernel: tile.KernelOp, target: GpuTarget) -> None:
         self.kernel, self.target, self.tiling = kernel, target, Tiling(**kernel.tiling)
-        self.registers = target.register_layout(self.tiling, operand_of(kernel))
         self.multiplies = bool(tile.MatmulOp.all_in(kernel.body))  # else there is no work to hide a copy under
+        tiling, operand = self.tiling, operand_of(kernel)
+        self.registers = target.register_layout(tiling, operand) if self.multiplies else target.plain_layout(tiling)
         self.layouts: dict[str, Layout] = {REGISTERS: self.registers}
         self.matrices = target.matrix_layout(self.tiling, operand_of(kernel))
-        self.free = self.limit = target.shared_bytes - target.scratch_bytes(self.tiling, operand_of(kernel))
+        self.free = self.limit = target.shared_bytes_for(self.tiling) - target.scratch_bytes(tiling, operand)
 
     def run(self) -> None:
         kernel, target = self.kernel, self.target
-        matmuls = tile.MatmulOp.all_in(kernel.body)
+        matmuls = [matmul for matmul in tile.MatmulOp.all_in(kernel.body) if not matmul.across_rows]
         loaded_lhs = {matmul.lhs: load for matmul in matmuls if (load := _origin_of(matmul.lhs))}
         for rhs, transposed in self._right_operands(matmuls).items():
             if (load := _origin_of(rhs)) is None:
                 raise error_at(rhs.users[0], "rhs must come straight from a tile.load that nothing else uses")
             self._stage(load, rhs, transposed=transposed)
         staged_lhs = [self._stage(load, lhs) for lhs, load in loaded_lhs.items() if self._stages_lhs(lhs)]
+        self._split_products(staged_lhs)
         if self.free < 0:
-            needed = target.shared_bytes - self.free
+            room = target.shared_bytes_for(self.tiling)
             raise error_at(
-                kernel.operation, f"needs {needed} bytes of shared memory; {target.name} has {target.shared_bytes}"
+                kernel.operation, f"needs {room - self.free} bytes of shared memory; {target.name} has {room}"
             )
         for load in tile.LoadOp.all_in(kernel.body):
             if self._stages_box(load):
                 user = next(op for op in ops_of(load.operation.block) if load.result in uses_of(op))
                 if not in_loop(load.operation):  # every step fetches it, and only those that take the branch read it
                     load.operation.move_before(load.operation.parent)
-                self._read(self._stage(load, load.result), ir.InsertionPoint(user))
+                if load.result.shape[0] == 1:  # it takes few registers, so it is read where it stands
+                    staged = self._stage(load, load.result)
+                    self._read(staged, ir.InsertionPoint.after(staged.owner))
+                elif dense_source(load):
+                    self._read(self._stage(load, load.result), ir.InsertionPoint(user))
+                else:
+                    self._stage_transposed(load, ir.InsertionPoint(user))
         # Elements that are fetched one by one are all in flight at once, and need the registers more.
         fetches = [*tile.LoadOp.all_in(kernel.body), *tile.GatherOp.all_in(kernel.body)]
         if self.tiling.lhs_in_registers and not any(op.result.shape[1:] > (1,) for op in fetches):
@@ -110,6 +122,17 @@ class _Assignment:
         kernel.layouts = {name: describe_layout(layout) for name, layout in self.layouts.items()}
         kernel.schedule = target.schedule_for(operand_of(kernel)).value
         kernel.shared_limit = self.limit
+
+    def _split_products(self, staged_lhs: list[Val]) -> None:
+        for matmul in tile.MatmulOp.all_in(self.kernel.body):
+            if matmul.across_rows:
+                product, layout = matmul.result, self.target.split_layout(self.tiling, matmul.result.shape)
+                if layout is None or not self.tiling.adds_dq:
+                    raise error_at(matmul.operation, f"{self.target.name} cannot make this product across rows")
+                shared = matmul.rhs in staged_lhs and not self.tiling.lhs_in_registers
+                matmul.require(shared, "rhs must be another matmul's left operand, in shared memory")
+                self.layouts[layout.HOME] = layout
+                product.value.set_type(make_type(product.info._replace(layout=layout.HOME)))
 
     def _right_operands(self, matmuls: list[tile.MatmulOp]) -> dict[Val, bool]:
         """Each with whether it is transposed. Matmuls that want one tile in different layouts get a load each."""
@@ -132,7 +155,8 @@ class _Assignment:
         return not self.tiling.lhs_in_registers or (self.target.stages_held_lhs and self._size(lhs) <= self.free)
 
     def _stages_box(self, load: tile.LoadOp) -> bool:
-        if (tensor := dense_source(load)) is None:
+        turned = dense_source(load, side=0) if self.target.stages_transposed and min(load.result.shape) > 1 else None
+        if (tensor := dense_source(load) or turned) is None:
             return False
         parent = load.operation.parent
         made_inside = {x for operation in walk(parent) for x in results(operation)} if parent.name == "scf.if" else None
@@ -168,6 +192,16 @@ class _Assignment:
         for operation in _conversions(value):
             operation.erase()
         return staged
+
+    def _stage_transposed(self, load: tile.LoadOp, at: ir.InsertionPoint) -> None:
+        """The box is staged as it lies in memory, and turned over as it is read."""
+        box = load.result
+        with ir.InsertionPoint(load.operation), load.operation.location:
+            twin = tile.LoadOp.build(load.tensor, load.origin, load.axes[::-1], box.shape[::-1])
+        staged = self._stage(tile.LoadOp.defining(twin), twin)
+        with at, load.operation.location:
+            read = scheduled.ReadOp.create([staged], [tensor_type(box.shape, box.element, REGISTERS)], transposed=True)
+        replace(load.operation, read.results)
 
     def _read(self, staged: Val, at: ir.InsertionPoint) -> None:
         stage = scheduled.StageOp.defining(staged)

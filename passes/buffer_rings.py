@@ -3,8 +3,8 @@
 Before:  k = stage(K, origin);  s = matmul(q, k)
 After:   fill(ring, origin);  k = acquire(ring);  s = matmul(q, k);  release(ring)
 
-A right operand that a loop loads gets the tiling's number of slots. Any other tile gets one, and a mod's box that a
-loop loads gets more while memory lasts.
+A right operand that a loop loads gets the tiling's number of slots. Any other tile gets one. While memory lasts, a
+mod's box that a loop loads gets more, and then a left operand gets a second, for a resident block's next program.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from attncc.dialects.scheduled import AcquireOp, FillOp, ReleaseOp, RingOp, Stag
 
 from .assign_layouts import in_loop, side_of
 from .rewriting import replace, uses_of
-from .target import Target, Tiling
+from .target import Schedule, Target, Tiling
 
 
 def buffer_rings(module: ir.Module, target: Target) -> None:
@@ -46,7 +46,12 @@ def _slots(kernel: tile.KernelOp, stages: list[StageOp]) -> list[int]:
     depth = Tiling(**kernel.tiling).slots if stages else 0
     slots = [depth if in_loop(stage.operation) and side_of(stage.result) == "rhs" else 1 for stage in stages]
     free = kernel.shared_limit - sum(count * size(stage) for count, stage in zip(slots, stages, strict=True))
+    resident = kernel.schedule == Schedule.SPECIALISED.value
+    ahead = max(depth, 2) if resident else depth
     for n, stage in enumerate(stages):
-        while in_loop(stage.operation) and side_of(stage.result) is None and slots[n] < depth and size(stage) <= free:
+        while in_loop(stage.operation) and side_of(stage.result) is None and slots[n] < ahead and size(stage) <= free:
             slots[n], free = slots[n] + 1, free - size(stage)
+    for n, stage in enumerate(stages):
+        if resident and side_of(stage.result) == "lhs" and size(stage) <= free:
+            slots[n], free = 2, free - size(stage)
     return slots

@@ -14,15 +14,17 @@ from iree.compiler import ir
 
 from attncc.dialects import scheduled, tile
 from attncc.dialects.control import arguments, loop, when, yielded
-from attncc.dialects.layouts import MatrixLayout
+from attncc.dialects.layouts import MatrixLayout, RegisterLayout
 from attncc.dialects.op import Op, error_at, ops_of
 from attncc.dialects.values import Val, constant, minimum, where
 
+from .gpu.atoms import fill_atoms, load_atoms
 from .gpu.boxes import Box, gather, scatter_add
 from .gpu.copies import start_copy
 from .gpu.elementwise import elementwise, is_rounded_operand
-from .gpu.fragments import Fragment, Ramp, access_of, each, is_fp8
+from .gpu.fragments import Fragment, access_of, each, is_fp8
 from .gpu.memory import Boxes, Ring, SharedTile, Tensor, View
+from .gpu.ramps import Ramp
 from .gpu.target import GpuTarget
 from .gpu.thread import Thread
 from .gpu.walker import Walker
@@ -68,8 +70,8 @@ class _Distributor(Walker):
     @_ours.register
     def _(self, op: tile.TensorOp) -> Tensor:
         sizes, strides = self.scalars(op.sizes), self.scalars(op.strides)
-        memory = self.thread.global_memory(op)
-        return Tensor(memory, op.result.element, self.scalar(op.offset), sizes, strides, op.alignment is not None)
+        memory, aligned = self.thread.global_memory(op), op.alignment is not None
+        return Tensor(memory, op.result.element, self.scalar(op.offset), sizes, strides, aligned, op.in_atoms)
 
     @_ours.register
     def _(self, op: tile.ViewOp) -> View:
@@ -115,7 +117,11 @@ class _Distributor(Walker):
 
     @_ours.register
     def _(self, op: tile.ReduceOp) -> Fragment:
-        return Fragment([[self._reduce(op.kind, row, axis=1)] for row in self.whole(op.source).rows])
+        rows = self.whole(op.source).rows
+        if op.result.shape[1] == 1:
+            return Fragment([[self._reduce(op.kind, row, axis=1)] for row in rows])
+        held = len(self.layout.offsets(1, op.result.shape[1]))
+        return Fragment([[reduce(Val.__add__, row[n::held]) for n in range(held)] for row in rows])
 
     @_ours.register
     def _(self, op: tile.TotalOp) -> Fragment:
@@ -136,15 +142,25 @@ class _Distributor(Walker):
 
     @_ours.register
     def _(self, op: tile.LoadOp) -> Fragment:
+        if isinstance(tensor := self.lowered[op.tensor], Tensor) and tensor.in_atoms:
+            return load_atoms(self.thread, tensor, self.scalars(op.origin), op.result.shape)
         return self._box(op, op.result).load()
 
     @_ours.register
     def _(self, op: tile.StoreOp) -> None:
-        self._box(op, op.tile).store(self.whole(op.tile))
+        if isinstance(tensor := self.lowered[op.tensor], Tensor) and tensor.in_atoms:
+            fill_atoms(self.thread, tensor, self.scalars(op.origin), op.tile.shape, self.scalar(op.tile))
+        else:
+            layout, values = self.thread.for_storing(self.whole(op.tile), op.tile)
+            self._box(op, op.tile, layout).store(values)
 
-    def _box(self, op: tile.LoadOp | tile.StoreOp, like: Val) -> Box:
+    @_ours.register
+    def _(self, op: tile.AddOp) -> None:
+        self.thread.add_product(self.lowered[op.tensor], self.scalars(op.origin), self.lowered[op.tile], op.tile.shape)
+
+    def _box(self, op: tile.LoadOp | tile.StoreOp, like: Val, layout: RegisterLayout | None = None) -> Box:
         boxes = Boxes(self.lowered[op.tensor], op.axes, like.shape[0])
-        return Box(self.thread, boxes, self.scalars(op.origin), like.shape)
+        return Box(self.thread, layout or self.layout, boxes, self.scalars(op.origin), like.shape)
 
     @_ours.register
     def _(self, op: tile.PutOp) -> None:
@@ -205,7 +221,7 @@ class _Distributor(Walker):
 
     @_ours.register
     def _(self, op: scheduled.ReadOp) -> Fragment:
-        return self.thread.read(self.lowered[op.source])
+        return (self.thread.read_transposed if op.transposed else self.thread.read)(self.lowered[op.source])
 
     @_ours.register
     def _(self, op: scheduled.ConvertOp) -> Fragment:
@@ -217,7 +233,7 @@ class _Distributor(Walker):
     def _(self, op: scheduled.ReleaseOp) -> None:
         tiles = [acquire.result for user in op.ring.users if (acquire := scheduled.AcquireOp.match(user))]
         read = any(scheduled.ReadOp.match(user) for x in tiles for user in x.users)
-        self.thread.release(self.lowered[op.ring], self.cursors[op.ring, True], read)
+        self.thread.release(self.lowered[op.ring], self.cursors[op.ring, True], read and not op.fenced)
         self.cursors[op.ring, True] += 1
 
     @_ours.register

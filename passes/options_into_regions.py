@@ -123,7 +123,7 @@ class _Options:
             s = s + (_watched(bias, "dbias") if "dbias" in self.wanted else bias).to("f64")
         if self.sdpa.alibi or "alibi" in self.tensors:
             # Clamped, by less than any real call could notice, so that the distance fits in 32 bits.
-            place = maximum(minimum(i + self._diagonal(b), MAX_DIM), 2 * MAX_TILE - MAX_DIM)
+            place = i + maximum(minimum(self._diagonal(b), MAX_DIM - 2 * MAX_TILE), 2 * MAX_TILE - MAX_DIM)
             s = s - self._slope(b, h) * apply("math.absf", (place - j).to("f64"))
         if self.sdpa.softcap or "softcap" in self.tensors:
             cap = self._number("softcap", 0)

@@ -20,7 +20,7 @@ from iree.compiler import ir
 from attncc.dialects import tile
 from attncc.dialects.control import Loop, branch, loop, operands, results, yielded
 from attncc.dialects.op import attributes_of, ops_of, walk
-from attncc.dialects.scheduled import AcquireOp, ReleaseOp, RingUser, StartMatmulOp, WaitMatmulOp
+from attncc.dialects.scheduled import AcquireOp, ReadOp, ReleaseOp, RingUser, StartMatmulOp, WaitMatmulOp
 from attncc.dialects.values import Val
 
 from .rewriting import Copier, dependents, replace, uses_of
@@ -38,6 +38,7 @@ def pipeline_matmuls(module: ir.Module, target: Target) -> None:
                 replace(operation, rotated)
         for block in dict.fromkeys(matmul.operation.block for matmul in tile.MatmulOp.all_in(kernel.body)):
             _wait_late(block)
+            _share_fence(block)
 
 
 def _wait_late(block: ir.Block) -> None:
@@ -73,6 +74,19 @@ def _wait_late(block: ir.Block) -> None:
             with ir.InsertionPoint(operation):
                 running.append((matmul, _start(operation, Copier())))
     finish(len(running), ir.InsertionPoint(block))
+
+
+def _share_fence(block: ir.Block) -> None:
+    """A tile that threads have read needs a fence before its release. A product across rows has one already."""
+    operations = ops_of(block)
+    starts = [start for operation in operations if (start := StartMatmulOp.match(operation))]
+    if crossing := next((start for start in starts if start.across_rows), None):
+        before = operations[: operations.index(crossing.operation)]
+        read = {AcquireOp.defining(op.source).ring for operation in before if (op := ReadOp.match(operation))}
+        for operation in before:
+            if (release := ReleaseOp.match(operation)) and release.ring in read:
+                release.fenced = True
+                operation.move_after(starts[-1].operation)
 
 
 def _start(matmul: ir.Operation, copier: Copier) -> Val:

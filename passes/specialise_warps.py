@@ -40,8 +40,7 @@ def specialise_warps(module: ir.Module, target: Target) -> None:
         for fill in FillOp.all_in(roles.consumer):
             fill.operation.erase()
         tiling = Tiling(**kernel.tiling)
-        # Steps that short lose more by waiting for a turn than they gain.
-        if tiling.warps > WARPGROUP and tiling.overlaps_matmuls and not tiling.stages_rows:
+        if tiling.warps > WARPGROUP and tiling.overlaps_matmuls and tiling.takes_turns:
             for operation in list(walk(roles.consumer)):
                 if operation.name == "scf.for":
                     _take_turns(Loop.of(operation).body)

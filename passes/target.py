@@ -30,6 +30,13 @@ class Tiling:
     row_major: bool = False  # on a CPU, columns lie along the vector lanes, so that absent rows cost nothing
     overlaps_matmuls: bool = True  # where they are asynchronous; a step's first runs with the last step's second
     stages_rows: bool = False  # a copy engine fetches single rows too, for steps too short to hide a load
+    takes_turns: bool = True  # warpgroups start their matmuls in turn; short steps lose more by the wait than they gain
+    adds_dq: bool = False  # a backward makes one pass, by keys, which adds to dq atomically
+    lazy_rescale: bool = False  # a row's sums are rescaled only when its maximum has moved far
+    polynomial_exps: int = 0  # of each 8 weights, so many leave the special-function unit alone
+    partial_sums: int = 1  # of each row's weights; they are added together only after the last step
+    resident: int = 1  # persistent blocks that share a multiprocessor
+    warp_room: int = 0  # bytes of shared memory for each warp, through which its results leave in whole lines
     # Chosen for every target alike, by passes/flash/policy.py:
     by_keys: bool = False  # a backward's other loop order: rows are keys, and each step takes `keys` queries
     packs_heads: bool = False  # query heads that share k and v share a tile's rows
@@ -46,11 +53,12 @@ class TileRule:
     keys: int = MAX_DIM
     head: int = 1024  # the larger of d_qk and d_v
     itemsize: int = 8  # of the matmuls' operands
+    needs_mask: bool = False  # it is only for nodes with a mask, along whose edge large tiles waste work
     reads_tiles: bool = True  # false if it leaves no registers for hooks that read an element for each score
 
-    def fits(self, queries: int, keys: int, head: int, itemsize: int, reads_tiles: bool) -> bool:
+    def fits(self, queries: int, keys: int, head: int, itemsize: int, reads_tiles: bool, masked: bool = False) -> bool:
         small = queries <= self.queries and keys <= self.keys and head <= self.head and itemsize <= self.itemsize
-        return small and (self.reads_tiles or not reads_tiles)
+        return small and (self.reads_tiles or not reads_tiles) and (masked or not self.needs_mask)
 
     @property
     def shared_bytes(self) -> int:
@@ -94,5 +102,8 @@ class Target:
         """The type in which matmuls take their operands, for inputs of `element` and the user's `mma_dtype`."""
         return element
 
-    def tiling_for(self, queries: int, keys: int, head: int, itemsize: int, reads_tiles: bool = False) -> Tiling | None:
-        return next((rule.tiling for rule in self.rules if rule.fits(queries, keys, head, itemsize, reads_tiles)), None)
+    def tiling_for(
+        self, queries: int, keys: int, head: int, itemsize: int, reads_tiles: bool = False, masked: bool = False
+    ) -> Tiling | None:
+        fitting = (rule for rule in self.rules if rule.fits(queries, keys, head, itemsize, reads_tiles, masked))
+        return next((rule.tiling for rule in fitting), None)

@@ -51,8 +51,9 @@ def _build_attention(kernels: Kernels, flash: FlashOp) -> None:
     tiling = choose_tiling(flash, kernels.target, *greatest_sizes(flash)[2:])
     if isinstance(flash, FlashBackwardOp):
         flash.require(flash.gradient is not None, "has no gradient; run differentiate-scores first")
-        by_keys = backward_tiling(flash, kernels.target, greatest_sizes(flash)[3], by_keys=True)
-        Backward(kernels, flash, (tiling, by_keys)).build()
+        keys = greatest_sizes(flash)[3]
+        by_queries, by_keys = (backward_tiling(flash, kernels.target, keys, by_keys=order) for order in (False, True))
+        Backward(kernels, flash, (by_queries, by_keys)).build()
     elif flash.outputs != ("rng_dump",):
         (Composite if flash.implementation == "composite" else Forward)(kernels, flash, tiling).build()
     if "rng_dump" in flash.outputs:

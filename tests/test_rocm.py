@@ -12,9 +12,10 @@ from attncc.building import Builder
 from attncc.dialects.graph import SCALAR_OPS
 from attncc.errors import DeviceError
 from attncc.random_inputs import random_inputs, strided_zeros
+from attncc.runtime import iree_devices
 from attncc.simulator import Statistics, simulate
 from attncc.targets import find_target
-from attncc.targets.rocm import TARGETS, device, present_target, resources, units
+from attncc.targets.rocm import TARGETS, present_target, resources, units
 
 
 def build(dtype, queries, keys, d_qk, d_v, options, batch=1, heads=1):
@@ -155,8 +156,8 @@ def pretend(monkeypatch, name):
     def describe(function, properties, index):
         properties[1160 : 1160 + len(name)] = name
 
-    monkeypatch.setattr(device, "open_device", lambda driver, index: None)
-    monkeypatch.setattr(device, "call_hip", describe)
+    monkeypatch.setattr(iree_devices, "open_device", lambda driver, index: None)
+    monkeypatch.setattr(iree_devices, "call_hip", describe)
 
 
 def test_the_present_chip_is_read_from_hip(monkeypatch):

@@ -71,10 +71,14 @@ class GlobalMemory:
 
     def add(self, addresses: Array, terms: Array, threads: Array) -> Array:
         """Atomic additions, lane by lane, which any number of blocks may make to one place. Returns the old values."""
-        before = np.empty_like(terms)
+        before, distinct = np.empty_like(terms), len(np.unique(addresses)) == len(addresses)
         for buffer, chosen, indices in self._locate(addresses, terms.itemsize, threads):
             if buffer not in self.writers:
                 raise Fault(Kind.READ_ONLY, f"adds to {buffer.name}, which is bound read-only", int(threads[0]))
+            if distinct:
+                before[chosen] = buffer.data[indices].view(terms.dtype)[:, 0]
+                buffer.data[indices] = (before[chosen] + terms[chosen])[:, None].view(np.uint8)
+                continue
             for lane, start in zip(np.flatnonzero(chosen), indices[:, 0], strict=True):
                 place = buffer.data[start : start + terms.itemsize].view(terms.dtype)
                 before[lane] = place[0]

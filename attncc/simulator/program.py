@@ -89,6 +89,8 @@ class Program:
     """`width` is the number of lanes in a strand, and `chip` a name such as sm_90a, gfx942 or intel-xe."""
 
     def __init__(self, function: ir.Operation, width: int, subgroup: int, chip: str) -> None:
+        blocks = function.attributes.get("nvvm.minctasm")
+        self.resident = 1 if blocks is None else blocks.value  # that must fit on one multiprocessor
         self.width, self.subgroup, self.chip = width, subgroup, chip
         self.steps: list[Step] = []
         self.origins: list[Origin] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from importlib import import_module
 
@@ -26,7 +27,10 @@ def find_target(name: str) -> Target:
 
 @cache
 def _find(name: str) -> Target:
-    if name == "cpu":
+    name = re.sub(r"^hip\b", "rocm", re.sub(r":(sramecc|xnack)[+-]", "", name))  # as ROCm's own tools spell them
+    if re.fullmatch(r"(cpu|cuda|rocm|vulkan):\d+", name):
+        raise ArgumentError(f"target was {name!r}, which is a device; its target is {name.partition(':')[0]!r}")
+    if name in ("cpu", "llvm-cpu"):
         return import_module(f"{__name__}.cpu").host_target()
     if name in CHIPS:
         return import_module(f"{__name__}.{name}").present_target()

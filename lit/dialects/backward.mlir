@@ -95,10 +95,10 @@ func.func @f(%at: i64, %n: i32, %terms: tensor<8x8xi64>, %i: tensor<8x1xi32>) {
 
 // A sum of floats would depend on the order of its terms.
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.scatter_add: adds a tile of i64
-func.func @f(%at: i64, %n: i32, %terms: tensor<8x8xf32>, %i: tensor<8x1xi32>) {
-  %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
-  "tile.scatter_add"(%terms, %x, %i, %i) : (tensor<8x8xf32>, memref<?x?xf32>, tensor<8x1xi32>, tensor<8x1xi32>) -> ()
+// CHECK-SAME: tile.scatter_add: adds a tile of i64 or f32
+func.func @f(%at: i64, %n: i32, %terms: tensor<8x8xf16>, %i: tensor<8x1xi32>) {
+  %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
+  "tile.scatter_add"(%terms, %x, %i, %i) : (tensor<8x8xf16>, memref<?x?xf16>, tensor<8x1xi32>, tensor<8x1xi32>) -> ()
   return
 }
 

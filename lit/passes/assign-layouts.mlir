@@ -123,12 +123,12 @@ module @unaligned_box {
 
 // -----
 
-// A whole row is staged too, with no swizzle.
+// A whole row is staged too, with no swizzle, and is read where it was loaded.
 // CHECK-LABEL: module @whole_row {
 // CHECK: scf.for
 // CHECK: %[[ROW:[a-z0-9_-]+]] = "sched.stage"({{.*}}) {axes = [-1, 1]} {{.*}} -> tensor<1x64xf32, "[[SHARED:shared[0-9]+]]">
-// CHECK: "tile.matmul"
 // CHECK-NEXT: %[[READ:[a-z0-9_-]+]] = "sched.read"(%[[ROW]])
+// CHECK-NEXT: "tile.matmul"
 // CHECK-NEXT: arith.negf %[[READ]]
 // CHECK: [[SHARED]] = {home = "shared", {{[^}]*}}row_bytes = 256 : i64, swizzled = false}
 module @whole_row {

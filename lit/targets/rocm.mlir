@@ -17,9 +17,10 @@
 // SCHEDULED: shared1 = {{.*}}transposes = []}, shared2 = {{.*}}transposes = [32, 2]}
 
 // gfx90a's weights are lifted by 2^15, clear of f16's subnormals.
-// CDNA: %[[LIFT:[a-z_0-9]+]] = arith.constant 1.500000e+01 : f32
+// CDNA: %[[LIFT:[a-z_0-9]+]] = arith.constant -1.500000e+01 : f32
 // CDNA: amdgpu.mfma 32x32x8 {{.*}} : vector<4xf16>, vector<4xf16>, vector<16xf32>
-// CDNA: %[[EXPONENT:[0-9]+]] = math.fma {{.*}}, %[[LIFT]] : f32
+// CDNA: %[[OFFSET:[0-9]+]] = arith.subf %{{[0-9]+}}, %[[LIFT]] : f32
+// CDNA: %[[EXPONENT:[0-9]+]] = math.fma {{.*}}, %[[OFFSET]] : f32
 // CDNA: rocdl.exp2 %[[EXPONENT]]
 // The weights reach the second product without a trip through LDS.
 // CDNA-NOT: llvm.store

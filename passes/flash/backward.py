@@ -1,7 +1,8 @@
 """Flash attention's backward, written once for every option and target: dk and dv by keys, and dq by queries.
 
 Each element of those is summed by one program in a fixed order, so they need no atomics and have the same bits on
-every run. The price is that both loop orders recompute the tile.
+every run. The price is that both loop orders recompute the tile. A tiling that `adds_dq` saves it: the pass by keys
+adds its share of dq, and of the gradients of what the score reads, atomically.
 """
 
 from __future__ import annotations
@@ -12,10 +13,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from attncc.dialects import tile
-from attncc.dialects.control import loop
+from attncc.dialects.control import loop, when
 from attncc.dialects.flash import FlashBackwardOp
 from attncc.dialects.graph import shape_of
-from attncc.dialects.types import itemsize
+from attncc.dialects.types import itemsize, tensor_type
 from attncc.dialects.values import Val, apply, constant, where
 
 from ..target import Tiling
@@ -25,9 +26,9 @@ from .inlining import Term
 from .node import Node, Program, filled, paired, round_up
 from .paged_sums import PagedSum
 from .row_terms import RowTerms
-from .scatter import ScatteredSum
+from .scatter import FloatSum, ScatteredSum
 from .scores import matmul, operand_of
-from .tensors import Kernel, Kernels, split_number
+from .tensors import Buffer, Kernel, Kernels, split_number
 from .tile_lists import TileLists, walk_range
 
 # The tile that each gradient's matmul takes on its right.
@@ -47,7 +48,12 @@ class Backward:
             if output in self.results and table in flash.inputs
         }
         narrow = itemsize(operand_of(flash, kernels.target)) <= 2  # the weights' rounding hides that of a folded offset
-        self.row_terms = RowTerms(kernels, flash, math.lcm(self.by_queries.rows, self.by_keys.keys), base_2=narrow)
+        granule = math.lcm(self.by_queries.rows, self.by_keys.keys)
+        self.row_terms = RowTerms(kernels, flash, granule, base_2=narrow, adds_dq=self.by_keys.adds_dq)
+        self.scattered = [name for name in self.results if name not in (*RIGHT_OPERANDS, "dsinks")]
+        self.float_sums = {
+            name: FloatSum(kernels, self.results[name]) for name in self.scattered if self.by_keys.adds_dq
+        }
 
     def build(self) -> None:
         outputs = [name for name in ("dv", "dk") if name in self.results]
@@ -58,13 +64,20 @@ class Backward:
                 same_heads and sum(self._split(name, self.by_keys)[1] for name in outputs) <= self.by_keys.value_columns
             )
             for group in [outputs] if together else [[name] for name in outputs]:
-                with self.kernels.kernel("backward_keys", self.by_keys) as kernel:
+                tiling = self.by_keys
+                if tiling.adds_dq and "dk" not in group:  # it holds no v and no scores, so it has room to copy ahead
+                    tiling = replace(tiling, adds_dq=False, slots=max(tiling.slots, 2), takes_turns=True)
+                with self.kernels.kernel("backward_keys", tiling) as kernel:
                     self._by_keys(kernel, group, lists)
         for total in self.paged.values():
             total.finish()
-        scattered = [name for name in self.results if name not in (*RIGHT_OPERANDS, "dsinks")]
-        if "dq" in self.results or scattered:
-            self._build_by_queries(scattered)
+        for float_sum in self.float_sums.values():
+            float_sum.finish()
+        if self.row_terms.dq_sums:
+            with self.kernels.kernel("finish_dq", self.kernels.target.plain_tiling) as kernel:
+                self._finish_dq(kernel, self.row_terms.dq_sums)
+        elif "dq" in self.results or self.scattered:
+            self._build_by_queries(self.scattered)
 
     def _split(self, output: str, tiling: Tiling) -> tuple[int, int]:
         """Over how many programs a gradient's columns are split, and how many each takes."""
@@ -102,23 +115,23 @@ class Backward:
 
         return loop(walk.start, walk.stop, 1, state, step)
 
-    def _store(self, output: str, program: Program, total: Val, column: Val) -> None:
+    def _store(self, output: str, program: Program, total: Val, column: Val | None = None) -> None:
         factor, gain = factors_of(program)
         total = total * (gain if output == "dv" else factor)
         if program.node.blocks.side.variable:
             total = where(_is_real(program), total, 0.0)
         kernel, paged = program.node.kernel, self.paged.get(output)
         memory = kernel.buffer(paged.unpaged, written=True) if paged else kernel.output(self.results[output])
-        store(program, memory, total, column)
+        store(program, memory, total, constant(0) if column is None else column)
 
     def _by_keys(self, kernel: Kernel, outputs: Sequence[str], lists: TileLists | None) -> None:
         """A program takes a block of keys of one head through each query head that it serves."""
-        node, source = Node(self.flash, kernel, self.by_keys), outputs[0].removeprefix("d")
+        node, source = Node(self.flash, kernel, kernel.tiling), outputs[0].removeprefix("d")
         blocks, parts, sharers = node.blocks, self._split(outputs[0], self.by_keys)[0], node.rows.sharers(source)
         heads, uneven = kernel.size(shape_of(getattr(self.flash, source))[1]), self._is_uneven(node)
         with kernel.grid(blocks.batches * heads * blocks.per_head * parts, run=2 if uneven else None) as number:
             block, part, head, batch = split_number(number, blocks.per_head, parts, heads)
-            block = paired(block, blocks.per_head) if uneven else block
+            block = paired(number, blocks.per_head) if uneven else block
             widths = [self._split(output, self.by_keys)[1] for output in outputs]
             column = part * widths[0]
 
@@ -127,7 +140,9 @@ class Backward:
                 derivatives = Derivatives(self.flash, program, self.row_terms, pulls="dk" in outputs)
 
                 def visit(step: Step, totals: list[Val]) -> list[Val]:
-                    pairs = zip(outputs, totals, strict=True)
+                    pairs = list(zip(outputs, totals, strict=True))
+                    if kernel.tiling.adds_dq:
+                        return self._add_all(derivatives, step, pairs)
                     return [self._add_product(output, derivatives, step, column, total) for output, total in pairs]
 
                 return self._steps(derivatives, lists, (batch, block), totals, visit)
@@ -136,6 +151,29 @@ class Backward:
             totals = query_head(constant(0), zeros) if sharers.constant == 1 else loop(0, sharers, 1, zeros, query_head)
             for output, total in zip(outputs, totals, strict=True):
                 self._store(output, node.program(batch, head, block), total, column)
+
+    def _add_all(self, derivatives: Derivatives, step: Step, totals: Sequence[tuple[str, Val]]) -> list[Val]:
+        """A step of the only pass. The products are used up before its matmuls start, which leaves those registers."""
+        program, kernel, k = derivatives.program, derivatives.program.node.kernel, derivatives.own["k"]
+        for term in self._terms(derivatives, step):
+            self.float_sums[term.output].add(kernel, term.value, term.indices)
+        pull = step.pull()
+        step, by_product = replace(step, pull=lambda: pull), (step.by_product * pull).to(derivatives.operand)
+        # dk's matmul hides the additions to dq. But it holds a tile of q, and without a spare slot that must come back.
+        early = len(totals) - (kernel.tiling.slots > 1)
+        sums = [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[:early]]
+        type = tensor_type((derivatives.count, k.shape[1]), "f32")
+        dq = tile.MatmulOp.create([by_product, k], [type], across_rows=True).result
+        sums += [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[early:]]
+        assert self.row_terms.dq_sums is not None
+        origin = [*self.row_terms.origin(program, step.first, derivatives.count), constant(0)]
+        tile.AddOp.create([dq, kernel.buffer(self.row_terms.dq_sums, written=True), *origin], axes=(2, 3))
+        return sums
+
+    def _finish_dq(self, kernel: Kernel, sums: Buffer) -> None:
+        with self.row_terms.pieces(kernel) as (program, origin), when(program.block.first_row < program.block.stored):
+            shape = kernel.tiling.rows, self.row_terms.depth
+            self._store("dq", program, tile.LoadOp.build(kernel.buffer(sums), [*origin, constant(0)], (2, 3), shape))
 
     def _is_uneven(self, node: Node) -> bool:
         return self.flash.mask is not None and not node.blocks.side.packed
@@ -193,7 +231,7 @@ class Backward:
             blocks, uneven = node.blocks, self._is_uneven(node)
             with kernel.grid(blocks.count * parts, run=2 if uneven else None) as number:
                 block, part, head, batch = split_number(number, blocks.per_head, parts, blocks.head_groups)
-                block = paired(block, blocks.per_head) if uneven else block
+                block = paired(number, blocks.per_head) if uneven else block
                 derivatives = Derivatives(self.flash, node.program(batch, head, block), self.row_terms, pulls=True)
                 yield derivatives, (batch, block), part, number
 
@@ -204,4 +242,4 @@ class Backward:
 
 
 def _is_real(program: Program) -> Val:
-    return program.block.first_row + tile.IotaOp.build(0, program.node.tiling.rows) < program.block.span.length
+    return program.block.first_row + tile.IotaOp.build(0, program.node.kernel.tiling.rows) < program.block.span.length

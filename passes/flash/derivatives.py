@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 from attncc.dialects.flash import FlashBackwardOp
 from attncc.dialects.values import Val, apply, broadcast, constant, fma, where
@@ -16,6 +17,8 @@ from .node import Program, round_up
 from .row_terms import RowTerms
 from .scores import hide, matmul, operand_of
 from .softmax import LOG2_E
+
+EARLY = 2
 
 
 @dataclass(frozen=True)
@@ -78,20 +81,31 @@ class Derivatives:
         """For the columns from `first`. `covered` says that the mask keeps the whole tile."""
         flash, program, row_terms = self.flash, self.program, self.row_terms
         columns, operands, products = Positions.starting_at(first, 1, self.count), {}, []
+        tiling = program.node.tiling
+        queries = (first, self.count) if self.by_keys else (program.block.first_row, tiling.rows)
+        load_offset, load_delta = (
+            cache(partial(row_terms.load, terms, program, *queries)) for terms in (row_terms.offsets, row_terms.deltas)
+        )
+        # Reads of shared memory take long while matmuls run, so staged rows come first, as far as registers last.
+        early = tiling.stages_rows and self.count <= 64 and EARLY
+        if early:
+            load_offset()
         for own, other in self.pairs:
             operands[other] = self.load(other, first, constant(0), self.depth(other))
             products.append(matmul(flash, self.own[own], operands[other], transposed=True))
-        queries = (first, self.count) if self.by_keys else (program.block.first_row, program.node.tiling.rows)
 
-        offset = row_terms.load(row_terms.offsets, program, *queries)
+        offset = load_offset()
         s = broadcast(program.on_tile(flash.score, self.rows, columns, products[0]), products[0].info)
         exponent = fma(s, self.factor * LOG2_E, offset) if row_terms.base_2 else fma(s, self.factor, offset) * LOG2_E
-        p = apply("math.exp2", hide(program, program.hooks, self.rows, columns, exponent, covered))
+        exponent = hide(program, program.hooks, self.rows, columns, exponent, covered)
+        if early > 1 and len(products) > 1:
+            load_delta()
+        p = apply("math.exp2", exponent)
         keep = program.on_tile(flash.weight, self.rows, columns) if flash.weight is not None else constant(True, "i1")
         terms: list[Term] = []
         assert flash.gradient is not None
         by_product = program.on_tile(flash.gradient, self.rows, columns, products[0], p, terms=terms)
-        delta = row_terms.load(row_terms.deltas, program, *queries)
+        delta = load_delta()
 
         def pull() -> Val:
             kept = where(keep, products[1], 0.0)

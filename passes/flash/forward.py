@@ -6,7 +6,8 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from attncc.dialects.control import arguments, loop, yielded
+from attncc.dialects import tile
+from attncc.dialects.control import loop
 from attncc.dialects.flash import FlashOp
 from attncc.dialects.types import itemsize
 from attncc.dialects.values import Val, where
@@ -18,7 +19,7 @@ from .inlining import Positions
 from .key_splits import KeySplits
 from .node import Node, Program, filled, paired, round_up
 from .reductions import Reduction
-from .scores import Scores, matmul, operand_of
+from .scores import Scores, matmul
 from .softmax import OnlineSoftmax
 from .tensors import Kernel, Kernels, split_number
 from .tile_lists import TileLists, Walk, walk_range
@@ -74,7 +75,7 @@ class Forward:
             block, part, split, heads, batch = split_number(
                 number, queries.per_head, parts, splits, queries.head_groups
             )
-            block = paired(block, queries.per_head) if uneven else block
+            block = paired(number, queries.per_head) if uneven else block
             block = self.order.block_at(kernel, number, batch, heads, block) if self.order else block
             program = node.program(batch, heads, block)
             walk = self.lists.walk(program, batch, block) if self.lists else walk_range(program)
@@ -86,35 +87,37 @@ class Forward:
 
     def _flash(self, program: Program, walk: Walk, column: Val) -> Sums:
         flash, rows, real, scores = self.flash, self.tiling.rows, self.flash.accumulator, Scores(program)
-        softmax = OnlineSoftmax(scores.unit, self._folds(), self._lift(scores.operand))
+        softmax = OnlineSoftmax(
+            scores.unit,
+            itemsize(scores.operand) <= 2,  # the rounding of the weights hides the error of folding
+            self._lift(scores.operand),
+            bound=scores.bound,
+            exact=not {"max", "sum_exp", "amax_s"}.isdisjoint(flash.outputs),
+            lazy=self.tiling.lazy_rescale,
+        )
 
         def step(number: Val, state: list[Val]) -> list[Val]:
             m, total, *o = state
             key_tile, covered = walk.tile_at(number)
             keys = Positions.starting_at(key_tile * self.tiling.keys, 1, self.tiling.keys)
-            p, alpha, m, total = softmax.step(scores.at(keys, covered), m, total)
+            p, rescale, m, total = softmax.step(scores.at(keys, covered), m, total)
             if not o:
                 return [m, total]
             if flash.weight is not None:
                 p = where(scores.hooks.on_tile(flash.weight, scores.queries, keys), p, 0.0)
-            rescaled, v = o[0] * alpha, scores.load("v", keys, column, self.columns)
+            rescaled, v = rescale(o[0]), scores.load("v", keys, column, self.columns)
             return [m, total, matmul(flash, p.to(scores.operand), v, rescaled)]
 
-        state = [filled(-math.inf, real, rows, 1), filled(0.0, real, rows, 1)]
+        state = [filled(-math.inf, real, rows, 1), filled(0.0, real, rows, self.tiling.partial_sums)]
         state += [filled(0.0, real, rows, self.columns)] if self.d_v else []
         m, total, *o = loop(walk.start, walk.stop, 1, state, step)
+        total = tile.ReduceOp.build("sum", total) if self.tiling.partial_sums > 1 else total
         return Sums(m * scores.unit, total, o[0] if o else None, column, 2.0**softmax.lift)
 
     def _lift(self, operand: str) -> int:
         if itemsize(operand) == 1:
             return FP8_LIFT
         return F16_LIFT if operand == "f16" and self.kernels.target.flushes_f16 else 0
-
-    def _folds(self) -> bool:
-        """Folding pays where rounding the weights hides its error, and a bias does not often make maxima large."""
-        score = yielded(self.flash.score)[0]
-        modest = score == arguments(self.flash.score)[0] or getattr(score.owner, "name", "") == "math.tanh"
-        return modest and itemsize(operand_of(self.flash, self.kernels.target)) <= 2
 
     def _merge(self, kernel: Kernel, splits: KeySplits) -> None:
         node, parts = Node(self.flash, kernel, self.ending), self._parts(self.ending_columns)

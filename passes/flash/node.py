@@ -28,8 +28,13 @@ def filled(number: float, element: str, rows: int, columns: int) -> Val:
     return broadcast(constant(number, element), TypeInfo("tensor", element, (rows, columns)))
 
 
-def paired(block: Val, blocks: Val) -> Val:
-    """Last, first, second last, ...: under a triangular mask every pair then costs the same."""
+def paired(number: Val, blocks: Val) -> Val:
+    """The block of program `number`. Last, first, second last, ...: under a triangular mask each pair costs the same.
+
+    A head whose first program is odd goes backwards, so that its middle block pairs with that of the head before.
+    """
+    block = number % blocks
+    block = where((number - block & 1).eq(0), block, blocks - 1 - block)
     return where((block & 1).eq(0), blocks - 1 - block // 2, block // 2)
 
 

@@ -29,6 +29,12 @@ def _reads_tiles(flash: FlashOp) -> bool:
     return False
 
 
+def _may_add_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
+    depth = round_up(flash.q.shape[-1], target.head_multiple)
+    able = isinstance(target, GpuTarget) and target.split_layout(tiling, (tiling.keys, depth)) is not None
+    return able and not flash.deterministic and {"dq", "dk"} <= set(flash.outputs)
+
+
 def backward_tiling(flash: FlashOp, target: Target, keys: int, *, by_keys: bool) -> Tiling:
     """A step holds tiles of both head sizes on each side, as a forward does whose head is their sum."""
     sizes, size = [x.shape[-1] for x in (flash.q, flash.v)], itemsize(operand_of(flash, target))
@@ -36,7 +42,8 @@ def backward_tiling(flash: FlashOp, target: Target, keys: int, *, by_keys: bool)
     # Anything but a multiple of the product keeps another tile in registers, as a read does.
     heavy = yielded(flash.score)[0] != arguments(flash.score)[0] or flash.weight is not None
     for rule in target.backward_rules:
-        if rule.tiling.by_keys == by_keys and rule.fits(MAX_DIM, MAX_DIM, max(sizes), size, heavy):
+        allowed = not rule.tiling.adds_dq or _may_add_dq(flash, target, rule.tiling)
+        if rule.tiling.by_keys == by_keys and allowed and rule.fits(MAX_DIM, keys, max(sizes), size, heavy):
             return replace(rule.tiling, lists_tiles=lists)
     width = sum(round_up(head, target.head_multiple) for head in sizes)
     if (tiling := target.tiling_for(MAX_DIM, MAX_DIM, width, size, reads_tiles=True)) is None:
@@ -57,12 +64,13 @@ def choose_tiling(flash: FlashOp, target: Target, queries: int, keys: int) -> Ti
     flash.require(flash.q.element in target.elements, f"q, k and v have type {flash.q.element}; {takes}")
     flash.require(flash.accumulator in ("f32", *target.elements), f"compute_dtype is {flash.accumulator}; {takes}")
     if isinstance(flash, FlashBackwardOp):
-        return backward_tiling(flash, target, keys, by_keys=False)
+        by_queries, by_keys = (backward_tiling(flash, target, keys, by_keys=order) for order in (False, True))
+        return by_keys if by_keys.adds_dq else by_queries
     if flash.deterministic:  # lengths include padding and other sequences, on which a row's bits must not depend
         queries = keys = MAX_DIM
     head = max(flash.q.shape[-1], flash.v.shape[-1])
     operand = operand_of(flash, target)
-    tiling = target.tiling_for(queries, keys, head, itemsize(operand), _reads_tiles(flash))
+    tiling = target.tiling_for(queries, keys, head, itemsize(operand), _reads_tiles(flash), flash.mask is not None)
     if tiling is None:
         raise error_at(flash.operation, f"the head size {head} is more than {target.name} takes for {flash.q.element}")
     grouped = all(shape_of(x)[1] != flash.score_shape[1] for x in (flash.k, flash.v))

@@ -9,6 +9,8 @@ of 0. Each head's rows are padded to whole tiles, which lets either loop order l
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from attncc.dialects import tile
@@ -17,22 +19,30 @@ from attncc.dialects.flash import FlashBackwardOp
 from attncc.dialects.values import Val, apply, constant, fma, minimum, where
 
 from ..target import Tiling
-from .node import Node, Program, filled
+from .node import Node, Program, filled, round_up
 from .softmax import LOG2_E, exp
 from .tensors import Buffer, Kernel, Kernels, split_number
 
+WIDE = False
 LARGEST_LSE = {"f32": 2.0**24, "f64": 2.0**53}
 
 
 class RowTerms:
-    """Building it adds the kernel. `granule` is a multiple of every tile of queries. With `base_2`, so are offsets."""
+    """Building it adds the kernel. `granule` is a multiple of every tile of queries. With `base_2`, so are offsets.
 
-    def __init__(self, kernels: Kernels, flash: FlashBackwardOp, granule: int, base_2: bool) -> None:
+    With `adds_dq`, it also clears `dq_sums`, whose rows lie like the others.
+    """
+
+    def __init__(self, kernels: Kernels, flash: FlashBackwardOp, granule: int, base_2: bool, adds_dq: bool) -> None:
         plain = kernels.target.plain_tiling
         self.flash, self.base_2 = flash, base_2
         self.blocking = Tiling(math.lcm(granule, plain.rows, plain.keys), plain.keys)
         self.offsets, self.deltas = (kernels.allocate(flash.accumulator, self._shape) for _ in range(2))
         self.sink_terms = kernels.allocate(flash.accumulator, self._shape) if "dsinks" in flash.outputs else None
+        self.depth = round_up(flash.q.shape[-1], kernels.target.head_multiple)
+        self.dq_sums = None
+        if adds_dq:
+            self.dq_sums = kernels.allocate("f32", lambda k: [*self._shape(k), constant(self.depth)], in_atoms=True)
         with kernels.kernel("prepare", plain) as kernel:
             self._prepare(kernel)
         if self.sink_terms:
@@ -43,18 +53,27 @@ class RowTerms:
         queries = Node(self.flash, kernel, self.blocking).blocks
         return [queries.batches, queries.head_groups, queries.per_head * queries.rows]
 
-    def _prepare(self, kernel: Kernel) -> None:
-        flash, real, rows = self.flash, self.flash.accumulator, kernel.tiling.rows
-        node, pieces = Node(flash, kernel, self.blocking), self.blocking.rows // rows
+    @contextmanager
+    def pieces(self, kernel: Kernel) -> Iterator[tuple[Program, list[Val]]]:
+        """Inside the grid of a kernel without matmuls: a program of some queries, and where their terms start."""
+        node, rows = Node(self.flash, kernel, self.blocking), kernel.tiling.rows
+        pieces = self.blocking.rows // rows
         with kernel.grid(node.blocks.count * pieces) as number:
             piece, index, h, batch = split_number(number, pieces, node.blocks.per_head, node.blocks.head_groups)
-            program = node.program(batch, h, index)
-            block = replace(program.block, first_row=program.block.first_row + piece * rows)
+            block = node.blocks.block(batch, h, index)
+            program = Program(node, replace(block, first_row=block.first_row + piece * rows))
+            yield program, [batch, h, index * self.blocking.rows + piece * rows]
+
+    def _prepare(self, kernel: Kernel) -> None:
+        flash, real, rows = self.flash, self.flash.accumulator, kernel.tiling.rows
+        width = kernel.tiling.keys * (2 if flash.v.shape[-1] % (2 * kernel.tiling.keys) == 0 and WIDE else 1)
+        with self.pieces(kernel) as (program, origin):
+            node, block = program.node, program.block
             is_real = block.first_row + tile.IotaOp.build(0, rows) < block.span.length
             inside = replace(block, first_row=minimum(block.first_row, node.blocks.side.storage - 1))
 
             def load(name: str, column: Val | None = None) -> Val:
-                tensor, columns = kernel.input(flash.tensors[name]), 1 if column is None else kernel.tiling.keys
+                tensor, columns = kernel.input(flash.tensors[name]), 1 if column is None else width
                 if column is None and len(tensor.shape) == 4:  # an lse of shape [B, H, S, 1]
                     column = constant(0)
                 return tile.LoadOp.build(*node.blocks.box(tensor, inside, column), (rows, columns)).to(real)
@@ -62,8 +81,8 @@ class RowTerms:
             def add(column: Val, sums: list[Val]) -> list[Val]:
                 return [fma(load("d_o", column), load("o", column), sums[0])]
 
-            zeros = filled(0.0, real, rows, kernel.tiling.keys)
-            delta = -tile.ReduceOp.build("sum", loop(0, flash.v.shape[-1], kernel.tiling.keys, [zeros], add)[0])
+            zeros = filled(0.0, real, rows, width)
+            delta = -tile.ReduceOp.build("sum", loop(0, flash.v.shape[-1], width, [zeros], add)[0])
             lse = load("lse")
             counts = is_real & ~(apply("math.absf", lse) > LARGEST_LSE[real])
             delta = where(counts, delta + load("d_lse") if "d_lse" in flash.inputs else delta, 0.0)
@@ -71,9 +90,11 @@ class RowTerms:
             terms = {self.offsets: offset * LOG2_E if self.base_2 else offset, self.deltas: delta}
             if self.sink_terms and flash.sink is not None:
                 terms[self.sink_terms] = exp(program.hooks.of_head(flash.sink)[0] + offset) * delta
-            origin = [batch, h, index * self.blocking.rows + piece * rows]
             for buffer, values in terms.items():
                 tile.StoreOp.create([values, kernel.buffer(buffer, written=True), *origin], axes=(2, tile.NO_AXIS))
+            if self.dq_sums:
+                sums = kernel.buffer(self.dq_sums, written=True)
+                tile.StoreOp.create([filled(0.0, "f32", rows, self.depth), sums, *origin, constant(0)], axes=(2, 3))
 
     def _sum_sinks(self, kernel: Kernel, terms: Buffer) -> None:
         rows, columns = kernel.tiling.rows, kernel.tiling.keys
@@ -94,8 +115,8 @@ class RowTerms:
                 [total.to(result.element), result, *([h] if len(result.shape) == 1 else [zero, h, zero, zero])]
             )
 
-    def load(self, buffer: Buffer, program: Program, first: Val, count: int) -> Val:
-        """Of `count` queries from `first`: as a column of a tile by queries, or as a row of one by keys."""
+    def origin(self, program: Program, first: Val, count: int) -> list[Val]:
+        """Where the terms of `count` queries from `first` start."""
         kernel, block = program.node.kernel, program.block
         with kernel.head:
             queries = Node(self.flash, kernel, self.blocking).blocks
@@ -104,7 +125,12 @@ class RowTerms:
             first = minimum(
                 queries.first_block(block.b) * queries.rows + first, queries.per_head * queries.rows - count
             )
+        return [batch, block.heads, first]
+
+    def load(self, buffer: Buffer, program: Program, first: Val, count: int) -> Val:
+        """Of `count` queries from `first`: as a column of a tile by queries, or as a row of one by keys."""
+        kernel, origin = program.node.kernel, self.origin(program, first, count)
         if not program.node.tiling.by_keys:
-            return tile.LoadOp.build(kernel.buffer(buffer), [batch, block.heads, first], (2, tile.NO_AXIS), (count, 1))
-        origin = [batch, block.heads, first // count, constant(0)]
+            return tile.LoadOp.build(kernel.buffer(buffer), origin, (2, tile.NO_AXIS), (count, 1))
+        origin = [*origin[:2], origin[2] // count, constant(0)]
         return tile.LoadOp.build(kernel.buffer(buffer, columns=count), origin, (tile.NO_AXIS, 3), (1, count))

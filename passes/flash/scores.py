@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from attncc.dialects import tile
-from attncc.dialects.control import branch
+from attncc.dialects.control import branch, yielded
 from attncc.dialects.flash import FlashOp
 from attncc.dialects.types import tensor_type
 from attncc.dialects.values import Val, broadcast, constant, where
@@ -48,6 +48,12 @@ class Scores:
         box = node.blocks.box(node.kernel.input(flash.q), block, constant(0))
         self.q = tile.LoadOp.build(*box, (node.tiling.rows, self.depth)).to(self.operand)
 
+    @property
+    def bound(self) -> float:
+        """On the magnitude of a true score that is not hidden or NaN."""
+        capped = getattr(yielded(self.flash.score)[0].owner, "name", "") == "math.tanh"
+        return abs(self.factor.constant) if capped and self.factor.constant is not None else math.inf
+
     def load(self, name: str, keys: Positions, column: Val, columns: int) -> Val:
         """A tile of k or v, as a matmul takes it."""
         program, block = self.program, self.program.block
@@ -68,13 +74,20 @@ class Scores:
 
 def hide(program: Program, hooks: Hooks, rows: Positions, columns: Positions, s: Val, covered: Val) -> Val:
     """-inf where the mask drops a place or its column lies past the length. A tile that is whole skips the work."""
-    side, length, count = program.node.columns.side, program.columns.length, s.shape[1]
-    ragged = side.variable or isinstance(side.size, str) or side.size % count != 0
-    assert columns.first is not None
-    whole = covered & (columns.first + count <= length) if ragged else covered
+    node, whole, limits = program.node, covered, list[tuple[Val, Val]]()
+    sides = [(node.columns.side, columns, program.columns.length, s.shape[1])]
+    if node.tiling.adds_dq:  # only a sum across rows can see a row of padding
+        sides.append((node.rows.side, rows, program.block.span.length, s.shape[0]))
+    for side, positions, length, count in sides:
+        if side.variable or isinstance(side.size, str) or side.size % count != 0:
+            assert positions.first is not None
+            whole &= positions.first + count <= length
+            limits.append((positions.all, length))
 
     def masked() -> list[Val]:
-        keep = columns.all < length if ragged else constant(True, "i1")
+        keep = constant(True, "i1")
+        for indices, length in limits:
+            keep &= indices < length
         if program.flash.mask is not None:
             keep &= program.on_tile(program.flash.mask, rows, columns, hooks=hooks)
         return [where(keep, s, -math.inf)]

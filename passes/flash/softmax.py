@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from attncc.dialects import tile
@@ -12,6 +13,8 @@ from attncc.dialects.values import Val, apply, fma, maximum, where
 LOG2_E = math.log2(math.e)
 # A folded exponent is off by 2^-24 of the row's maximum. Up to here that is far below the rounding of 16-bit weights.
 FOLD_LIMIT = 128.0
+# How far, as a power of two, a weight may exceed 1 because its row's maximum was left behind. f16 ends at 2^16.
+LAZY_SLACK, GREATEST_SLACK = 8.0, 14.0
 
 
 def finite_or_zero(m: Val) -> Val:
@@ -30,26 +33,52 @@ class OnlineSoftmax:
 
     With `fold`, the subtraction of the maximum shares one fused multiply-add with the change of base. Weights and
     their sums come out 2^lift too large, which keeps small ones within the range of a narrow float.
+
+    No true score's magnitude exceeds `bound`. Unless it must be `exact`, the maximum may lag behind the scores: a
+    little if `lazy`, and for good if the bound is so tight that a row's first visible tile tells enough.
     """
 
     unit: Val
     fold: bool
     lift: int = 0
+    bound: float = math.inf
+    exact: bool = True
+    lazy: bool = False
 
-    def step(self, s: Val, m: Val, total: Val) -> tuple[Val, Val, Val, Val]:
-        """Returns the weights, the factor for all earlier terms, and the rows' new maximum and sum."""
-        to_base_2 = self.unit * LOG2_E
+    def step(self, s: Val, m: Val, total: Val) -> tuple[Val, Callable[[Val], Val], Val, Val]:
+        """Returns the weights, what rescales a sum of earlier terms, and the rows' new maximum and sum."""
+        to_base_2, may_lag = self.unit * LOG2_E, not self.exact and not self.lift
+        if may_lag and 2 * self.bound * LOG2_E <= GREATEST_SLACK:
+            unset = m.eq(-math.inf)
+            (m,) = branch(
+                tile.AnyOp.build(unset), lambda: [where(unset, tile.ReduceOp.build("max", s), m)], lambda: [m]
+            )
+            p = self._weights(s, finite_or_zero(m), to_base_2)
+            return p, lambda o: o, m, total + tile.ReduceOp.build("sum", p, total.shape[1])
         m_new = maximum(m, tile.ReduceOp.build("max", s))
+        lazy = may_lag and self.lazy
+        if lazy:
+            moved = (m_new - m) * to_base_2 > LAZY_SLACK
+            m_new, any_moved = where(moved, m_new, m), tile.AnyOp.build(moved)
         shift = finite_or_zero(m_new)
         alpha = apply("math.exp2", (m - shift) * to_base_2)
-        p = apply("math.exp2", self._exponent(s, shift, to_base_2))
-        return p, alpha, m_new, fma(total, alpha, tile.ReduceOp.build("sum", p))
+        p = self._weights(s, shift, to_base_2)
+
+        def rescale(o: Val) -> Val:
+            return branch(any_moved, lambda: [o * alpha], lambda: [o])[0] if lazy else o * alpha
+
+        return p, rescale, m_new, fma(total, alpha, tile.ReduceOp.build("sum", p, total.shape[1]))
+
+    def _weights(self, s: Val, shift: Val, to_base_2: Val) -> Val:
+        return apply("math.exp2", self._exponent(s, shift, to_base_2), **{tile.WEIGHTS: True})
 
     def _exponent(self, s: Val, shift: Val, to_base_2: Val) -> Val:
         if not self.fold:
             return fma(s - shift, to_base_2, float(self.lift)) if self.lift else (s - shift) * to_base_2
-        # A row whose maximum is large has it taken off first, which is exact.
         offset = shift * -to_base_2
-        large = apply("math.absf", offset) > FOLD_LIMIT
-        (s,) = branch(tile.AnyOp.build(large), lambda: [s - where(large, shift, 0.0)], lambda: [s])
-        return fma(s, to_base_2, where(large, 0.0, offset) - float(-self.lift))
+        if self.bound * LOG2_E > FOLD_LIMIT:
+            # A row whose maximum is large has it taken off first, which is exact.
+            large = apply("math.absf", offset) > FOLD_LIMIT
+            (s,) = branch(tile.AnyOp.build(large), lambda: [s - where(large, shift, 0.0)], lambda: [s])
+            offset = where(large, 0.0, offset)
+        return fma(s, to_base_2, offset - float(-self.lift))

@@ -29,6 +29,7 @@ class Buffer:
     element: str
     shape: Callable[[Kernel], Sequence[Val]]
     padded: bool = False
+    in_atoms: bool = False
 
     def spans(self, kernel: Kernel) -> list[Val]:
         """Its bytes, and then its strides."""
@@ -48,8 +49,8 @@ class Kernels:
         self.virtual: dict[Val, Buffer] = {}  # of the results that are no output
         self.count = 0
 
-    def allocate(self, element: str, shape: Callable[[Kernel], Sequence[Val]]) -> Buffer:
-        self.buffers.append(Buffer(element, shape))
+    def allocate(self, element: str, shape: Callable[[Kernel], Sequence[Val]], in_atoms: bool = False) -> Buffer:
+        self.buffers.append(Buffer(element, shape, in_atoms=in_atoms))
         return self.buffers[-1]
 
     def allocate_like(self, element: str, shape: Sequence[graph.Dim]) -> Buffer:
@@ -189,6 +190,7 @@ class Kernel:
                 spans,
                 alignment=self.target.alignment if aligned else None,
                 written=written or None,
+                in_atoms=buffer.in_atoms or None,
             )
 
         return self.once((buffer, columns), declare)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from attncc.dialects.control import branch, when
+from attncc.dialects.layouts import RegisterLayout
 from attncc.dialects.types import itemsize
 from attncc.dialects.values import Val, constant, minimum, where
 
@@ -26,12 +27,15 @@ def _offsets(tensor: Tensor, indices: Sequence[Fragment]) -> Fragment:
 def scatter_add(
     thread: Thread, tensor: Tensor, indices: Sequence[Fragment], terms: Fragment, shape: Sequence[int]
 ) -> None:
-    """Of the lanes that all hold a [rows, 1] tile, the first adds it."""
+    """Of the lanes that all hold a [rows, 1] tile, the first adds it. Terms for one place are added up first."""
     adds = thread.start(1).eq(0) if shape[1] == 1 else constant(True, "i1")
     offsets = _offsets(tensor, indices).expanded(len(terms.rows), len(terms.rows[0]))
+    sums: dict[Val, Val] = {}
     for at, term in zip(offsets.flat(), terms.flat(), strict=True):
+        sums[at] = sums[at] + term if at in sums else term
+    for at, term in sums.items():
         with when(adds & term.ne(0)):
-            tensor.memory.add(at, term)
+            thread.add(tensor.memory, at, term)
 
 
 def gather(tensor: Tensor, indices: Sequence[Fragment]) -> Fragment:
@@ -42,18 +46,23 @@ def gather(tensor: Tensor, indices: Sequence[Fragment]) -> Fragment:
 class Box:
     """The places of one thread in a box of a tensor."""
 
-    def __init__(self, thread: Thread, boxes: Boxes, origin: Sequence[Val], shape: Sequence[int]) -> None:
+    def __init__(
+        self, thread: Thread, layout: RegisterLayout, boxes: Boxes, origin: Sequence[Val], shape: Sequence[int]
+    ) -> None:
+        self.layout = layout
         self.thread, self.tensor, self.shape, self.row_at = thread, boxes.tensor, shape, boxes.rows_at(origin)
-        self.starts = [thread.start(side) if size > 1 else constant(0) for side, size in enumerate(shape)]
-        self.offsets = [thread.layout.offsets(side, size) for side, size in enumerate(shape)]
+        self.starts = [
+            layout.start(n, thread.lane, thread.warp) if size > 1 else constant(0) for n, size in enumerate(shape)
+        ]
+        self.offsets = [layout.offsets(side, size) for side, size in enumerate(shape)]
         self.limits, self.stride = boxes.locate(origin)[0], boxes.strides[1]
         # The widest access, in elements: a lane's run, if no run can straddle the tensor's end.
         self.columns = int(self.tensor.sizes[-1].constant or 1) if boxes.dense and shape[1] > 1 else 1
-        self.run = math.gcd(self.columns, thread.layout.run, 16 // itemsize(self.tensor.element))
+        self.run = math.gcd(self.columns, layout.run, 16 // itemsize(self.tensor.element))
 
     def _inside(self, side: int, offset: int) -> Val:
         """Whether this thread's row or column at `offset` lies within the tensor."""
-        period = self.thread.layout.columns if side else self.shape[0]
+        period = self.layout.columns if side else self.shape[0]
         if (self.limits[side].constant or 0) >= min((offset // period + 1) * period, self.shape[side]):
             return constant(True, "i1")
         return self.limits[side] - self.starts[side] > offset
@@ -105,7 +114,7 @@ class Box:
                         self.tensor.memory.store(at + self.stride * column, values)
 
     def _trades(self) -> bool:
-        layout = self.thread.layout
+        layout = self.layout
         short = self.run == layout.run < layout.columns and self.run * itemsize(self.tensor.element) == 4
         return short and self.columns % (2 * layout.columns) == 0 and self.shape[1] % (2 * layout.columns) == 0
 
@@ -113,7 +122,7 @@ class Box:
         self, runs: list[list[Sequence[Val]]], columns: list[int]
     ) -> tuple[list[list[Sequence[Val]]], list[int]]:
         """Neighbouring lanes swap a run, so that each writes 8 bytes and a row's lanes fill whole 32-byte sectors."""
-        bit = next(bit for bit, step in self.thread.layout.lane_bits(1).items() if step == self.run)
+        bit = next(bit for bit, step in self.layout.lane_bits(1).items() if step == self.run)
         odd = (self.thread.lane & bit).ne(0)
         self.starts[1] += where(odd, columns[1] - self.run, 0)
 

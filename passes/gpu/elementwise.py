@@ -10,11 +10,12 @@ from attncc.dialects import tile
 from attncc.dialects.control import operands, results
 from attncc.dialects.op import error_at
 from attncc.dialects.types import FLOAT_BITS
-from attncc.dialects.values import Val, predicate_of
+from attncc.dialects.values import Val, binary, predicate_of
 
 from .conversions import convert
-from .fragments import Fragment, Ramp, each
+from .fragments import Fragment, each
 from .index_bits import masked_identity
+from .ramps import WORD, Bits, Ramp
 from .walker import Walker
 
 MIRRORED = {"slt": "sgt", "sle": "sge", "sgt": "slt", "sge": "sle", "eq": "eq", "ne": "ne"}
@@ -24,17 +25,19 @@ def is_rounded_operand(x: Val) -> bool:
     return x.owner is not None and x.owner.name == "arith.truncf" and all(map(tile.ProductOp.match, x.users))
 
 
-def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | Ramp:
+def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | Ramp | Bits:
     inputs, result = operands(operation), results(operation)[0]
     if (ramp := _on_ramp(walker, operation, inputs)) is not None:
         return ramp
+    if (bits := _on_bits(walker, operation, inputs)) is not None:
+        return bits
     if operation.name == "arith.andi" and result.element == "i32" and (mask := inputs[1].constant) is not None:
         twins: dict[Hashable, Val] = {}
         merged = each(lambda x: twins.setdefault(masked_identity(x, int(mask)), x), walker.fragment(inputs[0]))
         return each(lambda x: x & mask, merged)
     source = inputs[0].element
     if min(FLOAT_BITS.get(source, 32), FLOAT_BITS.get(result.element, 32)) >= 32:
-        return each(lambda *xs: walker.thread.elementwise(operation, xs), *map(walker.fragment, inputs))
+        return walker.thread.on_tile(operation, [walker.fragment(x) for x in inputs])
     if operation.name not in ("arith.extf", "arith.truncf"):
         raise error_at(operation, f"a GPU kernel only converts narrow floats; this takes {source} to {result.element}")
     count = len(walker.layout.offsets(1, result.shape[1])) if result.shape else 1
@@ -42,7 +45,7 @@ def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | Ramp:
     return Fragment([convert(walker.thread, row, source, result.element, count, operand) for row in rows])
 
 
-def _on_ramp(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> Fragment | Ramp | None:
+def _on_ramp(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> Fragment | Ramp | Bits | None:
     """Sums and comparisons of a ramp with what is the same along a row."""
     ramps = [isinstance(walker.lowered[x], Ramp) for x in inputs]
     if ramps == [True] and operation.name == "arith.sitofp" and results(operation)[0].element == "f32":
@@ -50,7 +53,7 @@ def _on_ramp(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> 
     if ramps not in ([True, False], [False, True]):
         return None
     ramp, other = (walker.lowered[x] for x in (inputs if ramps[0] else inputs[::-1]))
-    if len(other.rows[0]) > 1:
+    if not isinstance(other, Fragment) or len(other.rows[0]) > 1:
         return None
     match operation.name:
         case "arith.addi":
@@ -60,5 +63,21 @@ def _on_ramp(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> 
         case "arith.subi":
             return Ramp(each(Val.__sub__, other, ramp.start), [-step for step in ramp.steps])
         case "arith.cmpi" if (predicate := predicate_of(operation)) in MIRRORED:
-            return ramp.compare(predicate if ramps[0] else MIRRORED[predicate], other)
+            predicate, layout = predicate if ramps[0] else MIRRORED[predicate], walker.layout
+            regular = layout.run << len(layout.lane_bits(1)) == layout.columns and len(ramp.steps) <= WORD
+            if walker.thread.tests_bits and regular and predicate.startswith("s") and len(ramp.steps) > 8:
+                return ramp.compare_in_bits(predicate, other, layout.run, layout.columns)
+            return ramp.compare(predicate, other)
     return None
+
+
+def _on_bits(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> Bits | None:
+    """`and`, `or` and `xor` of bits with bits, or with what is the same along a row."""
+    found = [walker.lowered[x] for x in inputs]
+    counts = [x.count for x in found if isinstance(x, Bits)]
+    if not counts or operation.name not in ("arith.andi", "arith.ori", "arith.xori"):
+        return None
+    if not all(isinstance(x, Bits) or len(x.rows[0]) == 1 for x in found):
+        return None
+    words = [(x if isinstance(x, Bits) else Bits.of_rows(x, counts[0])).words for x in found]
+    return Bits(each(lambda x, y: binary(operation.name.removeprefix("arith."), x, y), *words), counts[0])

@@ -8,7 +8,7 @@ from functools import cache, reduce
 
 from attncc.dialects.control import operands
 from attncc.dialects.types import BITS, FLOAT_BITS
-from attncc.dialects.values import Val, apply, compare, constant, fma, where
+from attncc.dialects.values import Val, apply, fma
 
 
 def per_entry(element: str) -> int:
@@ -106,35 +106,3 @@ def out_of_entries(entries: Sequence[Val], part: str) -> list[Val]:
     if entries[0].element == part:
         return list(entries)
     return [(word >> shift).to(part) for word in entries for shift in range(0, 32, BITS[part])]
-
-
-@dataclass(frozen=True)
-class Ramp:
-    """An i32 fragment that equals `start`, which has one column, plus a constant for each of the thread's columns.
-
-    Key positions stay in this form through additions. Written out, they would be hoisted from the key loop and hold
-    a register each; this way a mask compares one limit for each row with immediates.
-    """
-
-    start: Fragment
-    steps: Sequence[int]
-
-    def written_out(self) -> Fragment:
-        return Fragment([[start + step for step in self.steps] for (start,) in self.start.rows])
-
-    def to_float(self, element: str) -> Fragment:
-        """One conversion a row: it shares a slow unit with the exponentials."""
-        starts = each(lambda start: start.to(element), self.start)
-        return Fragment([[start + float(step) for step in self.steps] for (start,) in starts.rows])
-
-    def compare(self, predicate: str, other: Fragment) -> Fragment:
-        """`self PREDICATE other`, for a signed predicate and an `other` of one column."""
-        low, high = min(self.steps) - 1, max(self.steps) + 1
-
-        def limit(x: Val, start: Val) -> Val:
-            # A difference that wraps has the wrong sign. Clamped in i64, LLVM would make every comparison 64 bits wide.
-            gap = x - start
-            return where(x > start, where(gap < 0, high, gap), where(gap > 0, low, gap))
-
-        steps = Fragment([[constant(step) for step in self.steps]])
-        return each(lambda step, x: compare(predicate, step, x), steps, each(limit, other, self.start))

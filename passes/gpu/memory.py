@@ -65,6 +65,7 @@ class Tensor:
     sizes: Sequence[Val]
     strides: Sequence[Val]
     aligned: bool
+    in_atoms: bool = False
 
     def at(self, indices: Sequence[Val]) -> Val:
         offset = self.offset

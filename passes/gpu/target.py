@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from attncc.dialects import tile
-from attncc.dialects.layouts import MatrixLayout, RegisterLayout, SharedLayout
+from attncc.dialects.layouts import MatrixLayout, RegisterLayout, SharedLayout, SplitLayout
 from attncc.dialects.types import itemsize
 from attncc.dtypes import FROM_MLIR
 
@@ -28,6 +28,7 @@ class GpuTarget(Target):
     fp8_operands: tuple[str, ...] = ()  # that its matmuls take as they are
     stages_held_lhs: bool = True  # a left operand that is bound for registers gets there through shared memory
     stages_boxes: bool = True  # a mod's boxes travel through shared memory, where there is room
+    stages_transposed: bool = False  # and so do those whose rows, not columns, lie side by side in memory
     loads_boxes_early: bool = False  # one that goes straight to registers is asked for at the start of its step
 
     def operand_type(self, element: str, requested: str | None) -> str:
@@ -46,9 +47,21 @@ class GpuTarget(Target):
         """The layout of a matmul's result, which must also serve as the left operand of the next."""
         raise NotImplementedError
 
+    def plain_layout(self, tiling: Tiling) -> RegisterLayout:
+        """For a kernel without matmuls."""
+        return self.register_layout(tiling, "f32")
+
+    def split_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> SplitLayout | None:
+        """Of a product across rows, if the target can make one of this shape."""
+        return None
+
     def matrix_layout(self, tiling: Tiling, operand: str) -> MatrixLayout | None:
         """Where matmuls take and give their tiles instead, if the lanes' places in those are not known."""
         return None
+
+    def shared_bytes_for(self, tiling: Tiling) -> int:
+        """A block's share of `shared_bytes`."""
+        return self.shared_bytes
 
     def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
         """The part of `shared_bytes` that the threads keep for themselves."""

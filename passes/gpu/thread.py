@@ -16,8 +16,8 @@ from attncc.dialects.values import Val, constant, emit, maximum, minimum, pack, 
 from ..narrow_floats import narrow_bits
 from ..rewriting import reapply
 from ..target import Tiling
-from .fragments import Fragment, access_of, into_entries, zero_extend
-from .memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile
+from .fragments import Fragment, access_of, each, into_entries, zero_extend
+from .memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile, Tensor
 from .target import GpuTarget, operand_of
 
 
@@ -39,6 +39,7 @@ class Thread:
     """One thread of one kernel. Building it emits the thread's numbers and the block's shared memory."""
 
     copies_asynchronously = False  # it has `copy_chunk` and `wait_for_chunks`
+    tests_bits = False  # one instruction turns several bits of a word into conditions
 
     def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
         self.target, self.tiling, self.operand = target, Tiling(**kernel.tiling), operand_of(kernel)
@@ -90,14 +91,33 @@ class Thread:
 
     def read(self, source: SharedTile) -> Fragment:
         """This thread's share of a tile in shared memory."""
-        ring, layout = source.ring, self.layout
-        at = source.walker(self.start(0) if ring.shape[0] > 1 else constant(0), self.start(1))
+        first_row = self.start(0) if source.ring.shape[0] > 1 else constant(0)
+        return self.read_at(source.ring, source.walker(first_row, self.start(1)))
+
+    def read_at(self, ring: Ring, at: Callable[[int, int], Val]) -> Fragment:
+        """`at` gives the offset of the element some rows and columns on from this thread's first."""
+        layout = self.layout
         columns, run = layout.offsets(1, ring.shape[1]), min(layout.run, 16 // itemsize(ring.element))
         rows = [
             [x for column in columns[::run] for x in ring.memory.load(at(row, column), *access_of(ring.element, run))]
             for row in layout.offsets(0, ring.shape[0])
         ]
         return Fragment([into_entries(row, ring.element) for row in rows])
+
+    def read_transposed(self, source: SharedTile) -> Fragment:
+        """This thread's share of the tile's transpose."""
+        ring, at = source.ring, source.walker(self.start(1), self.start(0))
+        rows, columns = (self.layout.offsets(axis, size) for axis, size in enumerate(ring.shape[::-1]))
+        parts = [[ring.memory.load(at(c, r), *access_of(ring.element, 1))[0] for c in columns] for r in rows]
+        return Fragment([into_entries(row, ring.element) for row in parts])
+
+    def for_storing(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
+        """The tile `like` in the layout from which it is best written to global memory."""
+        return self.layout, values
+
+    def add(self, memory: GlobalMemory, at: Val, term: Val) -> None:
+        """Atomically, to an i64. A target that makes products across rows also takes an f32."""
+        memory.add(at, term)
 
     def copy_chunk(self, ring: Ring, to: Val, source: Val, onward: Val, valid: Val) -> None:
         """Starts an asynchronous copy of `valid` bytes at `source + onward` of the tensor, with zeros up to 16."""
@@ -129,6 +149,14 @@ class Thread:
     def elementwise(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
         """One `arith` or `math` op on scalars. A target swaps in its fast forms here."""
         return reapply(operation, inputs)
+
+    def opaque(self, x: Val) -> Val:
+        """The same i32, of which LLVM knows nothing."""
+        return x
+
+    def on_tile(self, operation: ir.Operation, inputs: Sequence[Fragment]) -> Fragment:
+        """`elementwise` on this thread's share of a tile."""
+        return each(lambda *xs: self.elementwise(operation, xs), *inputs)
 
     def larger(self, x: Val, y: Val) -> Val:
         """One step of a row's maximum."""
@@ -206,6 +234,10 @@ class Thread:
         """Frees the slot. Where all threads copy, the next barrier does that."""
 
     def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
+        raise NotImplementedError
+
+    def add_product(self, tensor: Tensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
+        """`part` is this thread's share of a product across rows."""
         raise NotImplementedError
 
     def take_turn(self) -> None:

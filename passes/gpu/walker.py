@@ -14,7 +14,8 @@ from attncc.dialects.op import Op, ops_of, walk
 from attncc.dialects.values import Val
 
 from ..rewriting import Copier
-from .fragments import Fragment, Ramp, in_groups, per_entry
+from .fragments import Fragment, in_groups, per_entry
+from .ramps import Bits, Ramp
 from .thread import Thread
 
 Cursor = tuple[Val, bool]  # a ring, and whether this counts its releases or its fills
@@ -23,7 +24,7 @@ Cursor = tuple[Val, bool]  # a ring, and whether this counts its releases or its
 class Walker:
     def __init__(self, thread: Thread) -> None:
         self.thread, self.layout = thread, thread.layout
-        self.lowered: dict[Val, Any] = {}  # a Fragment, Ramp, Tensor, Ring or SharedTile
+        self.lowered: dict[Val, Any] = {}  # a Fragment, Ramp, Bits, Tensor, Ring or SharedTile
         self.cursors: dict[Cursor, Val] = {}
 
     def run(self, operations: Sequence[ir.Operation]) -> None:
@@ -43,6 +44,8 @@ class Walker:
 
     def fragment(self, x: Val) -> Fragment:
         found = self.lowered[x]
+        if isinstance(found, Bits):
+            return found.written_out(self.thread.opaque)
         return found.written_out() if isinstance(found, Ramp) else found
 
     def scalar(self, x: Val) -> Val:

@@ -62,6 +62,37 @@ def _copy(ins: Instruction, cache: str) -> Step:
     return copy
 
 
+@instruction(r"red\.global\.add()\.f32")
+@instruction(r"red\.global\.add\.v([24])\.f32", since=90)
+def _add(ins: Instruction, width: str) -> Step:
+    (target, source), count = ins.takes(2), int(width or 1)
+    address, get = ins.address(target), ins.read_vector(source, "f32", count)
+
+    def add(strand: Strand) -> None:
+        threads, addresses = strand.lanes.threads, address(strand)
+        check_aligned(addresses, 4 * count, threads, "global address")
+        places = (addresses[:, None] + 4 * np.arange(count)).ravel()
+        strand.block.launch.memory.add(places, get(strand)[strand.lanes.index].ravel(), threads.repeat(count))
+
+    return add
+
+
+@instruction(r"cp\.reduce\.async\.bulk\.global\.shared::cta\.bulk_group\.add\.f32", since=90)
+def _add_in_bulk(ins: Instruction) -> Step:
+    target, source, size = ins.takes(3)
+    targets, sources, offsets = ins.address(target), ins.address(source), np.arange(0, ins.number(size), 4)
+    require(len(offsets) % 4 == 0, f"the size is {size}; it must be a multiple of 16")
+
+    def add(strand: Strand) -> None:
+        for thread, to, start in zip(strand.lanes.threads, targets(strand), sources(strand), strict=True):
+            threads = np.full(len(offsets), thread)
+            check_aligned(np.array([to, start]), 16, threads[:2], "the address")
+            terms = strand.block.shared.read(start + offsets[::4], 16, threads[::4], Via.BULK_STORE)
+            strand.block.launch.memory.add(to + offsets, terms.view(np.float32).ravel(), threads)
+
+    return add
+
+
 _QUEUES = {"cp.async": Via.CP_ASYNC, "cp.async.bulk": Via.BULK_STORE}
 
 

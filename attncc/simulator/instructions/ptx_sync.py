@@ -44,7 +44,7 @@ def _warp_barrier(ins: Instruction) -> Step:
 
 @instruction(r"setmaxnreg\.(inc|dec)\.sync\.aligned\.u32", since=90)
 def _set_registers(ins: Instruction, direction: str) -> Step:
-    """A block starts with the most registers that let it fit alone on a multiprocessor, and never gets more."""
+    """A block starts with its share of a multiprocessor's registers, and never gets more."""
     count = ins.number(*ins.takes(1))
     require(count in range(24, 257, 8), f"the count is {count}; it must be a multiple of 8 from 24 to 256")
 
@@ -170,6 +170,12 @@ def _fence_mbarriers(ins: Instruction) -> Step:
 @instruction(r"fence\.proxy\.async(?:\.shared::(?:cta|cluster))?", since=90)
 def _fence_proxy(ins: Instruction) -> list[Step]:
     return [_fence_mbarriers(ins), lambda strand: strand.block.clocks.fence_proxy(strand.lanes.warps)]
+
+
+@instruction(r"griddepcontrol\.(?:launch_dependents|wait)", since=90)
+def _between_launches(ins: Instruction) -> list[Step]:
+    """Launches run one after another here."""
+    return []
 
 
 @instruction(

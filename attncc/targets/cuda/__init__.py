@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from attncc.dialects import tile
-from attncc.dialects.layouts import RegisterLayout, SharedLayout, TurnedLayout
+from attncc.dialects.layouts import RegisterLayout, SharedLayout, SplitLayout, TurnedLayout
 from attncc.passes.gpu.fragments import is_fp8, is_packed
 from attncc.passes.gpu.target import ELEMENTS, FP8, GpuTarget
 from attncc.passes.gpu.thread import Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
 from attncc.runtime.cuda_driver import open_device
 
+from . import crossing, ptx
 from .ampere import AmpereThread
 from .hopper import ALIGNMENT_BYTES, BARRIER_BYTES, HopperThread
 from .policy import HOPPER_BACKWARD_RULES, HOPPER_RULES, mma_sync_rules
@@ -21,6 +22,8 @@ KIB = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class CudaTarget(GpuTarget):
+    overlaps_launches: bool = False  # a kernel may start, and then wait, while the one before it still runs
+
     def schedule_for(self, operand: str) -> Schedule:
         """wgmma cannot transpose a tf32 operand, so f32 takes the `mma.sync` route on every chip."""
         return self.schedule if is_packed(operand) else Schedule.RING
@@ -29,6 +32,20 @@ class CudaTarget(GpuTarget):
         # PTX ISA, the accumulators of mma.m16n8k16. Four warps of these, one below another, are wgmma's.
         return RegisterLayout(16, 8, lane=((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), warps=tiling.warps)
 
+    def plain_layout(self, tiling: Tiling) -> RegisterLayout:
+        """Eight columns side by side, so that a lane moves 16 bytes at once."""
+        return RegisterLayout(16, 32, lane=((0, 8), (0, 16), (1, 0), (2, 0), (4, 0)), warps=tiling.warps)
+
+    def split_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> SplitLayout | None:
+        return crossing.split_layout(tiling, shape) if self.schedule is Schedule.SPECIALISED else None
+
+    def shared_bytes_for(self, tiling: Tiling) -> int:
+        beside = ALIGNMENT_BYTES + BARRIER_BYTES + KIB  # CUDA keeps 1 KiB of each block's for itself
+        return (self.shared_bytes + beside) // tiling.resident - beside
+
+    def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
+        return crossing.pool_bytes(tiling) + tiling.warps * tiling.warp_room
+
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
         """wgmma wants the terms of a sum of fp8 side by side."""
         if is_fp8(element) and not transposed:
@@ -36,6 +53,8 @@ class CudaTarget(GpuTarget):
         return super().shared_layout(columns, element, transposed)
 
     def thread(self, kernel: tile.KernelOp) -> Thread:
+        if self.overlaps_launches:
+            ptx.asm("griddepcontrol.launch_dependents; griddepcontrol.wait;")
         return (HopperThread if kernel.schedule == Schedule.SPECIALISED.value else AmpereThread)(self, kernel)
 
 
@@ -67,6 +86,8 @@ def _target(
         iree_device=device,
         assembly_suffix=".ptx",
         subgroup=32,
+        stages_transposed=bool(specialised),
+        overlaps_launches=bool(specialised),
         shared_bytes=for_rings,
     )
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from iree.compiler import ir
 
 from attncc.dialects import tile
+from attncc.dialects.types import itemsize
 from attncc.dialects.values import Val, constant
 from attncc.passes.gpu.fragments import Fragment, is_packed, per_entry
-from attncc.passes.gpu.memory import Memory, RawMemory, Ring, SharedTile
+from attncc.passes.gpu.memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile
 from attncc.passes.gpu.thread import Thread
 
 from . import ptx
@@ -27,7 +29,10 @@ def a_operand(rows: Sequence[Sequence[Val]], first: int) -> list[Val]:
 
 
 class AmpereThread(Thread):
-    copies_asynchronously = True
+    copies_asynchronously = tests_bits = True
+
+    def opaque(self, x: Val) -> Val:
+        return ptx.unary("mov.b32", x, "i32")
 
     def copy_chunk(self, ring: Ring, to: Val, source: Val, onward: Val, valid: Val) -> None:
         # The move hides the sum from LLVM, which would regroup it into one hoisted address for every chunk.
@@ -64,10 +69,35 @@ class AmpereThread(Thread):
         return ptx.asm(f"cvt.rn.{element}x2.f32 $0, $2, $1;", low, high, gives=["i32"], pure=True)[0]
 
     def read(self, source: SharedTile) -> Fragment:
+        if source.ring.shape[0] == 1:  # hidden as in `copy_chunk`, so that a lane's columns share one address
+            size = itemsize(source.ring.element)
+            first = self.opaque(base_of(source.ring.memory) + source.slot + self.start(1) * size)
+            return self.read_at(
+                replace(source.ring, memory=RawMemory(first)), lambda _, column: constant(column * size)
+            )
         if per_entry(source.ring.element) != 2:
             return super().read(source)
         slices = [self._slice(source, column) for column in range(0, source.ring.shape[1], 16)]
         return Fragment([[word for rows in slices for word in rows[r]] for r in range(len(slices[0]))])
+
+    def read_transposed(self, source: SharedTile) -> Fragment:
+        if per_entry(source.ring.element) != 2:
+            return super().read_transposed(source)
+        (columns, height), lane = source.ring.shape, self.lane
+        at = source.walker(lane // 16 * 8 + lane % 8, self.warp * 16 + (lane & 8))
+        rows = []
+        for row in self.layout.offsets(0, height)[::2]:
+            addresses = (base_of(source.ring.memory) + at(column, row) for column in range(0, columns, 16))
+            words = [word for address in addresses for word in ptx.load_matrices(address, transposed=True)]
+            rows += [words[::2], words[1::2]]
+        return Fragment(rows)
+
+    def add(self, memory: GlobalMemory, at: Val, term: Val) -> None:
+        """LLVM makes a loop of its own atomic on f32, because this one flushes subnormals."""
+        if term.is_float:
+            ptx.asm("red.global.add.f32 [$0], $1;", base_of(memory) + at, term)
+        else:
+            super().add(memory, at, term)
 
     def _slice(self, source: SharedTile, column: int) -> list[list[Val]]:
         """This thread's two entries in each of its rows of one instruction's depth: 16 columns, or 8 of f32."""

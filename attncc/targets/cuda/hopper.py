@@ -1,4 +1,4 @@
-"""Threads of a warp-specialised sm_90a kernel: one persistent block on each multiprocessor.
+"""Threads of a warp-specialised sm_90a kernel: persistent blocks, mostly one on each multiprocessor.
 
 Warpgroup 0 is the producer. Each slot of a ring has two mbarriers: `full`, on which the producer and its copies
 arrive, and `empty`, on which each consumer warp does. A tile that must be turned over has a third, `landed`: its copies
@@ -14,14 +14,15 @@ from iree.compiler import ir
 
 from attncc.dialects import launch, scheduled, tile
 from attncc.dialects.control import branch, when
+from attncc.dialects.layouts import RegisterLayout
 from attncc.dialects.types import parse_type
 from attncc.dialects.values import Val, constant, minimum
 from attncc.passes.gpu.copies import BoxCopy
 from attncc.passes.gpu.fragments import Fragment, is_fp8
-from attncc.passes.gpu.memory import RawMemory, Ring, SharedTile
+from attncc.passes.gpu.memory import RawMemory, Ring, SharedTile, Tensor
 from attncc.passes.gpu.target import GpuTarget
 
-from . import ptx, tma, turning, wgmma
+from . import crossing, lines, pacing, ptx, tma, turning, wgmma
 from .ampere import AmpereThread, base_of
 
 GROUP_THREADS = 128
@@ -40,7 +41,7 @@ def _producer_registers(rings: Sequence[Ring]) -> int:
         return 56
     if any(map(turning.is_turned, rings)):
         return 32  # any more would leave three consumers too few
-    return 24 if all(ring.boxes.in_one_run and ring.shape[0] > 1 for ring in rings) else 40
+    return 24 if all(ring.boxes.in_one_run for ring in rings) else 40
 
 
 class HopperThread(AmpereThread):
@@ -51,8 +52,9 @@ class HopperThread(AmpereThread):
         rings = scheduled.RingOp.all_in(kernel.body)
         self.ring_count, self.most_slots = len(rings), max(ring.slots for ring in rings)
         self.takes_turns = bool(scheduled.TakeTurnOp.all_in(kernel.body))
-        barriers_at = self.shared_bytes
-        self.shared_bytes += ALIGNMENT_BYTES + BARRIER_BYTES
+        self.pool_at = self.shared_bytes
+        barriers_at = self.pool_at + target.scratch_bytes(self.tiling, self.operand)
+        self.shared_bytes = barriers_at + ALIGNMENT_BYTES + BARRIER_BYTES
         self._shared = RawMemory(self.shared_base() + (ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES)
         self.barriers = self.shared_base() + barriers_at
         # The shuffle shows ptxas that a whole warp agrees, so that what follows from it can use uniform registers.
@@ -60,11 +62,12 @@ class HopperThread(AmpereThread):
         self.workspace = RawMemory.of(launch.BufferOp.build(None, written=True), "i64").base
 
     def describe_launch(self, programs: Val) -> None:
-        processors = minimum(tile.ArgumentOp.build("processors", "i32"), MAX_MULTIPROCESSORS)
-        workspace = self.workspace_bytes + (MAX_MULTIPROCESSORS * self.ring_count + 1) * tma.MAP_BYTES
-        # One block on each multiprocessor fixes the registers at entry, without which setmaxnreg is ignored.
-        one = ir.IntegerAttr.get(parse_type("i32"), 1)
-        self._launch(minimum(programs, processors), workspace, **{"nvvm.minctasm": one})
+        resident = self.tiling.resident
+        blocks = minimum(tile.ArgumentOp.build("processors", "i32"), MAX_MULTIPROCESSORS) * resident
+        workspace = self.workspace_bytes + (MAX_MULTIPROCESSORS * resident * self.ring_count + 1) * tma.MAP_BYTES
+        # The blocks on each multiprocessor fix the registers at entry, without which setmaxnreg is ignored.
+        attribute = ir.IntegerAttr.get(parse_type("i32"), resident)
+        self._launch(minimum(programs, blocks), workspace, **{"nvvm.minctasm": attribute})
 
     def roles(self, rings: Sequence[Ring], producer: Callable[[], None], consumer: Callable[[], None]) -> None:
         mapped = [ring for ring in rings if tma.can_fill(ring)]
@@ -72,11 +75,12 @@ class HopperThread(AmpereThread):
         alone = len(mapped) == len(rings)  # TMA needs one thread; copies by hand need them all
         turns = any(map(turning.is_turned, rings))
         producing = _producer_registers(rings)
-        at_entry = REGISTER_FILE // self.threads // 8 * 8
+        at_entry = REGISTER_FILE // (self.threads * self.tiling.resident) // 8 * 8
         consuming = (at_entry * (1 + self.groups) - producing) // self.groups // 8 * 8
+        trades = self.groups * self.tiling.resident > 1
 
         def produce() -> list[Val]:
-            if self.groups > 1:
+            if trades:
                 ptx.asm(f"setmaxnreg.dec.sync.aligned.u32 {producing};")
             with when(self.id.eq(0) | self._turns() if alone and turns else self.id < (1 if alone else GROUP_THREADS)):
                 for ring in mapped:
@@ -85,12 +89,14 @@ class HopperThread(AmpereThread):
             return []
 
         def consume() -> list[Val]:
-            if self.groups > 1:
+            if trades:
                 ptx.asm(f"setmaxnreg.inc.sync.aligned.u32 {consuming};")
             if self.takes_turns:
                 with when(self.warp >= 4 * (self.groups - 1)):
                     self.pass_turn()
             consumer()
+            if self.tiling.adds_dq and self.tiling.warp_room:
+                ptx.asm("cp.async.bulk.wait_group 0;")
             return []
 
         branch(self.warp < 0, produce, consume)
@@ -141,7 +147,8 @@ class HopperThread(AmpereThread):
             with when(self.id.eq(0)):
                 runs = tma.coordinates_of(ring, origin)  # before the wait, which hides the reads that it may take
                 self._wait(ring, count, Signal.EMPTY)
-                tma.start_copy(landing.ring, self._map(ring), landing.slot, runs, self._barrier(ring, count, copied))
+                barrier, once = self._barrier(ring, count, copied), self.tiling.splits_keys
+                tma.start_copy(landing.ring, self._map(ring), landing.slot, runs, barrier, read_once=once)
         else:
             registers = 64 if self.groups == 1 else 16
             BoxCopy(self, landing, origin).run(registers, lambda: self._wait(ring, count, Signal.EMPTY))
@@ -161,6 +168,16 @@ class HopperThread(AmpereThread):
         arrive = "@$0 mbarrier.arrive.shared::cta.b64 _, [$1];"
         ptx.asm(arrive, self.lane.eq(0), self._barrier(ring, count, Signal.EMPTY))
 
+    def on_tile(self, operation: ir.Operation, inputs: Sequence[Fragment]) -> Fragment:
+        if operation.name not in ("math.exp2", "math.tanh") or Val(operation.result).element != "f32":
+            return super().on_tile(operation, inputs)
+        share = self.tiling.polynomial_exps if tile.WEIGHTS in operation.attributes else 0
+
+        def special(n: int, x: Val) -> Val:
+            return pacing.polynomial_exp2(x) if n * share % 8 < share else self.elementwise(operation, [x])
+
+        return pacing.paced(inputs[0], special, (self.warp + 4) >> 16)
+
     def narrow_fp8(self, values: Sequence[Val], element: str) -> Val:
         pair = f"cvt.rn.satfinite.{ptx.type_name(element)}x2.f32"
         text = f"{{ .reg .b16 low, high; {pair} low, $2, $1; {pair} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
@@ -175,12 +192,30 @@ class HopperThread(AmpereThread):
         self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:
         op.require(isinstance(op, scheduled.StartMatmulOp), "must be split into start and wait by pipeline-matmuls")
+        if op.across_rows:
+            assert isinstance(lhs, Fragment)
+            return crossing.start(self, op, lhs, rhs, self.shared_base() + self.pool_at)
         if addend is not None and is_fp8(op.lhs.element):
             return wgmma.add_in_parts(op, lhs, rhs, addend, self.warp // 4)
         return wgmma.start(op, lhs, rhs, addend, self.warp // 4)
 
     def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
         return wgmma.wait(started, pending)
+
+    def add_product(self, tensor: Tensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
+        crossing.add(self, tensor, origin, part, shape, self._room())
+
+    def _room(self) -> Val:
+        return (
+            self.shared_base() + self.warp * self.tiling.warp_room + (self.pool_at + crossing.pool_bytes(self.tiling))
+        )
+
+    def for_storing(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
+        if not self.tiling.warp_room or not lines.suits(like):
+            return super().for_storing(values, like)
+        if self.tiling.adds_dq:
+            crossing.wait_for_room()
+        return lines.in_lines(values, self._room(), self.lane, self.tiling.warps)
 
     def take_turn(self) -> None:
         """Named barrier 1 + g joins consumer group g with the one before it."""

@@ -8,7 +8,13 @@ from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, TileRule, Tiling
 
 
 def _hopper(rows: int, keys: int, held: bool = True, slots: int = 2) -> Tiling:
-    return Tiling(rows, keys, value_columns=256, warps=rows // 16, slots=slots, lhs_in_registers=held)
+    tiling = Tiling(rows, keys, value_columns=256, warps=rows // 16, slots=slots, lhs_in_registers=held)
+    return replace(tiling, lazy_rescale=True, partial_sums=8)
+
+
+def _hopper_plain(rows: int, keys: int, held: bool = True, slots: int = 2, resident: int = 1) -> Tiling:
+    """Where no mod's tiles need the memory."""
+    return replace(_hopper(rows, keys, held, slots), warp_room=2048, resident=resident)
 
 
 def _hopper_fp8(rows: int, keys: int, slots: int) -> Tiling:
@@ -27,7 +33,12 @@ HOPPER_RULES = (
     TileRule(_hopper_fp8(128, 64, 2), head=576, itemsize=1),
     TileRule(_hopper(64, 64), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=2),
     TileRule(_hopper(64, 128), queries=FEW_QUERIES, head=128, itemsize=2),
-    TileRule(_hopper(192, 128, held=False), head=64, itemsize=2, reads_tiles=False),
+    TileRule(
+        _hopper_plain(64, 64, False, 3, resident=3), keys=1024, head=64, itemsize=2, reads_tiles=False, needs_mask=True
+    ),
+    TileRule(_hopper_plain(256, 64, False, 4), keys=1024, head=64, itemsize=2, reads_tiles=False),
+    TileRule(_hopper_plain(192, 128, held=False), head=64, itemsize=2, reads_tiles=False),
+    TileRule(_hopper_plain(128, 128), head=128, itemsize=2, reads_tiles=False),
     TileRule(_hopper(128, 128), head=128, itemsize=2),
     TileRule(_hopper(64, 64, held=False), queries=FEW_QUERIES, head=256, itemsize=2),
     TileRule(_hopper(128, 64, held=False), head=256, itemsize=2),
@@ -37,12 +48,25 @@ HOPPER_RULES = (
 # With 64 columns, a product of two tiles in shared memory needs all of that memory's bandwidth. Beside the two sums of
 # the pass by keys there are registers for no more, unless the heads are small.
 _BY_KEYS = replace(_hopper(128, 64, held=False, slots=3), by_keys=True)
+_SHORT_STEPS = replace(_BY_KEYS, stages_rows=True, takes_turns=False)
+_SMALL_HEADS, _LARGE_HEADS = replace(_SHORT_STEPS, keys=128, slots=2), replace(_BY_KEYS, keys=32, slots=2)
+_ONE_PASS = replace(_SHORT_STEPS, adds_dq=True, slots=2, warp_room=4096)
 HOPPER_BACKWARD_RULES = (
     TileRule(_hopper(128, 128, held=False), head=128, itemsize=2, reads_tiles=False),
-    TileRule(replace(_BY_KEYS, keys=128, slots=2, stages_rows=True), head=64, itemsize=2, reads_tiles=False),
-    TileRule(replace(_BY_KEYS, stages_rows=True), head=128, itemsize=2, reads_tiles=False),
-    TileRule(_BY_KEYS, head=128, itemsize=2),
     TileRule(_hopper(128, 64, held=False), head=128, itemsize=2),
+    TileRule(_hopper(128, 32, held=False, slots=3), head=256, itemsize=2),
+    # With few keys, clearing and rounding the sums of dq costs more than a second pass.
+    TileRule(_SMALL_HEADS, keys=256, head=64, itemsize=2, reads_tiles=False),
+    TileRule(replace(_ONE_PASS, keys=128), head=64, itemsize=2, reads_tiles=False),
+    TileRule(_SMALL_HEADS, head=64, itemsize=2, reads_tiles=False),
+    TileRule(_SHORT_STEPS, keys=1024, head=128, itemsize=2, reads_tiles=False),
+    TileRule(_BY_KEYS, keys=256, head=128, itemsize=2),
+    TileRule(_ONE_PASS, head=128, itemsize=2),
+    TileRule(_SHORT_STEPS, head=128, itemsize=2, reads_tiles=False),
+    TileRule(_BY_KEYS, head=128, itemsize=2),
+    TileRule(_LARGE_HEADS, keys=SHORT_KEYS, head=256, itemsize=2),
+    TileRule(replace(_ONE_PASS, slots=1, warp_room=0), head=256, itemsize=2),
+    TileRule(_LARGE_HEADS, head=256, itemsize=2),
 )
 
 

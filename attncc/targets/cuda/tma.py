@@ -23,6 +23,7 @@ from .ampere import base_of
 MAP_BYTES = 128  # the size of a map, and its alignment
 MAX_RANK = 5
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # by size: the engine only moves bits
+_EVICT_FIRST = 0x12F0 << 48  # the cache policy that CUTLASS passes for data that is read once
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _OFFSET_SHIFTS, _OFFSET_SIZE = (4, 34), 1 << 30  # of those two axes: the log2 of their strides, and their size
 
@@ -93,13 +94,16 @@ def coordinates_of(ring: Ring, origin: Sequence[Val]) -> list[list[Val]]:
     return found
 
 
-def start_copy(ring: Ring, tensor_map: Val, slot: Val, runs: Sequence[Sequence[Val]], barrier: Val) -> None:
+def start_copy(
+    ring: Ring, tensor_map: Val, slot: Val, runs: Sequence[Sequence[Val]], barrier: Val, read_once: bool
+) -> None:
     """One thread starts the copy of a tile, box by box. The barrier's phase ends when all its bytes have landed."""
     (rows, columns), size, rank = ring.shape, itemsize(ring.element), len(runs[0])
     ptx.asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {rows * columns * size};", barrier)
     copy = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    hint, policy = (".L2::cache_hint", f", {_EVICT_FIRST:#x}") if read_once else ("", "")
     for n, (first_column, *others) in enumerate(runs):
         for column in range(0, columns, ring.layout.row_bytes // size):
             box = base_of(ring.memory) + slot + ring.layout.offset(rows, n * ring.boxes.run, column * size)
             operands = box, tensor_map, barrier, first_column + column, *others
-            ptx.asm(f"{copy} [$0], [$1, {ptx.vector(3, rank)}], [$2];", *operands)
+            ptx.asm(f"{copy}{hint} [$0], [$1, {ptx.vector(3, rank)}], [$2]{policy};", *operands)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from attncc.dialects import tile
+from attncc.dialects.layouts import SharedLayout, TurnedLayout
 from attncc.dialects.types import itemsize
 from attncc.dialects.values import Val
 from attncc.passes.gpu.fragments import Fragment, is_fp8, plus
-from attncc.passes.gpu.memory import Ring, SharedTile
+from attncc.passes.gpu.memory import SharedTile
 
 from . import ptx
 from .ampere import a_operand, base_of
@@ -28,23 +29,25 @@ def _in_rows(registers: Sequence[Val]) -> Fragment:
     return Fragment([[x for n, x in enumerate(registers) if n // 2 % 2 == row] for row in range(2)])
 
 
-def _descriptor(name: str, start: str, ring: Ring, step: int, summed_down_rows: bool) -> str:
-    """PTX that sets `name` to the matrix descriptor of one step's slice of a tile.
+def _descriptor(name: str, start: str, layout: SharedLayout, rows: int, first: int, summed_down_rows: bool) -> str:
+    """PTX that sets `name` to the matrix descriptor of a slice of a tile, from its row or its byte `first` on.
 
     Fields count 16 bytes. The low word has the address and the distance between boxes, which is read only when the
     sum runs down the rows. The high word has the distance between groups of eight rows, and the swizzle.
     """
-    layout, rows, first = ring.layout, ring.shape[0], step * DEPTH_BYTES
-    offset = (
-        layout.offset(rows, first // itemsize(ring.element), 0) if summed_down_rows else layout.offset(rows, 0, first)
-    )
-    low = (rows * layout.row_bytes // 16 if summed_down_rows and not is_turned(ring) else 1) << 16 | offset // 16
+    offset = layout.offset(rows, first, 0) if summed_down_rows else layout.offset(rows, 0, first)
+    in_boxes = summed_down_rows and not isinstance(layout, TurnedLayout)
+    low = (rows * layout.row_bytes // 16 if in_boxes else 1) << 16 | offset // 16
     high = 8 * layout.row_bytes // 16 | _SWIZZLES[layout.row_bytes] << 30
     return f"add.u32 low, {start}, {low}; mov.b64 {name}, {{low, {high}}}; "
 
 
+def _field(address: Val) -> Val:
+    return (address & 0x3FFFF) >> 4
+
+
 def _address_field(source: SharedTile, first_row: Val | int = 0) -> Val:
-    return (base_of(source.ring.memory) + source.slot + first_row * source.ring.layout.row_bytes & 0x3FFFF) >> 4
+    return _field(base_of(source.ring.memory) + source.slot + first_row * source.ring.layout.row_bytes)
 
 
 def start(
@@ -71,9 +74,10 @@ def start(
         inputs = [_address_field(rhs, part.start), *(x for step in range(steps) for x in a_operand(lhs.rows, 2 * step))]
     text = "{ .reg .b32 low; .reg .b64 a; .reg .b64 b; wgmma.fence.sync.aligned; "
     for step in range(steps):
-        text += _descriptor("b", f"${count}", rhs.ring, step, not op.transposed)
+        first = step * (DEPTH_BYTES if op.transposed else depth)
+        text += _descriptor("b", f"${count}", rhs.ring.layout, rhs.ring.shape[0], first, not op.transposed)
         if isinstance(lhs, SharedTile):
-            text += _descriptor("a", f"${count + 1}", lhs.ring, step, False)
+            text += _descriptor("a", f"${count + 1}", lhs.ring.layout, lhs.ring.shape[0], step * DEPTH_BYTES, False)
         a, transpose_a = ("a", "0, ") if isinstance(lhs, SharedTile) else (ptx.vector(count + 1 + 4 * step, 4), "")
         keeps_sum = int(addend is not None or step > 0)
         text += f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{element}.{element} {ptx.vector(0, count)}, "
@@ -84,15 +88,32 @@ def start(
     return _in_rows(ptx.asm(text, *inputs, updates=_in_register_order(addend.rows)))
 
 
+def start_across_rows(
+    lhs: tuple[Val, SharedLayout], rhs: tuple[Val, SharedLayout], rows: int, columns: int, element: str
+) -> Fragment:
+    """64 columns of one tile by `columns` of another, summed down their `rows`. Each is an address and a layout."""
+    count, text = columns // 2, "{ .reg .b32 low; .reg .b64 a; .reg .b64 b; wgmma.fence.sync.aligned; "
+    for row in range(0, rows, 16):
+        text += _descriptor("a", f"${count}", lhs[1], rows, row, True)
+        text += _descriptor("b", f"${count + 1}", rhs[1], rows, row, True)
+        text += f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {ptx.vector(0, count)}, "
+        text += f"a, b, {int(row > 0)}, 1, 1, 1, 1; "
+    text += "wgmma.commit_group.sync.aligned; }"
+    return _in_rows(ptx.asm(text, _field(lhs[0]), _field(rhs[0]), gives=["f32"] * count))
+
+
 def add_in_parts(
     op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment, group: Val
 ) -> Fragment:
     """The finished product. wgmma keeps 14 bits of a sum of fp8, too few for many keys, so the addend stays out."""
     columns, upper, lower = range(op.result.shape[1]), list[Val](), list[Val]()
-    for first in columns[::PART]:
-        part = columns[first : first + PART]
+    parts = [columns[first : first + PART] for first in columns[::PART]]
+    running: list[Fragment] = []
+    for n, part in enumerate(parts):
+        running += [start(op, lhs, rhs, None, group, later) for later in parts[n + len(running) : n + 2]]
         before = Fragment([row[part.start // 4 : part.stop // 4] for row in addend.rows])
-        sums = plus(before, wait(start(op, lhs, rhs, None, group, part), pending=0))
+        sums = plus(before, wait(running.pop(0), pending=len(running)))
+        sums = _in_rows(ptx.asm("", updates=_in_register_order(sums.rows)))  # or LLVM adds after the last wait
         upper, lower = [*upper, *sums.rows[0]], [*lower, *sums.rows[1]]
     return Fragment([upper, lower])
 
