@@ -209,6 +209,16 @@ def test_gradients_for_each_sample_by_torch_func():
     assert_same(found, [torch.stack(parts) for parts in zip(*one_by_one, strict=True)])
 
 
+def test_a_second_derivative_by_torch_func_is_refused():
+    q, k, v, table = inputs_of()
+
+    def loss(q, table):
+        return ours(q, k, v, table)[0].sum()
+
+    with pytest.raises(attncc.Error, match="differentiated twice"):
+        torch.func.grad(lambda q: torch.func.grad(loss, (0, 1))(q, table)[0].sum())(q)
+
+
 def test_shapes_on_the_meta_device():
     q, k, v = (torch.empty(9, 4, size, device="meta", dtype=torch.bfloat16) for size in (8, 8, 3))
     starts = torch.empty(3, device="meta", dtype=torch.int32)

@@ -153,6 +153,13 @@ def test_a_number_of_any_size_keeps_its_value(offset):
     assert found.flatten().tolist() == [(i + offset) % 11 for i in range(16)]
 
 
+def test_an_integer_to_a_closures_power_can_be_an_index():
+    table, power = torch.arange(300.0), 2
+    assert values_of("eager", [lambda s, b, h, i, j: table[i**power]])[0].flatten().tolist() == [
+        n**2 for n in range(16)
+    ]
+
+
 def test_a_long_loop_passes_only_some_of_its_numbers():
     def mod(s, b, h, i, j):
         return sum((i > n) for n in range(100))

@@ -96,6 +96,7 @@ def test_augmented_assignment_to_a_pytorch_tensor():
 
 def test_an_integer_to_a_negative_power_is_a_float_as_in_python():
     assert scores(lambda i: 2 ** -(i + 1), 3).tolist() == [0.5, 0.25, 0.125]
+    assert scores(lambda i: 2 ** np.maximum(i * 80 - 10, 0), 2).tolist() == [1, 2.0**70]
     assert scores(lambda i: (i + 1) ** -1, 2).tolist() == [1, 0.5]
     assert scores(lambda i: (-1) ** (i - 2), 4).tolist() == [1, -1, 1, -1]
 

@@ -163,6 +163,13 @@ def _is_natural_constant(node: Node) -> bool:
     return node.op == CONSTANT and isinstance(node.detail, int) and node.detail >= 0
 
 
+def _is_natural_closure_value(node: Node) -> bool:
+    """As `numbers.as_operand` records it: a 0-d i32, clamped from below."""
+    if node.op != "arith.maxsi" or not _is_natural_constant(node.operands[1]):
+        return False
+    return node.operands[0].op == "arith.extsi" and not node.operands[0].operands[0].operands
+
+
 def _never_negative(x: Term) -> bool:
     keeps_sign = ("arith.addi", "arith.muli", "arith.minsi", "arith.maxsi", "attn.floor_div", "attn.floor_mod")
     if not isinstance(x, Node):
@@ -173,7 +180,7 @@ def _never_negative(x: Term) -> bool:
         if node in seen or node.op == ARGUMENT or BOOL in (node.element, *(y.element for y in node.operands[-1:])):
             continue
         seen.add(node)
-        if node.op == "arith.maxsi" and _is_natural_constant(node.operands[1]):
+        if _is_natural_closure_value(node):
             continue
         if node.op in keeps_sign:
             pending += node.operands[1:] if node.op == "attn.floor_mod" else node.operands

@@ -46,7 +46,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayo
         records = is_grad_enabled()
         if records and (q.requires_grad or k.requires_grad or v.requires_grad):
             if PLAIN.issuperset(map(type, options.values())) and options.keys().isdisjoint(MODS):
-                results = Attention.apply(options, layout, q, k, v)
+                results = Attention.apply(dict(options), layout, q, k, v)
                 return results if options.get("return_lse") else results[0]
         else:
             for x in options.values():
