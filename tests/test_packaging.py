@@ -1,4 +1,4 @@
-"""A wheel and a git URL both install the whole package, which then works with the checkout gone."""
+"""A wheel, an sdist and a git URL each install the whole package, which then works with the checkout gone."""
 
 import os
 import shutil
@@ -34,6 +34,12 @@ def as_wheel(source):
     return str(wheel)
 
 
+def as_sdist(source):
+    run(sys.executable, "-c", "from setuptools import build_meta; build_meta.build_sdist('../dist')", cwd=source)
+    (sdist,) = source.parent.glob("dist/*.tar.gz")
+    return str(sdist)
+
+
 def as_git_url(source):
     run("git", "init", cwd=source)
     run("git", "add", ".", cwd=source)
@@ -42,13 +48,13 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("publish", [as_wheel, as_git_url])
+@pytest.mark.parametrize("publish", [as_sdist, as_wheel, as_git_url])
 @pytest.mark.sampled(1)
 def test_it_installs_and_runs_elsewhere(publish, tmp_path):
     source, home = tmp_path / "source", tmp_path / "venv"
     for folder in ("attncc", "dialects", "passes"):  # the first holds links to the others
         shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in ("pyproject.toml", "README.md"):
+    for file in ("pyproject.toml", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / file, source)
     shutil.copy(ROOT / "examples/capped.py", tmp_path)
     expected = modules_in(source / "attncc")
@@ -66,3 +72,13 @@ def test_it_installs_and_runs_elsewhere(publish, tmp_path):
     where = run(home / "bin/python", "-c", "import attncc.passes; print(attncc.passes.__file__)", cwd=tmp_path)
     assert Path(where.strip()).is_relative_to(site)
     assert run(home / "bin/attncc", "run", "capped.py", "--check", cwd=tmp_path).count(": ok") == 2
+
+
+def test_without_the_compiler_the_command_says_so():
+    script = "import sys; sys.modules['iree.compiler'] = None; from attncc.cli import main; main()"
+    helped, refused = (
+        subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, cwd=ROOT)
+        for arguments in (["--help"], ["run", "examples/capped.py"])
+    )
+    assert helped.returncode == 0 and "compile" in helped.stdout
+    assert (refused.returncode, refused.stderr.count("\n")) == (1, 1) and "install iree-base-compiler" in refused.stderr

@@ -7,8 +7,6 @@ from typing import BinaryIO
 
 import click
 
-from attncc.dialects.module import parse, to_text, verify
-from attncc.dialects.types import ir_context
 from attncc.errors import ArgumentError, Error, FormatError
 from attncc.frontend.mlir_text import check_text, naming, read_text
 
@@ -25,6 +23,9 @@ def _chunks(text: str) -> list[str]:
 
 
 def _transform(text: str, passes: list[str], target: str, locations: bool) -> str:
+    from attncc.dialects.module import parse, to_text, verify
+    from attncc.dialects.types import ir_context
+
     with ir_context():
         module = parse(text)
         verify(module)

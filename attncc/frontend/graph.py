@@ -255,8 +255,9 @@ class Graph:
 
     def _check_input(self, argument: str, x: object) -> None:
         if not isinstance(x, GraphValue):
+            capture = ", or attncc.capture(array)" if argument in SdpaOp.TENSOR_OPTIONS else ""
             raise ArgumentTypeError(
-                f"{argument} was {type(x).__name__}; it must be a tensor from Graph.tensor, or a node's result"
+                f"{argument} was {type(x).__name__}; it must be a tensor from Graph.tensor, or a node's result{capture}"
             )
         if x._graph is not self or (isinstance(x, Tensor) and x.is_output):
             raise ArgumentError(f"{argument} was {x!r}; it must be an input of this graph, or a result of its nodes")
