@@ -49,8 +49,8 @@ def _assign(grid: GridOp, row_major: bool) -> None:
     with ir.InsertionPoint(body):
         assigner.copy(ops_of(grid.body))
     grid.operation.erase()
-    sizes = (size_in_bytes(buffer.result) for buffer in ScratchOp.all_in(body))
-    total = sum(size + -size % CACHE_LINE for size in sizes) + (TABLE_BYTES if row_major else 0)
+    sizes = [size_in_bytes(buffer.result) for buffer in ScratchOp.all_in(body)] + [TABLE_BYTES] * row_major
+    total = sum(size + -size % CACHE_LINE + CACHE_LINE for size in sizes)
     assigned.require(total <= SCRATCH_BYTES, f"its tiles need {total} bytes of scratch; a CPU has {SCRATCH_BYTES}")
 
 

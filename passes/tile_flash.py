@@ -18,6 +18,7 @@ from .flash.backward import Backward
 from .flash.forward import Forward
 from .flash.homes import bound_behind
 from .flash.policy import backward_tiling, choose_tiling
+from .flash.serial_backward import SerialBackward, suits_one_core
 from .flash.tensors import Kernels
 from .flash.weight_dump import dump_weights
 from .hooks import greatest_sizes
@@ -53,7 +54,8 @@ def _build_attention(kernels: Kernels, flash: FlashOp) -> None:
         flash.require(flash.gradient is not None, "has no gradient; run differentiate-scores first")
         keys = greatest_sizes(flash)[3]
         by_queries, by_keys = (backward_tiling(flash, kernels.target, keys, by_keys=order) for order in (False, True))
-        Backward(kernels, flash, (by_queries, by_keys)).build()
+        form = SerialBackward if suits_one_core(flash, kernels.target, by_queries, by_keys) else Backward
+        form(kernels, flash, (by_queries, by_keys)).build()
     elif flash.outputs != ("rng_dump",):
         (Composite if flash.implementation == "composite" else Forward)(kernels, flash, tiling).build()
     if "rng_dump" in flash.outputs:

@@ -37,7 +37,7 @@ from attncc.dialects.values import Val, constant, emit, maximum
 
 from .cpu.copies import load_box, store_box
 from .cpu.isa import CpuTarget, Isa
-from .cpu.lifetimes import before_conversions
+from .cpu.lifetimes import adds_in_place, before_conversions
 from .cpu.memory import ROWS, Scratch, Tensor, View, from_stored
 from .cpu.panels import Program
 from .cpu.products import multiply
@@ -108,10 +108,7 @@ class _Vectorizer(Copier):
         elif write := WriteOp.match(operation):
             self._write(write)
         elif store := StoreOp.match(operation):
-            source, conversions = before_conversions(store.tile)
-            store.require(ReadOp.match(source.owner) is not None, UNSCHEDULED)
-            box, scratch = program.box(store, store.tensor, store.origin, store.tile), program.scratch_of(source)
-            store_box(scratch, box, conversions, program.copy_lanes(scratch))
+            self._store(store)
         elif put := PutOp.match(operation):
             memory = program.tensors[put.tensor]
             memory.store(self[put.value], memory.address(self.each(put.indices)))
@@ -149,6 +146,16 @@ class _Vectorizer(Copier):
         if op.alignment and strides:
             strides[-1] = constant(itemsize(element), "i64")
         return Tensor(BufferOp.build(op.name, op.written), element, self[op.offset], self.each(op.sizes), strides)
+
+    def _store(self, store: StoreOp) -> None:
+        program, (source, conversions) = self.program, before_conversions(store.tile)
+        box = program.box(store, store.tensor, store.origin, store.tile)
+        if not self.row_major and adds_in_place(store) and ReadOp.match(MatmulOp.defining(source).lhs.owner):
+            multiply(program, MatmulOp.defining(source), box, self.isa.block_columns)
+        else:
+            store.require(ReadOp.match(source.owner) is not None, UNSCHEDULED)
+            scratch = program.scratch_of(source)
+            store_box(scratch, box, conversions, program.copy_lanes(scratch))
 
     def _write(self, write: WriteOp) -> None:
         program, tile = self.program, write.tiles[0]

@@ -30,6 +30,7 @@ _RULES = tuple(
     for head, column, keys in _SIZES
     for queries, rows, row_major in _CLASSES
 )
+_BACKWARD_RULES = tuple(TileRule(Tiling(64, 64, by_keys=by_keys), head=256, itemsize=4) for by_keys in (False, True))
 
 
 @cache
@@ -48,6 +49,7 @@ def cpu_target(isa: Isa) -> CpuTarget:
         schedule=Schedule.SERIAL,
         elements=("f64", "f32", "f16", "bf16", "f8E4M3FN", "f8E5M2"),
         rules=_RULES,
+        backward_rules=_BACKWARD_RULES,
         alignment=1,  # every load is unaligned: all that helps is a dense last axis
         parallel_programs=16,
         max_bindings=32,

@@ -20,6 +20,44 @@ func.func @chain_is_one_sweep_in_place(%n: i32, %o: i64) {
 
 // -----
 
+// CHECK-LABEL: @sum_into_its_own_box_stays_in_the_tensor(
+// CHECK: %[[SUM:.*]] = "tile.matmul"
+// CHECK-NEXT: "tile.store"(%[[SUM]],
+func.func @sum_into_its_own_box_stays_in_the_tensor(%n: i32, %o: i64) {
+  %zero = arith.constant 0 : i32
+  %eight = arith.constant 8 : i32
+  %x = "tile.tensor"(%o, %n, %eight, %o, %o) {name = "x", written = true, alignment = 1} : (i64, i32, i32, i64, i64) -> memref<?x8xf32>
+  "tile.grid"(%n) ({
+  ^bb0(%program: i32):
+    %a = "tile.load"(%x, %n, %zero) {axes = [0, 1]} : (memref<?x8xf32>, i32, i32) -> tensor<8x8xf32>
+    %old = "tile.load"(%x, %program, %zero) {axes = [1, 0]} : (memref<?x8xf32>, i32, i32) -> tensor<8x8xf32>
+    %new = "tile.matmul"(%a, %a, %old) : (tensor<8x8xf32>, tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
+    "tile.store"(%new, %x, %program, %zero) {axes = [1, 0]} : (tensor<8x8xf32>, memref<?x8xf32>, i32, i32) -> ()
+  }) : (i32) -> ()
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @sum_into_another_box_does_not(
+// CHECK: %[[SUM:.*]] = "tile.matmul"
+// CHECK-NEXT: "scratch.write"(%[[SUM]],
+func.func @sum_into_another_box_does_not(%n: i32, %o: i64) {
+  %zero = arith.constant 0 : i32
+  %eight = arith.constant 8 : i32
+  %x = "tile.tensor"(%o, %n, %eight, %o, %o) {name = "x", written = true, alignment = 1} : (i64, i32, i32, i64, i64) -> memref<?x8xf32>
+  "tile.grid"(%n) ({
+  ^bb0(%program: i32):
+    %a = "tile.load"(%x, %n, %zero) {axes = [0, 1]} : (memref<?x8xf32>, i32, i32) -> tensor<8x8xf32>
+    %old = "tile.load"(%x, %program, %zero) {axes = [1, 0]} : (memref<?x8xf32>, i32, i32) -> tensor<8x8xf32>
+    %new = "tile.matmul"(%a, %a, %old) : (tensor<8x8xf32>, tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
+    "tile.store"(%new, %x, %zero, %zero) {axes = [1, 0]} : (tensor<8x8xf32>, memref<?x8xf32>, i32, i32) -> ()
+  }) : (i32) -> ()
+  return
+}
+
+// -----
+
 // CHECK-LABEL: @tile_that_is_read_later_is_not_overwritten(
 // CHECK: %[[A:.*]] = "tile.load"
 // CHECK-NEXT: "scratch.write"(%[[A]], %[[HOME:.*]]) :
@@ -208,7 +246,7 @@ func.func @computed_rhs(%n: i32, %o: i64) {
 
 // -----
 
-// CHECK: tile.grid: its tiles need 2097152 bytes of scratch; a CPU has 1048576
+// CHECK: tile.grid: its tiles need 2097216 bytes of scratch; a CPU has 1048576
 func.func @too_large(%n: i32, %o: i64) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
   "tile.grid"(%n) ({

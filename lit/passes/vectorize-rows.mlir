@@ -69,7 +69,7 @@
 // -----
 
 // CHECK: arith.extf %{{.*}} : vector<16xbf16> to vector<16xf32>
-// CHECK: memref.load {{.*}}memref<16xf32
+// CHECK: memref.load {{.*}}memref<32xf32
 // CHECK-NEXT: %[[P:.*]] = vector.broadcast
 // CHECK-NEXT: math.fma %{{.*}}, %[[P]]
 // CHECK-LABEL: name = "product_multiplies_rows_of_rhs_by_scalars"
@@ -146,7 +146,7 @@
 
 // -----
 
-// CHECK: %[[LEFT:.*]] = arith.subi
+// CHECK: %[[LEFT:.*]] = arith.subi {{.*}} : i32
 // CHECK: %[[AT_MOST:.*]] = arith.minsi %[[LEFT]], %c8
 // CHECK: arith.maxsi %[[AT_MOST]], %c0
 // CHECK-LABEL: name = "box_of_a_view_has_the_rows_that_are_left"

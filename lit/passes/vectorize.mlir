@@ -19,7 +19,8 @@
 
 // -----
 
-// CHECK: %[[B:.*]] = memref.alloc() {{.*}}memref<64xf32, #iree_codegen.workgroup_local>
+// CHECK: %[[B:.*]] = memref.alloc() {{.*}}memref<80xf32, #iree_codegen.workgroup_local>
+// CHECK-NEXT: memref.extract_aligned_pointer_as_index %[[B]]
 // CHECK: %[[SUMS:.*]] = scf.for {{.*}} iter_args(%[[SUM:.*]] = %{{.*}}) -> (vector<8xf32>)
 // CHECK: %[[A:.*]] = vector.load %[[B]]
 // CHECK-NEXT: %[[P:.*]] = math.exp2 %[[A]] : vector<8xf32>
@@ -164,6 +165,31 @@
     "scratch.write"(%a, %b) : (tensor<8x8xf32>, memref<8x8xf32>) -> ()
   }) : (i32) -> ()
 }) {name = "box_that_is_dense_along_its_rows_is_not"} : () -> ()
+
+// -----
+
+// CHECK: %[[X:.*]] = "launch.buffer"
+// CHECK: memref.prefetch %[[X]]
+// CHECK: math.fma
+// CHECK: vector.load %[[X]]{{.*}} vector<32xi8>
+// CHECK: arith.addf
+// CHECK: vector.store %{{.*}}, %[[X]]{{.*}} vector<32xi8>
+// CHECK-LABEL: name = "matmul_adds_to_a_box_in_place"
+"tile.kernel"() ({
+  %n = "tile.argument"() {kind = "dim", name = "S"} : () -> i32
+  %o = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
+  %zero = arith.constant 0 : i32
+  %eight = arith.constant 8 : i32
+  %x = "tile.tensor"(%o, %n, %eight, %o, %o) {name = "x", written = true, alignment = 1} : (i64, i32, i32, i64, i64) -> memref<?x8xf32>
+  "tile.grid"(%n) ({
+  ^bb0(%program: i32):
+    %b = "scratch.buffer"() : () -> memref<8x8xf32>
+    %a = "scratch.read"(%b) : (memref<8x8xf32>) -> tensor<8x8xf32>
+    %old = "tile.load"(%x, %program, %zero) {axes = [1, 0]} : (memref<?x8xf32>, i32, i32) -> tensor<8x8xf32>
+    %new = "tile.matmul"(%a, %a, %old) : (tensor<8x8xf32>, tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
+    "tile.store"(%new, %x, %program, %zero) {axes = [1, 0]} : (tensor<8x8xf32>, memref<?x8xf32>, i32, i32) -> ()
+  }) : (i32) -> ()
+}) {name = "matmul_adds_to_a_box_in_place"} : () -> ()
 
 // -----
 

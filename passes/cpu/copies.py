@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
@@ -31,11 +32,12 @@ def load_box(box: Box, scratch: Scratch, conversions: Sequence[ir.Operation], la
     is_cut = (box.extents[ROWS] < scratch.extents[ROWS]) | (box.extents[COLUMNS] < scratch.extents[COLUMNS])
     if is_cut.constant != 0:
         with when(is_cut):
-            count = scratch.memory.shape[0]
+            count = math.prod(scratch.shape)
             length = min(lanes, count & -count)
             zeros = spread(constant(0, stored_as(scratch.element)), length)
             stop = constant(count, "index")
-            repeat(0, stop, length, lambda n: emit("vector.store", [zeros, scratch.memory, n]), unroll=False)
+            memory, start = scratch.memory, scratch.start
+            repeat(0, stop, length, lambda n: emit("vector.store", [zeros, memory, start + n]), unroll=False)
     _copy(box, scratch, box, scratch, conversions, lanes)
 
 

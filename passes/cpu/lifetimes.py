@@ -20,6 +20,7 @@ from attncc.dialects.tile import (
     MatmulOp,
     ReduceOp,
     StoreOp,
+    TensorOp,
     TotalOp,
     ViewOp,
 )
@@ -50,6 +51,19 @@ def convert(x: Val, conversions: Sequence[ir.Operation]) -> Val:
     return x
 
 
+def adds_in_place(store: StoreOp) -> bool:
+    """Whether it ends load, matmul, store of one box, in a row, and each column of that box is whole and dense."""
+    matmul, tensor = MatmulOp.match(store.tile.owner), TensorOp.match(store.tensor.owner)
+    load = LoadOp.match(matmul.accumulator.owner) if matmul and matmul.accumulator is not None else None
+    if not (matmul and tensor and load) or len(store.tile.users) + len(load.result.users) > 2:
+        return False
+    block, axis = ops_of(store.operation.block), store.axes[0]
+    in_a_row = block[: block.index(store.operation)][-2:] == [load.operation, matmul.operation]
+    same_box = (load.tensor, load.origin, load.axes) == (store.tensor, store.origin, store.axes)
+    whole = store.origin[axis].constant == 0 and tensor.sizes[axis].constant == store.tile.shape[0]
+    return in_a_row and same_box and whole and bool(tensor.alignment) and axis == len(tensor.sizes) - 1
+
+
 def lane_operands(operation: ir.Operation) -> list[Val]:
     """The tiles that an op reads in the program's layout: all but a matmul's rhs, which is read where it lies."""
     if matmul := MatmulOp.match(operation):
@@ -67,6 +81,7 @@ class Lifetimes:
         self.readers: defaultdict[Val, set[Place]] = defaultdict(set)
         self._defined: dict[Val, Place] = {}
         self._loops: set[Place] = set()
+        self._in_place: set[Val] = set()
         self._box_bytes = 0
         self._number(body, ())
         for operation in reversed(self.place):
@@ -93,13 +108,16 @@ class Lifetimes:
         elif total := TotalOp.match(operation):
             self.kept.add(total.source)
         elif store := StoreOp.match(operation):
-            self.kept.add(before_conversions(store.tile)[0])
+            if not self.row_major and adds_in_place(store):
+                self._in_place |= {store.tile, *MatmulOp.defining(store.tile).addends}
+            else:
+                self.kept.add(before_conversions(store.tile)[0])
         elif not blocks_of(operation) and len(operation.results) == 1 and (tile := Val(operation.result)).is_tile:
             if not self.readers[tile]:
                 return
             if matmul := MatmulOp.match(operation):
                 self.kept.add(matmul.lhs)
-            if tile in self.kept or self._is_worth_keeping(tile, operation):
+            if tile in self.kept or (tile not in self._in_place and self._is_worth_keeping(tile, operation)):
                 self.kept.add(tile)
             else:
                 sites = self.readers[tile]

@@ -180,10 +180,13 @@ class Box:
         moved.start = self._address(row, column)
         return moved
 
+    def prefetch(self, row: Like, column: Like) -> None:
+        self.tensor.prefetch(self._address(row, column))
+
     def prefetch_next(self, row: Like, column: Like) -> None:
         """Asks for this element of the box that a loop will want next."""
         if any(self.next_box):
-            self.tensor.prefetch(self._address(row + self.next_box[ROWS], column + self.next_box[COLUMNS]))
+            self.prefetch(row + self.next_box[ROWS], column + self.next_box[COLUMNS])
 
 
 class ViewBox(Box):
@@ -231,10 +234,14 @@ class Scratch:
         self.shape, self.element, self.panel = shape, element, 1 if row_major else panel
         self.row_major, self.vector_side = row_major, COLUMNS if row_major else ROWS
         self.extents = constant(shape[ROWS], "index"), constant(shape[COLUMNS], "index")
-        self.start, self.is_dense = constant(0, "index"), constant(True, "i1")
-        type = parse_type(f"memref<{math.prod(shape)}x{stored_as(element)}, #iree_codegen.workgroup_local>")
+        self.is_dense, size = constant(True, "i1"), itemsize(element)
+        length = math.prod(shape) + CACHE_LINE // size
+        type = parse_type(f"memref<{length}x{stored_as(element)}, #iree_codegen.workgroup_local>")
         no_operands = ir.DenseI32ArrayAttr.get([0, 0])
         (self.memory,) = emit("memref.alloc", [], [type], alignment=CACHE_LINE, operandSegmentSizes=no_operands)
+        # IREE's driver for the calling thread aligns it to less, and vectors that straddle lines cost a fifth more.
+        (address,) = emit("memref.extract_aligned_pointer_as_index", [self.memory], [parse_type("index")])
+        self.start = (-address & CACHE_LINE - 1) // size
 
     def _position(self, row: Like, column: Like) -> Val:
         row = as_val(row, "index")

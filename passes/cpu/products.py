@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 from attncc.dialects.control import loop, operands, repeat
 from attncc.dialects.tile import LoadOp, MatmulOp
@@ -20,11 +21,13 @@ from .panels import Panel, Program, each_panel
 
 SUMS_IN_FLIGHT = 8  # two FMA units, four cycles each
 UNROLL = 2  # steps that share their address arithmetic; 4 is slower
+RUN_LENGTH = 64  # steps. Of a panel of 4 AVX-512 registers, they take 16 KiB
 
 
-def multiply(program: Program, matmul: MatmulOp, result: Scratch, block_columns: int) -> None:
-    product = _Product(program, matmul, result)
-    each_panel(program, result.shape[ROWS], product.addends, partial(product.panel, block_columns))
+def multiply(program: Program, matmul: MatmulOp, result: Scratch | Box, block_columns: int) -> None:
+    """A box already holds the accumulator."""
+    work = _Product(program, matmul, result)
+    each_panel(program, result.shape[ROWS], work.addends, partial(work.panel, block_columns))
 
 
 def addends_of(matmul: MatmulOp) -> list[Val]:
@@ -46,40 +49,63 @@ def add_to(addends: list[Val], total: Val) -> Val:
 class _Product:
     """The loops stop at the end of rhs's tensor, in place of reading zeros past it."""
 
-    def __init__(self, program: Program, matmul: MatmulOp, result: Scratch) -> None:
+    def __init__(self, program: Program, matmul: MatmulOp, result: Scratch | Box) -> None:
         self.result, self.transposed, self.lanes = result, matmul.transposed, program.lanes
         self.lhs, load = program.scratch_of(matmul.lhs), LoadOp.match(matmul.rhs.owner)
         self.rhs = program.box(load, load.tensor, load.origin, load.result) if load else program.scratch_of(matmul.rhs)
         self.depth, self.live_columns = reversed(self.rhs.extents) if self.transposed else self.rhs.extents
         # A short tile waits for memory, so it has time to spare for more additions.
-        self.run_length = 32 if result.shape[ROWS] <= 16 else 128
-        self.addends = addends_of(matmul)
+        self.run_length = 32 if result.shape[ROWS] <= 16 else RUN_LENGTH
+        self.element, self.addends = matmul.result.element, [] if isinstance(result, Box) else addends_of(matmul)
+        if isinstance(result, Box):
+            self.live_columns = minimum(self.live_columns, result.extents[COLUMNS])
 
     def panel(self, block_columns: int, panel: Panel) -> None:
+        """A deep product goes by runs of its depth, so that a run of lhs stays in L1 while all columns use it.
+
+        That also bounds the rounding error, which grows with the length of one chain.
+        """
+        zero, columns = spread(constant(0, self.element), panel.height), self.result.shape[COLUMNS]
+
+        def join_addends(total: Val, column: Val) -> None:
+            self.result.store(add_to(panel.column(self.addends, column), total), panel.row, column)
+
+        def join_result(total: Val, column: Val) -> None:
+            self.result.store(self.result.load(panel.row, column, panel.height) + total, panel.row, column)
+
+        def add_run(start: Val) -> None:
+            self._blocks(panel, block_columns, start, minimum(self.depth - start, self.run_length), join_result)
+
+        def fill(first: Val) -> None:
+            if first.constant != columns and isinstance(self.result, Scratch):
+                repeat(first, columns, 1, partial(join_addends, zero), unroll=False)
+
+        top = constant(0, "index")
+        if self.lhs.shape[COLUMNS] > self.run_length:
+            fill(top)
+            repeat(0, self.depth, self.run_length, add_run, unroll=False)
+        else:
+            finish = join_addends if isinstance(self.result, Scratch) else join_result
+            self._blocks(panel, block_columns, top, self.depth, finish)
+            fill(self.live_columns)
+
+    def _blocks(self, panel: Panel, most: int, start: Val, length: Val, finish: Callable[[Val, Val], None]) -> None:
         """Blocks of full width, then one for the rest of a whole tile, then single columns for a tile that is cut."""
         columns, registers = self.result.shape[COLUMNS], max(panel.height // self.lanes, 1)
-        widest = min(columns, max(block_columns, SUMS_IN_FLIGHT // registers))
-        zero, done = spread(constant(0, self.result.element), panel.height), constant(0, "index")
+        widest = min(columns, max(most, SUMS_IN_FLIGHT // registers))
+        zero, done = spread(constant(0, self.element), panel.height), constant(0, "index")
+
+        def block(width: int, first: Val) -> None:
+            if isinstance(box := self.result, Box):  # it arrives while the block is summed
+                for row, n in product(range(0, panel.height, CACHE_LINE // itemsize(self.element)), range(width)):
+                    box.shifted(panel.row, first).prefetch(row, n)
+            for n, total in enumerate(self._run(panel, first, start, length, [zero] * width)):
+                finish(total, first + n)
+
         for width in dict.fromkeys((widest, columns % widest or 1, 1)):
-            start, done = done, self.live_columns - (self.live_columns - done) % width
-            if (done - start).constant != 0:
-                repeat(start, done, width, partial(self._block, panel, [zero] * width), unroll=False)
-        if done.constant != columns:
-            repeat(done, columns, 1, partial(self._finish, panel, zero), unroll=False)
-
-    def _block(self, panel: Panel, zeros: list[Val], first: Val) -> None:
-        """A deep product is summed in runs: the rounding error of one chain grows with its length."""
-
-        def add_run(start: Val, totals: list[Val]) -> list[Val]:
-            sums = self._run(panel, first, start, minimum(self.depth - start, self.run_length), zeros)
-            return [total + part for total, part in zip(totals, sums, strict=True)]
-
-        if self.lhs.shape[COLUMNS] > self.run_length:
-            totals = loop(0, self.depth, self.run_length, zeros, add_run, unroll=False)
-        else:
-            totals = self._run(panel, first, constant(0, "index"), self.depth, zeros)
-        for n, total in enumerate(totals):
-            self._finish(panel, total, first + n)
+            first, done = done, self.live_columns - (self.live_columns - done) % width
+            if (done - first).constant != 0:
+                repeat(first, done, width, partial(block, width), unroll=False)
 
     def _run(self, panel: Panel, first: Val, start: Val, length: Val, sums: list[Val]) -> list[Val]:
         unrolled, single = (partial(self._steps, panel, first, count) for count in (UNROLL, 1))
@@ -101,7 +127,7 @@ class _Product:
         return sums if (self.depth % stride).constant == 0 else loop(done, stop, 1, sums, single, unroll=False)
 
     def _steps(self, panel: Panel, first: Val, count: int, start: Val, sums: list[Val]) -> list[Val]:
-        element, lhs = self.result.element, self.lhs.shifted(panel.row, start)
+        element, lhs = self.element, self.lhs.shifted(panel.row, start)
         rhs = self.rhs.shifted(first, start) if self.transposed else self.rhs.shifted(start, first)
         for step in range(count):
             if isinstance(rhs, Box) and not self.transposed:
@@ -110,6 +136,3 @@ class _Product:
             places = [(n, step) if self.transposed else (step, n) for n in range(len(sums))]
             sums = [fma(vector, rhs.load(*at).to(element), total) for at, total in zip(places, sums, strict=True)]
         return sums
-
-    def _finish(self, panel: Panel, total: Val, column: Val) -> None:
-        self.result.store(add_to(panel.column(self.addends, column), total), panel.row, column)
