@@ -158,6 +158,8 @@ def _check_sizes(built_for: dict[int, int], scores: tuple[Any, ...]) -> None:
 
 
 def _score_shape(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Any, ...]:
+    if q.ndim == k.ndim == v.ndim == 4 and options.get("page_table_k") is None:
+        return (*q.shape[:3], k.shape[2])
     shapes = {"q": tuple(q.shape), "k": tuple(k.shape), "v": tuple(v.shape)}
     for name in LENGTHS + PAGE_TABLES:
         if (x := options.get(name)) is not None:

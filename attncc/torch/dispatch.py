@@ -63,6 +63,19 @@ def check_tensors(**named: object) -> None:
             raise ArgumentTypeError(f"{name} was of type {type(x).__name__}; it must be a PyTorch tensor")
 
 
+def check_differentiable(options: Options) -> None:
+    """For options whose mods are traced."""
+    if (mod := options.get("score_mod")) is not None and mod.cut_at:
+        raise TraceError(f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it")
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if _is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = [x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in (q, k, v)]
+    return q, k, v
+
+
 def _is_watched() -> bool:
     """Whether PyTorch must see the call as an op."""
     has_mode = _len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
@@ -79,9 +92,7 @@ def _settle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, 
     """Applies autocast, and leaves in `options` a seed and no block mask but bits. Also gives the mods' float type."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         check_tensors(q=q, k=k, v=v)
-    if _is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
-        dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v = [x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in (q, k, v)]
+    q, k, v = autocast(q, k, v)
     if options.get("block_mask") is not None:
         lower_block_mask(q, k, v, options)
     if options.get("dropout") and options.get("seed") is None:
@@ -131,8 +142,8 @@ def _run(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout
     recipe, tensors, numbers = split(options)
     inputs = (q, k, v, *tensors)
     learning = is_grad_enabled() and any(x.requires_grad for x in inputs)
-    if learning and (mod := options.get("score_mod")) is not None and mod.cut_at:
-        raise TraceError(f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it")
+    if learning:
+        check_differentiable(options)
     if _is_watched() or q.is_meta or not all(type(x) in _ORDINARY for x in inputs):
         if any(forward_ad.unpack_dual(x).tangent is not None for x in inputs):
             raise ArgumentError("a tensor has a tangent, but there is no forward-mode derivative; use backward()")

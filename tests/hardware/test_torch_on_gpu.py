@@ -63,14 +63,21 @@ def test_autocast():
 
 
 def test_the_current_stream_orders_the_work(deterministic):
-    inputs, later = qkv(), qkv(seed=1)
+    def overwrite_and_step(values):
+        torch.cuda._sleep(2_000_000_000)
+        for x, value in zip(inputs, values, strict=True):
+            x.detach().copy_(value.detach())
+        return step(inputs, is_causal=True)
+
+    earlier, later = qkv(seed=1), qkv(seed=2)
     expected = step(later, is_causal=True)
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream := torch.cuda.Stream()), no_synchronisation():
-        torch.cuda._sleep(400_000_000)
-        with torch.no_grad():
-            torch._foreach_copy_(inputs, later)
-        found = step(inputs, is_causal=True)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        inputs = qkv()
+        overwrite_and_step(earlier)  # CUDA may wait while it loads a kernel or allocates for a new stream
+        stream.synchronize()
+        with no_synchronisation():
+            found = overwrite_and_step(later)
         assert not stream.query()  # the host did not wait, by PyTorch or by the driver
     stream.synchronize()
     assert_equal(found, expected)
