@@ -19,7 +19,6 @@ from .types import BITS, FLOAT_BITS, TypeInfo, make_type, parse_type, tensor_typ
 from .values import Val
 
 NO_AXIS = -1
-WEIGHTS = "tile.weights"  # marks a math.exp2 of exponents below 128, whose results are then rounded to a matmul's type
 
 
 def is_tile(x: Val) -> bool:

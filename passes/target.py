@@ -33,7 +33,6 @@ class Tiling:
     takes_turns: bool = True  # warpgroups start their matmuls in turn; short steps lose more by the wait than they gain
     adds_dq: bool = False  # a backward makes one pass, by keys, which adds to dq atomically
     lazy_rescale: bool = False  # a row's sums are rescaled only when its maximum has moved far
-    polynomial_exps: int = 0  # of each 8 weights, so many leave the special-function unit alone
     partial_sums: int = 1  # of each row's weights; they are added together only after the last step
     resident: int = 1  # persistent blocks that share a multiprocessor
     warp_room: int = 0  # bytes of shared memory for each warp, through which its results leave in whole lines

@@ -93,7 +93,6 @@ func.func @f(%at: i64, %n: i32, %terms: tensor<8x8xi64>, %i: tensor<8x1xi32>) {
 
 // -----
 
-// A sum of floats would depend on the order of its terms.
 // CHECK-LABEL: Error:
 // CHECK-SAME: tile.scatter_add: adds a tile of i64 or f32
 func.func @f(%at: i64, %n: i32, %terms: tensor<8x8xf16>, %i: tensor<8x1xi32>) {

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
 
 from attncc.dialects.flash import FlashBackwardOp
 from attncc.dialects.values import Val, apply, broadcast, constant, fma, where
@@ -17,8 +16,7 @@ from .node import Program, round_up
 from .row_terms import RowTerms
 from .scores import hide, matmul, operand_of
 from .softmax import LOG2_E
-
-EARLY = 2
+from .tensors import Buffer
 
 
 @dataclass(frozen=True)
@@ -83,29 +81,25 @@ class Derivatives:
         columns, operands, products = Positions.starting_at(first, 1, self.count), {}, []
         tiling = program.node.tiling
         queries = (first, self.count) if self.by_keys else (program.block.first_row, tiling.rows)
-        load_offset, load_delta = (
-            cache(partial(row_terms.load, terms, program, *queries)) for terms in (row_terms.offsets, row_terms.deltas)
-        )
-        # Reads of shared memory take long while matmuls run, so staged rows come first, as far as registers last.
-        early = tiling.stages_rows and self.count <= 64 and EARLY
-        if early:
-            load_offset()
+
+        def load(terms: Buffer) -> Val:
+            return row_terms.load(terms, program, *queries)
+
+        # Reads of shared memory take long while matmuls run, so a staged row comes first if registers last.
+        offset = load(row_terms.offsets) if tiling.stages_rows and self.count <= 64 else None
         for own, other in self.pairs:
             operands[other] = self.load(other, first, constant(0), self.depth(other))
             products.append(matmul(flash, self.own[own], operands[other], transposed=True))
 
-        offset = load_offset()
+        offset = offset if offset is not None else load(row_terms.offsets)
         s = broadcast(program.on_tile(flash.score, self.rows, columns, products[0]), products[0].info)
         exponent = fma(s, self.factor * LOG2_E, offset) if row_terms.base_2 else fma(s, self.factor, offset) * LOG2_E
-        exponent = hide(program, program.hooks, self.rows, columns, exponent, covered)
-        if early > 1 and len(products) > 1:
-            load_delta()
-        p = apply("math.exp2", exponent)
+        p = apply("math.exp2", hide(program, program.hooks, self.rows, columns, exponent, covered))
         keep = program.on_tile(flash.weight, self.rows, columns) if flash.weight is not None else constant(True, "i1")
         terms: list[Term] = []
         assert flash.gradient is not None
         by_product = program.on_tile(flash.gradient, self.rows, columns, products[0], p, terms=terms)
-        delta = load_delta()
+        delta = load(row_terms.deltas)
 
         def pull() -> Val:
             kept = where(keep, products[1], 0.0)

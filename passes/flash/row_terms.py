@@ -23,7 +23,6 @@ from .node import Node, Program, filled, round_up
 from .softmax import LOG2_E, exp
 from .tensors import Buffer, Kernel, Kernels, split_number
 
-WIDE = False
 LARGEST_LSE = {"f32": 2.0**24, "f64": 2.0**53}
 
 
@@ -66,7 +65,8 @@ class RowTerms:
 
     def _prepare(self, kernel: Kernel) -> None:
         flash, real, rows = self.flash, self.flash.accumulator, kernel.tiling.rows
-        width = kernel.tiling.keys * (2 if flash.v.shape[-1] % (2 * kernel.tiling.keys) == 0 and WIDE else 1)
+        twice = 2 * kernel.tiling.keys  # which puts more loads in flight
+        width = kernel.tiling.keys if flash.v.shape[-1] % twice else twice
         with self.pieces(kernel) as (program, origin):
             node, block = program.node, program.block
             is_real = block.first_row + tile.IotaOp.build(0, rows) < block.span.length

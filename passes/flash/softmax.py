@@ -70,7 +70,7 @@ class OnlineSoftmax:
         return p, rescale, m_new, fma(total, alpha, tile.ReduceOp.build("sum", p, total.shape[1]))
 
     def _weights(self, s: Val, shift: Val, to_base_2: Val) -> Val:
-        return apply("math.exp2", self._exponent(s, shift, to_base_2), **{tile.WEIGHTS: True})
+        return apply("math.exp2", self._exponent(s, shift, to_base_2))
 
     def _exponent(self, s: Val, shift: Val, to_base_2: Val) -> Val:
         if not self.fold:

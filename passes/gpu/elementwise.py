@@ -37,7 +37,7 @@ def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | Ramp | Bi
         return each(lambda x: x & mask, merged)
     source = inputs[0].element
     if min(FLOAT_BITS.get(source, 32), FLOAT_BITS.get(result.element, 32)) >= 32:
-        return walker.thread.on_tile(operation, [walker.fragment(x) for x in inputs])
+        return each(lambda *xs: walker.thread.elementwise(operation, xs), *map(walker.fragment, inputs))
     if operation.name not in ("arith.extf", "arith.truncf"):
         raise error_at(operation, f"a GPU kernel only converts narrow floats; this takes {source} to {result.element}")
     count = len(walker.layout.offsets(1, result.shape[1])) if result.shape else 1

@@ -16,7 +16,7 @@ from attncc.dialects.values import Val, constant, emit, maximum, minimum, pack, 
 from ..narrow_floats import narrow_bits
 from ..rewriting import reapply
 from ..target import Tiling
-from .fragments import Fragment, access_of, each, into_entries, zero_extend
+from .fragments import Fragment, access_of, into_entries, zero_extend
 from .memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile, Tensor
 from .target import GpuTarget, operand_of
 
@@ -153,10 +153,6 @@ class Thread:
     def opaque(self, x: Val) -> Val:
         """The same i32, of which LLVM knows nothing."""
         return x
-
-    def on_tile(self, operation: ir.Operation, inputs: Sequence[Fragment]) -> Fragment:
-        """`elementwise` on this thread's share of a tile."""
-        return each(lambda *xs: self.elementwise(operation, xs), *inputs)
 
     def larger(self, x: Val, y: Val) -> Val:
         """One step of a row's maximum."""

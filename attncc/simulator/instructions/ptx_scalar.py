@@ -115,18 +115,6 @@ def _convert(ins: Instruction, target: str, source: str) -> Step:
     return ins.compute(lambda x: x.astype(TYPES[target]), target, source)
 
 
-@instruction(r"lop3\.b32")
-def _three_way_logic(ins: Instruction) -> Step:
-    """Bit 4a + 2b + c of the table is the result for the bits a, b and c."""
-    table = ins.number(ins.takes(5)[-1])
-
-    def look_up(a: Array, b: Array, c: Array, _: Array) -> Array:
-        terms = [(a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c) for n in range(8) if table >> n & 1]
-        return np.bitwise_or.reduce([np.zeros_like(a), *terms])
-
-    return ins.compute(look_up, *["b32"] * 5)
-
-
 @instruction(r"cvt\.rna\.tf32\.f32")
 def _convert_to_tf32(ins: Instruction) -> Step:
     def nearest_away(x: Array) -> Array:

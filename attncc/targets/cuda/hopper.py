@@ -22,7 +22,7 @@ from attncc.passes.gpu.fragments import Fragment, is_fp8
 from attncc.passes.gpu.memory import RawMemory, Ring, SharedTile, Tensor
 from attncc.passes.gpu.target import GpuTarget
 
-from . import crossing, lines, pacing, ptx, tma, turning, wgmma
+from . import crossing, lines, ptx, tma, turning, wgmma
 from .ampere import AmpereThread, base_of
 
 GROUP_THREADS = 128
@@ -167,16 +167,6 @@ class HopperThread(AmpereThread):
             ptx.asm("fence.proxy.async.shared::cta; bar.warp.sync -1;")
         arrive = "@$0 mbarrier.arrive.shared::cta.b64 _, [$1];"
         ptx.asm(arrive, self.lane.eq(0), self._barrier(ring, count, Signal.EMPTY))
-
-    def on_tile(self, operation: ir.Operation, inputs: Sequence[Fragment]) -> Fragment:
-        if operation.name not in ("math.exp2", "math.tanh") or Val(operation.result).element != "f32":
-            return super().on_tile(operation, inputs)
-        share = self.tiling.polynomial_exps if tile.WEIGHTS in operation.attributes else 0
-
-        def special(n: int, x: Val) -> Val:
-            return pacing.polynomial_exp2(x) if n * share % 8 < share else self.elementwise(operation, [x])
-
-        return pacing.paced(inputs[0], special, (self.warp + 4) >> 16)
 
     def narrow_fp8(self, values: Sequence[Val], element: str) -> Val:
         pair = f"cvt.rn.satfinite.{ptx.type_name(element)}x2.f32"

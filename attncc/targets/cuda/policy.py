@@ -22,6 +22,10 @@ def _hopper_fp8(rows: int, keys: int, slots: int) -> Tiling:
     return replace(_hopper(rows, keys, held=False, slots=slots), overlaps_matmuls=False)
 
 
+# With heads of 64, the softmax is the longer half, and it takes three or four warpgroups to hide its latency.
+_SMALL_AND_MASKED = TileRule(
+    _hopper_plain(128, 128, slots=3), keys=1024, head=64, itemsize=2, needs_mask=True, reads_tiles=False
+)
 HOPPER_RULES = (
     TileRule(_hopper_fp8(64, 64, 2), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=1),
     TileRule(_hopper_fp8(64, 128, 4), queries=FEW_QUERIES, head=128, itemsize=1),
@@ -33,9 +37,8 @@ HOPPER_RULES = (
     TileRule(_hopper_fp8(128, 64, 2), head=576, itemsize=1),
     TileRule(_hopper(64, 64), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=2),
     TileRule(_hopper(64, 128), queries=FEW_QUERIES, head=128, itemsize=2),
-    TileRule(
-        _hopper_plain(64, 64, False, 3, resident=3), keys=1024, head=64, itemsize=2, reads_tiles=False, needs_mask=True
-    ),
+    replace(_SMALL_AND_MASKED, tiling=_hopper_plain(64, 64, False, 3, resident=3), keys=SHORT_KEYS),
+    _SMALL_AND_MASKED,
     TileRule(_hopper_plain(256, 64, False, 4), keys=1024, head=64, itemsize=2, reads_tiles=False),
     TileRule(_hopper_plain(192, 128, held=False), head=64, itemsize=2, reads_tiles=False),
     TileRule(_hopper_plain(128, 128), head=128, itemsize=2, reads_tiles=False),
