@@ -179,6 +179,10 @@ def rank_fails(everywhere, on_last, lengths=(8, 8)):
     return str(caught.value)
 
 
+def detaching(s, b, h, i, j):
+    return s * s.detach()
+
+
 DISAGREEMENTS = [
     ({"causal": False}, "causal is True on rank 0 and False on rank"),
     ({"layout": "zigzag"}, "layout is 'contiguous' on rank 0 and 'zigzag' on rank"),
@@ -191,6 +195,7 @@ DISAGREEMENTS = [
     ({"casual": True}, "did you mean causal"),
 ]
 REFUSALS = [
+    ({"score_mod": detaching, "alibi": True}, "score_mod detaches a value"),
     ({"dropout": 0.1}, "dropout was 0.1"),
     ({"cu_seq_len_q": [0, 3, 8]}, "cu_seq_len_q was given"),
     ({"page_table_k": torch.zeros(2, 1, dtype=torch.int32)}, "page_table_k was given"),

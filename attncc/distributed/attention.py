@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from attncc import dtypes
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.errors import ArgumentError, ArgumentTypeError, TraceError
 from attncc.torch.autograd import wanted_names
 from attncc.torch.dispatch import check_tensors
 from attncc.torch.recipes import Options, join, split
@@ -97,6 +97,10 @@ def ring_attention(
         recipe, tensors, _ = split(settings.options)
         needed = [torch.is_grad_enabled() and x.requires_grad for x in (q, k, v, *tensors)]
         names = [name for name in wanted_names(recipe, needed) if name]
+        if names and (mod := recipe.get("score_mod")) is not None and mod.cut_at:
+            raise TraceError(
+                f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it"
+            )
         facts = settings.facts | {"the need for gradients": names}
     ring.agree("ring_attention", facts)
     steps = steps_of(ring.rank, layout, len_q, len_kv, settings.band or Band())
