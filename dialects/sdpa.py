@@ -121,6 +121,8 @@ class SdpaOp(AttentionOp):
 
         if name in LIKE_SCORES:
             padded = (1,) * (4 - len(shape)) + shape
+            if isinstance(padded[0], str) and padded[0] not in named:  # 1 or B: the runtime checks, and reads clamp
+                padded = (1, *padded[1:])
             fits = len(shape) <= 4 and all(map(spans, padded[: 2 if self.has_lengths else 4], scores))
             allowed = f"broadcast to {scores}"
         elif name == "block_mask":

@@ -77,6 +77,16 @@ def test_every_run_writes_the_same_bits_over_poisoned_memory():
     case.assert_right(outputs)
 
 
+def test_a_batch_of_one_shares_the_kernel_of_a_bias_whether_or_not_that_broadcasts():
+    counts = set()
+    for batch, own in ((1, 1), (3, 1), (3, 3)):
+        bias = np.random.default_rng(0).standard_normal((own, 2, 40, 56), np.float32)
+        case = plain_case(*((batch, *shape[1:]) for shape in SMALL), arrays={"bias": bias})
+        case.assert_right(case.backward())
+        counts.add(_kernel_for.cache_info().misses)
+    assert len(counts) == 1
+
+
 def test_all_masks_share_one_binary_whose_slots_are_in_the_manifest(tmp_path, monkeypatch):
     kernels = []
 

@@ -202,6 +202,14 @@ def test_an_empty_tensor_that_a_mod_reads_is_refused_only_when_there_is_work():
         kernel(**qkv(1, 1, 1, 3, 3), table=empty)
 
 
+def test_a_row_is_not_read_from_an_empty_tensor_when_there_are_no_keys():
+    g = attncc.Graph(io_dtype="f32")
+    q, (k, v) = g.tensor("q", (1, 1, 4, D)), (g.tensor(name, (1, 1, "S", D)) for name in "kv")
+    table = g.tensor("table", (4, "S"), strides=(2**40, 1))
+    g.output(g.sdpa(q, k, v, score_mod=lambda s, b, h, i, j: s * table[i, 0]).o, "o")
+    assert not attncc.compile(g, lazy=True)(**qkv(1, 1, 1, 4, 0), table=np.zeros((4, 0), np.float32))["o"].any()
+
+
 @pytest.mark.parametrize(
     ("changes", "size", "expected"),
     [

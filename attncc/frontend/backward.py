@@ -8,7 +8,7 @@ from typing import Any
 from attncc import dtypes
 from attncc.dialects.attention import output_shapes
 from attncc.dialects.graph import Dim
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.errors import ArgumentError, ArgumentTypeError, TraceError
 
 from .attention import Request, bind_call
 from .call import Call, describe_given
@@ -43,6 +43,8 @@ class _BackwardCall(Call):
             for axis, size in enumerate(array.shape, 4 - len(array.shape)):
                 own = f"bias.{axis}" if size > 1 else size
                 symbols.append(self.symbols[axis] if size == self.scores[axis] else own)
+            if len(symbols) == 4:  # 1 or B, as each run finds it: at a batch of 1 nothing says which is meant
+                symbols[0] = "bias.0"
             self.inputs.pop()
             self.add(name, tuple(symbols), array)
 
@@ -62,6 +64,11 @@ def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod
     options, (q, k, v, d_out, out, lse, d_lse) = parse_options(keywords), arrays
     if options.dropout and options.seed is None:
         raise ArgumentError(f"dropout is {options.dropout} and there is no seed; the backward needs the forward's")
+    for mod in mods:
+        if mod.cut_at and mod.option == "score_mod":
+            raise TraceError(
+                f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it"
+            )
     call = _BackwardCall(q, k, v, options, request[2])
     for name, x, like in (("d_out", d_out, "o"), ("out", out, "o"), ("lse", lse, "lse")):
         call.add_saved(name, x, like)

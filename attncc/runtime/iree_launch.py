@@ -34,7 +34,7 @@ _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _NOTHING = describe("nothing", host_array((BASE_ALIGNMENT,), (1,), "u8"))  # stands in for an empty array
-INLINE_WORK = 1 << 21  # multiply-adds. Less is done sooner by the caller than by waking other threads
+INLINE_WORK = 1 << 22  # multiply-adds. Less is done sooner by the caller than by waking other threads
 _timing: ContextVar[tuple[int, list[float]] | None] = ContextVar("timing", default=None)
 
 

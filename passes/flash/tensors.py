@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import reduce
 
 from iree.compiler import ir
 
 from attncc.dialects import graph, tile
 from attncc.dialects.nodes import NEW_AXIS, RearrangeOp
 from attncc.dialects.types import itemsize, parse_type
-from attncc.dialects.values import Val, ceil_div, constant
+from attncc.dialects.values import Val, ceil_div, constant, minimum
 
 from ..target import Target, Tiling
 from .homes import home_of
@@ -152,6 +153,12 @@ class Kernel:
     def _declare(self, bound: graph.BoundOp) -> Val:
         shape, element = graph.shape_of(bound.tensor), _stored_element(bound.tensor)
 
+        def has_elements() -> Val | int:
+            """A mod's read may be hoisted out of a loop over no keys. An empty tensor's strides must then be 0."""
+            if not any(map(graph.ReadOp.match, bound.tensor.users)):
+                return 1
+            return reduce(minimum, map(self.size, shape), constant(1)).to("i64")
+
         def stride(axis: int) -> Val:
             fixed = bound.strides[axis] if bound.strides else None
             if bound.aligned and axis == len(shape) - 1:
@@ -159,7 +166,7 @@ class Kernel:
             if shape[axis] == 1:
                 return constant(0, "i64")
             if isinstance(fixed, int):
-                return constant(fixed * itemsize(element), "i64")
+                return constant(fixed * itemsize(element), "i64") * has_elements()
             return tile.ArgumentOp.build("stride", "i64", bound.name, axis)
 
         return tile.TensorOp.build(
