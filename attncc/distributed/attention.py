@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from attncc import dtypes
-from attncc.errors import ArgumentError, ArgumentTypeError, TraceError
+from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.torch.autograd import wanted_names
-from attncc.torch.dispatch import check_tensors
+from attncc.torch.dispatch import autocast, check_differentiable, check_tensors
 from attncc.torch.recipes import Options, join, split
 
 from . import circuits
@@ -84,9 +84,7 @@ def ring_attention(
     with ring.attempt():
         check_layout(layout)
         check_tensors(q=q, k=k, v=v)
-        if torch.is_autocast_enabled(q.device.type):
-            dtype = torch.get_autocast_dtype(q.device.type)
-            q, k, v = (x.to(dtype) if x.is_floating_point() and x.itemsize in (2, 4) else x for x in (q, k, v))
+        q, k, v = autocast(q, k, v)
         facts = {"layout": layout} | _facts_of_shards(ring, q, k, v)
         lengths = q.shape[2], k.shape[2]
     len_q, len_kv = ring.agree("ring_attention", facts, lengths)
@@ -97,10 +95,8 @@ def ring_attention(
         recipe, tensors, _ = split(settings.options)
         needed = [torch.is_grad_enabled() and x.requires_grad for x in (q, k, v, *tensors)]
         names = [name for name in wanted_names(recipe, needed) if name]
-        if names and (mod := recipe.get("score_mod")) is not None and mod.cut_at:
-            raise TraceError(
-                f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it"
-            )
+        if names:
+            check_differentiable(recipe)
         facts = settings.facts | {"the need for gradients": names}
     ring.agree("ring_attention", facts)
     steps = steps_of(ring.rank, layout, len_q, len_kv, settings.band or Band())

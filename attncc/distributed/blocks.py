@@ -72,4 +72,7 @@ class Blocks:
         """`by_query` is d_out, d_lse, q, out and lse. With those of all the keys, a block gives its part of a sum."""
         d_out, d_lse, q, out, lse = (None if x is None else x[:, :, block.queries.places] for x in by_query)
         k, v, names = k[:, :, block.keys.places], v[:, :, block.keys.places], frozenset((*wanted, UNROUNDED))
-        return gradients(d_out, q, k, v, out, lse, d_lse, self._options_of(block), names, "dense", self.target)
+        options = self._options_of(block)
+        if torch.are_deterministic_algorithms_enabled():
+            options["deterministic"] = True
+        return gradients(d_out, q, k, v, out, lse, d_lse, options, names, "dense", self.target)
