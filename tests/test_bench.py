@@ -290,7 +290,7 @@ def test_a_cold_compile_leaves_the_cache_alone(monkeypatch, tmp_path):
         (["--json", "/no/such/folder/x.json"], "--json was"),
         (["--calls", "0"], "--calls"),
         (["grid", "--target", "cpu", "--only", "f32 D96"], "--only was 'f32 D96', which no row matches"),
-        (["grid", "--target", "cpu", "--peer", "cuDNN"], "--peer was 'cuDNN'; these rows' peers are SDPA"),
+        (["grid", "--target", "cpu", "--peer", "cuDNN"], "--peer was 'cuDNN'; the peers on cpu are SDPA"),
         (["--plot", "x.txt"], "--plot was 'x.txt'; it must end in one of .png"),
         (["--warm", "--json", "x.json"], "--warm times nothing"),
         (["grid", "--from", "x.json"], "--from runs nothing"),

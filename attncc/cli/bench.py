@@ -63,11 +63,15 @@ def _measure(jobs: list[Job], settings: Settings, machine: dict[str, str], how: 
 
     from attncc.bench.machine import find_ceiling
     from attncc.bench.running import Run
+    from attncc.bench.suites import SUITES
     from attncc.bench.workers import Worker
 
-    (processes, limit, warm), known = how, {name for job in jobs for name in job.measurement.peers}
+    processes, limit, warm = how
+    known = {name for suite in SUITES.values() for row in suite.get(settings.family, ()) for name in row.peers}
     if unknown := set(settings.peers) - known:
-        raise ArgumentError(f"--peer was {min(unknown)!r}; these rows' peers are {', '.join(sorted(known)) or 'none'}")
+        raise ArgumentError(
+            f"--peer was {min(unknown)!r}; the peers on {settings.family} are {', '.join(sorted(known)) or 'none'}"
+        )
     with ExitStack() as stack:
         run = Run(jobs, [stack.enter_context(closing(Worker(limit))) for _ in range(processes * (processes > 1))])
         checked = list(tqdm(run.prepare(settings), "compiling and checking", len(jobs), mininterval=2))
