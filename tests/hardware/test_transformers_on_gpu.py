@@ -30,13 +30,14 @@ def test_generation_that_compiles_itself_into_cuda_graphs_gives_eagers_logits():
 
 
 def test_no_layer_waits_for_the_device():
+    """Without a cache, whose first update waits."""
     model, inputs = twins("mistral", "cuda")[0], inputs_for("mistral", "left", "cuda")
     with torch.no_grad():
-        expected = model(**inputs).logits
+        expected = model(**inputs, use_cache=False).logits
         for layer in model.model.layers:
             layer.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
         try:
-            actual = model(**inputs).logits
+            actual = model(**inputs, use_cache=False).logits
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert actual.equal(expected)
