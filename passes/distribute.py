@@ -21,6 +21,7 @@ from attncc.dialects.values import Val, constant, minimum, where
 from .gpu.atoms import fill_atoms, load_atoms
 from .gpu.boxes import Box, gather, scatter_add
 from .gpu.copies import start_copy
+from .gpu.diagonals import is_diagonal
 from .gpu.elementwise import elementwise, is_rounded_operand
 from .gpu.fragments import Fragment, access_of, each, is_fp8
 from .gpu.memory import Boxes, Ring, SharedTile, Tensor, View
@@ -172,7 +173,8 @@ class _Distributor(Walker):
     @_ours.register
     def _(self, op: tile.ScatterAddOp) -> None:
         indices = [self.fragment(index) for index in op.indices]
-        scatter_add(self.thread, self.lowered[op.tensor], indices, self.whole(op.tile), op.tile.shape)
+        diagonal = all(map(is_diagonal, op.indices))
+        scatter_add(self.thread, self.lowered[op.tensor], indices, self.whole(op.tile), op.tile.shape, diagonal)
 
     @_ours.register
     def _(self, op: tile.GatherOp) -> Fragment:

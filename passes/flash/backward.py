@@ -131,7 +131,7 @@ class Backward:
         heads, uneven = kernel.size(shape_of(getattr(self.flash, source))[1]), self._is_uneven(node)
         with kernel.grid(blocks.batches * heads * blocks.per_head * parts, run=2 if uneven else None) as number:
             block, part, head, batch = split_number(number, blocks.per_head, parts, heads)
-            block = paired(number, blocks.per_head) if uneven else block
+            block = paired(number, blocks.per_head, by_keys=True) if uneven else block
             widths = [self._split(output, self.by_keys)[1] for output in outputs]
             column = part * widths[0]
 

@@ -28,14 +28,16 @@ def filled(number: float, element: str, rows: int, columns: int) -> Val:
     return broadcast(constant(number, element), TypeInfo("tensor", element, (rows, columns)))
 
 
-def paired(number: Val, blocks: Val) -> Val:
-    """The block of program `number`. Last, first, second last, ...: under a triangular mask each pair costs the same.
+def paired(number: Val, blocks: Val, by_keys: bool = False) -> Val:
+    """The block of program `number`. First, last, second, ...: under a triangular mask each pair costs the same.
 
+    Its shorter block comes first, which by keys is the later one, so that the longer finds those tiles still in L2.
     A head whose first program is odd goes backwards, so that its middle block pairs with that of the head before.
     """
     block = number % blocks
     block = where((number - block & 1).eq(0), block, blocks - 1 - block)
-    return where((block & 1).eq(0), blocks - 1 - block // 2, block // 2)
+    near, far = block // 2, blocks - 1 - block // 2
+    return where((block & 1).eq(0), *((far, near) if by_keys else (near, far)))
 
 
 class Node:

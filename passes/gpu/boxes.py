@@ -25,15 +25,23 @@ def _offsets(tensor: Tensor, indices: Sequence[Fragment]) -> Fragment:
 
 
 def scatter_add(
-    thread: Thread, tensor: Tensor, indices: Sequence[Fragment], terms: Fragment, shape: Sequence[int]
+    thread: Thread, tensor: Tensor, indices: Sequence[Fragment], terms: Fragment, shape: Sequence[int], diagonal: bool
 ) -> None:
-    """Of the lanes that all hold a [rows, 1] tile, the first adds it. Terms for one place are added up first."""
+    """Of the lanes that all hold a [rows, 1] tile, the first adds it.
+
+    With `diagonal`, all places on one diagonal are the same, and its terms are summed before they are added.
+    """
     adds = thread.start(1).eq(0) if shape[1] == 1 else constant(True, "i1")
     offsets = _offsets(tensor, indices).expanded(len(terms.rows), len(terms.rows[0]))
-    sums: dict[Val, Val] = {}
-    for at, term in zip(offsets.flat(), terms.flat(), strict=True):
-        sums[at] = sums[at] + term if at in sums else term
-    for at, term in sums.items():
+    pairs = list(zip(offsets.flat(), terms.flat(), strict=True))
+    if diagonal and shape[1] > 1:
+        rows, columns = (thread.layout.offsets(axis, size) for axis, size in enumerate(shape))
+        places, sums = dict[int, Val](), dict[int, Val]()
+        for number, (at, term) in zip((c - r for r in rows for c in columns), pairs, strict=True):
+            places.setdefault(number, at)
+            sums[number] = sums[number] + term if number in sums else term
+        pairs = [(places[number], term) for number, term in thread.pool_diagonals(sums).items()]
+    for at, term in pairs:
         with when(adds & term.ne(0)):
             thread.add(tensor.memory, at, term)
 

@@ -140,6 +140,10 @@ class Thread:
         operands, mode = [x, constant(bits), constant(self.target.subgroup)], "#gpu.shuffle_mode<xor>"
         return emit("gpu.shuffle", operands, [x.type, parse_type("i1")], mode=ir.Attribute.parse(mode))[0]
 
+    def pool_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
+        """`sums` are this thread's, by column less row. A lane may hand one to another on its diagonal, and keep 0."""
+        return sums
+
     def any_lane(self, flag: Val) -> Val:
         """May spread a flag over the warp, so that a branch on it does not diverge."""
         return flag

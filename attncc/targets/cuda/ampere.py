@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 from attncc.dialects import tile
 from attncc.dialects.types import itemsize
-from attncc.dialects.values import Val, constant
+from attncc.dialects.values import Val, constant, where
 from attncc.passes.gpu.fragments import Fragment, is_packed, per_entry
 from attncc.passes.gpu.memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile
 from attncc.passes.gpu.thread import Thread
@@ -47,6 +47,25 @@ class AmpereThread(Thread):
 
     def shuffle_xor(self, x: Val, bits: int) -> Val:
         return ptx.asm(f"shfl.sync.bfly.b32 $0, $1, {bits}, 31, -1;", x, gives=[x.element])[0]
+
+    def pool_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
+        """Lane 4r + t starts at row r and column 2t, so its sum number n is of the diagonal n + 2t - r."""
+        if not all(x.element == "f32" for x in sums.values()) or self.layout.run != 2:
+            return sums
+        r, t, zero = self.lane // 4, self.lane % 4, constant(0.0, "f32")
+
+        def from_lane(onward: int, x: Val) -> Val:
+            return ptx.asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", x, self.lane + onward & 31, gives=["f32"])[0]
+
+        # An odd sum goes to the lane a row up. From the top row that is the bottom one, 8 columns on.
+        pooled = {n: where(r.eq(0), x, 0.0) for n, x in sums.items() if n % 2 and n + 7 not in sums}
+        for n, x in sums.items():
+            if n % 2 == 0:
+                x += from_lane(4, where(r.eq(0), sums.get(n - 7, zero), sums[n + 1]))
+                for steps in (1, 2):  # the lane 9 on is two rows down and two columns across
+                    x += where((r < 8 - 2 * steps) & (t < 4 - steps), from_lane(9 * steps, x), 0.0)
+                pooled[n] = where((r < 2) | t.eq(0), x, 0.0)
+        return pooled
 
     def any_lane(self, flag: Val) -> Val:
         return ptx.asm("vote.sync.any.pred $0, $1, -1;", flag, gives=["i1"])[0]

@@ -44,6 +44,10 @@ def _producer_registers(rings: Sequence[Ring]) -> int:
     return 24 if all(ring.boxes.in_one_run for ring in rings) else 40
 
 
+def _is_looped(ring: scheduled.RingOp) -> bool:
+    return any(user.parent.name != tile.GridOp.NAME for user in ring.result.users)
+
+
 class HopperThread(AmpereThread):
     def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
         super().__init__(target, kernel)
@@ -51,6 +55,8 @@ class HopperThread(AmpereThread):
         self.threads, self.copiers = (1 + self.groups) * GROUP_THREADS, GROUP_THREADS
         rings = scheduled.RingOp.all_in(kernel.body)
         self.ring_count, self.most_slots = len(rings), max(ring.slots for ring in rings)
+        # A program's own rows, and with few queries its keys too, should not push shared tiles out of L2.
+        self.read_once = {n for n, ring in enumerate(rings) if self.tiling.splits_keys or not _is_looped(ring)}
         self.takes_turns = bool(scheduled.TakeTurnOp.all_in(kernel.body))
         self.pool_at = self.shared_bytes
         barriers_at = self.pool_at + target.scratch_bytes(self.tiling, self.operand)
@@ -147,7 +153,7 @@ class HopperThread(AmpereThread):
             with when(self.id.eq(0)):
                 runs = tma.coordinates_of(ring, origin)  # before the wait, which hides the reads that it may take
                 self._wait(ring, count, Signal.EMPTY)
-                barrier, once = self._barrier(ring, count, copied), self.tiling.splits_keys
+                barrier, once = self._barrier(ring, count, copied), ring.number in self.read_once
                 tma.start_copy(landing.ring, self._map(ring), landing.slot, runs, barrier, read_once=once)
         else:
             registers = 64 if self.groups == 1 else 16
