@@ -157,6 +157,8 @@ def test_a_mask_refuses_to_be_a_tensor(use):
 def test_bad_masks_are_refused():
     with pytest.raises(attncc.Error, match=r"attention_mask has shape \(1, 3, 3\)"):
         create_mask(batch_size=1, q_length=3, kv_length=3, attention_mask=torch.ones(1, 3, 3))
+    with pytest.raises(attncc.Error, match=r"attention_mask has shape \(3, 3\); it must be \[2, tokens\]"):
+        create_mask(batch_size=2, q_length=3, kv_length=3, attention_mask=torch.ones(3, 3))
     with pytest.raises(attncc.TraceError, match="branches on a traced value"):
         create_mask(batch_size=1, q_length=3, kv_length=3, mask_function=lambda b, h, i, j: i > 0 and j > 0)
     with pytest.raises(attncc.Error, match=r"made with shape \(1, 1, 3, 3\), but a layer has .* 5 keys"):

@@ -37,9 +37,9 @@ def create_mask(
     """Never None, even where that is allowed: a model with attention of its own would take it for no mask."""
     if isinstance(attention_mask, Mask):  # `generate` made it, and the model asks again
         return attention_mask
-    if attention_mask is not None and attention_mask.ndim != 2:
+    if attention_mask is not None and (attention_mask.ndim != 2 or attention_mask.shape[0] not in (1, batch_size)):
         shape = tuple(attention_mask.shape)
-        raise ArgumentError(f"attention_mask has shape {shape}; it must be [batch, tokens] or have four axes")
+        raise ArgumentError(f"attention_mask has shape {shape}; it must be [{batch_size}, tokens] or have four axes")
     if torch.is_tensor(q_offset):  # a static cache advances its own in place, before attention runs
         q_offset = q_offset.clone()
     sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
