@@ -189,7 +189,7 @@ each_direction = pytest.mark.parametrize("backward", [False, True], ids=["forwar
 class Run:
     """Through `attention` and `attention_backward`, on a target that is here. `move` takes an array to its device."""
 
-    is_slow = False
+    is_slow, most_runs = False, 200
 
     def __init__(self, target, backward, move=lambda x: x):
         self.target, self.backward, self.move = target, backward, move
@@ -213,7 +213,7 @@ class Run:
         kernel = attncc.compile(graph := case.graph(), self.target)
         inputs = {name: self.move(x) for name, x in case.arrays.items()}
         poison = {x.name: np.full(x.shape, np.nan, dtypes.NUMPY[x.dtype]) for x in graph.tensors if x.is_output}
-        for _ in range(times):
+        for _ in range(min(times, self.most_runs)):
             outputs = {name: self.move(x.copy()) for name, x in poison.items()}
             kernel.execute(inputs | outputs, self.move(np.full(kernel.workspace_size, 0xFF, np.uint8)))
             yield on_host(outputs)

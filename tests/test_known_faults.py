@@ -7,6 +7,7 @@ from option_cases import plain_case
 from xetla_cases import require
 
 from attncc.interpreter import interpret
+from attncc.runtime.vulkan_device import find_device
 from attncc.simulator import simulate
 from attncc.targets import TARGET_NAMES
 
@@ -42,7 +43,10 @@ def test_in_the_simulator(target, fault, backward):
 @pytest.mark.sampled(2)
 def test_on_vulkan(fault, backward):
     require("vulkan")
-    fault(Run("vulkan", backward))
+    run = Run("vulkan", backward)
+    if "llvmpipe" in find_device().name:
+        run.most_runs = 2  # each takes seconds
+    fault(run)
 
 
 @pytest.mark.parametrize("paged", [False, True])

@@ -142,6 +142,7 @@ def listed(kind):
 @click.option("--direction", type=click.Choice(["forward", "backward"]))
 @click.option("--types", default="", callback=listed(click.STRING), help="Only these types of q, as in bf16,f16.")
 @click.option("--heads", default="", callback=listed(click.INT), help="Only these head sizes, as in 64,128.")
+@click.option("--keys-over", type=click.IntRange(0, 1024), default=0, help="Only classes with more keys, as in 1024.")
 @click.option(
     "--without",
     default="",

@@ -29,7 +29,7 @@ KINKED = ("abs(F)", "np.minimum(F, F)", "np.maximum(F, -0.5)", "np.clip(F, -1, 2
 SCORES = (
     "s + F", "s + F", "s - 0.02 * abs(i - j) * (h % 3) + F", "s * (1 + 0.5 * np.tanh(F))", "4 * np.tanh((s + F) / 4)",
     "np.where(C, s + F, -np.inf)", "np.where(C, s, F)", "-1.5 * s", "30 * np.tanh(s / 30)", "s + 0.05 * (j - i)",
-    "np.where(j < i, s + np.log(i - j) * np.tanh(F), s)",
+    "np.where(j < i, s + np.log(i - j) * np.tanh(F), s)", "0.8 * np.tanh((s + F) / 0.8)",
 )  # fmt: skip
 INTEGERS = (
     "(I + I)", "(I - I)", "(I + N)", "(I - N)", "I * K", "(I // K)", "(I % K)", "(I // N * N)", "abs(I)", "(-I)",

@@ -89,7 +89,7 @@ class Drawing(Shapes):
     def softcap(self):
         self.scalar("softcap", (0.0, 0.8, 2.0, 30.0))
         if "softcap" in self.options:
-            self.options["softcap"] = self.fixed.pick(0.8, 2.0, 30.0)
+            self.options["softcap"] = self.fixed.pick(0.1, 0.8, 2.0, 5.0, 30.0, 50.0)
 
     def score_mod(self):
         self.options["score_mod"] = self.mods.score(self.fixed)

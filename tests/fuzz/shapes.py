@@ -17,6 +17,9 @@ TYPES = ("f32", "f32", "f16", "f16", "bf16", "bf16", "f8e4m3", "f8e5m2", "f64")
 SMALL_HEADS = ((5, 3), (1, 1), (16, 16), (32, 24), (32, 48), (40, 40), (64, 64), (64, 64))
 HEADS = (*SMALL_HEADS, (72, 72), (80, 80), (96, 24), (128, 128), (128, 128), (64, 160), (192, 128), (256, 256))
 WIDE_HEADS = ((320, 320), (576, 512), (16, 520))  # which no GPU's backward takes
+# Lengths within which every target keeps to one binary. The last of each has no upper limit but our own.
+QUERY_CLASSES = ((1, 16), (17, FEW_QUERIES), *[(FEW_QUERIES + 1, 700)] * 4)
+KEY_CLASSES = ((1, 256), (1, 256), (257, SHORT_KEYS), (SHORT_KEYS + 1, 1024), (1025, 1500))
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,13 @@ class Scope:
     types: tuple = ()
     heads: tuple = ()
     without: tuple = ()
+    keys_over: int = 0
 
     def command(self, simulated, seed, number):
         """That runs one case again."""
         words = ["scripts/fuzz", self.target, *["--simulate" if simulated else "--small"] * self.small]
         words += [f"--direction {self.direction}"] * bool(self.direction)
+        words += [f"--keys-over {self.keys_over}"] * bool(self.keys_over)
         lists = {"types": self.types, "heads": self.heads, "without": self.without}
         words += [f"--{name} {','.join(map(str, x))}" for name, x in lists.items() if x]
         return " ".join([*words, f"--seeds {seed} --cases {number} --show"])
@@ -53,14 +58,14 @@ class Shapes:
         heads = (*SMALL_HEADS, (128, 128)) if scope.small else HEADS + WIDE_HEADS * (on_cpu or not self.backward)
         self.head_sizes = fixed.pick(*[(n, n) for n in scope.heads] or heads)
         self.grouping = fixed.pick("none", "none", "both", "both", "apart")
-        queries = (1, 16), (17, FEW_QUERIES), *[(FEW_QUERIES + 1, 200 if scope.small else 700)] * 3
-        keys = *[(1, 300 if scope.small else SHORT_KEYS)] * 3, *[(SHORT_KEYS + 1, 650 if scope.small else 1300)] * 2
-        self.classes = fixed.pick(*queries), fixed.pick(*keys)
+        keys = [span for span in KEY_CLASSES + KEY_CLASSES[:1] * 3 * scope.small if span[1] > scope.keys_over]
+        self.classes = fixed.pick(*QUERY_CLASSES), fixed.pick(*keys)
         self.variable = fixed.chance(0.2 + 0.4 * self.richness) and "lengths" not in scope.without
         page, paged = fixed.pick(1, 3, 8, 16, 16, 24, 64, 256), fixed.pick("kv", "kv", "kv", "k", "v")
         self.page, self.paged = (page, paged) if fixed.chance(0.25) and "pages" not in scope.without else (0, "")
         self.packed = [fixed.chance(0.4) and self.variable, fixed.chance(0.5) and self.variable and not self.page]
-        self.square = fixed.chance(0.25) and self.classes[0][0] > FEW_QUERIES and not self.page and not self.variable
+        is_plain = self.classes[0][0] > FEW_QUERIES and not self.page and not self.variable
+        self.square = fixed.chance(0.25) and is_plain and (self.classes[1][0] == 1 or not scope.small)
         self.enter("sizes")
         self.draw_sizes(number)
         self.enter("storage")
@@ -71,16 +76,17 @@ class Shapes:
         self.fixed, self.varied, self.noise = (Dice(*self.keys[:n], step, n) for n in (1, 2, 3))
         self.sized = self.fixed if self.interface == "static" else self.varied
 
+    def draw_room(self, above):
+        """The sizes of the queries' and the keys' storage, at most that far above the least of their classes."""
+        dice = self.sized
+        room = [dice.length(n, min(most, n + above)) if dice.chance(0.85) else n for n, most in self.classes]
+        return [max(room[1], self.classes[0][0])] * 2 if self.square else room
+
     def draw_sizes(self, number):
         dice, small = self.sized, self.scope.small
-        batch, groups = dice.pick(1, 2, 2, 3, 5), dice.pick(1, 1, 2, 3)
-        ratios = {
-            "none": (1, 1),
-            "both": (dice.pick(2, 3, 4, 7, 8, 16),) * 2,
-            "apart": dice.pick((2, 3), (1, 2), (4, 1)),
-        }
-        ratios = ratios[self.grouping]
-        room = [dice.length(*span) if dice.chance(0.85) else span[0] for span in self.classes]
+        batch, groups, room = dice.pick(1, 2, 2, 3, 5), dice.pick(1, 1, 2, 3), self.draw_room(140 if small else 700)
+        both, apart = dice.pick(2, 3, 4, 7, 8, 16), dice.pick((1, 2), (2, 1), *((2, 3), (4, 1)) * (not small))
+        ratios = {"none": (1, 1), "both": (both, both), "apart": apart}[self.grouping]
         ratio, head = math.lcm(*ratios), max(self.head_sizes)
         special = None if small or self.interface == "static" else number % 10
         if special == 7 and self.classes[0][0] == self.classes[1][0] == 1 and head <= 64 and self.page <= 3:
@@ -88,31 +94,29 @@ class Shapes:
             room, ratios = [dice.between(1, 2), dice.between(1, 3)], (1, 1) if self.grouping == "none" else (2, 2)
             batch, groups = (2, 33000) if self.variable or dice.chance(0.5) else (66000, 1)
         elif special == 3 and self.scope.target.startswith("cuda"):
-            self.tags.add("several tiles a block")
-            room = [dice.length(least, min(greatest, least + 200)) for least, greatest in self.classes]
+            room = self.draw_room(200)
             scores, elements = room[0] * room[1] * ratio, (room[0] * ratio + max(room[1], self.page)) * head
-            units, batch = min(12_000_000 // scores, 16_000_000 // elements, 2500), dice.pick(3, 7, 12)
+            units, batch = min(16_000_000 // scores, 16_000_000 // elements, 2500), dice.pick(3, 7, 12)
             groups = max(units // batch, 1)
+            if batch * groups * ratio * -(-room[self.backward] // 128) > 2 * 132:  # an H100 has 132 multiprocessors
+                self.tags.add("several tiles a block")
         else:
-            budget = 24 if small else 250  # tiles of 64 x 64 scores
+            budget = 14 if small else 200  # tiles of 64 x 64 scores
             while batch * groups * math.lcm(*ratios) * math.prod(-(-n // 64) for n in room) > budget:
                 if batch * groups > 2:
                     batch, groups = (batch - 1, groups) if batch > groups else (batch, groups - 1)
                 elif ratios[0] == ratios[1] > 2:
                     ratios = (ratios[0] - 1,) * 2
-                elif room[0] > self.classes[0][0] + 70:
+                elif room[0] > self.classes[0][0] + 70 and not self.square:
                     room[0] = dice.length(self.classes[0][0], room[0] - 1)
-                elif batch * groups > 1 and small:
+                elif batch * groups > 1 and (small or self.square):
                     batch = groups = 1
                 else:
                     break
-        if self.square:
-            room = [max(room[0], self.classes[1][0])] * 2 if self.classes[1][0] > 1 else [min(room[0], SHORT_KEYS)] * 2
         if self.page:
-            room[1] = -(-room[1] // self.page) * self.page
-            room[1] -= self.page * (self.classes[1][0] == 1 and room[1] > SHORT_KEYS)
+            room[1] = min(-(-room[1] // self.page), self.classes[1][1] // self.page) * self.page
         for side, (least, greatest) in enumerate(self.classes):
-            if self.packed[side] and greatest <= (FEW_QUERIES, SHORT_KEYS)[side]:  # all its tokens decide the class
+            if self.packed[side] and greatest < (QUERY_CLASSES, KEY_CLASSES)[side][-1][1]:  # all tokens set the class
                 room[side] = max(min(room[side], greatest // batch), 1)
             elif least == 1 and special is not None and not (self.page or self.variable or self.square):
                 room[side] *= not dice.chance(0.03)
