@@ -5,6 +5,7 @@ from __future__ import annotations
 from .attention import AttentionOp, element_of_output, output_shapes
 from .bound import Dim, shape_of
 from .mods import ReadOp
+from .op import Attr
 from .sdpa import SdpaOp
 from .types import FLOAT_BITS
 from .values import Val
@@ -17,7 +18,12 @@ def is_capture(name: str) -> bool:
 
 
 class GradientsOp(AttentionOp):
-    """Output "dX" is the gradient of X, with its shape, and its type or f32. X is q, k, v, or an extra input."""
+    """Output "dX" is the gradient of X, with its shape, and its type or f32. X is q, k, v, or an extra input.
+
+    If it is `unordered`, its sums may be made in any order, and so differ in their last bits from run to run.
+    """
+
+    unordered = Attr[bool](bool, False)
 
     def source_of(self, output: str) -> Val:
         return ({"q": self.q, "k": self.k, "v": self.v} | self.tensors)[output.removeprefix("d")]
@@ -26,6 +32,7 @@ class GradientsOp(AttentionOp):
         return shape_of(self.source_of(output))
 
     def verify_outputs(self) -> None:
+        self.require(not (self.unordered and self.deterministic), "cannot be both deterministic and unordered")
         bits = FLOAT_BITS[self.q.element]
         self.require(bits >= 16, f"q, k and v have type {self.q.element}; the backward takes f64, f32, f16 or bf16")
         shapes = output_shapes(self.stored_shapes)

@@ -84,6 +84,7 @@ class _Options:
                 spanning=[source.name for x in spanning if (source := TensorOp.match(x.owner))] or None,
                 **{name: getattr(sdpa, name) for name in ("name", "compute_dtype", "mma_dtype", "implementation")},
                 deterministic=sdpa.deterministic or None,
+                unordered=(isinstance(sdpa, SdpaBackwardOp) and sdpa.unordered) or None,
             )
         add_hook(flash, "score", self._score)
         if self._has_band("left") or self._has_band("right") or self._given("mask", "block_mask", "mask_mod"):

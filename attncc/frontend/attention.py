@@ -33,7 +33,7 @@ Request: TypeAlias = tuple[ResultLayout, str | None, frozenset[str] | None]  # w
 UNROUNDED = "unrounded"  # among a backward's wanted outputs: all of them in at least f32, to be summed further
 MAX_KERNELS = 256  # kept in memory; one that is dropped comes back from the disk cache
 _COMPILED_IN = ("softcap", "alibi", "dropout", "out_dtype", "compute_dtype", "mma_dtype", "deterministic",
-                "implementation")  # fmt: skip
+                "unordered", "implementation")  # fmt: skip
 _RESULTS = {"out": "o", "lse": "lse", "max": "max"}  # the call's names, and the node's
 _OUT, _OUT_AND_LSE = frozenset(("out",)), frozenset(("out", "lse"))
 _SAVED = {"d_o": "d_out", "o": "out", "lse": "lse", "d_lse": "d_lse"}  # the backward node's names, and the call's

@@ -318,6 +318,7 @@ class Graph:
                 f"d{name}": graph_tensor_type(shape_of(x), "f32") if unrounded and x.element != "f64" else x.type
                 for name, x in sources.items()
             }
+            attributes["unordered"] = options.unordered or None
             return self._add_node(SdpaBackwardOp, inputs | captures, types, attributes, reads, options)
 
     def _node_fields(

@@ -59,6 +59,7 @@ class Options:
     mma_dtype: str | None = None
     implementation: str = "auto"
     deterministic: bool = False
+    unordered: bool = False  # deterministic=False was given, which frees a backward to add atomically
     alibi: Any = False
     sinks: Any = None
     block_mask: Any = None  # bits. One that was built from a mod is `mod_mask`, and is part of `mask_mod`
@@ -237,6 +238,7 @@ def parse_options(keywords: Mapping[str, Any]) -> Options:
             options.left, options.right = _window(name, value)
         elif value is not None:
             setattr(options, name, _KEYWORDS[name](name, value))
+    options.unordered = keywords.get("deterministic") is not None and not options.deterministic
     if isinstance(mask := options.block_mask, ModMask):
         options.block_mask, options.mod_mask, options.mask_mod = None, mask, mask.joined(options.mask_mod)
     if options.padding_mask is not None:

@@ -32,7 +32,7 @@ def _reads_tiles(flash: FlashOp) -> bool:
 def _may_add_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
     depth = round_up(flash.q.shape[-1], target.head_multiple)
     able = isinstance(target, GpuTarget) and target.split_layout(tiling, (tiling.keys, depth)) is not None
-    return able and not flash.deterministic and {"dq", "dk"} <= set(flash.outputs)
+    return able and isinstance(flash, FlashBackwardOp) and flash.unordered and {"dq", "dk"} <= set(flash.outputs)
 
 
 def backward_tiling(flash: FlashOp, target: Target, keys: int, *, by_keys: bool) -> Tiling:

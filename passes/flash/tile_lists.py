@@ -136,7 +136,7 @@ class TileLists:
                 return [fma(where(program.on_tile(mask, rows, columns), one, 0.0), inside, sums[0])]
 
             start, nothing = first_column // pieces.keys * pieces.keys, filled(0.0, "f32", pieces.rows, pieces.keys)
-            kept = tile.ReduceOp.build("sum", *loop(start, last_column + 1, pieces.keys, [nothing], across))
+            kept = tile.ReduceOp.build("sum", loop(start, last_column + 1, pieces.keys, [nothing], across)[0])
             hidden = (last_column + 1 - first_column).to("f32") - kept
             return [x + where(wanted, more, 0.0) for x, more in zip(counts, (kept, hidden), strict=True)]
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from backward_cases import EDGES, everything_summed, plain_case
+from one_pass_cases import ONE_PASS
 from test_options_on_gpu import tensors_of
 
 import attncc
@@ -19,11 +20,19 @@ def test_edges(target, name):
 
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("causal", [False, True])
-def test_long_sequences(target, size, causal):
-    case = plain_case((2, 4, 1100, size), (2, 2, 1300, size), (2, 2, 1300, size), "bf16", causal=causal)
+@pytest.mark.parametrize("deterministic", [None, False])
+def test_long_sequences(target, size, causal, deterministic):
+    shapes = (2, 4, 1100, size), (2, 2, 1300, size), (2, 2, 1300, size)
+    case = plain_case(*shapes, "bf16", causal=causal, deterministic=deterministic)
     found = case.backward(tensors := tensors_of(case), target=target)
     assert {x.device for x in found.values()} == {tensors["q"].device}
     case.assert_right(found)
+
+
+@pytest.mark.parametrize("name", ONE_PASS)
+def test_one_pass(name):
+    case = ONE_PASS[name]()
+    case.assert_right(case.backward(tensors_of(case)))
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -50,8 +50,8 @@ def start(thread: Thread, op: tile.ProductOp, lhs: Fragment, rhs: SharedTile, po
     meet = f"bar.sync {BARRIER}, {32 * thread.tiling.warps};"
     first = POOL.offset(rows, thread.warp * 16 + lane % 16, lane // 16 * 16)
     ptx.asm(meet)
-    for column in range(0, width, 16):
-        ptx.store_matrices(pool + POOL.step(rows, first, 0, 2 * column), a_operand(lhs.rows, column // 8))
+    for n in range(0, width, 16):
+        ptx.store_matrices(pool + POOL.step(rows, first, 0, 2 * n), a_operand(lhs.rows, n // 8))
     ptx.asm(f"fence.proxy.async.shared::cta; {meet}")
     row, column, columns = _part(thread, op.result.shape)
     left = pool + POOL.offset(rows, zero, row * 2)
