@@ -22,6 +22,7 @@ from attncc.dialects.scratch import ReadOp, ScratchOp, WriteOp, size_in_bytes
 from attncc.dialects.tile import AnyOp, GridOp, KernelOp, LoadOp, MatmulOp, ReduceOp, ViewOp
 from attncc.dialects.values import Val, constant, emit
 
+from .cpu import amx
 from .cpu.isa import CACHE_LINE, SCRATCH_BYTES, CpuTarget
 from .cpu.lifetimes import Lifetimes, Place, before_conversions
 from .cpu.memory import is_scattered
@@ -36,20 +37,22 @@ def assign_scratch(module: ir.Module, target: Target) -> None:
     for grid in GridOp.all_in(module.operation):
         if not ScratchOp.all_in(grid.body):
             kernel = KernelOp.match(grid.operation.parent)
-            _assign(grid, kernel is not None and kernel.tiling.get("row_major", False))
+            row_major = kernel is not None and kernel.tiling.get("row_major", False)
+            _assign(grid, row_major, amx.serves(grid, target.isa, row_major))
 
 
-def _assign(grid: GridOp, row_major: bool) -> None:
+def _assign(grid: GridOp, row_major: bool, uses_amx: bool) -> None:
     lifetimes = Lifetimes(grid.body, row_major)
     with ir.InsertionPoint(grid.operation), grid.operation.location:
         assigned = GridOp.create([grid.count], run=grid.run)
     body = assigned.add_block("body", [grid.program.type])
-    assigner = _Assigner(lifetimes, body)
+    assigner = _Assigner(lifetimes, body, uses_amx)
     assigner.bind([grid.program], arguments(body))
     with ir.InsertionPoint(body):
         assigner.copy(ops_of(grid.body))
     grid.operation.erase()
     sizes = [size_in_bytes(buffer.result) for buffer in ScratchOp.all_in(body)] + [TABLE_BYTES] * row_major
+    sizes += amx.scratch_sizes(assigned) if uses_amx else []
     total = sum(size + -size % CACHE_LINE + CACHE_LINE for size in sizes)
     assigned.require(total <= SCRATCH_BYTES, f"its tiles need {total} bytes of scratch; a CPU has {SCRATCH_BYTES}")
 
@@ -63,9 +66,9 @@ def _tiles(values: Iterable[Val]) -> list[Val]:
 
 
 class _Assigner(Copier):
-    def __init__(self, lifetimes: Lifetimes, body: ir.Block) -> None:
+    def __init__(self, lifetimes: Lifetimes, body: ir.Block, uses_amx: bool) -> None:
         super().__init__()
-        self.lifetimes, self.body = lifetimes, body
+        self.lifetimes, self.body, self.uses_amx = lifetimes, body, uses_amx
         self.home: dict[Val, Val] = {}  # the buffer of each kept tile
         self.tenants: dict[Val, list[Val]] = {}  # the tiles that each buffer has held
         self.right_operands: dict[Val, Val] = {}
@@ -95,16 +98,21 @@ class _Assigner(Copier):
         if matmul.rhs not in self.right_operands:
             raise error_at(operation, "rhs must be a tile.load, converted or not")
         inputs = [self[matmul.lhs], self.right_operands[matmul.rhs], *self.each(matmul.addends)]
-        return MatmulOp.create(inputs, [matmul.result.type], transposed=matmul.transposed).result
+        attributes = {"transposed": matmul.transposed, "precision": matmul.precision}
+        return MatmulOp.create(inputs, [matmul.result.type], **attributes).result
 
     def _right_operand(self, tile: Val) -> Val:
         box, conversions = before_conversions(tile)
         if not (load := LoadOp.match(box.owner)):
             raise error_at(tile.users[0], "rhs must be a tile.load, converted or not")
+        users = filter(None, map(MatmulOp.match, tile.users))
+        stays_narrow = self.uses_amx and box.element == "bf16" and all(map(amx.fits, users))
+        if stays_narrow:
+            tile, conversions = box, []
         copier = Copier({x: self[x] for x in operands(load.operation)})
         copier.copy([load.operation, *conversions])
         view = ViewOp.match(load.tensor.owner)
-        by_scalars = not conversions and not (view and is_scattered(view.run, tile.shape[0]))
+        by_scalars = not stays_narrow and not conversions and not (view and is_scattered(view.run, tile.shape[0]))
         if has_whole_rows(load) if self.lifetimes.row_major else by_scalars:
             return copier[tile]
         buffer = self._new_buffer(tile, row_major=True)

@@ -35,10 +35,11 @@ from attncc.dialects.tile import (
 from attncc.dialects.types import itemsize, parse_type
 from attncc.dialects.values import Val, constant, emit, maximum
 
+from .cpu import amx
 from .cpu.copies import load_box, store_box
 from .cpu.isa import CpuTarget, Isa
 from .cpu.lifetimes import adds_in_place, before_conversions
-from .cpu.memory import ROWS, Scratch, Tensor, View, from_stored
+from .cpu.memory import ROWS, Box, Scratch, Tensor, View, from_stored
 from .cpu.panels import Program
 from .cpu.products import multiply
 from .cpu.right_rows import TABLE_SHAPE, has_whole_rows
@@ -78,12 +79,15 @@ class _Vectorizer(Copier):
         self.row_major = row_major
         self.isa, self.program = isa, Program(self.copies, lanes, isa.panel_vectors)
         self.workspace_bytes = constant(0, "i64")
+        self.unit: amx.MatrixUnit | None = None
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
         program = self.program
         if any(x.is_tile for x in results(operation)):
             if blocks_of(operation):
                 raise error_at(operation, UNSCHEDULED)
+            if self.unit and (read := ReadOp.match(operation)):
+                self.unit.prepare(read)
         elif tensor := TensorOp.match(operation):
             program.tensors[tensor.result] = self._tensor(tensor)
         elif view := ViewOp.match(operation):
@@ -104,7 +108,10 @@ class _Vectorizer(Copier):
             if self.row_major:
                 program.row_table = Scratch(TABLE_SHAPE, "i64", 1, row_major=True)
                 program.live_rows = self._live_rows(grid)
+            self.unit = amx.MatrixUnit(program) if amx.serves(grid, self.isa, self.row_major) else None
             self.copy(ops_of(grid.body))
+            if self.unit:
+                self.unit.release()
         elif write := WriteOp.match(operation):
             self._write(write)
         elif store := StoreOp.match(operation):
@@ -147,11 +154,15 @@ class _Vectorizer(Copier):
             strides[-1] = constant(itemsize(element), "i64")
         return Tensor(BufferOp.build(op.name, op.written), element, self[op.offset], self.each(op.sizes), strides)
 
+    def _multiply(self, matmul: MatmulOp, result: Scratch | Box) -> None:
+        if not (self.unit and self.unit.multiply(matmul, result)):
+            multiply(self.program, matmul, result, self.isa.block_columns)
+
     def _store(self, store: StoreOp) -> None:
         program, (source, conversions) = self.program, before_conversions(store.tile)
         box = program.box(store, store.tensor, store.origin, store.tile)
         if not self.row_major and adds_in_place(store) and ReadOp.match(MatmulOp.defining(source).lhs.owner):
-            multiply(program, MatmulOp.defining(source), box, self.isa.block_columns)
+            self._multiply(MatmulOp.defining(source), box)
         else:
             store.require(ReadOp.match(source.owner) is not None, UNSCHEDULED)
             scratch = program.scratch_of(source)
@@ -168,7 +179,7 @@ class _Vectorizer(Copier):
             if self.row_major:
                 multiply_rows(program, matmul, scratch)
             else:
-                multiply(program, matmul, scratch, self.isa.block_columns)
+                self._multiply(matmul, scratch)
         elif len(write.tiles) == 1 and (load := LoadOp.match(source.owner)):
             load_box(
                 program.box(load, load.tensor, load.origin, source), scratch, conversions, program.copy_lanes(scratch)

@@ -22,13 +22,13 @@ CASES = {
 }
 
 
-def on_cores(monkeypatch, case, cores):
+def on_cores(monkeypatch, case, cores, target="cpu"):
     """The gradients, over poisoned memory."""
     monkeypatch.setattr("attncc.runtime.iree_launch.processor_count", lambda driver, index: cores)
     monkeypatch.setattr("attncc.kernel.most_processors", lambda target: cores)
     monkeypatch.setattr(cache, "_memory", type(cache._memory)())  # a loaded binary remembers the number
     graph = case.graph()
-    kernel = attncc.compile(graph, lazy=True)
+    kernel = attncc.compile(graph, target, lazy=True)
     outputs = {name: np.full_like(case.arrays[name[1:]], np.nan) for name in ("dq", "dk", "dv")}
     kernel.execute(case.arrays | outputs, np.full(kernel.workspace_size, 0xFF, np.uint8))
     return outputs

@@ -10,7 +10,7 @@ import attncc
 from attncc import simulator, targets
 from attncc.dialects.graph import FORMAT_VERSION
 from attncc.kernel import read_saved
-from attncc.runtime import archive, binary, saved
+from attncc.runtime import archive, cpu_features, saved
 from attncc.targets import cpu
 
 
@@ -43,9 +43,8 @@ def test_a_kernel_runs(path):
 @each("*.cpu.attn")
 def test_a_kernel_is_rebuilt_or_else_refused(path, change, monkeypatch):
     if change == "another CPU":
-        features = binary.__cpu_features__ | {"AVX2": False}
-        monkeypatch.setattr(binary, "__cpu_features__", features)
-        monkeypatch.setattr(cpu, "__cpu_features__", features)
+        features = cpu_features.__cpu_features__ | {"AVX2": False}
+        monkeypatch.setattr(cpu_features, "__cpu_features__", features)
         monkeypatch.setattr(targets, "find_target", lambda name: cpu.host_target())  # which remembers nothing
     else:
         monkeypatch.setattr(saved, "IREE_VERSION", "99.0.0")

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
-
+from .cpu_features import has_feature
 from .plan import Plan
 
 CPU_DRIVER = "local-task"
@@ -31,7 +30,7 @@ class TargetInfo:
         """What this machine's CPU lacks to run the target's code."""
         if self.machine and self.machine != platform.machine():
             return [self.machine]
-        return [feature for feature in self.cpu_features if not __cpu_features__.get(feature)]
+        return [feature for feature in self.cpu_features if not has_feature(feature)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
-
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from attncc.passes.cpu.isa import CpuTarget, Isa
 from attncc.passes.target import FEW_QUERIES, Schedule, TileRule, Tiling
+from attncc.runtime.cpu_features import has_feature
 from attncc.variant import MAX_DIM
 
 X86, ARM = "x86_64-unknown-unknown-eabi-elf", "aarch64-unknown-unknown-eabi-elf"
 # Sums, operands and one broadcast take 29 of 32 registers on AVX-512 and NEON, and 15 of 16 on AVX2.
 AVX512 = Isa("avx512", "x86-64-v4", ("AVX512_SKX",), 64, 4, 6, has_vscalef=True, llvm_triple=X86)
+AMX = replace(AVX512, name="amx", features=(*AVX512.features, "AMX_BF16"), has_amx=True)
 AVX2 = Isa("avx2", "x86-64-v3", ("AVX2", "FMA3", "F16C"), 32, 2, 6, llvm_triple=X86)
 NEON = Isa("neon", "generic", ("ASIMD",), 16, 4, 5, llvm_triple=ARM)
 BASELINE = Isa("baseline", "generic", (), 16, 2, 4, has_fma=False, converts_f16=False)
@@ -31,6 +32,21 @@ _RULES = tuple(
     for queries, rows, row_major in _CLASSES
 )
 _BACKWARD_RULES = tuple(TileRule(Tiling(64, 64, by_keys=by_keys), head=256, itemsize=4) for by_keys in (False, True))
+# AMX leaves the vector units to pack operands and rescale sums, and larger tiles share that work. They leave no room
+# in scratch for the tiles that a mod reads or keeps.
+_AMX_RULES = (
+    *(
+        replace(rule, itemsize=2)
+        for rule in _RULES
+        if rule.queries < MAX_DIM and (rule.head, rule.itemsize) == (256, 4)
+    ),
+    TileRule(Tiling(128, 128), head=256, itemsize=2, reads_tiles=False),
+)
+_AMX_BACKWARD_RULES = tuple(
+    TileRule(tiling, head=head, itemsize=2, reads_tiles=False)
+    for head, keys in ((128, 128), (256, 64))
+    for tiling in (Tiling(64, keys), Tiling(keys, 128, by_keys=True))
+)
 
 
 @cache
@@ -41,6 +57,8 @@ def cpu_target(isa: Isa) -> CpuTarget:
         f"--iree-llvmcpu-target-cpu={isa.llvm_cpu}",
         "--iree-input-demote-f64-to-f32=false",
     ]
+    if isa.has_amx:
+        flags.append("--iree-llvmcpu-target-cpu-features=+amx-tile,+amx-bf16")
     if isa.llvm_triple:
         flags.append(f"--iree-llvmcpu-target-triple={isa.llvm_triple}")
     return CpuTarget(
@@ -48,8 +66,8 @@ def cpu_target(isa: Isa) -> CpuTarget:
         driver="local-task",
         schedule=Schedule.SERIAL,
         elements=("f64", "f32", "f16", "bf16", "f8E4M3FN", "f8E5M2"),
-        rules=_RULES,
-        backward_rules=_BACKWARD_RULES,
+        rules=_AMX_RULES * isa.has_amx + _RULES,
+        backward_rules=_AMX_BACKWARD_RULES * isa.has_amx + _BACKWARD_RULES,
         alignment=1,  # every load is unaligned: all that helps is a dense last axis
         parallel_programs=16,
         max_bindings=32,
@@ -59,7 +77,7 @@ def cpu_target(isa: Isa) -> CpuTarget:
 
 
 def runs_here(isa: Isa) -> bool:
-    return all(__cpu_features__.get(feature) for feature in isa.features)
+    return all(map(has_feature, isa.features))
 
 
 def host_target() -> CpuTarget:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 
@@ -22,16 +22,19 @@ def fills_registers(x: Val) -> bool:
 
 def exp2(x: Val) -> Val:
     """The fraction of an infinity is 0, and scaling by one gives 0 or infinity."""
-    fraction = _by_register(lambda part: _intrinsic("reduce", part, constant(_TO_NEAREST_INTEGER)), x)
-    return _by_register(lambda *parts: _intrinsic("scalef", *parts), exp2_of_fraction(fraction), x - fraction)
+    fraction = _by_register(lambda part: _unmasked("reduce", part, constant(_TO_NEAREST_INTEGER)), x)
+    return _by_register(lambda *parts: _unmasked("scalef", *parts), exp2_of_fraction(fraction), x - fraction)
 
 
-def _intrinsic(name: str, first: Val, second: Val) -> Val:
-    inputs = [first, second, first, constant(-1, "i16"), constant(_CURRENT_ROUNDING)]  # with no lane masked off
+def intrinsic(name: str, inputs: Sequence[Val], types: Sequence[ir.Type] = ()) -> list[Val]:
     segments, no_bundles = ir.DenseI32ArrayAttr.get([len(inputs), 0]), ir.DenseI32ArrayAttr.get([])
     attributes = {"operandSegmentSizes": segments, "op_bundle_sizes": no_bundles}
-    intrinsic = f"llvm.x86.avx512.mask.{name}.ps.512"
-    return emit("llvm.call_intrinsic", inputs, [first.type], intrin=intrinsic, **attributes)[0]
+    return emit("llvm.call_intrinsic", inputs, types, intrin=name, **attributes)
+
+
+def _unmasked(name: str, first: Val, second: Val) -> Val:
+    inputs = [first, second, first, constant(-1, "i16"), constant(_CURRENT_ROUNDING)]
+    return intrinsic(f"llvm.x86.avx512.mask.{name}.ps.512", inputs, [first.type])[0]
 
 
 def _by_register(function: Callable[..., Val], *vectors: Val) -> Val:

@@ -23,6 +23,7 @@ class Isa:
     has_fma: bool = True
     converts_f16: bool = True
     has_vscalef: bool = False  # AVX-512's instructions that split off and apply a power of two
+    has_amx: bool = False  # Intel's matrix unit, for bf16
     llvm_triple: str | None = None  # None: the host's
 
 
@@ -31,5 +32,5 @@ class CpuTarget(Target):
     isa: Isa
 
     def operand_type(self, element: str, requested: str | None) -> str:
-        """As wide as the accumulator: narrower operands would only be widened again, so weights are never rounded."""
+        """As wide as the accumulator: narrower operands would only be widened again."""
         return "f64" if element == "f64" else "f32"

@@ -69,6 +69,14 @@ def _reinterpret(x: Val, type: ir.Type) -> Val:
     return emit("llvm.bitcast", [x], [type])[0]
 
 
+def _address_of(memory: Val) -> Val:
+    return emit("memref.extract_aligned_pointer_as_index", [memory], [parse_type("index")])[0]
+
+
+def _pointer(address: Val) -> Val:
+    return emit("llvm.inttoptr", [address.to("i64")], [parse_type("!llvm.ptr")])[0]
+
+
 class Plane(Protocol):
     """Two-dimensional memory. Vectors run along the side `vector_side`, which needs `is_dense` to be true."""
 
@@ -123,8 +131,7 @@ class Tensor:
 
     def add(self, term: Val, address: Val) -> None:
         """Atomically, to an aligned i64."""
-        (start,) = emit("memref.extract_aligned_pointer_as_index", [self.bytes], [parse_type("index")])
-        add_atomically(emit("llvm.inttoptr", [start.to("i64") + address], [parse_type("!llvm.ptr")])[0], term)
+        add_atomically(_pointer(_address_of(self.bytes).to("i64") + address), term)
 
 
 @dataclass(frozen=True)
@@ -240,13 +247,15 @@ class Scratch:
         no_operands = ir.DenseI32ArrayAttr.get([0, 0])
         (self.memory,) = emit("memref.alloc", [], [type], alignment=CACHE_LINE, operandSegmentSizes=no_operands)
         # IREE's driver for the calling thread aligns it to less, and vectors that straddle lines cost a fifth more.
-        (address,) = emit("memref.extract_aligned_pointer_as_index", [self.memory], [parse_type("index")])
-        self.start = (-address & CACHE_LINE - 1) // size
+        self.start = (-_address_of(self.memory) & CACHE_LINE - 1) // size
 
     def _position(self, row: Like, column: Like) -> Val:
         row = as_val(row, "index")
         within = row % self.panel
         return self.start + (row - within) * self.shape[COLUMNS] + within + as_val(column, "index") * self.panel
+
+    def pointer(self, row: Like, column: Like) -> Val:
+        return _pointer(_address_of(self.memory) + self._position(row, column) * itemsize(self.element))
 
     def shifted(self, row: Like, column: Like) -> Self:
         """Counts from that element, which is at the top of a panel."""

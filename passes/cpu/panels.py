@@ -40,7 +40,10 @@ class Program:
         return maximum(minimum(self.live_rows, rows), at_least)
 
     def copy_lanes(self, scratch: Scratch) -> int:
-        return self.lanes if scratch.row_major else min(self.lanes, scratch.panel)
+        if not scratch.row_major:
+            return min(self.lanes, scratch.panel)
+        fills_registers = scratch.element == "bf16" and scratch.shape[COLUMNS] % (2 * self.lanes) == 0
+        return 2 * self.lanes if fills_registers and not self.row_table else self.lanes
 
     def panel_height(self, rows: int) -> int:
         """The largest power of two that divides `rows` and fits the registers."""

@@ -8,7 +8,6 @@ from attncc.dialects.control import arguments, yielded
 from attncc.dialects.flash import FlashBackwardOp, FlashOp
 from attncc.dialects.graph import ReadOp, shape_of
 from attncc.dialects.op import error_at
-from attncc.dialects.types import itemsize
 from attncc.variant import MAX_DIM
 
 from ..gpu.target import GpuTarget
@@ -16,7 +15,7 @@ from ..hooks import depends_on
 from ..rewriting import dependents
 from ..target import FEW_QUERIES, SHORT_KEYS, Schedule, Target, Tiling
 from .node import round_up
-from .scores import operand_of
+from .scores import operand_bytes
 
 
 def _reads_tiles(flash: FlashOp) -> bool:
@@ -37,7 +36,7 @@ def _may_add_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
 
 def backward_tiling(flash: FlashOp, target: Target, keys: int, *, by_keys: bool) -> Tiling:
     """A step holds tiles of both head sizes on each side, as a forward does whose head is their sum."""
-    sizes, size = [x.shape[-1] for x in (flash.q, flash.v)], itemsize(operand_of(flash, target))
+    sizes, size = [x.shape[-1] for x in (flash.q, flash.v)], operand_bytes(flash, target)
     lists = flash.mask is not None and not flash.banded and keys > SHORT_KEYS
     # Anything but a multiple of the product keeps another tile in registers, as a read does.
     heavy = yielded(flash.score)[0] != arguments(flash.score)[0] or flash.weight is not None
@@ -69,8 +68,9 @@ def choose_tiling(flash: FlashOp, target: Target, queries: int, keys: int) -> Ti
     if flash.deterministic:  # lengths include padding and other sequences, on which a row's bits must not depend
         queries = keys = MAX_DIM
     head = max(flash.q.shape[-1], flash.v.shape[-1])
-    operand = operand_of(flash, target)
-    tiling = target.tiling_for(queries, keys, head, itemsize(operand), _reads_tiles(flash), flash.mask is not None)
+    tiling = target.tiling_for(
+        queries, keys, head, operand_bytes(flash, target), _reads_tiles(flash), flash.mask is not None
+    )
     if tiling is None:
         raise error_at(flash.operation, f"the head size {head} is more than {target.name} takes for {flash.q.element}")
     grouped = all(shape_of(x)[1] != flash.score_shape[1] for x in (flash.k, flash.v))

@@ -7,9 +7,10 @@ import math
 from attncc.dialects import tile
 from attncc.dialects.control import branch, yielded
 from attncc.dialects.flash import FlashOp
-from attncc.dialects.types import tensor_type
+from attncc.dialects.types import itemsize, tensor_type
 from attncc.dialects.values import Val, broadcast, constant, where
 
+from ..cpu.isa import CpuTarget
 from ..target import Target
 from .inlining import Hooks, Positions
 from .node import Program, round_up
@@ -23,9 +24,28 @@ def operand_of(flash: FlashOp, target: Target) -> str:
     return operand
 
 
+def _precision(flash: FlashOp, operand: str) -> str | None:
+    """What operands of f32 may be rounded to. Head sizes decide for all of a node's matmuls, so they round alike."""
+    if operand != "f32" or flash.mma_dtype == "tf32":
+        return "tf32" if operand == "f32" else None
+    elements = {x.element for x in (flash.q, flash.k, flash.v, flash.tensors.get("d_o", flash.q))}
+    regular = all(x.shape[-1] in range(32, 257, 32) for x in (flash.q, flash.v))
+    return (
+        "bf16"
+        if regular and elements == {flash.mma_dtype or "bf16"} == {"bf16"} and flash.accumulator == "f32"
+        else None
+    )
+
+
+def operand_bytes(flash: FlashOp, target: Target) -> int:
+    """What a target's rules go by. A CPU keeps its operands wide, but may have a matrix unit that narrows them."""
+    operand = operand_of(flash, target)
+    return 2 if isinstance(target, CpuTarget) and _precision(flash, operand) == "bf16" else itemsize(operand)
+
+
 def matmul(flash: FlashOp, lhs: Val, rhs: Val, *accumulator: Val, transposed: bool = False) -> Val:
     type = tensor_type((lhs.shape[0], rhs.shape[0 if transposed else 1]), flash.accumulator)
-    precision = "tf32" if (rhs.element, flash.mma_dtype) == ("f32", "tf32") else None
+    precision = _precision(flash, rhs.element)
     return tile.MatmulOp.create(
         [lhs, rhs, *accumulator], [type], transposed=transposed or None, precision=precision
     ).result

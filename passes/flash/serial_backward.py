@@ -37,6 +37,7 @@ def suits_one_core(flash: FlashBackwardOp, target: Target, by_queries: Tiling, b
         LENGTHS + PAGE_TABLES
     )
     fits = flash.accumulator == "f32" and by_queries.keys == by_keys.rows > _LEAST_PANEL
+    fits = fits and by_queries.rows % _LEAST_PANEL == by_keys.keys % _LEAST_PANEL == 0
     return isinstance(target, CpuTarget) and plain and fits and shape_of(flash.k)[1] == shape_of(flash.v)[1]
 
 
