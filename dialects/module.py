@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from iree.compiler import ir
 
 from attncc.errors import IRError
 
 from . import backward, flash, graph, launch, nodes, scheduled, scratch, tile  # noqa: F401 (they register their ops)
-from .op import OP_CLASSES, error_at, place, walk
+from .op import OP_CLASSES, blocks_of, error_at, ops_of, place, walk
 from .types import DIALECTS
 
 
@@ -34,6 +36,17 @@ def verify(module: ir.Module) -> None:
         op.verify_structure()
     for op in ours:
         op.verify()
+
+
+def verify_order(block: ir.Block, outer: Collection[ir.Value] = ()) -> None:
+    """Inside an op that it does not know, MLIR allows a use before the definition. A pass would crash on one."""
+    defined = {*outer, *block.arguments}
+    for operation in ops_of(block):
+        if not defined.issuperset(operation.operands):
+            raise error_at(operation, "uses a value before it is defined")
+        for inner in blocks_of(operation):
+            verify_order(inner, defined)
+        defined.update(operation.results)
 
 
 def parse(text: str) -> ir.Module:

@@ -282,7 +282,7 @@ print(*(x.__file__ for name, x in sys.modules.items() if name.startswith("attncc
 """
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     left_out = set(imported.splitlines()) - set(cache_key.compiler_sources())
-    assert {Path(path).parent.name for path in left_out} == {"runtime"}
+    assert {Path(path).parent.name for path in left_out} == {"runtime", "tuning"}  # which acts through the target
 
 
 def test_nothing_is_stored_once_the_source_has_changed(compiles, monkeypatch):

@@ -30,7 +30,7 @@ def named_graph(q, k, v, table, o, batch="B\n\"'", label='a/"b"\nMARK'):
     g = attncc.Graph(label, io_dtype="f16")
     inputs = [g.tensor(name, (batch, 2, 5, 8), strides=(batch + "/", 40, 8, 1)) for name in (q, k, v)]
     gain = g.tensor(table, (2,))
-    g.output(g.sdpa(*inputs, score_mod=lambda s, b, h, i, j: s * gain[h], name=label.replace("\n", "")).o, o)
+    g.output(g.sdpa(*inputs, score_mod=lambda s, b, h, i, j: s * gain[h], name=label).o, o)
     return g, random_inputs(g, {batch: 2})
 
 
@@ -39,7 +39,7 @@ def test_through_text_and_a_saved_kernel(tmp_path, monkeypatch):
     g, inputs = named_graph(*NAMES)
     g.save(path := 'a "graph"\n.mlir')
     loaded = attncc.Graph.load(path)
-    assert [x.name for x in loaded.tensors] == NAMES and loaded.name == g.name
+    assert [x.name for x in loaded.tensors] == NAMES and loaded.name == loaded.nodes[0].name == g.name
     attncc.compile(loaded, lazy=True).save("k.attn")
     assert_accurate(g, inputs, attncc.load("k.attn")(**inputs))
     with zipfile.ZipFile("k.attn") as archive:

@@ -2,6 +2,8 @@
 
 import inspect
 import pkgutil
+import re
+from pathlib import Path
 
 import click
 import pytest
@@ -11,34 +13,7 @@ from attncc.cli import main
 from attncc.frontend.options import parse_options
 from attncc.targets import TARGET_NAMES
 
-FUNCTIONS = """
-attncc:attention(q, k, v, *, target=None, **options)
-attncc:attention_backward(d_out, q, k, v, out, lse, d_lse=None, *, target=None, **options)
-attncc:BlockMask(bits)
-attncc:block_mask(mask_mod, B, H, Sq, Skv)
-attncc:capture(array)
-attncc:compile(graph, target="cpu", lazy=False)
-attncc:load(path)
-attncc:merge(outs, lses, *, target=None)
-attncc:reference(graph, /, **inputs)
-attncc:Graph(name="attention", io_dtype="f32")
-attncc:Graph.from_mlir(text)
-attncc:Graph.load(path)
-attncc:Graph.matmul(self, a, b)
-attncc:Graph.output(self, result, name, *, uid=None, strides=None)
-attncc:Graph.save(self, path)
-attncc:Graph.sdpa(self, q, k, v, **options)
-attncc:Graph.sdpa_backward(self, d_o, q, k, v, o, lse, d_lse=None, **options)
-attncc:Graph.softmax(self, x)
-attncc:Graph.tensor(self, name, shape, *, uid=None, strides=None, dtype=None)
-attncc:Graph.to_mlir(self, *, locations=True)
-attncc:Graph.transpose(self, x)
-attncc:Kernel.__call__(self, /, **inputs)
-attncc:Kernel.execute(self, tensors, workspace=None)
-attncc:Kernel.save(self, path)
-attncc:Kernel.workspace_size_for(self, /, **dims)
-attncc.simulator:simulate(graph, target, inputs, processors=2, statistics=None)
-""".strip().splitlines()
+FUNCTIONS = Path(__file__).with_name("public_functions.txt").read_text().splitlines()
 ERRORS = {
     "Error": Exception, "ArgumentError": ValueError, "ArgumentTypeError": TypeError, "TraceError": TypeError,
     "IRError": ValueError, "FormatError": ValueError, "CompileError": RuntimeError, "DeviceError": RuntimeError,
@@ -57,18 +32,24 @@ COMMANDS = {
     "compile": "--target -o --output --emit --variant --dim graph tile scheduled kernel asm vmfb",
     "run": "--target --input --output --check --simulate --dim --seed",
     "opt": "--passes --target --split-input-file --locations",
-    "explain": "--target --variant --dim",
+    "explain": "--target --variant --dim --plot",
     "bench": "--target --json --calls --rounds",
     "targets": "",
     "cache": "--clear",
 }
 
 
+def imported(name):
+    if name.startswith(("attncc.torch", "attncc.flash_attn", "attncc.distributed")):
+        pytest.importorskip("torch")
+    return pkgutil.resolve_name(name)
+
+
 @pytest.mark.parametrize("line", FUNCTIONS, ids=lambda line: line.partition("(")[0])
 def test_every_call_that_worked_still_does(line):
     name, _, parameters = line.removesuffix(")").partition("(")
     promised = inspect.signature(eval(f"lambda {parameters}: None")).parameters
-    actual = inspect.signature(pkgutil.resolve_name(name)).parameters
+    actual = inspect.signature(imported(name)).parameters
     for position, old in enumerate(promised.values()):
         assert (actual[old.name].kind, actual[old.name].default) == (old.kind, old.default)
         assert old.kind > old.POSITIONAL_OR_KEYWORD or list(actual)[position] == old.name
@@ -76,9 +57,19 @@ def test_every_call_that_worked_still_does(line):
     assert all(x.default is not x.empty for x in added)
 
 
-def test_every_exported_name_is_pinned():
-    pinned = {line.partition("(")[0].removeprefix("attncc:").partition(".")[0] for line in FUNCTIONS}
-    assert set(attncc.__all__) == pinned - {"attncc"} | set(ERRORS) | {"__version__"}
+@pytest.mark.parametrize("module", ["attncc", "attncc.torch", "attncc.flash_attn", "attncc.distributed"])
+def test_every_exported_name_is_pinned(module):
+    pinned = {re.split(r"[:.(]", x.removeprefix(f"{module}:"))[0] for x in FUNCTIONS if x.startswith(f"{module}:")}
+    assert set(imported(module).__all__) == pinned | ({*ERRORS, "__version__"} if module == "attncc" else set())
+
+
+def test_the_names_that_frameworks_store():
+    """They are in exported programs and in models' configurations."""
+    imported("attncc.torch")
+    assert pytest.importorskip("torch").ops.attncc.attention.default.name() == "attncc::attention"
+    transformers = pytest.importorskip("transformers")
+    imported("attncc.transformers")
+    assert "attncc" in transformers.AttentionInterface() and "attncc" in transformers.AttentionMaskInterface()
 
 
 def test_errors():

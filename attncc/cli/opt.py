@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
-from typing import BinaryIO
+import traceback
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from attncc.errors import ArgumentError, Error, FormatError
+from attncc.errors import ArgumentError, Error, FormatError, IRError
 from attncc.frontend.mlir_text import check_text, naming, read_text
+
+if TYPE_CHECKING:
+    from iree.compiler import ir
 
 SEPARATOR = "// -----"
 
@@ -22,18 +26,30 @@ def _chunks(text: str) -> list[str]:
     return chunks
 
 
+def _run_pass(module: ir.Module, name: str, target: str) -> None:
+    """A pass relies on more than the verifier checks, namely on what the passes before it have done."""
+    from attncc.compiler import run_passes
+    from attncc.targets import find_target
+
+    try:
+        run_passes(module, [name], find_target(target))
+    except Error:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise IRError(f"{name} cannot handle this IR: {error!r} at {frame.filename}:{frame.lineno}") from None
+
+
 def _transform(text: str, passes: list[str], target: str, locations: bool) -> str:
-    from attncc.dialects.module import parse, to_text, verify
+    from attncc.dialects.module import parse, to_text, verify, verify_order
     from attncc.dialects.types import ir_context
 
     with ir_context():
         module = parse(text)
         verify(module)
-        if passes:
-            from attncc.compiler import run_passes
-            from attncc.targets import find_target
-
-            run_passes(module, passes, find_target(target))
+        verify_order(module.body)
+        for name in passes:
+            _run_pass(module, name, target)
         return to_text(module, locations=locations)
 
 

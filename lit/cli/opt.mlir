@@ -18,6 +18,14 @@ func.func @printed_as_it_is() {
 
 // -----
 
+"tile.kernel"() ({
+  // CHECK: Error: {{.*}}opt.mlir:[[# @LINE + 1]]:10: arith.addi: uses a value before it is defined
+  %sum = arith.addi %one, %one : i32
+  %one = arith.constant 1 : i32
+}) {name = "late"} : () -> ()
+
+// -----
+
 // CHECK: func.func @the_run_goes_on
 func.func @the_run_goes_on() {
   return
