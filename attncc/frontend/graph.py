@@ -33,7 +33,7 @@ from attncc.dialects.nodes import MatmulOp, SoftmaxOp, TransposeOp
 from attncc.dialects.op import Op, ops_of
 from attncc.dialects.types import ir_context, to_attribute
 from attncc.dialects.values import Val
-from attncc.errors import ArgumentError, ArgumentTypeError, FormatError, IRError
+from attncc.errors import ArgumentError, ArgumentTypeError, FormatError, IRError, TraceError
 from attncc.runtime.arrays import is_torch
 from attncc.runtime.process import process_lock
 
@@ -66,6 +66,15 @@ _Reads = list[tuple[Mod, dict[Any, Val]]]  # each mod, with the input behind eac
 def _in_context() -> Iterator[None]:
     with process_lock(ir_context), ir_context():  # another thread may be compiling, and MLIR's context has no locks
         yield
+
+
+def refuse_detached(mods: Sequence[Mod]) -> None:
+    """A backward differentiates all of a score mod."""
+    for mod in mods:
+        if mod.cut_at and mod.option == "score_mod":
+            raise TraceError(
+                f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it"
+            )
 
 
 class Graph:
@@ -148,7 +157,8 @@ class Graph:
         """Adds the backward of the node that has these options. `o` and `lse` hold its results."""
         parsed = parse_options(options)
         main = {"q": q, "k": k, "v": v, "d_o": d_o, "o": o, "lse": lse} | ({} if d_lse is None else {"d_lse": d_lse})
-        return Gradients.from_names(self._add_sdpa_backward(main, parsed, self._trace(q, parsed)))
+        refuse_detached(mods := self._trace(q, parsed))
+        return Gradients.from_names(self._add_sdpa_backward(main, parsed, mods))
 
     def matmul(self, a: GraphValue, b: GraphValue) -> Result:
         """`a @ b` over the last two axes. The others broadcast."""
