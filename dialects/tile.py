@@ -370,7 +370,8 @@ class ProductOp(Op):
         (rows, terms), side = (lhs.shape[::-1], "rows") if self.across_rows else (lhs.shape, "columns")
         self.require(terms == depth, f"lhs has {terms} {side}; rhs is {depth} deep")
         self.require(result.shape == (rows, columns), f"must give a {rows}x{columns} tile")
-        self.require(not (self.across_rows and (self.transposed or self.addends)), "across rows, it takes no more")
+        plain = not (self.transposed or self.addends)
+        self.require(plain or not self.across_rows, "across rows, it takes no accumulator and no transpose")
         self.require([x.type for x in self.addends] in ([], [result.type]), "the accumulator must match the result")
 
 
