@@ -15,7 +15,7 @@ from attncc.dialects.layouts import CHUNK, SharedLayout, StripLayout, describe_l
 from attncc.dialects.tile import ArgumentOp
 from attncc.dialects.types import ir_context
 from attncc.dialects.values import constant
-from attncc.passes.gpu.index_bits import masked_identity
+from attncc.passes.gpu.index_bits import masked_identity, shifted_identity
 from attncc.passes.gpu.target import GpuTarget
 from attncc.passes.target import Tiling
 from attncc.targets import TARGET_NAMES, find_target
@@ -111,7 +111,14 @@ def test_a_lanes_keys_fall_into_fours_under_the_mask_of_dropout():
     assert list(groups.values()) == [[0, 1, 8, 9], [16, 17, 24, 25]]
 
 
-def test_indices_with_one_identity_are_equal_under_the_mask():
+@pytest.mark.parametrize(
+    ("identity", "operation", "numbers"),
+    [
+        (masked_identity, np.bitwise_and, [~1, ~2, ~3, ~5, ~8, ~9, ~16, 0, 5, 7, -1]),
+        (shifted_identity, np.right_shift, [0, 1, 2, 3, 4]),
+    ],
+)
+def test_indices_with_one_identity_give_one_result(identity, operation, numbers):
     rng, merged = random.Random(0), 0
 
     def term(x):
@@ -123,9 +130,9 @@ def test_indices_with_one_identity_are_equal_under_the_mask():
         with unknowns(2) as inputs:
             known = dict(zip(inputs, np.indices((64, 64), np.int32) - np.int32(16), strict=True))
             start = sum((term(rng.choice(inputs)) for _ in range(rng.randrange(1, 4))), constant(0))
-            mask, firsts = rng.choice([~1, ~2, ~3, ~5, ~8, ~9, ~16, 7, -1]), {}
+            number, firsts = rng.choice(numbers), {}
             for x in (start + offset for offset in range(-4, 12)):
-                first = firsts.setdefault(masked_identity(x, mask), x)
-                assert np.array_equal(evaluate(x, known) & mask, evaluate(first, known) & mask)
+                first = firsts.setdefault(identity(x, number), x)
+                assert np.array_equal(*(operation(evaluate(y, known), number) for y in (x, first)))
                 merged += first != x
     assert merged > 100

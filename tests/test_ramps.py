@@ -23,7 +23,7 @@ def test_a_comparison_in_bits(predicate, sign, columns):
     with unknowns(2) as (start, limit):
         known = {start: starts.astype(np.int32), limit: limits.astype(np.int32)}
         bits = Ramp(Fragment.of(start), steps).compare_in_bits(predicate, Fragment.of(limit), 2, 8)
-        found = [evaluate(x, known) for x in bits.written_out(lambda word: word).flat()]
+        found = [evaluate(x, known) for x in bits.written_out(lambda word, bit: (word & 1 << bit).ne(0)).flat()]
     assert np.array_equal(found, [ORDERS[predicate](starts + step, limits) for step in steps])
 
 

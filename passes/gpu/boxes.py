@@ -106,6 +106,7 @@ class Box:
         return Fragment([into_entries(row, element) for row in rows])
 
     def store(self, tile: Fragment) -> None:
+        self.starts = [x if x.constant is not None else self.thread.pinned(x) for x in self.starts]
         part, count = access_of(self.tensor.element, self.run)
         columns = self.offsets[1][:: self.run]
         runs = [in_groups(out_of_entries(row, part), count)[: len(columns)] for row in tile.rows]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from iree.compiler import ir
 
@@ -14,10 +14,14 @@ from attncc.dialects.values import Val, binary, predicate_of
 
 from .conversions import convert
 from .fragments import Fragment, each
-from .index_bits import masked_identity
+from .index_bits import masked_identity, shifted_identity
 from .ramps import WORD, Bits, Ramp
 from .walker import Walker
 
+_IDENTITIES: dict[str, Callable[[Val, int], Hashable]] = {
+    "arith.andi": masked_identity,
+    "arith.shrsi": shifted_identity,
+}
 MIRRORED = {"slt": "sgt", "sle": "sge", "sgt": "slt", "sge": "sle", "eq": "eq", "ne": "ne"}
 
 
@@ -31,10 +35,11 @@ def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | Ramp | Bi
         return ramp
     if (bits := _on_bits(walker, operation, inputs)) is not None:
         return bits
-    if operation.name == "arith.andi" and result.element == "i32" and (mask := inputs[1].constant) is not None:
+    identity = _IDENTITIES.get(operation.name) if result.element == "i32" else None
+    if identity and (number := inputs[1].constant) is not None and (identity is masked_identity or 0 <= number < 32):
         twins: dict[Hashable, Val] = {}
-        merged = each(lambda x: twins.setdefault(masked_identity(x, int(mask)), x), walker.fragment(inputs[0]))
-        return each(lambda x: x & mask, merged)
+        merged = each(lambda x: twins.setdefault(identity(x, int(number)), x), walker.fragment(inputs[0]))
+        return each(lambda x: binary(operation.name.removeprefix("arith."), x, number), merged)
     source = inputs[0].element
     if min(FLOAT_BITS.get(source, 32), FLOAT_BITS.get(result.element, 32)) >= 32:
         return each(lambda *xs: walker.thread.elementwise(operation, xs), *map(walker.fragment, inputs))
@@ -72,12 +77,9 @@ def _on_ramp(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> 
 
 
 def _on_bits(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> Bits | None:
-    """`and`, `or` and `xor` of bits with bits, or with what is the same along a row."""
     found = [walker.lowered[x] for x in inputs]
     counts = [x.count for x in found if isinstance(x, Bits)]
     if not counts or operation.name not in ("arith.andi", "arith.ori", "arith.xori"):
         return None
-    if not all(isinstance(x, Bits) or len(x.rows[0]) == 1 for x in found):
-        return None
-    words = [(x if isinstance(x, Bits) else Bits.of_rows(x, counts[0])).words for x in found]
-    return Bits(each(lambda x, y: binary(operation.name.removeprefix("arith."), x, y), *words), counts[0])
+    left, right = (x if isinstance(x, Bits) else Bits.of(x, counts[0]) for x in found)
+    return left.joined(operation.name.removeprefix("arith."), right)

@@ -1,7 +1,8 @@
-"""Which of a thread's indices become equal once some low bits are cleared.
+"""Which of a thread's indices become equal once some bits are cleared or shifted out.
 
 A lane's keys are first + 2 * (lane % 4) + {0, 1, 8, 9, ...}. Under `& ~9` each four of those are one number, so all
-that follows from it, such as a block of random bits, is computed once and not four times.
+that follows from it, such as a block of random bits, is computed once and not four times. The same goes
+for j // 64 and j % 64.
 """
 
 from __future__ import annotations
@@ -46,10 +47,21 @@ def masked_identity(x: Val, mask: int) -> Hashable:
     terms, number = _terms(x)
     cleared = ~mask
     if cleared <= 0:
-        return x
+        return terms, number % (1 << mask.bit_length()) if mask >= 0 else number
     low, taken = (1 << cleared.bit_length()) - 1, cleared | number
     for bits in map(_possible_bits, terms):
         if bits & low & taken:  # the terms could carry into a cleared bit, or set one
             return x
         taken |= bits
     return terms, number & mask
+
+
+def shifted_identity(x: Val, shift: int) -> Hashable:
+    """A key that two values share only if they are equal after `>> shift`."""
+    (terms, number), low = _terms(x), (1 << shift) - 1
+    taken = number
+    for bits in map(_possible_bits, terms):
+        if bits & low & taken:  # the low bits could carry
+            return x
+        taken |= bits
+    return terms, number >> shift

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial, reduce
 
 from attncc.dialects.control import operands
-from attncc.dialects.values import Number, Val, compare, constant, maximum, minimum, where
+from attncc.dialects.values import Number, Val, binary, compare, constant, maximum, minimum, where
 
 from .fragments import Fragment, each
 
@@ -91,16 +91,27 @@ class Ramp:
 
 @dataclass(frozen=True)
 class Bits:
-    """An i1 fragment of `count` columns, as one word for each row. Masks are joined a word at a time."""
+    """An i1 fragment of `count` columns: the bits of one word for each row, and each of `others`.
+
+    Masks are joined a word at a time.
+    """
 
     words: Fragment
     count: int
+    others: tuple[Fragment, ...] = ()
 
     @staticmethod
-    def of_rows(flags: Fragment, count: int) -> Bits:
+    def of(flags: Fragment, count: int) -> Bits:
+        if len(flags.rows[0]) > 1:
+            return Bits(Fragment.of(constant(-1)), count, (flags,))
         return Bits(each(lambda flag: where(flag, -1, 0), flags), count)
 
-    def written_out(self, hide: Callable[[Val], Val]) -> Fragment:
-        """`hide` keeps the compiler from turning the tests of bits back into comparisons."""
-        words = each(hide, self.words)
-        return Fragment([[(word & 1 << n).ne(0) for n in range(self.count)] for (word,) in words.rows])
+    def joined(self, name: str, other: Bits) -> Bits | None:
+        """By "andi", "ori" or "xori", if that can be done on the words."""
+        if name != "andi" and (self.others or other.others):
+            return None
+        return Bits(each(partial(binary, name), self.words, other.words), self.count, self.others + other.others)
+
+    def written_out(self, test: Callable[[Val, int], Val]) -> Fragment:
+        flags = Fragment([[test(word, n) for n in range(self.count)] for (word,) in self.words.rows])
+        return reduce(partial(each, Val.__and__), self.others, flags)

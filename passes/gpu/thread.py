@@ -39,7 +39,7 @@ class Thread:
     """One thread of one kernel. Building it emits the thread's numbers and the block's shared memory."""
 
     copies_asynchronously = False  # it has `copy_chunk` and `wait_for_chunks`
-    tests_bits = False  # one instruction turns several bits of a word into conditions
+    tests_bits = False  # as cheaply as it compares
 
     def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
         self.target, self.tiling, self.operand = target, Tiling(**kernel.tiling), operand_of(kernel)
@@ -154,8 +154,11 @@ class Thread:
         """One `arith` or `math` op on scalars. A target swaps in its fast forms here."""
         return reapply(operation, inputs)
 
-    def opaque(self, x: Val) -> Val:
-        """The same i32, of which LLVM knows nothing."""
+    def test_bit(self, word: Val, bit: int) -> Val:
+        return (word & 1 << bit).ne(0)
+
+    def pinned(self, x: Val) -> Val:
+        """The same i32, made here, so that nothing which follows from it is hoisted and then held in a register."""
         return x
 
     def larger(self, x: Val, y: Val) -> Val:

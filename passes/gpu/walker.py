@@ -45,7 +45,7 @@ class Walker:
     def fragment(self, x: Val) -> Fragment:
         found = self.lowered[x]
         if isinstance(found, Bits):
-            return found.written_out(self.thread.opaque)
+            return found.written_out(self.thread.test_bit)
         return found.written_out() if isinstance(found, Ramp) else found
 
     def scalar(self, x: Val) -> Val:

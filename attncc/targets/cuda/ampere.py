@@ -31,8 +31,13 @@ def a_operand(rows: Sequence[Sequence[Val]], first: int) -> list[Val]:
 class AmpereThread(Thread):
     copies_asynchronously = tests_bits = True
 
-    def opaque(self, x: Val) -> Val:
-        return ptx.unary("mov.b32", x, "i32")
+    def test_bit(self, word: Val, bit: int) -> Val:
+        """ptxas makes one instruction of this, and three of what LLVM would write."""
+        text = f"{{ .reg .b32 bit; and.b32 bit, $1, {1 << bit}; setp.ne.u32 $0, bit, 0; }}"
+        return ptx.asm(text, word, gives=["i1"], pure=True)[0]
+
+    def pinned(self, x: Val) -> Val:
+        return ptx.asm("mov.b32 $0, $1;", x, gives=["i32"])[0]
 
     def copy_chunk(self, ring: Ring, to: Val, source: Val, onward: Val, valid: Val) -> None:
         # The move hides the sum from LLVM, which would regroup it into one hoisted address for every chunk.
@@ -90,7 +95,7 @@ class AmpereThread(Thread):
     def read(self, source: SharedTile) -> Fragment:
         if source.ring.shape[0] == 1:  # hidden as in `copy_chunk`, so that a lane's columns share one address
             size = itemsize(source.ring.element)
-            first = self.opaque(base_of(source.ring.memory) + source.slot + self.start(1) * size)
+            first = ptx.unary("mov.b32", base_of(source.ring.memory) + source.slot + self.start(1) * size, "i32")
             return self.read_at(
                 replace(source.ring, memory=RawMemory(first)), lambda _, column: constant(column * size)
             )

@@ -211,7 +211,7 @@ class HopperThread(AmpereThread):
             return super().for_storing(values, like)
         if self.tiling.adds_dq:
             crossing.wait_for_room()
-        return lines.in_lines(values, self._room(), self.lane, self.tiling.warps)
+        return lines.in_lines(values, self._room(), self.pinned(self.lane), self.tiling.warps)
 
     def take_turn(self) -> None:
         """Named barrier 1 + g joins consumer group g with the one before it."""
