@@ -1,5 +1,7 @@
 """A case's options, on top of its shapes. Whatever pads a float tensor holds NaN."""
 
+import re
+
 import numpy as np
 from backward_cases import backward_of
 
@@ -92,7 +94,12 @@ class Drawing(Shapes):
             self.options["softcap"] = self.fixed.pick(0.1, 0.8, 2.0, 5.0, 30.0, 50.0)
 
     def score_mod(self):
-        self.options["score_mod"] = self.mods.score(self.fixed)
+        self.options["score_mod"] = mod = self.mods.score(self.fixed)
+        if self.backward and "bias" in self.case.arrays and not re.fullmatch(r"s [+-] (?!.*\bs\b).*", mod.body):
+            bias = self.case.arrays[
+                "bias"
+            ]  # the mod might make a NaN of minus infinity, and a backward may spread that
+            bias[bias == -np.inf] = -8
 
     def sinks(self):
         heads, rng, symbols = self.heads[0], self.varied.rng, self.fixed.pick(("Hq",), (1, "Hq", 1, 1))
