@@ -109,12 +109,8 @@ def one_query(run, dtype, size):
 
 
 def fewer_keys_than_the_pipeline_holds(run):
-    """Into outputs and a workspace that hold NaN. Only with the flag need a backward repeat its bits."""
+    """Into outputs and a workspace that hold NaN."""
     case = run.prepared(plain_case((2, 3, 1000, 128), *[(2, 3, 16, 128)] * 2, "f16"))
-    if run.backward:
-        for found in run.over_poison(case, 5):
-            case.assert_right(found)
-        case.options["deterministic"] = True
     first = None
     for found in run.over_poison(case, 200):
         first = first or found

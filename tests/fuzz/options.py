@@ -15,7 +15,7 @@ from .shapes import Scope, Shapes
 STEPS = {
     "scale": 0.5, "bias": 0.3, "alibi": 0.2, "softcap": 0.2, "score_mod": 0.35, "sinks": 0.25, "causal": 0.35,
     "window": 0.25, "align": 0.5, "mask": 0.2, "mask_mod": 0.35, "block_mask": 0.2, "dropout": 0.3, "factors": 0.1,
-    "out_dtype": 0.15, "precision": 0.12, "deterministic": 0.25, "implementation": 0.12,
+    "out_dtype": 0.15, "precision": 0.12, "deterministic": 0.7, "implementation": 0.12,
 }  # fmt: skip
 _COMMON = ("scale", "causal", "align", "deterministic")  # as likely in a plain kernel
 
@@ -158,7 +158,7 @@ class Drawing(Shapes):
             self.options.update([self.fixed.pick(*choices)])
 
     def deterministic(self):
-        self.options["deterministic"] = True
+        self.options["deterministic"] = self.fixed.chance(0.15 if self.backward else 0.3)
 
     def implementation(self):
         has_offsets = any(name.startswith("cu_") for name in self.case.arrays)

@@ -102,7 +102,7 @@ class Trial:
         placed = {name: self.place(x, self.layouts[name], NAN) for name, x in inputs.items()}
         arrays = {name: x.array for name, x in placed.items()}
         found = self.launch(arrays)
-        repeatable = not self.drawing.backward or self.case.options.get("deterministic")
+        repeatable = not self.drawing.backward or self.case.options.get("deterministic", True)
         if repeatable and self.number % 2 and not self.simulated:
             again = self.launch(arrays)
             faults += [f"{x} has other bits in a second run" for x in found if found[x].tobytes() != again[x].tobytes()]

@@ -44,7 +44,7 @@ def test_blocks_that_take_many_tiles(target, size, causal):
     inputs = {"q": q, "k": k, "v": v}
     assert_heads_are_right(Case(options={"causal": causal}), inputs, {"o": o, "lse": lse}, places)
     assert torch.equal(o, expand(o)) and torch.equal(lse, expand(lse))
-    found = by_name(attncc.attention_backward(d_o, q, k, v, o, lse, causal=causal, target=target))
+    found = by_name(attncc.attention_backward(d_o, q, k, v, o, lse, causal=causal, deterministic=False, target=target))
     inputs |= {"d_o": d_o, "o": o, "lse": lse}
     for extreme in (torch.amin, torch.amax):  # sums may have any order, so the bits of copies may differ
         bounds = {name: torch.stack([extreme(x[order == n], 0) for n in range(3)])[order] for name, x in found.items()}
@@ -59,7 +59,7 @@ def test_tensors_of_more_than_2_to_the_31_elements(target):
     inputs = {"q": x[:-3], "k": x[1:-2], "v": x[2:-1]}
     o, lse = attncc.attention(*inputs.values(), return_lse=True, target=target)
     assert_heads_are_right(Case(), inputs, {"o": o, "lse": lse}, places)
-    found = by_name(attncc.attention_backward(x[3:], *inputs.values(), o, lse, target=target))
+    found = by_name(attncc.attention_backward(x[3:], *inputs.values(), o, lse, deterministic=False, target=target))
     assert_heads_are_right(BackwardCase(), inputs | {"d_o": x[3:], "o": o, "lse": lse}, found, places)
     del x, inputs, o, lse, found
     torch.cuda.empty_cache()
