@@ -173,6 +173,11 @@ def test_the_checks_gradients_agree_with_autograd(monkeypatch, spoilt):
     assert [name for name, x in check.Check(case, inputs)(found).items() if not x.passes] == [spoilt] * bool(spoilt)
 
 
+def test_every_backward_may_add_in_any_order():
+    cases = [x.case for name in ("grid-backward", "mods-backward", "backward") for x in suites.SUITES[name]["cuda"]]
+    assert all("unordered = true" in case.graph().to_mlir() for case in {type(x): x for x in cases}.values())
+
+
 def test_rows_are_chosen_by_their_words():
     from attncc.cli.bench import choose_jobs
 

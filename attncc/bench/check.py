@@ -5,6 +5,7 @@ A forward is checked on some rows of those heads. A key's gradient sums over eve
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,9 +16,15 @@ from .cases import Arrays, Case
 from .contenders import torch_dtype
 from .sample import spread
 
-SAMPLED_SCORES = {"cpu": 1 << 21, "cuda": 1 << 26}  # also the most that are held at once, if a row has no more
+SAMPLED_SCORES = {"cpu": 1 << 21, "cuda": 1 << 24}  # also the most that are held at once, if a row has no more
 _MOST_HEADS = 32
 _FP8_LIFT = 256.0  # as in attncc.accuracy: unlifted, most weights would round to 0
+
+
+@lru_cache(maxsize=64)
+def _spread_on(device: Any, total: int, count: int) -> Any:
+    """A copy to the device waits for it, and so for every other process that is using it."""
+    return torch.as_tensor(spread(total, count).tolist(), device=device)
 
 
 class _Formula:
@@ -85,7 +92,7 @@ class Check:
 
     def _rows(self, x: Any) -> Any:
         """Of a head's array [1, 1, rows, ...]."""
-        return torch.as_tensor(spread(x.shape[2], self._most_rows).tolist(), device=x.device)
+        return _spread_on(x.device, x.shape[2], self._most_rows)
 
     def _results(self, head: Arrays, h: int, exact: bool) -> Arrays:
         formula = _Formula(self._case, head, h, exact)

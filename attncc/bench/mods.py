@@ -21,7 +21,7 @@ class Modded(Case):
 
     def options(self, inputs: Arrays) -> dict[str, Any]:
         mods = self.mods(inputs)
-        return {"score_mod": mods.score, "mask_mod": mods.mask}
+        return {"score_mod": mods.score, "mask_mod": mods.mask, "deterministic": self.deterministic}
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class Ceiling:
     terabytes_per_second: float
 
     def __str__(self) -> str:
-        rates = ", ".join(f"{dtype} {rate:.3g}" for dtype, rate in self.tflops.items())
+        rates = ", ".join(f"{dtype} {rate:.4g}" for dtype, rate in self.tflops.items())
         return f"TFLOP/s in {rates}; {self.terabytes_per_second:.3g} TB/s"
 
     def floor_us(self, dtype: str, operations: int, moved: int) -> float:

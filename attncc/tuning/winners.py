@@ -44,6 +44,7 @@ def structure_of(module: ir.Module) -> str:
     words += [name for name in ("alibi", "softcap", "dropout") if getattr(node, name) or name in node.inputs]
     words += [f"{name}:{FROM_MLIR[node.tensors[name].element]}" for name in graph.LIKE_SCORES if name in node.inputs]
     words += [name for name in ("block_mask", *graph.LENGTHS, *graph.PAGE_TABLES) if name in node.inputs]
+    words += ["unordered"] * (isinstance(node, SdpaBackwardOp) and node.unordered)
     words += ["composite"] * (node.implementation == "composite") + [f"mma:{node.mma_dtype}"] * bool(node.mma_dtype)
     for name, mod in (("score_mod", node.score_mod), ("mask_mod", node.mask_mod)):
         if mod is not None:
