@@ -31,11 +31,10 @@ def pipeline_copies(module: ir.Module, target: Target) -> None:
     for kernel in tile.KernelOp.all_in(module.operation):
         if kernel.schedule != Schedule.RING.value:
             continue
-        for operation in list(walk(kernel.body)):
-            if operation.name == "scf.for":
-                _prefetch(operation)
-                if isinstance(target, GpuTarget) and target.loads_boxes_early:
-                    _load_early(Loop.of(operation))
+        for operation in [op for op in walk(kernel.body) if op.name == "scf.for"]:  # before any fill is erased
+            _prefetch(operation)
+            if isinstance(target, GpuTarget) and target.loads_boxes_early:
+                _load_early(Loop.of(operation))
         for fill in FillOp.all_in(kernel.body):
             with ir.InsertionPoint(fill.operation), fill.operation.location:
                 BarrierOp.create()

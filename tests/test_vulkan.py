@@ -148,3 +148,10 @@ def test_a_device_refuses_what_it_lacks_by_name():
     replace(ARC, lacks=(10,)).check_shaders(shaders, 0)
     with pytest.raises(DeviceError, match="needs shaderFloat16, which Arc lacks"):
         replace(ARC, lacks=(9, 10)).check_shaders(shaders, 0)
+
+
+def test_a_graph_without_work_compiles():
+    g = attncc.Graph()
+    g.output(g.softmax(g.tensor("x", (2, 0, 8))), "o")
+    builder = Builder(g.to_mlir(), find_target("vulkan:generic"))
+    assert builder.binary(builder.variants[0]).code == {}

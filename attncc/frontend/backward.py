@@ -8,10 +8,11 @@ from typing import Any
 from attncc import dtypes
 from attncc.dialects.attention import output_shapes
 from attncc.dialects.graph import Dim
-from attncc.errors import ArgumentError, ArgumentTypeError, TraceError
+from attncc.errors import ArgumentError, ArgumentTypeError
 
 from .attention import Request, bind_call
 from .call import Call, describe_given
+from .graph import refuse_detached
 from .layouts import ResultLayout
 from .memo import Bound, serve
 from .options import Options, parse_options
@@ -64,11 +65,7 @@ def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod
     options, (q, k, v, d_out, out, lse, d_lse) = parse_options(keywords), arrays
     if options.dropout and options.seed is None:
         raise ArgumentError(f"dropout is {options.dropout} and there is no seed; the backward needs the forward's")
-    for mod in mods:
-        if mod.cut_at and mod.option == "score_mod":
-            raise TraceError(
-                f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it"
-            )
+    refuse_detached(mods)
     call = _BackwardCall(q, k, v, options, request[2])
     for name, x, like in (("d_out", d_out, "o"), ("out", out, "o"), ("lse", lse, "lse")):
         call.add_saved(name, x, like)

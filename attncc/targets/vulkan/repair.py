@@ -10,7 +10,7 @@ _MODULE = re.compile(r"^( *)spirv\.module .*?^\1}", re.MULTILINE | re.DOTALL)
 
 def repair(text: str) -> str:
     text, count = _MODULE.subn(lambda found: _repair_module(found[0]), text)
-    assert count, "IREE made no SPIR-V module"
+    assert count or "hal.executable.variant" not in text, "IREE made no SPIR-V module"
     return text
 
 
