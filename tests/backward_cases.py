@@ -113,6 +113,15 @@ def nan_where_nothing_is_visible():
     return case
 
 
+def one_nan_score():
+    """It makes its row NaN, and must not reach the keys that the row does not see."""
+    bias = np.zeros((20, 20), np.float32)
+    bias[5, 2] = np.nan
+    case = plain_case(*[(1, 2, 20, 16)] * 3, arrays={"bias": bias}, causal=True)
+    case.outputs = ("dq", "dk", "dv")
+    return case
+
+
 def shared_pages():
     tables = {f"page_table_{name}": [[0, 1, 0], [1, 2, 0]] for name in "kv"}
     return plain_case((2, 2, 37, 16), (4, 1, 16, 16), (4, 1, 16, 16), **tables)
@@ -122,6 +131,7 @@ EDGES = {
     "largest-head": lambda: plain_case(*[(1, 2, 150, 256)] * 3, "bf16", causal=True),
     "infinite-where-not-taken": infinite_where_not_taken,
     "nan-where-nothing-is-visible": nan_where_nothing_is_visible,
+    "one-nan-score": one_nan_score,
     "shared-pages": shared_pages,
 }
 

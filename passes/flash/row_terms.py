@@ -85,7 +85,8 @@ class RowTerms:
             delta = -tile.ReduceOp.build("sum", loop(0, flash.v.shape[-1], width, [zeros], add)[0])
             lse = load("lse")
             counts = is_real & ~(apply("math.absf", lse) > LARGEST_LSE[real])
-            delta = where(counts, delta + load("d_lse") if "d_lse" in flash.inputs else delta, 0.0)
+            # An lse of NaN reaches the visible keys through their weights. In delta, it would reach hidden ones too.
+            delta = where(counts & ~lse.ne(lse), delta + load("d_lse") if "d_lse" in flash.inputs else delta, 0.0)
             offset = where(counts, -lse, -math.inf)
             terms = {self.offsets: offset * LOG2_E if self.base_2 else offset, self.deltas: delta}
             if self.sink_terms and flash.sink is not None:
