@@ -90,7 +90,8 @@ def test_checkpointing():
     assert_same(with_gradients(checkpoint(ours, *inputs, use_reentrant=False), inputs), expected(*inputs))
 
 
-def test_only_the_gradients_that_are_needed_are_asked_for(monkeypatch):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_only_the_gradients_that_are_needed_are_asked_for(monkeypatch, deterministic):
     def gradients(*arguments):
         asked.append((arguments[8], arguments[7].get("deterministic")))
         raise StopIteration
@@ -98,13 +99,13 @@ def test_only_the_gradients_that_are_needed_are_asked_for(monkeypatch):
     monkeypatch.setattr(launching, "gradients", gradients)
     asked, (q, k, v, table) = [], inputs_of()
     out, _ = ours(q.detach(), k, v, table.detach())
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(deterministic)
     try:
         with pytest.raises(StopIteration):
             out.sum().backward()
     finally:
         torch.use_deterministic_algorithms(False)
-    assert asked == [({"dk", "dv"}, True)]
+    assert asked == [({"dk", "dv"}, deterministic)]
 
 
 def test_bias_sinks_and_lse_alone():
