@@ -30,8 +30,10 @@ from attncc.tuning.winners import tuned
 from attncc.variant import Variant
 
 
-def target_info(target: Target) -> TargetInfo:
-    cpu = (platform.machine(), target.isa.features) if isinstance(target, CpuTarget) else ("", ())
+def target_info(target: Target, has_bf16: bool = True) -> TargetInfo:
+    """Only a graph with bf16 can use AMX, so any other's kernel also runs where there is none."""
+    needs = [x for x in target.isa.features if has_bf16 or x != "AMX_BF16"] if isinstance(target, CpuTarget) else []
+    cpu = (platform.machine(), tuple(needs)) if isinstance(target, CpuTarget) else ("", ())
     info = TargetInfo(target.name, target.driver, target.alignment, target.max_buffer_bytes, *cpu)
     if target.driver == "vulkan":
         from attncc.targets.vulkan import VulkanTarget

@@ -117,7 +117,7 @@ def _compile_text(graph_text: str, target: str | Target, captured: Mapping[str, 
     builder = Builder(graph_text, target if isinstance(target, Target) else find_target(target))
     if not lazy:
         builder.binary(builder.variants[0])
-    return Kernel(builder, target_info(builder.target), captured)
+    return Kernel(builder, target_info(builder.target, "bf16" in graph_text), captured)
 
 
 class _KernelAtFirstUse(Kernel):

@@ -6,6 +6,7 @@ Before:  s = matmul(q, k)        After:  write(matmul(read(Q), k), S)
 
 A tile is kept if a matmul makes it or multiplies it, if it crosses control flow, or if it would otherwise be computed
 twice. A matmul's rhs stays in its tensor, unless it is scattered or needs converting: then it gets a row-major buffer.
+One that AMX takes gets that buffer unconverted.
 If the tiling is `row_major`, so is every buffer, and a rhs stays in its tensor if its rows can be read by vectors.
 """
 

@@ -68,6 +68,12 @@ def test_one_pass_and_two_give_the_same_bits(monkeypatch, target, shapes):
     assert all(one[name].tobytes() == two[name].tobytes() for name in one)
 
 
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_only_a_kernel_with_bf16_needs_amx(dtype):
+    kernel = attncc.compile(plain_case(*GROUPED, dtype).graph(), cpu_target(AMX), lazy=True)
+    assert ("AMX_BF16" in kernel._runner.target.cpu_features) == (dtype == "bf16")
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "options", "uses"),
     [

@@ -17,7 +17,7 @@ AMX = replace(AVX512, name="amx", features=(*AVX512.features, "AMX_BF16"), has_a
 AVX2 = Isa("avx2", "x86-64-v3", ("AVX2", "FMA3", "F16C"), 32, 2, 6, llvm_triple=X86)
 NEON = Isa("neon", "generic", ("ASIMD",), 16, 4, 5, llvm_triple=ARM)
 BASELINE = Isa("baseline", "generic", (), 16, 2, 4, has_fma=False, converts_f16=False)
-ISAS = (AVX512, AVX2, NEON, BASELINE)  # best first
+ISAS = (AMX, AVX512, AVX2, NEON, BASELINE)  # best first
 
 # (widest head, bytes in a column of a tile, keys). Scratch holds q and o, [rows x head], and for 16-bit inputs k and
 # v, [keys x head], so wide heads get smaller tiles. A column of 256 bytes is four AVX-512 registers.

@@ -32,5 +32,5 @@ class CpuTarget(Target):
     isa: Isa
 
     def operand_type(self, element: str, requested: str | None) -> str:
-        """As wide as the accumulator: narrower operands would only be widened again."""
+        """As wide as the accumulator: narrower operands would only be widened again. AMX narrows them itself."""
         return "f64" if element == "f64" else "f32"
