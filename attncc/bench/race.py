@@ -87,7 +87,8 @@ class Race:
                 try:
                     row.results[name] = checked(self.peers[name](case, inputs, settings.target), shared(), PEER_SLACK)
                 except Exception as error:  # its back ends and compiler refuse with errors of many kinds
-                    why = [f"{type(error).__name__}: {error}", *(str(x.message) for x in warned[-1:])]
+                    reasons = [str(x.message) for x in warned if x.category is UserWarning]
+                    why = [f"{type(error).__name__}: {error}", *reasons[-1:]]
                     row.results[name] = Result(problem=" ".join(x.partition("\n")[0][:200] for x in why))
         return row
 
