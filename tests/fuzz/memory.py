@@ -96,8 +96,8 @@ class InTorch(Placed):
         import torch
 
         self.torch, size = torch, self.dtype.itemsize
-        if length > _SCANNED_BYTES:
-            torch.cuda.empty_cache()  # or each worker would keep several such blocks
+        if torch.cuda.memory_reserved() > _SCANNED_BYTES:
+            torch.cuda.empty_cache()  # or every worker would keep the block of its last stretched tensor
         self.storage = torch.full((length,), self.filler, dtype=torch.uint8, device=self.device)
         self.integers = self.storage.view(getattr(torch, f"int{8 * size}")).as_strided(shape, strides, start // size)
         self.array = self.integers.view(getattr(torch, self.dtype.name))
