@@ -19,11 +19,11 @@ from attncc.dialects.op import Op, error_at, ops_of
 from attncc.dialects.values import Val, constant, minimum, where
 
 from .gpu.atoms import fill_atoms, load_atoms
-from .gpu.boxes import Box, gather, scatter_add
+from .gpu.boxes import Box
 from .gpu.copies import start_copy
-from .gpu.diagonals import is_diagonal
 from .gpu.elementwise import elementwise, is_rounded_operand
 from .gpu.fragments import Fragment, access_of, each, is_fp8
+from .gpu.gathers import gather, scatter_add
 from .gpu.memory import Boxes, Ring, SharedTile, Tensor, View
 from .gpu.ramps import Ramp
 from .gpu.target import GpuTarget
@@ -172,13 +172,11 @@ class _Distributor(Walker):
 
     @_ours.register
     def _(self, op: tile.ScatterAddOp) -> None:
-        indices = [self.fragment(index) for index in op.indices]
-        diagonal = all(map(is_diagonal, op.indices))
-        scatter_add(self.thread, self.lowered[op.tensor], indices, self.whole(op.tile), op.tile.shape, diagonal)
+        scatter_add(self, op)
 
     @_ours.register
     def _(self, op: tile.GatherOp) -> Fragment:
-        return gather(self.lowered[op.tensor], [self.fragment(index) for index in op.indices])
+        return gather(self, op)
 
     @_ours.register
     def _(self, op: tile.ProductOp) -> Fragment:

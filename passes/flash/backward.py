@@ -20,6 +20,7 @@ from attncc.dialects.types import itemsize, tensor_type
 from attncc.dialects.values import Val, apply, constant, where
 
 from ..target import Tiling
+from .block_order import BlockOrder, order_of
 from .derivatives import Derivatives, Step, factors_of
 from .epilogue import store
 from .inlining import Term
@@ -59,6 +60,7 @@ class Backward:
         outputs = [name for name in ("dv", "dk") if name in self.results]
         if outputs:
             lists = TileLists(self.kernels, self.flash, self.by_keys) if self.by_keys.lists_tiles else None
+            order = order_of(self.kernels, lists)
             same_heads = shape_of(self.flash.k)[1] == shape_of(self.flash.v)[1]
             together = (
                 same_heads and sum(self._split(name, self.by_keys)[1] for name in outputs) <= self.by_keys.value_columns
@@ -68,7 +70,7 @@ class Backward:
                 if tiling.adds_dq and "dk" not in group:  # it holds no v and no scores, so it has room to copy ahead
                     tiling = replace(tiling, adds_dq=False, slots=max(tiling.slots, 2), takes_turns=True)
                 with self.kernels.kernel("backward_keys", tiling) as kernel:
-                    self._by_keys(kernel, group, lists)
+                    self._by_keys(kernel, group, lists, order)
         for total in self.paged.values():
             total.finish()
         for float_sum in self.float_sums.values():
@@ -124,7 +126,9 @@ class Backward:
         memory = kernel.buffer(paged.unpaged, written=True) if paged else kernel.output(self.results[output])
         store(program, memory, total, constant(0) if column is None else column)
 
-    def _by_keys(self, kernel: Kernel, outputs: Sequence[str], lists: TileLists | None) -> None:
+    def _by_keys(
+        self, kernel: Kernel, outputs: Sequence[str], lists: TileLists | None, order: BlockOrder | None
+    ) -> None:
         """A program takes a block of keys of one head through each query head that it serves."""
         node, source = Node(self.flash, kernel, kernel.tiling), outputs[0].removeprefix("d")
         blocks, parts, sharers = node.blocks, self._split(outputs[0], self.by_keys)[0], node.rows.sharers(source)
@@ -132,6 +136,7 @@ class Backward:
         with kernel.grid(blocks.batches * heads * blocks.per_head * parts, run=2 if uneven else None) as number:
             block, part, head, batch = split_number(number, blocks.per_head, parts, heads)
             block = paired(number, blocks.per_head, by_keys=True) if uneven else block
+            block = order.block_at(kernel, number, batch, head * sharers, block) if order else block
             widths = [self._split(output, self.by_keys)[1] for output in outputs]
             column = part * widths[0]
 
@@ -182,13 +187,14 @@ class Backward:
         """The kernel for dq also sums the magnitudes of scattered gradients' terms. A second one adds the terms."""
         kernels, tiling, wants_dq = self.kernels, self.by_queries, "dq" in self.results
         lists = TileLists(kernels, self.flash, tiling) if tiling.lists_tiles else None
+        order = order_of(kernels, lists)
         parts, width = self._split("dq", tiling) if wants_dq else (1, 0)
 
         def count(kernel: Kernel) -> Val:
             return Node(self.flash, kernel, tiling).blocks.count * parts
 
         sums = {name: ScatteredSum(kernels, self.results[name], self.real, count, tiling.rows) for name in scattered}
-        with self._query_programs("backward_queries", parts) as (derivatives, place, part, number):
+        with self._query_programs("backward_queries", parts, order) as (derivatives, place, part, number):
             program, column = derivatives.program, part * width
 
             def measure(step: Step, state: list[Val]) -> list[Val]:
@@ -207,12 +213,12 @@ class Backward:
             if wants_dq:
                 self._store("dq", program, state[-1], column)
         if sums:
-            self._scatter(sums, lists)
+            self._scatter(sums, lists, order)
 
-    def _scatter(self, sums: dict[str, ScatteredSum], lists: TileLists | None) -> None:
+    def _scatter(self, sums: dict[str, ScatteredSum], lists: TileLists | None, order: BlockOrder | None) -> None:
         for total in sums.values():
             total.prepare()
-        with self._query_programs("backward_reads", 1) as (derivatives, place, _, _):
+        with self._query_programs("backward_reads", 1, order) as (derivatives, place, _, _):
 
             def add(step: Step, state: list[Val]) -> list[Val]:
                 for term in self._terms(derivatives, step):
@@ -224,7 +230,9 @@ class Backward:
             total.finish()
 
     @contextmanager
-    def _query_programs(self, name: str, parts: int) -> Iterator[tuple[Derivatives, tuple[Val, Val], Val, Val]]:
+    def _query_programs(
+        self, name: str, parts: int, order: BlockOrder | None
+    ) -> Iterator[tuple[Derivatives, tuple[Val, Val], Val, Val]]:
         """Inside a new kernel's grid: a program's tiles, its batch and block, its part of the columns, its number."""
         with self.kernels.kernel(name, self.by_queries) as kernel:
             node = Node(self.flash, kernel, self.by_queries)
@@ -232,6 +240,7 @@ class Backward:
             with kernel.grid(blocks.count * parts, run=2 if uneven else None) as number:
                 block, part, head, batch = split_number(number, blocks.per_head, parts, blocks.head_groups)
                 block = paired(number, blocks.per_head) if uneven else block
+                block = order.block_at(kernel, number, batch, head, block) if order else block
                 derivatives = Derivatives(self.flash, node.program(batch, head, block), self.row_terms, pulls=True)
                 yield derivatives, (batch, block), part, number
 

@@ -1,6 +1,6 @@
 """Balances a mask with holes over a device whose programs are dealt in rotation, before any has run.
 
-The forward pairs the last block of queries with the first, and so on inwards. That evens out any work that rises from
+A kernel pairs the last block of rows with the first, and so on inwards. That evens out any work that rises from
 block to block, so a small kernel sorts the blocks by the cost of their lists.
 """
 
@@ -10,12 +10,21 @@ from attncc.dialects import tile
 from attncc.dialects.control import loop
 from attncc.dialects.values import Val, constant, maximum, minimum, where
 
+from ..target import Schedule
 from .node import filled
 from .tensors import Kernel, Kernels, split_number
 from .tile_lists import TileLists
 
 SORTED_TOGETHER = 256  # neighbouring blocks; it keeps the sorting linear in the length
 GOLDEN_RATIO = 40503  # its fraction, in units of 2^-16
+
+
+def order_of(kernels: Kernels, lists: TileLists | None) -> BlockOrder | None:
+    """Only warp-specialised blocks stay resident. Other devices hand out programs as they fall idle."""
+    if lists is None or kernels.target.schedule != Schedule.SPECIALISED:
+        return None
+    rows = lists.flash.k if lists.tiling.by_keys else lists.flash.q
+    return BlockOrder(kernels, lists) if len(rows.shape) == 4 and not lists.tiling.splits_keys else None
 
 
 class BlockOrder:

@@ -12,8 +12,8 @@ from attncc.dialects.flash import FlashOp
 from attncc.dialects.types import itemsize
 from attncc.dialects.values import Val, where
 
-from ..target import Schedule, Tiling
-from .block_order import BlockOrder
+from ..target import Tiling
+from .block_order import order_of
 from .epilogue import Sums, write_outputs
 from .inlining import Positions
 from .key_splits import KeySplits
@@ -38,9 +38,7 @@ class Forward:
         self.columns = round_up(-(-(self.d_v or 1) // parts), kernels.target.head_multiple)
         self.lists = TileLists(kernels, flash, tiling) if tiling.lists_tiles else None
         self.splits = KeySplits(kernels, flash, tiling, self.d_v) if tiling.splits_keys else None
-        # Only warp-specialised blocks stay resident. Other devices hand out programs as they fall idle.
-        sorts = not self.splits and len(flash.q.shape) == 4 and kernels.target.schedule == Schedule.SPECIALISED
-        self.order = BlockOrder(kernels, self.lists) if self.lists and sorts else None
+        self.order = order_of(kernels, self.lists)
         # The programs that write the outputs are those of the merge, if there is one.
         plain = kernels.target.plain_tiling
         self.ending = replace(tiling, rows=plain.rows) if self.splits else tiling

@@ -11,44 +11,9 @@ from attncc.dialects.layouts import RegisterLayout
 from attncc.dialects.types import itemsize
 from attncc.dialects.values import Val, constant, minimum, where
 
-from .fragments import Fragment, access_of, each, in_groups, into_entries, out_of_entries
-from .memory import Boxes, Tensor
+from .fragments import Fragment, access_of, in_groups, into_entries, out_of_entries
+from .memory import Boxes
 from .thread import Thread
-
-
-def _offsets(tensor: Tensor, indices: Sequence[Fragment]) -> Fragment:
-    offsets = Fragment.of(tensor.offset)
-    # Smaller fragments first, so that the part of the address which a row shares is computed once.
-    for index, stride in sorted(zip(indices, tensor.strides, strict=True), key=lambda pair: len(pair[0].flat())):
-        offsets = each(Val.__add__, offsets, each(lambda x, stride=stride: x.to("i64") * stride, index))
-    return offsets
-
-
-def scatter_add(
-    thread: Thread, tensor: Tensor, indices: Sequence[Fragment], terms: Fragment, shape: Sequence[int], diagonal: bool
-) -> None:
-    """Of the lanes that all hold a [rows, 1] tile, the first adds it.
-
-    With `diagonal`, all places on one diagonal are the same, and its terms are summed before they are added.
-    """
-    adds = thread.start(1).eq(0) if shape[1] == 1 else constant(True, "i1")
-    offsets = _offsets(tensor, indices).expanded(len(terms.rows), len(terms.rows[0]))
-    pairs = list(zip(offsets.flat(), terms.flat(), strict=True))
-    if diagonal and shape[1] > 1:
-        rows, columns = (thread.layout.offsets(axis, size) for axis, size in enumerate(shape))
-        places, sums = dict[int, Val](), dict[int, Val]()
-        for number, (at, term) in zip((c - r for r in rows for c in columns), pairs, strict=True):
-            places.setdefault(number, at)
-            sums[number] = sums[number] + term if number in sums else term
-        pairs = [(places[number], term) for number, term in thread.pool_diagonals(sums).items()]
-    for at, term in pairs:
-        with when(adds & term.ne(0)):
-            thread.add(tensor.memory, at, term)
-
-
-def gather(tensor: Tensor, indices: Sequence[Fragment]) -> Fragment:
-    elements = each(lambda at: tensor.memory.load(at, *access_of(tensor.element, 1))[0], _offsets(tensor, indices))
-    return Fragment([into_entries(row, tensor.element) for row in elements.rows])
 
 
 class Box:

@@ -10,7 +10,7 @@ from attncc.dialects import tile
 from attncc.dialects.control import operands, results
 from attncc.dialects.op import error_at
 from attncc.dialects.types import FLOAT_BITS
-from attncc.dialects.values import Val, binary, predicate_of
+from attncc.dialects.values import Val, apply, binary, predicate_of
 
 from .conversions import convert
 from .fragments import Fragment, each
@@ -50,11 +50,24 @@ def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | Ramp | Bi
     return Fragment([convert(walker.thread, row, source, result.element, count, operand) for row in rows])
 
 
+def _inside_abs(x: Val) -> Val | None:
+    """y, if x is max(y, 0 - y)."""
+    if x.owner is None or x.owner.name != "arith.maxsi":
+        return None
+    y, negated = operands(x.owner)
+    sides = operands(negated.owner) if negated.owner is not None and negated.owner.name == "arith.subi" else None
+    return y if sides and sides[0].constant == 0 and sides[1] == y else None
+
+
 def _on_ramp(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> Fragment | Ramp | Bits | None:
     """Sums and comparisons of a ramp with what is the same along a row."""
     ramps = [isinstance(walker.lowered[x], Ramp) for x in inputs]
     if ramps == [True] and operation.name == "arith.sitofp" and results(operation)[0].element == "f32":
         return walker.lowered[inputs[0]].to_float("f32")
+    if operation.name == "arith.sitofp" and results(operation)[0].element == "f32":
+        inside = _inside_abs(inputs[0])  # the magnitude of a float is free, where that of an integer is not
+        if inside is not None and isinstance(ramp := walker.lowered[inside], Ramp):
+            return each(lambda x: apply("math.absf", x), ramp.to_float("f32"))
     if ramps not in ([True, False], [False, True]):
         return None
     ramp, other = (walker.lowered[x] for x in (inputs if ramps[0] else inputs[::-1]))

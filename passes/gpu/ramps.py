@@ -37,13 +37,13 @@ class Ramp:
     steps: Sequence[int]
 
     def written_out(self) -> Fragment:
-        return self._along_diagonals(lambda base: base, int)
+        return self.along_diagonals(lambda base: base, int)
 
     def to_float(self, element: str) -> Fragment:
         """One conversion a row: it shares a slow unit with the exponentials."""
-        return self._along_diagonals(lambda base: base.to(element), float)
+        return self.along_diagonals(lambda base: base.to(element), float)
 
-    def _along_diagonals(self, convert: Callable[[Val], Val], number: Callable[[int], Number]) -> Fragment:
+    def along_diagonals(self, convert: Callable[[Val], Val], number: Callable[[int], Number]) -> Fragment:
         """Rows whose starts differ by a constant, as those of i - j do, share their equal entries.
 
         All that is then computed or read from those alone is shared too: nearly half of the work of a relative bias.

@@ -153,7 +153,10 @@ class HopperThread(AmpereThread):
             with when(self.id.eq(0)):
                 runs = tma.coordinates_of(ring, origin)  # before the wait, which hides the reads that it may take
                 self._wait(ring, count, Signal.EMPTY)
-                barrier, once = self._barrier(ring, count, copied), ring.number in self.read_once
+                barrier, once = (
+                    self._barrier(ring, count, copied),
+                    ring.number in self.read_once and ring.boxes.in_one_run,
+                )
                 tma.start_copy(landing.ring, self._map(ring), landing.slot, runs, barrier, read_once=once)
         else:
             registers = 64 if self.groups == 1 else 16
