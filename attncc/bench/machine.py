@@ -55,11 +55,14 @@ def find_ceiling(settings: Settings) -> Ceiling | None:
         a, b = torch.randn(2, size, size, device=settings.device, dtype=torch_dtype(dtype))
         return Contender(lambda: a @ b)
 
-    size, source = 8192 if on_gpu else 1024, torch.ones(1 << 28, dtype=torch.uint8, device=settings.device)
-    copy = source.clone()
-    contenders = {dtype: matmul(dtype) for dtype in (("bf16",) if on_gpu else ("f32", "bf16"))}
-    contenders["copy"] = Contender(lambda: copy.copy_(source))
-    us = {name: x.least_us for name, x in CLOCKS[settings.family](contenders, replace(settings, rounds=3)).items()}
-    moved, rates = 2 * source.nbytes / us.pop("copy") / 1e6, {name: 2 * size**3 / x / 1e6 for name, x in us.items()}
+    size, source = 8192 if on_gpu else 1024, torch.ones(1 << 26, dtype=torch.float32, device=settings.device)
+    copy, dtypes = source.clone(), ("bf16",) if on_gpu else ("f32", "bf16")
+    contenders = {dtype: matmul(dtype) for dtype in dtypes}
+    contenders |= {"copy": Contender(lambda: copy.copy_(source)), "read": Contender(source.sum)}
+    # A GPU's rate must be sustained. A CPU's is that of its least disturbed call.
+    turns = replace(settings, rounds=3) if on_gpu else replace(settings, calls=1, rounds=20)
+    us = {name: x.least_us for name, x in CLOCKS[settings.family](contenders, turns).items()}
+    rates = {dtype: 2 * size**3 / us[dtype] / 1e6 for dtype in dtypes}
     best = max(rates.values())  # 16-bit operands can always be widened
-    return Ceiling(rates | {"bf16": best, "f16": best} | ({"f8e4m3": 2 * best} if on_gpu else {}), moved)
+    rates |= {"bf16": best, "f16": best} | ({"f8e4m3": 2 * best} if on_gpu else {})
+    return Ceiling(rates, source.nbytes / min(us["read"], us["copy"] / 2) / 1e6)

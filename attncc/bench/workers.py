@@ -6,12 +6,15 @@ A kernel's fault spoils its process's CUDA context for good, and a kernel that h
 from __future__ import annotations
 
 import multiprocessing
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 from attncc.errors import DeviceError
 
@@ -21,6 +24,7 @@ _CONTEXT = multiprocessing.get_context("spawn")  # importing parts of PyTorch st
 
 
 def _serve(pipe: Connection) -> None:
+    tqdm.set_lock(threading.RLock())  # Inductor's bars would make a semaphore, which a killed process leaks
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         while True:
             function, arguments = pipe.recv()
