@@ -239,7 +239,7 @@ module @no_mask {
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: arith.cmpi: mask may use only its arguments and the values that it defined earlier
+// CHECK-SAME: arith.cmpi: uses a value before it is defined
 "attn.graph"() ({
   %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>
   %o = "attn.flash"(%x, %x, %x) ({
