@@ -91,9 +91,11 @@ def flex(case: Case, inputs: Arrays, target: str) -> Contender:
     q, k, v, mods = inputs["q"], inputs["k"], inputs["v"], case.mods(inputs, torch)
     mask = create_block_mask(mods.mask, None, None, case.queries, case.keys, q.device) if mods.mask else None
     compiled, with_stats = torch.compile(flex_attention, dynamic=False), "stats" in case.results
+    # With its default of three stages, the backward of a learned table needs more shared memory than an H100 has.
+    options = {"bwd_num_stages": 2} if case.backward and case.LEARNED else None
 
     def call() -> Arrays:
-        found = compiled(q, k, v, mods.score, mask, scale=mods.scale, return_lse=with_stats)
+        found = compiled(q, k, v, mods.score, mask, scale=mods.scale, return_lse=with_stats, kernel_options=options)
         return {"o": found[0], "stats": found[1]} if with_stats else {"o": found}
 
     return Contender(call)

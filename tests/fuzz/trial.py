@@ -19,7 +19,8 @@ from .options import Drawing
 
 MAIN = ("q", "k", "v", "o", "d_o", "dq", "dk", "dv")
 TILED = ("bias", "mask", "dropout_mask", "capture0", "capture1")
-POOLED_REPEATS = 16
+NEAR = 2  # times the allowance
+POOLED_DRAWS = 16
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Verdict:
     tags: set = field(default_factory=set)
     measured: dict = field(default_factory=dict)
     faults: list = field(default_factory=list)
+    near_misses: list = field(default_factory=list)
 
     @property
     def misses(self):
@@ -141,16 +143,17 @@ class Trial:
 def judge(scope, simulated, seed, number):
     """The accuracy rule compares two largest errors, and among few values either is a matter of luck.
 
-    So a near miss runs again with other random values, and the same rule is applied to all those outputs as one.
+    So a near miss is reported, and runs again with other values. The same rule is applied to all the outputs as one.
     """
     verdict = Trial(scope, simulated, seed, number).run()
-    for repeat in range(1, POOLED_REPEATS):
-        if verdict.faults or not verdict.misses or any(x.error == np.inf for x in verdict.measured.values()):
-            break
-        verdict.tags.add("judged with repeats")
-        more = Trial(scope, simulated, seed, number, repeat).run()
-        verdict.faults += more.faults
-        verdict.measured = {n: Accuracy(*map(max, x, more.measured[n])) for n, x in verdict.measured.items()}
+    near = all(x.error <= NEAR * x.allowed for x in verdict.measured.values())
+    if verdict.misses and near and not verdict.faults:
+        verdict.near_misses = verdict.misses
+        verdict.tags.add("near misses")
+        for repeat in range(1, POOLED_DRAWS):
+            more = Trial(scope, simulated, seed, number, repeat).run()
+            verdict.faults += more.faults
+            verdict.measured = {n: Accuracy(*map(max, x, more.measured[n])) for n, x in verdict.measured.items()}
     verdict.faults += verdict.misses
     return verdict
 
