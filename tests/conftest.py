@@ -1,10 +1,23 @@
 """Most tests compile a kernel, so by default the long ones run a sample of their cases. `--full` runs them all."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
+
+from attncc.runtime.iree_devices import open_device
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case of the tests that are marked `sampled`")
+
+
+def pytest_collection():
+    """While lavapipe is open, two threads of IREE spin in it. They inherit the priority of the thread that opens it."""
+    if "lavapipe" in os.environ.get("VK_DRIVER_FILES", ""):
+        with ThreadPoolExecutor(
+            1, initializer=os.sched_setscheduler, initargs=(0, os.SCHED_IDLE, os.sched_param(0))
+        ) as idle:
+            idle.submit(open_device, "vulkan", 0).result()
 
 
 def sample(cases):
