@@ -1,8 +1,9 @@
 """Most tests compile a kernel, so by default the long ones run a sample of their cases. `--full` runs them all."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+import time
 from itertools import groupby
+from pathlib import Path
 
 from attncc.runtime.iree_devices import open_device
 
@@ -12,12 +13,15 @@ def pytest_addoption(parser):
 
 
 def pytest_collection():
-    """While lavapipe is open, two threads of IREE spin in it. They inherit the priority of the thread that opens it."""
+    """While lavapipe is open, two of IREE's threads spin in it. They may have only the time that tests leave."""
     if "lavapipe" in os.environ.get("VK_DRIVER_FILES", ""):
-        with ThreadPoolExecutor(
-            1, initializer=os.sched_setscheduler, initargs=(0, os.SCHED_IDLE, os.sched_param(0))
-        ) as idle:
-            idle.submit(open_device, "vulkan", 0).result()
+        threads = Path("/proc/self/task")
+        before = set(threads.iterdir())
+        open_device("vulkan", 0)
+        time.sleep(0.2)
+        for thread in set(threads.iterdir()) - before:
+            if "R (running)" in (thread / "status").read_text():
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
 
 
 def sample(cases):

@@ -21,6 +21,7 @@ for path in sys.argv[2:]:
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90a", "cuda:sm_80", "rocm:gfx942", "vulkan:generic"])
+@pytest.mark.sampled(2)
 def test_lowering_while_freed_memory_is_overwritten(target):
     environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"}
     command = [sys.executable, "-X", "faulthandler", "-c", SCRIPT, target, *sorted(FORMATS.glob("1/*.mlir"))]

@@ -17,13 +17,13 @@ FORWARD_GRAPH = 16  # a seed that draws one, with the output o
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 def test_on_the_cpu(seed):
     assert_sound(Scope(), seed, range(10))
 
 
 @pytest.mark.parametrize(("seed", "target"), list(enumerate(GPUS * 3, 100)))
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(4)
 def test_in_the_simulator(seed, target):
     assert_sound(Scope(target, small=True), seed, range(2), simulated=True)
 

@@ -11,7 +11,7 @@ MOD = "s + capture0[h, i - j + 120] + capture1[np.clip(j - i, -9, 200)] + captur
 
 @pytest.mark.parametrize("target", ["cuda:sm_90a", "cuda:sm_80", "rocm:gfx942", "vulkan:generic"])
 @pytest.mark.parametrize("step", [1, -2])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_indices_that_wrap_are_clamped_or_are_in_range(target, step):
     rng = np.random.default_rng(0)
     case = plain_case((1, 2, 130, 32), (1, 1, 400, 32), (1, 1, 400, 32), "f16", score_mod=score_mod(MOD))

@@ -51,6 +51,7 @@ OPTIONS = {
 @pytest.mark.parametrize("target", [NARROW, "cpu"], ids=["narrow", "cpu"])
 @pytest.mark.parametrize("dtype", ["f64", "f32", "bf16"])
 @pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.sampled(8)
 def test_agrees_with_the_reference(target, dtype, options):
     graph = graph_of(dtype, **OPTIONS[options])
     for queries, keys in ((37, 21), (3, 0)):

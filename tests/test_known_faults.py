@@ -18,13 +18,14 @@ def test_forward_on_the_cpu(fault):
 
 
 @each_fault
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_backward_on_the_cpu(fault):
     fault(Run("cpu", backward=True))
 
 
 @each_fault
 @each_direction
+@pytest.mark.sampled(17)
 def test_tile_programs(fault, backward):
     """The interpreter needs no binary, so every run of the tests can afford all of these."""
     fault(Imitated("cpu", backward, interpret))
@@ -33,14 +34,14 @@ def test_tile_programs(fault, backward):
 @each_fault
 @each_direction
 @pytest.mark.parametrize("target", [name for name in TARGET_NAMES if name != "cpu"])
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(4)
 def test_in_the_simulator(target, fault, backward):
     fault(Imitated(target, backward, simulate))
 
 
 @each_fault
 @each_direction
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_on_vulkan(fault, backward):
     require("vulkan")
     run = Run("vulkan", backward)

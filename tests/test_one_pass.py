@@ -25,7 +25,7 @@ def test_tile_programs(name):
 
 
 @pytest.mark.parametrize("name", ONE_PASS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_simulated(name):
     case = ONE_PASS[name]()
     case.assert_right(simulate(case.graph(), HOPPER, case.arrays))

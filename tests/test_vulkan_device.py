@@ -113,13 +113,15 @@ def test_the_generic_kernel_runs_on_narrower_subgroups(device):
     assert (done.returncode, done.stdout) == (0, b"(4,)\n"), done.stderr.decode()
 
 
-def test_a_saved_kernel_for_other_matrices_is_refused(device, tmp_path):
+def test_a_saved_kernel_for_other_matrices_is_rebuilt(device, tmp_path):
     if (8, 16, 16) in device.matrices:
         pytest.skip(f"{device.name} has these matrices")
     g = graph("f16", 8, 16, 16)
-    attncc.compile(g, "vulkan:intel-xe2").save(tmp_path / "xe2.attn")
+    kernel, inputs = attncc.compile(g, "vulkan:intel-xe2"), random_inputs(g, None)
     with pytest.raises(DeviceError, match="vulkan:intel-xe2 needs 8x16x16 cooperative matrices"):
-        attncc.load(tmp_path / "xe2.attn")(**random_inputs(g, None))
+        kernel(**inputs)
+    kernel.save(tmp_path / "xe2.attn")
+    assert_accurate(g, inputs, attncc.load(tmp_path / "xe2.attn")(**inputs))
 
 
 def test_a_buffer_past_the_devices_limit_is_refused(monkeypatch, device):

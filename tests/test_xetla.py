@@ -24,14 +24,14 @@ def test_the_cases_are_stored_as_xetla_stores_them():
 
 @pytest.mark.parametrize("fill", FILLS)
 @each([*XETLA, *SMALL_BATCHED])
-@pytest.mark.sampled(18)
+@pytest.mark.sampled(8)
 def test_on_the_cpu(case, fill):
     check_on_host_arrays(case, fill, "cpu")
 
 
 @pytest.mark.parametrize("fill", FILLS)
 @each([*SMALL, *SMALL_BATCHED])
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(2)
 def test_small_cases_on_a_vulkan_device(case, fill):
     require("vulkan")
     check_on_host_arrays(case, fill, "vulkan")
@@ -39,7 +39,7 @@ def test_small_cases_on_a_vulkan_device(case, fill):
 
 @each([replace(case, heads=1) for case in SMALL_BATCHED])
 @pytest.mark.parametrize("target", [name for name in TARGET_NAMES if name != "cpu"])
-@pytest.mark.sampled(24)
+@pytest.mark.sampled(12)
 def test_small_cases_in_the_simulator(case, target):
     """With one head in place of 32, since each program takes the simulator a while. Each order takes one fill."""
     inputs = inputs_of(case, "random" if case.order == "BSHD" else "modulo11")

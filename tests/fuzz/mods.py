@@ -4,6 +4,8 @@ They must be well conditioned, or f32 and f64 would disagree by right: only inte
 the score is continuous. For a backward, so is its derivative.
 """
 
+import re
+
 import numpy as np
 from option_cases import Source, score_mod
 
@@ -51,7 +53,12 @@ class Mods:
 
     def score(self, dice):
         self.dice, self.may_read = dice, dice.chance(0.5)
-        return score_mod(self.expand(dice.pick(*SCORES), dice.between(1, 3)))
+        body = self.expand(dice.pick(*SCORES), dice.between(1, 3))
+        if self.functions is SMOOTH and re.fullmatch(r"s \+ (?!.*\b[sj]\b).*capture.*", body):
+            body = (
+                f"s + (j % 3) * ({body.removeprefix('s + ')})"  # the gradient of a whole row's shift is only rounding
+            )
+        return score_mod(body)
 
     def mask(self, dice, may_read=True):
         """One that keeps some keys and hides some, at least while all that it reads is 0."""

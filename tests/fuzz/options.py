@@ -96,9 +96,8 @@ class Drawing(Shapes):
     def score_mod(self):
         self.options["score_mod"] = mod = self.mods.score(self.fixed)
         if self.backward and "bias" in self.case.arrays and not re.fullmatch(r"s [+-] (?!.*\bs\b).*", mod.body):
-            bias = self.case.arrays[
-                "bias"
-            ]  # the mod might make a NaN of minus infinity, and a backward may spread that
+            # The mod might make a NaN of minus infinity, and a backward may spread that.
+            bias = self.case.arrays["bias"]
             bias[bias == -np.inf] = -8
 
     def sinks(self):
