@@ -172,6 +172,17 @@ def test_under_checkpointing_and_torch_compile(ranks):
     ranks.run(rank_recomputes)
 
 
+def rank_differentiates_twice():
+    inputs = leaves()
+    dq, *_ = torch.autograd.grad(ring_attention(*inputs, causal=True).sum(), inputs, create_graph=True)
+    with pytest.raises(attncc.Error, match="differentiated twice"):
+        (dq.square().sum() + inputs[0].sum()).backward()
+
+
+def test_a_second_derivative_is_refused(ranks):
+    ranks.run(rank_differentiates_twice)
+
+
 def rank_fails(everywhere, on_last, lengths=(8, 8)):
     given = dict(zip("qkv", leaves(lengths[is_last()]), strict=True)) | {"causal": True} | everywhere
     with pytest.raises(attncc.Error) as caught:

@@ -1,6 +1,7 @@
 """Autograd, the custom ops and torch.compile, on CPU kernels. Nearly every case uses the mods of `learned_mods`."""
 
 import io
+from contextlib import nullcontext
 
 import pytest
 
@@ -227,12 +228,15 @@ def test_shapes_on_the_meta_device():
     assert (out.shape, out.dtype, lse.shape, lse.dtype) == ((9, 4, 3), torch.float16, (4, 9), torch.float32)
 
 
-def test_a_second_derivative_is_refused():
+@pytest.mark.parametrize("mode", [nullcontext, Watcher])
+@pytest.mark.parametrize("weigh", [torch.square, torch.clone])
+def test_a_second_derivative_is_refused_and_not_taken_for_zero(mode, weigh):
     inputs = inputs_of()
-    out, lse = ours(*inputs)
-    (dq, *_) = torch.autograd.grad(out.square().sum() + lse[..., 0].sum(), inputs, create_graph=True)
-    with pytest.raises(RuntimeError, match="twice"):
-        dq.sum().backward()
+    with mode():
+        out, lse = ours(*inputs)
+    (dq, *_) = torch.autograd.grad(weigh(out).sum() + lse[..., 0].sum(), inputs, create_graph=True)
+    with pytest.raises(attncc.Error, match="differentiated twice"):
+        torch.autograd.grad(dq.square().sum() + inputs[3].sum(), inputs[3])
 
 
 def with_a_tangent():

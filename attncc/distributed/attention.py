@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from attncc import dtypes
 from attncc.errors import ArgumentError, ArgumentTypeError
-from attncc.torch.autograd import wanted_names
+from attncc.torch.autograd import last_derivative, spread, wanted_names
 from attncc.torch.dispatch import autocast, check_differentiable, check_tensors
 from attncc.torch.recipes import Options, join, split
 
@@ -36,7 +35,6 @@ class _RingAttention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         ring, names = ctx.route.ring, wanted_names(ctx.recipe, ctx.needs_input_grad[3:])
         with ring.attempt():
@@ -46,8 +44,9 @@ class _RingAttention(torch.autograd.Function):
         ring.agree("the backward of ring_attention", {})
         q, k, v, *tensors = inputs
         wanted = {name: x for name, x in zip(names, inputs, strict=True) if name}
-        gradients = circuits.backward(ctx.route, (d_out, d_lse, q, out, lse), k, v, join(ctx.recipe, tensors), wanted)
-        return None, None, None, *(gradients[name] if name else None for name in names)
+        with torch.no_grad():
+            found = circuits.backward(ctx.route, (d_out, d_lse, q, out, lse), k, v, join(ctx.recipe, tensors), wanted)
+        return None, None, None, *spread(last_derivative([found[x] for x in wanted], d_out, d_lse, *inputs), names)
 
 
 def _facts_of_shards(ring: Ring, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:

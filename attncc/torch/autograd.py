@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from attncc.errors import ArgumentError
 from attncc.frontend.layouts import ResultLayout
 
 from . import launching
@@ -23,6 +23,23 @@ def wanted_names(recipe: Options, needed: Sequence[bool]) -> list[str | None]:
 def spread(gradients: Sequence[Tensor], names: Sequence[str | None]) -> list[Tensor | None]:
     remaining = iter(gradients)
     return [next(remaining) if name else None for name in names]
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise ArgumentError("attention is differentiated twice; it has first derivatives only")
+
+
+class _LastDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: Sequence[Tensor], *sources: Tensor | None) -> tuple[Tensor, ...]:
+        return tuple(gradients)
+
+    backward = staticmethod(refuse_second_derivative)
+
+
+def last_derivative(gradients: Sequence[Tensor], *sources: Tensor | None) -> Sequence[Tensor]:
+    """Under `create_graph`, ties them to all that they depend on. `once_differentiable` would leave them constants."""
+    return _LastDerivative.apply(gradients, *sources) if gradients and torch.is_grad_enabled() else gradients
 
 
 class Attention(torch.autograd.Function):
@@ -40,9 +57,8 @@ class Attention(torch.autograd.Function):
         return results
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         saved, names = ctx.saved_tensors, wanted_names(ctx.recipe, ctx.needs_input_grad[2:])
         wanted, options = [name for name in names if name], join(ctx.recipe, saved[5:])
         gradients = launching.backward(d_out, d_lse, saved[:5], options, ctx.layout, wanted) if wanted else []
-        return None, None, *spread(gradients, names)
+        return None, None, *spread(last_derivative(gradients, d_out, d_lse, *saved), names)

@@ -15,7 +15,7 @@ from attncc import dtypes
 from attncc.frontend.layouts import ResultLayout
 
 from . import launching
-from .autograd import spread, wanted_names
+from .autograd import refuse_second_derivative, spread, wanted_names
 from .recipes import from_text, gradient_names, join
 
 _CALL = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] numbers, str recipe, str layout"
@@ -106,3 +106,4 @@ def _differentiate(ctx: Any, given: list[Tensor | None]) -> tuple[Any, ...]:
 attention_op.register_fake(_fake_forward)
 backward_op.register_fake(_fake_backward)
 attention_op.register_autograd(_differentiate, setup_context=_save)
+backward_op.register_autograd(refuse_second_derivative)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from attncc.errors import ArgumentError
-
-from .autograd import spread, wanted_names
+from .autograd import refuse_second_derivative, spread, wanted_names
 from .ops import attention_op, backward_op
 from .recipes import from_text
 
@@ -53,9 +51,7 @@ class _Backward(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         """There is nothing to save."""
 
-    @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> NoReturn:
-        raise ArgumentError("attention is differentiated twice; it has first derivatives only")
+    backward = staticmethod(refuse_second_derivative)
 
 
 def _call_for_each(op: Callable[..., list[Tensor]], info: Any, axes: Any, *inputs: Any) -> tuple[list[Tensor], Any]:
