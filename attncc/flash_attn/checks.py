@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from attncc.errors import ArgumentError, ArgumentTypeError
@@ -46,7 +47,16 @@ def check_keys(q: torch.Tensor, names: tuple[str, str], k: Any, v: Any, leading:
         raise ArgumentError(f"{names[0]} has {k.shape[-2]} heads; that must divide the {q.shape[-2]} of q")
 
 
+def is_several(x: Any) -> bool:
+    """Arrays claim to convert to one number, whatever their size."""
+    return x.numel() != 1 if isinstance(x, torch.Tensor) else isinstance(x, np.ndarray) and x.ndim > 0
+
+
 def is_integer(x: Any) -> bool:
+    if isinstance(x, torch.Tensor):
+        return not (is_several(x) or x.is_floating_point() or x.is_complex())
+    if isinstance(x, np.ndarray):
+        return not is_several(x) and x.dtype.kind in "iu"
     return not isinstance(x, bool) and (isinstance(x, int) or hasattr(x, "__index__"))
 
 

@@ -10,21 +10,23 @@ import torch
 from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.torch import dispatch
 
-from .checks import check_beside, is_integer
+from .checks import check_beside, is_integer, is_several
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def _number(name: str, x: Any) -> float:
-    if isinstance(x, bool) or not (isinstance(x, int | float) or hasattr(x, "__float__")):
+    if isinstance(x, bool) or is_several(x) or not (isinstance(x, int | float) or hasattr(x, "__float__")):
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be a number")
+    if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(f"{name} requires a gradient, but it is a constant; detach it")
     if not -math.inf < (number := float(x)) < math.inf:
         raise ArgumentError(f"{name} was {number}; it must be finite")
     return number
 
 
 def score_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
-    if causal not in (False, True):
+    if is_several(causal) or causal not in (False, True):
         raise ArgumentTypeError(f"causal was {causal!r:.60}; it must be True or False")
     options: dict[str, Any] = {"causal": bool(causal), "align": "bottom_right"}
     if isinstance(softmax_scale, torch.Tensor):  # the kernel reads it, so nothing waits
