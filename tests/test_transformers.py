@@ -106,6 +106,14 @@ def test_packed_sequences_are_kept_apart_by_their_offsets(use_cache):
         assert_close(actual, eager(**inputs, use_cache=False).logits)
 
 
+def test_offsets_are_refused_beside_earlier_tokens_or_a_static_cache():
+    ours = twins("llama")[0]
+    with torch.no_grad():
+        for cache in (ours(tokens()).past_key_values, transformers.StaticCache(ours.config, 20)):
+            with pytest.raises(attncc.Error, match="cu_seq_lens_q was given with a cache"):
+                ours(tokens(), past_key_values=cache, cu_seq_lens_q=torch.tensor([0, 4, 14, 23, 28]))
+
+
 def test_checkpointed_layers_train_as_eager_does():
     models = [model.train() for model in twins("mistral")]
     models[0].gradient_checkpointing_enable()

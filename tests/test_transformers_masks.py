@@ -1,6 +1,7 @@
 """Masks become options that keep exactly the keys that Transformers' dense `sdpa_mask` keeps. Nothing is compiled."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,9 @@ import torch
 from transformers import masking_utils as theirs
 
 import attncc
+from attncc.transformers import layer, masks
 from attncc.transformers.bands import Band, find_band
+from attncc.transformers.mask import Mask
 from attncc.transformers.masks import create_mask
 
 PLACES = 16
@@ -126,6 +129,33 @@ def test_an_offset_that_the_cache_advances_later_is_not_seen(name):
     offset += 4
     assert (dense(mask) == before).all()
     assert (dense(mask[:, :, 1:, :]) == before[:, :, 1:]).all()
+
+
+@pytest.mark.parametrize("name", ["causal", "sliding", "chunks"])
+@pytest.mark.parametrize("queries", [PLACES, 9])
+@pytest.mark.parametrize("padding", [None, 0, 2])
+def test_offsets_mask_each_sequence_as_if_it_were_alone(name, queries, padding, monkeypatch):
+    monkeypatch.setattr(masks, "is_tracing", lambda x: True)  # as under torch.compile, where ones are not recognised
+    monkeypatch.setattr(layer, "attend", lambda q, k, v, given, layout: (options.update(given), q)[1])
+    monkeypatch.setattr(Mask, "options_for", lambda mask, *_: mask.options.copy())  # untraced, for `dense`
+    function = theirs.chunked_causal_mask_function(4, torch.tensor([0, 0])) if name == "chunks" else FUNCTIONS[name]
+    real = None if padding is None else (torch.arange(PLACES) >= padding).expand(2, -1)
+    request = {
+        "batch_size": 2,
+        "q_length": PLACES,
+        "kv_length": PLACES,
+        "mask_function": function,
+        "attention_mask": real,
+    }
+    chunks = {"config": SimpleNamespace(attention_chunk_size=4), "local_size": 4 if name == "chunks" else None}
+    mask, options = create_mask(**request, **chunks, allow_is_causal_skip=True)[:, :, -queries:, :], {}
+    x, offsets = torch.zeros(2, 1, PLACES, 1), torch.tensor([0, 3, 16, 25, 32])
+    layer.attention_forward(None, x[:, :, -queries:], x, x, mask, cu_seq_lens_q=offsets)
+    expected = theirs.sdpa_mask(**request, allow_is_causal_skip=False)
+    if not padding:
+        alone = expected[0, 0]
+        expected = torch.stack([torch.block_diag(alone[:n, :n], alone[:-n, :-n]) for n in (3, 9)])[:, None]
+    assert (dense(SimpleNamespace(shape=mask.shape, options=options)) == expected[:, :, -queries:]).all()
 
 
 def test_a_mask_passes_through_a_second_call_and_moves_between_devices():

@@ -12,6 +12,7 @@ from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.torch.dispatch import attend
 
 from .mask import Mask
+from .packing import within_sequences
 
 _REFUSED = {
     "output_attentions": "attncc never stores the attention weights",
@@ -57,8 +58,9 @@ def attention_forward(
     if indices is not None:
         chosen = _chosen_keys(indices, key.shape[2])
         options["mask"] = chosen & options["mask"] if "mask" in options else chosen
-    if cu_seq_lens_q is not None and _is_unpadded(attention_mask):
-        options["mask_mod"] = _within_sequences(options.get("mask_mod"), cu_seq_lens_q, cu_seq_lens_k, query, key)
+    if cu_seq_lens_q is not None and isinstance(attention_mask, Mask):  # a vision tower is handed the text's offsets
+        offsets = cu_seq_lens_q, cu_seq_lens_k
+        options["mask_mod"] = within_sequences(attention_mask.packing, options.get("mask_mod"), *offsets, query, key)
     if softcap:
         options["softcap"] = softcap
         if "bias" in options:  # Transformers adds after the cap, and `bias` before it
@@ -114,25 +116,3 @@ def _chosen_keys(indices: Any, kv_length: int) -> Any:
     chosen = indices.new_zeros((*indices.shape[:3], kv_length + 1), dtype=torch.bool)
     slots = torch.where((indices >= 0) & (indices < kv_length), indices, kv_length)
     return chosen.scatter_(3, slots.long(), True)[..., :kv_length]
-
-
-def _is_unpadded(mask: Any) -> bool:
-    """As with FlashAttention, only then do the offsets of packed sequences count."""
-    return isinstance(mask, Mask) and mask.options.keys() <= {"causal", "window", "mask_mod"}
-
-
-def _within_sequences(mask_mod: Any, offsets_q: Any, offsets_k: Any, query: Any, key: Any) -> Callable[..., Any]:
-    """Transformers finds packed sequences from `position_ids`, but does not look while there is a cache to fill."""
-
-    def sequence_of_token(offsets: Any, x: Any) -> Any:
-        tokens = torch.arange(x.shape[0] * x.shape[2], device=x.device).view(x.shape[0], x.shape[2])
-        return torch.bucketize(tokens, offsets.to(x.device), right=True)  # they count through the whole batch
-
-    of_query = sequence_of_token(offsets_q, query)
-    of_key = sequence_of_token(offsets_q if offsets_k is None else offsets_k, key)
-
-    def keep(b: Any, h: Any, i: Any, j: Any) -> Any:
-        together = of_query[b, i] == of_key[b, j]
-        return together if mask_mod is None else together & mask_mod(b, h, i, j)
-
-    return keep

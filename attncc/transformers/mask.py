@@ -10,6 +10,8 @@ import torch
 from attncc.errors import ArgumentError
 from attncc.frontend.tracer import Mod, trace
 
+from .packing import Packing
+
 
 class _NoSuchAttribute(ArgumentError, AttributeError):
     """Libraries probe their arguments for attributes, and expect an AttributeError."""
@@ -31,9 +33,11 @@ class Mask:
 
     ndim = 4
 
-    def __init__(self, shape: tuple[int, ...], options: dict[str, Any], rows: Callable[[int, int], Mask]) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], options: dict[str, Any], rows: Callable[[int, int], Mask], packing: Packing
+    ) -> None:
         """`rows(start, count)` makes the mask of some of the queries."""
-        self.shape, self.options, self.rows = shape, options, rows
+        self.shape, self.options, self.rows, self.packing = shape, options, rows, packing
         self.traced: Mod | None = None  # `mask_mod`, once a layer has needed it
 
     def options_for(self, query: Any, key: Any) -> dict[str, Any]:
@@ -63,7 +67,7 @@ class Mask:
         moved = {
             name: x.to(device, non_blocking=non_blocking) for name, x in self.options.items() if torch.is_tensor(x)
         }
-        return Mask(self.shape, self.options | moved, self.rows)
+        return Mask(self.shape, self.options | moved, self.rows, self.packing)
 
     def __getitem__(self, key: Any) -> Mask:
         """A run of queries, as in `mask[:, :, -1:, :]`: Gemma 4 drops the others before its last layers."""

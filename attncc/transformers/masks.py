@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from attncc.variant import MAX_DIM
 
 from .bands import Band, find_band
 from .mask import Mask
+from .packing import Packing
 
 
 def create_mask(
@@ -43,7 +45,11 @@ def create_mask(
     if torch.is_tensor(q_offset):  # a static cache advances its own in place, before attention runs
         q_offset = q_offset.clone()
     sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-    return _Request(*sizes, mask_function, attention_mask, use_vmap, device).mask()
+    chunk = getattr(others.get("config"), "attention_chunk_size", None)
+    # No skip is allowed once Transformers has found the sequences itself, and restarted the chunks.
+    in_chunks = chunk is not None and others.get("local_size") == chunk and bool(others.get("allow_is_causal_skip"))
+    packing = Packing(q_length, q_offset, attention_mask, "allow_is_bidirectional_skip" not in others, in_chunks)
+    return _Request(*sizes, mask_function, attention_mask, use_vmap, device).mask(packing)
 
 
 @dataclass
@@ -60,7 +66,7 @@ class _Request:
     use_vmap: bool
     device: Any
 
-    def mask(self) -> Mask:
+    def mask(self, packing: Packing) -> Mask:
         band = self._band()
         options = None if band is None else self._band_options(band)
         if options is None and self.q_length == 1:  # a row is no larger than the padding, and spares layers a trace
@@ -68,10 +74,11 @@ class _Request:
         else:
             options = {"mask_mod": self._mod()} if options is None else options
             options |= self._padding_options(options)
-        return Mask((self.batch_size, 1, self.q_length, self.kv_length), options, self._rows)
+        return Mask((self.batch_size, 1, self.q_length, self.kv_length), options, partial(self._rows, packing), packing)
 
-    def _rows(self, start: int, count: int) -> Mask:
-        return replace(self, q_offset=self.q_offset + start, q_length=count).mask()
+    def _rows(self, packing: Packing, start: int, count: int) -> Mask:
+        packing = packing._replace(dropped=packing.dropped + start)
+        return replace(self, q_offset=self.q_offset + start, q_length=count).mask(packing)
 
     def _band(self) -> Band | None:
         if self.mask_function is causal_mask_function:
