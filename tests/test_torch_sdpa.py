@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
 from torch_cases import assert_accurate, assert_same, draw, with_gradients, written_out  # noqa: E402
 
+from attncc.torch import attention, flex_attention  # noqa: E402
 from attncc.torch import scaled_dot_product_attention as sdpa  # noqa: E402
 
 
@@ -143,6 +144,10 @@ def test_jagged_batches():
     assert_same(with_gradients(sdpa(q, k, v).transpose(1, 2).values(), inputs), with_gradients(expected, inputs))
 
 
+def jagged(*lengths):
+    return torch.nested.nested_tensor([torch.zeros(n, 2, 8) for n in lengths], layout=torch.jagged).transpose(1, 2)
+
+
 Q, K, V = qkv(grad=False)
 REFUSED = {
     "key was of type ndarray": lambda: sdpa(Q, K.numpy(), V),
@@ -162,7 +167,12 @@ REFUSED = {
     "causal was 'yes'": lambda: sdpa(Q, K, V, is_causal="yes"),
     "scale was inf": lambda: sdpa(Q, K, V, scale=float("inf")),
     "f32": lambda: sdpa(Q, K.float(), V),
-    "query is nested": lambda: sdpa(*[torch.nested.as_nested_tensor(list(Q), layout=torch.jagged)] * 3),
+    "nested, so query must be": lambda: sdpa(*[torch.nested.as_nested_tensor(list(Q), layout=torch.jagged)] * 3),
+    "an input is nested": lambda: sdpa(Q, jagged(3, 4), jagged(3, 4)),
+    "nested with different lengths": lambda: sdpa(jagged(3, 4), jagged(3, 4), jagged(4, 3)),
+    "attn_mask is a nested tensor": lambda: sdpa(Q, K, V, jagged(3, 4)),
+    "query is a nested tensor": lambda: flex_attention(*[jagged(3, 4)] * 3),
+    "k is a nested tensor": lambda: attention(Q, jagged(3, 4), V),
 }
 
 

@@ -19,6 +19,8 @@ def check_shape(name: str, x: Any, sizes: Sequence[int | str]) -> None:
     """A size that is a word may be anything."""
     if not isinstance(x, torch.Tensor):
         raise ArgumentTypeError(f"{name} was {type(x).__name__}; it must be a PyTorch tensor")
+    if x.is_nested:
+        raise ArgumentTypeError(f"{name} is a nested tensor; it must be an ordinary one")
     shape = x.shape
     fits = len(shape) == len(sizes)
     for found, size in zip(shape, sizes, strict=False):

@@ -61,6 +61,8 @@ def check_tensors(**named: object) -> None:
     for name, x in named.items():
         if not isinstance(x, Tensor):
             raise ArgumentTypeError(f"{name} was of type {type(x).__name__}; it must be a PyTorch tensor")
+        if x.is_nested:
+            raise ArgumentTypeError(f"{name} is a nested tensor; it must be an ordinary one")
 
 
 def check_differentiable(options: Options) -> None:
@@ -90,8 +92,7 @@ def _is_constant(x: Any, records: bool) -> bool:
 
 def _settle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor, str]:
     """Applies autocast, and leaves in `options` a seed and no block mask but bits. Also gives the mods' float type."""
-    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        check_tensors(q=q, k=k, v=v)
+    check_tensors(q=q, k=k, v=v)
     q, k, v = autocast(q, k, v)
     if options.get("block_mask") is not None:
         lower_block_mask(q, k, v, options)

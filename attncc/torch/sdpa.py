@@ -33,10 +33,10 @@ def scaled_dot_product_attention(
         _add_dropout(options, dropout_p)
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         check_tensors(query=query, key=key, value=value)
+    if query.is_nested or key.is_nested or value.is_nested:
+        return _attend_jagged(query, key, value, attn_mask, options, enable_gqa)
     if attn_mask is not None:
         _add_mask(options, attn_mask, query, key)
-    if query.is_nested:
-        return _attend_jagged(query, key, value, options, enable_gqa)
     q, k, v = query.shape, key.shape, value.shape
     is_usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and q[1] > 0 and q[3] > 0 and v[3] > 0
     if is_usual and (enable_gqa or q[1] == k[1] == v[1]):
@@ -73,6 +73,8 @@ def _add_mask(options: Options, mask: Tensor, query: Tensor, key: Tensor) -> Non
     elif not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         shown = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise ArgumentTypeError(f"attn_mask has type {shown}; it must be a bool or float tensor")
+    elif mask.is_nested:
+        check_tensors(attn_mask=mask)
     else:
         options["mask" if mask.dtype == torch.bool else "bias"] = mask
 
@@ -132,16 +134,19 @@ def _attend_broadcast(query: Tensor, key: Tensor, value: Tensor, options: Option
     return attend(q, k, v, options, "inputs").reshape(shape)
 
 
-def _attend_jagged(query: Tensor, key: Tensor, value: Tensor, options: Options, enable_gqa: bool) -> Tensor:
+def _attend_jagged(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Options, enable_gqa: bool) -> Tensor:
     """[batch, heads, jagged, dim] is a packed batch."""
     packed = []
     for name, x in (("query", query), ("key", key), ("value", value)):
         if x.layout != torch.jagged or x.ndim != 4 or x._ragged_idx != 2 or x.lengths() is not None:
             raise ArgumentError(
-                f"query is nested, so {name} must be [batch, heads, jagged, dim] with layout=torch.jagged and no gaps"
+                f"an input is nested, so {name} must be [batch, heads, jagged, dim], in torch.jagged without gaps"
             )
         packed.append(x.transpose(1, 2).values())
-    if "mask" in options or "bias" in options:
+    is_readable = key.is_cpu and not torch.compiler.is_compiling()  # reading a device's offsets would wait for it
+    if is_readable and key.offsets() is not value.offsets() and not torch.equal(key.offsets(), value.offsets()):
+        raise ArgumentError("key and value are nested with different lengths; they must match")
+    if mask is not None:
         raise ArgumentError("attn_mask is given with nested tensors; it must be None")
     if not enable_gqa and key.shape[1] != query.shape[1]:
         raise ArgumentError(f"query has {query.shape[1]} heads and key has {key.shape[1]}; set enable_gqa")
