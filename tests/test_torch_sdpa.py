@@ -93,6 +93,12 @@ def test_causal_biases():
         assert_same(sdpa(*inputs, bias), pytorchs(*inputs, bias._materialize()))
 
 
+@pytest.mark.parametrize("after", [torch.sgn, lambda x: torch.complex(x, x).conj().imag])
+def test_a_lazy_gradient_of_the_result(after):
+    inputs = qkv()
+    assert_same(*(with_gradients(after(f(*inputs, is_causal=True)), inputs) for f in (sdpa, pytorchs)))
+
+
 def test_gradcheck():
     assert torch.autograd.gradcheck(lambda *x: sdpa(*x, is_causal=True), qkv((1, 2), queries=3, keys=4))
 

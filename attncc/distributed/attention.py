@@ -11,6 +11,7 @@ from attncc import dtypes
 from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.torch.autograd import last_derivative, spread, wanted_names
 from attncc.torch.dispatch import autocast, check_differentiable, check_tensors
+from attncc.torch.launching import stored
 from attncc.torch.recipes import Options, join, split
 
 from . import circuits
@@ -39,6 +40,7 @@ class _RingAttention(torch.autograd.Function):
         ring, names = ctx.route.ring, wanted_names(ctx.recipe, ctx.needs_input_grad[3:])
         with ring.attempt():
             out, lse, *inputs = ctx.saved_tensors
+            d_out, d_lse = stored(d_out), stored(d_lse)
             d_out = torch.zeros_like(out) if d_out is None else d_out
             d_out = d_out if d_out.stride(-1) == 1 else d_out.contiguous()  # as after out.sum(); far slower to read
         ring.agree("the backward of ring_attention", {})

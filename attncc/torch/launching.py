@@ -25,6 +25,11 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLay
     return found["out"] if len(found) == 1 else tuple([found[name] for name in _ALL[: len(found)]])
 
 
+def stored(gradient: Tensor | None) -> Tensor | None:
+    """Autograd may hand over zeros that have no memory, or a negation that it has not yet applied."""
+    return None if gradient is None or gradient._is_zerotensor() else gradient.resolve_neg()
+
+
 def backward(
     d_out: Tensor | None,
     d_lse: Tensor | None,
@@ -35,6 +40,7 @@ def backward(
 ) -> list[Tensor]:
     """`saved` is q, k, v, out and lse. `options` may be changed."""
     q, k, v, out, lse = saved
+    d_out, d_lse = stored(d_out), stored(d_lse)
     d_out = torch.zeros_like(out) if d_out is None else d_out
     if d_out.stride(-1) != 1:  # as after out.sum(). The copy is far cheaper than a kernel for any strides
         d_out = d_out.contiguous()
