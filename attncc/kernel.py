@@ -6,12 +6,12 @@ import numbers
 import os
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attncc.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, FormatError
 from attncc.runtime.binary import CPU_DRIVER, TargetInfo
 from attncc.runtime.other_gpu import other_gpu
+from attncc.runtime.paths import user_file
 from attncc.runtime.programs import Program, check_device, load_program, most_processors
 from attncc.runtime.runner import Runner, padded_workspace
 from attncc.runtime.saved import Saved
@@ -92,12 +92,10 @@ class Kernel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Compiles every variant and writes a `.attn` file. It stores the values that captured arrays have now."""
-        source, runner, file = self._source, self._runner, _as_path(path)
-        binaries = {variant: source.binary(variant) for variant in source.variants}
-        try:
+        source, runner = self._source, self._runner
+        with user_file(path, "written") as file:
+            binaries = {variant: source.binary(variant) for variant in source.variants}
             Saved(source.graph_text, runner.target, source.signature, binaries, runner.defaults).write(file)
-        except OSError as error:
-            raise ArgumentError(f"{file} cannot be written: {error.strerror}") from error
 
 
 def compile(graph: Graph, target: str | Target = "cpu", lazy: bool = False) -> Kernel:
@@ -175,13 +173,5 @@ def graph_in(saved: Saved, path: object) -> Graph:
 
 
 def read_saved(path: str | os.PathLike[str]) -> Saved:
-    try:
-        return Saved.read(_as_path(path))
-    except OSError as error:
-        raise ArgumentError(f"{path} cannot be read: {error.strerror}") from error
-
-
-def _as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or not Path(path).name or "\0" in str(path):
-        raise ArgumentTypeError(f"path was {path!r}; it must be the name of a file")
-    return Path(path)
+    with user_file(path, "read") as file:
+        return Saved.read(file)

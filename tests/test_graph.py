@@ -141,9 +141,9 @@ def test_edited_text_loads_or_is_refused():
 
 def test_paths_that_do_not_work(tmp_path):
     for path in (tmp_path, tmp_path / "missing" / "g.mlir"):
-        with pytest.raises(attncc.ArgumentError, match="cannot read"):
+        with pytest.raises(attncc.ArgumentError, match="cannot be read"):
             attncc.Graph.load(path)
-        with pytest.raises(attncc.ArgumentError, match="cannot write"):
+        with pytest.raises(attncc.ArgumentError, match="cannot be written"):
             capped().save(path)
     assert not list(tmp_path.iterdir())
 

@@ -20,7 +20,8 @@ from attncc.cli.tensor_files import read_input
 from attncc.frontend import mlir_text, saved
 
 GRAPH = (FORMATS / "1/forward.mlir").read_text()
-KERNEL = (FORMATS / "1/forward.cpu.attn").read_bytes()
+KERNEL_FILE = FORMATS / "1/forward.cpu.attn"
+KERNEL = KERNEL_FILE.read_bytes()
 SCRIPT = """# größe
 import attncc
 graph = attncc.Graph("größe")
@@ -239,6 +240,16 @@ BAD_INPUTS = {
 def test_bad_inputs(name):
     Path(name).write_bytes(BAD_INPUTS[name][0]())
     assert BAD_INPUTS[name][1] in refusal_of(f"run g.mlir --input q={name}")
+
+
+@pytest.mark.parametrize("path", ["", ".", "/", "new/", "a\0b", "\ud800"], ids=ascii)
+def test_a_path_that_names_no_file(path):
+    for use in (attncc.Graph.load, attncc.Graph.load("g.mlir").save, attncc.load, attncc.load(KERNEL_FILE).save):
+        with pytest.raises(attncc.ArgumentError, match="must be the name of a file"):
+            use(path)
+    for arguments in (["compile", "g.mlir", "-o", path], ["compile", path]):
+        assert CliRunner().invoke(main, arguments, catch_exceptions=False).stderr.startswith("Error: ")
+    assert [x.name for x in Path().iterdir()] == ["g.mlir"]
 
 
 def test_what_could_not_be_loaded_is_not_built_or_saved(monkeypatch):

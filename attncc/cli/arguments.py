@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import click
 
 from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.runtime.paths import names_a_file
 
 if TYPE_CHECKING:
     from attncc.frontend.graph import Graph
@@ -107,7 +108,7 @@ def write_file(name: str, data: bytes | Mapping[str, bytes]) -> None:
 def check_destination(option: str, name: str, sources: Iterable[str]) -> None:
     """Before any work is done."""
     path = Path(name)
-    if path.is_dir() or not path.parent.is_dir():
+    if not names_a_file(name) or path.is_dir() or not path.parent.is_dir():
         raise ArgumentError(f"{option} was {name!r}; it must name a file in a folder that exists")
     if path.exists() and any(Path(source).exists() and path.samefile(source) for source in sources):
         raise ArgumentError(f"{option} was {name!r}, which is also read; it must name another file")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import click
 
@@ -57,7 +57,7 @@ def command(
     if emit is None and (variant or dims):
         raise ArgumentError("--variant and --dim choose what --emit shows; a .attn file holds every variant")
     if output is None:
-        output = f"{Path(source).with_suffix('')}.{emit or 'attn'}" if emit in (None, "vmfb") else "-"
+        output = f"{os.path.splitext(source)[0]}.{emit or 'attn'}" if emit in (None, "vmfb") else "-"
     if output != "-":
         check_destination("-o", output, [source, source.rpartition(":")[0]])
     elif emit is None or (emit == "vmfb" and sys.stdout.isatty()):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path
 
 from iree.compiler import ir
 
@@ -15,6 +14,7 @@ from attncc.dialects.op import attributes_of, ops_of
 from attncc.dialects.types import from_attribute
 from attncc.errors import ArgumentError, ArgumentTypeError, FormatError, IRError
 from attncc.runtime.archive import write_atomically
+from attncc.runtime.paths import user_file
 
 from . import mlir_text
 from .labels import check_label
@@ -70,26 +70,13 @@ def parse_graph(text: str) -> ir.Module:
     return module
 
 
-def _as_path(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"path was {type(path).__name__}; it must be a string or a Path")
-    return Path(path)
-
-
 def read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        stream = _as_path(path).open("rb")
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot read the graph {path}: {getattr(error, 'strerror', error)}") from None
-    with stream:
+    with user_file(path, "read") as file, file.open("rb") as stream:
         return mlir_text.read_text(stream)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
-    file, data = _as_path(path), text.encode()
-    if len(data) > mlir_text.MAX_BYTES:
+    if len(data := text.encode()) > mlir_text.MAX_BYTES:
         raise FormatError(f"{path} would have {len(data)} bytes; a saved graph may have up to {mlir_text.MAX_BYTES}")
-    try:
+    with user_file(path, "written") as file:
         write_atomically(file, data)
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot write the graph {path}: {getattr(error, 'strerror', error)}") from None
