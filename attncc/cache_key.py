@@ -16,8 +16,8 @@ from attncc.passes.target import Target
 _ROOT = Path(__file__).parent
 # These come before the graph's text, which is in the key, or after the binary.
 _NOT_THE_COMPILER = {"__init__", "__main__", "accuracy", "bench", "cli", "distributed", "explain", "flash_attn",
-                     "frontend", "interpreter", "kernel", "random_inputs", "runtime", "simulator", "torch",
-                     "transformers", "tuning", "unfused"}  # fmt: skip
+                     "frontend", "installation", "interpreter", "kernel", "random_inputs", "runtime", "simulator",
+                     "torch", "transformers", "tuning", "unfused"}  # fmt: skip
 _STORED_FORMS = ("binary.py", "nodes.py", "plan.py", "scalars.py", "signature.py")  # in runtime/
 
 

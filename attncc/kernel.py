@@ -9,6 +9,7 @@ from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from attncc.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, FormatError
+from attncc.installation import missing_packages
 from attncc.runtime.binary import CPU_DRIVER, TargetInfo
 from attncc.runtime.other_gpu import other_gpu
 from attncc.runtime.paths import user_file
@@ -147,10 +148,8 @@ def load(path: str | os.PathLike[str]) -> Kernel:
 
 
 def _require_compiler(kind: type[Error], why: str) -> None:
-    try:
-        import iree.compiler  # noqa: F401
-    except ImportError:
-        raise kind(f"{why}; install iree-base-compiler, and it is rebuilt from its graph") from None
+    if packages := missing_packages():
+        raise kind(f"{why}; install {packages}, and it is rebuilt from its graph")
 
 
 def _kernel_for_this_machine(saved: Saved, path: object) -> Kernel:

@@ -20,7 +20,7 @@ HOPPER = FORMATS / "1/forward.sm_90a.attn"
 
 def assert_refused_without_the_compiler(path, message, monkeypatch):
     monkeypatch.setitem(sys.modules, "iree.compiler", None)
-    with pytest.raises(attncc.DeviceError, match=f"{message}; install iree-base-compiler"):
+    with pytest.raises(attncc.DeviceError, match=f"{message}; install iree-base-compiler=="):
         attncc.load(path)()
 
 

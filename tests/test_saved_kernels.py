@@ -7,6 +7,7 @@ import zipfile
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -112,6 +113,17 @@ def test_a_kernel_for_another_machine_is_rebuilt_or_refused(saved, tmp_path, mon
     monkeypatch.setitem(sys.modules, "iree.compiler", None)
     with pytest.raises(attncc.FormatError, match=f"{message}.*install iree-base-compiler"):
         attncc.load(tmp_path / "stale.attn")
+
+
+def test_a_refusal_names_all_that_a_rebuild_needs(saved, tmp_path, monkeypatch):
+    replace(read_saved(saved), iree_version="3.1.0").write(tmp_path / "stale.attn")
+    for module, wanted in [
+        ("filelock", "filelock"),
+        ("iree.compiler", f"iree-base-compiler=={metadata.version('iree-base-compiler')} filelock"),
+    ]:
+        monkeypatch.setitem(sys.modules, module, None)
+        with pytest.raises(attncc.FormatError, match=f"install {wanted},"):
+            attncc.load(tmp_path / "stale.attn")
 
 
 @pytest.fixture

@@ -25,10 +25,12 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:  # click ends quietly on these
             raise
-        except ModuleNotFoundError as error:
-            if not (error.name or "").startswith("iree.compiler"):
+        except ModuleNotFoundError:
+            from attncc.installation import missing_packages
+
+            if not (packages := missing_packages()):
                 raise
-            raise click.ClickException("this command needs the compiler; install iree-base-compiler") from None
+            raise click.ClickException(f"this command needs the compiler; install {packages}") from None
         except (Error, OSError, MemoryError) as error:
             raise click.ClickException(str(error) or "out of memory") from None
 
