@@ -88,6 +88,13 @@ def test_floats_in_any_order_and_type(save, order, stored):
         assert attncc.dtypes.FROM_NUMPY[found.dtype] == dtype and np.array_equal(found, VALUES)
 
 
+def test_arrays_under_any_name():
+    for save, name in [(np.savez, "x.npy"), (np.savez, "x"), (np.save, "x.npz")]:
+        with open(name, "wb") as file:
+            save(file, VALUES)
+        assert np.array_equal(read_input("x", name, "f32"), VALUES)
+
+
 @pytest.mark.parametrize("stored", ["<i8", ">i8", ">i4", "u1", ">f8"])
 def test_lengths_in_any_type(stored):
     np.save("x", np.array([0, 200], stored))
@@ -199,7 +206,7 @@ BAD_GRAPHS = {
     ),
     "NUL": lambda: GRAPH.replace('"q"', '"q\\00"'),
     "not in UTF-8": lambda: GRAPH.replace("forward", "größe").encode("latin-1"),
-    "not text": lambda: KERNEL,
+    "a zip file, not text": lambda: KERNEL,
 }
 
 

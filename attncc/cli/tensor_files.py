@@ -64,7 +64,9 @@ def input_files(given: Iterable[str], names: Collection[str]) -> dict[str, str]:
 
 
 def _stored(name: str, file: str) -> NDArray[Any]:
-    if not file.lower().endswith(".npz"):
+    with open(file, "rb") as stream:  # given an open file, NumPy saves either kind under any name
+        is_zip = stream.read(2) == b"PK"
+    if not is_zip:
         # Mapped, so a header that promises more than the file holds is refused before anything is allocated.
         return np.lib.format.open_memmap(file, "r")
     with zipfile.ZipFile(file) as archive:

@@ -30,6 +30,8 @@ def read_text(stream: BinaryIO) -> str:
     data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise FormatError(f"it is longer than {MAX_BYTES} bytes")
+    if data.startswith(b"PK\3\4"):
+        raise FormatError("it is a zip file, not text; a saved kernel is opened by attncc.load, or named FILE.attn")
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
