@@ -34,7 +34,7 @@ from attncc.dialects.op import Op, ops_of
 from attncc.dialects.types import ir_context, to_attribute
 from attncc.dialects.values import Val
 from attncc.errors import ArgumentError, ArgumentTypeError, FormatError, IRError, TraceError
-from attncc.runtime.arrays import is_torch
+from attncc.runtime.arrays import dense_strides, is_torch
 from attncc.runtime.process import process_lock
 
 from . import nodes, saved
@@ -53,7 +53,6 @@ from .tensors import (
     Tensor,
     check_dims,
     check_i64,
-    dense_strides,
     read_node,
 )
 from .traced import Captured
@@ -240,7 +239,9 @@ class Graph:
 
     def _binding(self, name: str, shape: Sequence[Dim], uid: object, strides: object) -> dict[str, Any]:
         argument = f"the strides of {name}"
-        strides = dense_strides(shape) if strides is None else strides
+        sizes = [size for size in shape if isinstance(size, int)]
+        if strides is None and len(sizes) == len(shape):
+            strides = dense_strides(sizes)
         return {
             "name": name,
             "uid": None if uid is None else check_i64(f"the uid of {name}", uid),

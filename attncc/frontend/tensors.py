@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from numbers import Real
@@ -239,9 +238,3 @@ def check_i64(argument: str, x: Any) -> int:
     if not -(2**63) <= x < 2**63:
         raise ArgumentError(f"{argument} has {int(x).bit_length()} bits; it must fit a signed 64-bit integer")
     return int(x)
-
-
-def dense_strides(shape: Sequence[Dim]) -> tuple[int, ...] | None:
-    """Row-major, or None if the shape is symbolic."""
-    sizes = [max(size, 1) for size in shape if isinstance(size, int)]
-    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))) if len(sizes) == len(shape) else None
