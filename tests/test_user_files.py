@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import os
 import struct
 import sys
 import zipfile
@@ -185,6 +186,11 @@ def test_a_huge_file_is_not_read():
             file.truncate(8 << 30)
     assert "at most 1 GiB" in refusal_of("run huge.attn")
     assert all("longer than" in refusal_of(f"{command} huge.mlir") for command in ("run", "opt"))
+
+
+def test_a_pipe_is_not_waited_for():
+    os.mkfifo("pipe.attn")
+    assert "not a regular file" in refusal_of("run pipe.attn")
 
 
 NAME, TANH = '"forward"', "%9 = math.tanh %8 : f64"

@@ -83,6 +83,8 @@ def write_archive(path: Path, description: Mapping[str, Any], files: Mapping[str
 
 def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest and the files that it lists, all verified."""
+    if path.exists() and not path.is_file():  # a zip is read from its end, which a device or a pipe may not have
+        raise FormatError(f"{path} is not a regular file, so it is not a kernel saved by attncc")
     with path.open("rb") as file:
         if (size := os.fstat(file.fileno()).st_size) > 2 * MAX_BYTES:
             raise FormatError(f"{path} has {size} bytes; a kernel file holds at most 1 GiB")
