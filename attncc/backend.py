@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import tempfile
@@ -77,7 +78,8 @@ def _compile(
 def _run(text: str, flags: list[str], folder: str) -> bytes:
     # It still verifies what it parses. Verifying after each of its own passes too would take a quarter of its time.
     command = [find_tool("iree-compile"), "-", "--verify=false", "--mlir-print-op-on-diagnostic=false", *flags]
-    done = subprocess.run(command, input=text.encode(), capture_output=True, cwd=folder, check=False)
+    environment = os.environ | {"TMPDIR": folder}  # for its linker: the user's may not exist
+    done = subprocess.run(command, input=text.encode(), capture_output=True, cwd=folder, env=environment, check=False)
     if done.returncode:
         how = f"was killed by signal {-done.returncode}" if done.returncode < 0 else "failed"
         raise CompileError(f"IREE's compiler {how}:\n{done.stderr.decode(errors='replace')[:_MESSAGE_LIMIT].rstrip()}")

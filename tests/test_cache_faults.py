@@ -136,6 +136,11 @@ def test_a_full_temporary_folder_is_an_error_and_nothing_is_kept():
     assert in_children(attempt) == [0] and not cache.entries()
 
 
+def test_a_temporary_folder_that_does_not_exist(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "gone"))
+    compile_and_check()
+
+
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 0)])
 def test_code_that_iree_failed_to_write_is_not_kept(monkeypatch, damage):
     def run(text, flags, folder, real=backend._run):
