@@ -162,6 +162,16 @@ def test_a_kernel():
     assert np.isnan(tensors["o"]).all() and np.array_equal(tensors["q"], qkv()["q"])
 
 
+def test_the_reference():
+    g = attncc.Graph()
+    q, n = g.tensor("q", (1, 1, 2, 2)), g.tensor("n", (1,), dtype="i32")
+    g.output(g.sdpa(q, q, q, seq_len_q=n, seq_len_kv=n).o, "o")
+    good = {"q": np.full((1, 1, 2, 2), 3, ">f4"), "n": np.array([1], ">i8")}
+    assert attncc.reference(g, **good)["o"].ravel().tolist() == [3, 3, 0, 0]
+    bad = [*(("q", x) for x in (*NOT_ARRAYS, np.ma.array(good["q"]))), ("n", np.array([2**32 + 1])), ("n", 10**400)]
+    assert_refused(lambda **given: attncc.reference(g, **given), good, bad)
+
+
 def test_merge():
     assert_refused(attncc.merge, PARTS, [*BAD_PARTS, *(("target", x) for x in BAD_OPTIONS["target"])])
 

@@ -145,11 +145,16 @@ def address_getter(like: object) -> Callable[[Any], int]:
     return sys.modules["torch"].Tensor.data_ptr if is_torch(like) else numpy_address
 
 
+def refuse_masked(name: str, x: object) -> None:
+    if hasattr(x, "mask"):
+        raise ArgumentTypeError(f"{name} is a masked array, whose mask may hide keys or values; pass x.filled(...)")
+
+
 def describe(name: str, x: object) -> Array:
     """`x` is a NumPy array, anything with DLPack, or an `Array`. `name` says what a refusal is about."""
     if isinstance(x, np.ndarray):
-        if type(x) is not np.ndarray and hasattr(x, "mask"):
-            raise ArgumentTypeError(f"{name} is a masked array, whose mask may hide keys or values; pass x.filled(...)")
+        if type(x) is not np.ndarray:
+            refuse_masked(name, x)
         if not x.dtype.isnative:
             copy = x.astype(NUMPY[canonical(x.dtype, f"the type of {name}")])
             return replace(describe(name, copy), writeable=False)

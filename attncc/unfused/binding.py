@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.frontend.graph import Graph
 from attncc.frontend.traced import Captured, is_array
 from attncc.graph_signature import node_spec, shapes_in
-from attncc.runtime.arrays import is_torch
+from attncc.runtime.arrays import describe, is_torch, refuse_masked
 from attncc.scalar_ops import Array
 
 
@@ -21,9 +22,11 @@ def as_numpy(name: str, x: Any) -> Array:
     """Any array, on the host."""
     x = x.array if isinstance(x, Captured) else x
     if isinstance(x, np.ndarray | np.generic | int | float):
-        return np.asarray(x)
+        refuse_masked(name, x)
+        x = np.asarray(x)
+        return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder())
     if is_torch(x):
-        dtype = dtypes.NUMPY[dtypes.canonical(x.dtype, f"the type of {name}")]
+        dtype = dtypes.NUMPY[describe(name, x).dtype]
         x = x.detach().cpu()
         return x.float().numpy().astype(dtype) if dtype.type.__module__ != "numpy" else x.numpy()
     if not is_array(x):
@@ -47,6 +50,8 @@ def bind(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
     for name, tensor in declared.items():
         x, dtype = as_numpy(name, given[name]), dtypes.NUMPY[tensor.dtype]
         if isinstance(given[name], int | float) and all(size == 1 for size in tensor.shape):
+            if isinstance(given[name], int) and abs(given[name]) > sys.float_info.max:
+                raise ArgumentError(f"{name} does not fit in {tensor.dtype}")
             x = (x.astype(np.float64) if tensor.dtype in dtypes.FLOATS else x).reshape(tensor.shape)
         if _kind(x.dtype) != _kind(dtype):
             raise ArgumentTypeError(f"{name} has type {x.dtype}; the graph declares {tensor.dtype}")
@@ -57,6 +62,8 @@ def bind(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
         if x.shape != expected:
             raise ArgumentError(f"{name} has shape {x.shape}; it must be {expected}")
         arrays[name] = x if tensor.dtype in dtypes.FLOATS else x.astype(dtype, copy=False)
+        if x.dtype.itemsize > dtype.itemsize and arrays[name] is not x and not np.array_equal(arrays[name], x):
+            raise ArgumentError(f"{name} holds values that do not fit in {tensor.dtype}")
     shapes = shapes_in(graph._op, {name: x.shape for name, x in arrays.items()})
     for node in map(node_spec, SdpaOp.all_in(graph._op.body)):
         for dim, size in zip(node.scores, node.check_shapes(shapes), strict=True):
