@@ -14,7 +14,7 @@ from attncc.variant import MAX_DIM
 
 from .bound import Dim, NodeOp, TensorOp, graph_tensor_type, shape_of
 from .op import Attr, Operand, Operands
-from .types import FLOAT_BITS
+from .types import FLOAT_BITS, dtype_name
 from .values import Val
 
 MAX_HEAD_SIZE = 1024
@@ -125,8 +125,11 @@ class AttentionOp(NodeOp):
         for name, x in main.items():
             forms = "[batch, heads, seq, dim], or packed as [tokens, heads, dim]"
             self.require(len(x.shape) in (3, 4), f"{name} has shape {shape_of(x)}; it must be {forms}")
-            self.require(x.element in FLOAT_BITS, f"{name} has type {x.element}; it must be a float type")
-            self.require(x.element == self.q.element, f"{name} has type {x.element}; it must match q, {self.q.element}")
+            self.require(x.element in FLOAT_BITS, f"{name} has type {dtype_name(x.element)}; it must be a float type")
+            self.require(
+                x.element == self.q.element,
+                f"{name} has type {dtype_name(x.element)}; it must match q, {dtype_name(self.q.element)}",
+            )
             size = shape_of(x)[-1]
             fits = isinstance(size, int) and 1 <= size <= MAX_HEAD_SIZE
             self.require(fits, f"{name} has head size {size!r}; it must be a number from 1 to {MAX_HEAD_SIZE}")
@@ -151,7 +154,9 @@ class AttentionOp(NodeOp):
         for name, x in self.tensors.items():
             if name in shapes:
                 shape = shapes[name]
-                self.require(x.element in ("i32", "i64"), f"{name} has type {x.element}; it must be i32 or i64")
+                self.require(
+                    x.element in ("i32", "i64"), f"{name} has type {dtype_name(x.element)}; it must be i32 or i64"
+                )
                 self.require(not TensorOp.defining(x).by_value, f"{name} is passed by value; it must be in memory")
                 if name in LENGTHS:
                     size = "B + 1" if name.startswith("cu") else "B"

@@ -7,7 +7,7 @@ from .bound import Dim, shape_of
 from .mods import ReadOp
 from .op import Attr
 from .sdpa import SdpaOp
-from .types import FLOAT_BITS
+from .types import FLOAT_BITS, dtype_name
 from .values import Val
 
 SAVED = ("d_o", "o", "lse", "d_lse")  # inputs that come from the forward and its loss; d_lse may be absent
@@ -34,7 +34,9 @@ class GradientsOp(AttentionOp):
     def verify_outputs(self) -> None:
         self.require(not (self.unordered and self.deterministic), "cannot be both deterministic and unordered")
         bits = FLOAT_BITS[self.q.element]
-        self.require(bits >= 16, f"q, k and v have type {self.q.element}; the backward takes f64, f32, f16 or bf16")
+        self.require(
+            bits >= 16, f"q, k and v have type {dtype_name(self.q.element)}; the backward takes f64, f32, f16 or bf16"
+        )
         shapes = output_shapes(self.stored_shapes)
         for name in SAVED:
             self.require(name in self.inputs or name == "d_lse", f"needs the input {name}")
@@ -42,7 +44,7 @@ class GradientsOp(AttentionOp):
                 shape = shapes[name.removeprefix("d_")]
                 as_column = name.endswith("lse") and len(shape) == 3 and shape_of(x) == (*shape, 1)  # as cuDNN has it
                 self.require(shape_of(x) == shape or as_column, f"{name} has shape {shape_of(x)}; it must be {shape}")
-                self.require(x.is_float, f"{name} has type {x.element}; it must be a float type")
+                self.require(x.is_float, f"{name} has type {dtype_name(x.element)}; it must be a float type")
         lse, wanted = self.tensors["lse"].element, element_of_output("lse", self.q.element)
         self.require(FLOAT_BITS[lse] >= FLOAT_BITS[wanted], f"lse has type {lse}; it must be {wanted}, as it was given")
         sources = ["q", "k", "v", *(name for name in self.inputs if name in ("bias", "sinks") or is_capture(name))]

@@ -12,7 +12,7 @@ from .bound import ELEMENTS, MAX_RANK, Dim, NodeOp, TensorOp, graph_tensor_type,
 from .control import operands
 from .mods import ReadOp, verify_mod
 from .op import Attr, Operand, Operands, Region
-from .types import FLOAT_BITS
+from .types import FLOAT_BITS, dtype_name
 from .values import Val
 
 NEW_AXIS = -1
@@ -78,7 +78,7 @@ class ArrayOp(NodeOp):
         self.require(self.result.type == expected, f"gives {self.result.type}; it must be {expected}")
 
     def require_floats(self, name: str, x: Val, least_rank: int) -> None:
-        self.require(x.is_float, f"{name} has type {x.element}; it must be a float type")
+        self.require(x.is_float, f"{name} has type {dtype_name(x.element)}; it must be a float type")
         self.require_rank(name, x, least_rank)
 
     def require_rank(self, name: str, x: Val, least: int) -> None:

@@ -8,6 +8,7 @@ from .attention import LENGTHS, PAGE_TABLES, AttentionOp, may_equal
 from .bound import Dim, shape_of
 from .mods import verify_mod
 from .op import Attr, OptionalRegion
+from .types import dtype_name
 from .values import Val
 
 LARGEST_FACTOR = {"f32": 1e30, "f64": 1e300}  # by accumulator, of a scale or a cap: score / cap must not underflow
@@ -108,7 +109,7 @@ class SdpaOp(AttentionOp):
         else:
             fits = tensor.is_float or name == "dropout_mask"
             allowed = "a float type" + " (to hide keys by bools, use mask)" * (name == "bias")
-        self.require(fits, f"{name} has type {tensor.element}; it must be {allowed}")
+        self.require(fits, f"{name} has type {dtype_name(tensor.element)}; it must be {allowed}")
 
     def _verify_shape(self, name: str, shape: tuple[Dim, ...]) -> None:
         scores = self.score_shape

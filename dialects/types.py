@@ -11,12 +11,19 @@ from typing import Any, Literal, NamedTuple
 
 from iree.compiler import ir
 
+from attncc.dtypes import FROM_MLIR
+
 DIALECTS = ("attn", "tile", "sched", "scratch", "launch")
 
 # Element types go by their MLIR spelling. Memory holds an i1 in a byte, and an i8 is unsigned.
 FLOAT_BITS = {"f64": 64, "f32": 32, "f16": 16, "bf16": 16, "f8E4M3FN": 8, "f8E5M2": 8}
 INTEGER_BITS = {"index": 64, "i64": 64, "i32": 32, "i16": 16, "i8": 8, "i1": 1}
 BITS = FLOAT_BITS | INTEGER_BITS
+
+
+def dtype_name(element: str) -> str:
+    """For messages to users, who write bool and u8 where MLIR has i1 and i8."""
+    return FROM_MLIR.get(element, element)
 
 
 def itemsize(element: str) -> int:

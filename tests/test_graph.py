@@ -224,7 +224,7 @@ def test_a_refusal_leaves_the_graph_as_it_was():
         "k has head size 17": lambda: g.sdpa(q, wide, v, score_mod=lambda s, b, h, i, j: s + table[i]),
         "q has shape \\(8, 8\\)": lambda: g.sdpa(keep, k, v),
         "v has shape \\(8, 8\\)": lambda: g.sdpa(q, k, keep),
-        "bias has type i1": lambda: g.sdpa(q, k, v, bias=keep),
+        "bias has type bool": lambda: g.sdpa(q, k, v, bias=keep),
         "mask has type f32": lambda: g.sdpa(q, k, v, mask=wide),
         "must broadcast to \\(2, 4, 8, 8\\)": lambda: g.sdpa(q, k, v, bias=wide),
         "must have one element": lambda: g.sdpa(q, k, v, scale=wide),

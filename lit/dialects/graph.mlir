@@ -277,7 +277,7 @@
 
 // -----
 
-// CHECK: Error: {{.*}}bias has type i1; it must be a float type
+// CHECK: Error: {{.*}}bias has type bool; it must be a float type
 "attn.graph"() ({
   %q = "attn.tensor"() {name = "q", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>
   %t = "attn.tensor"() {name = "t", shape = []} : () -> tensor<i1>
@@ -548,7 +548,7 @@
 
 // -----
 
-// CHECK: Error: {{.*}}block_mask has type i1; it must be u8
+// CHECK: Error: {{.*}}block_mask has type bool; it must be u8
 "attn.graph"() ({
   %q = "attn.tensor"() {name = "q", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>
   %block_mask = "attn.tensor"() {name = "block_mask", shape = [1, 1, 1, 1]} : () -> tensor<1x1x1x1xi1>
