@@ -89,6 +89,12 @@ def test_floats_in_any_order_and_type(save, order, stored):
         assert attncc.dtypes.FROM_NUMPY[found.dtype] == dtype and np.array_equal(found, VALUES)
 
 
+def test_values_that_overflow_the_type_are_reported(capsys):
+    np.save("x", [1e5, -np.inf, 3, -1e30])
+    assert read_input("x", "x.npy", "f16").tolist() == [np.inf, -np.inf, 3, -np.inf]
+    assert capsys.readouterr().err == "warning: --input x: 2 values in x.npy overflow f16\n"
+
+
 def test_arrays_under_any_name():
     for save, name in [(np.savez, "x.npy"), (np.savez, "x"), (np.save, "x.npz")]:
         with open(name, "wb") as file:

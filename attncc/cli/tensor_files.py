@@ -10,6 +10,7 @@ from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
+import click
 import numpy as np
 from numpy.typing import NDArray
 
@@ -91,7 +92,10 @@ def read_input(name: str, file: str, dtype: str) -> NDArray[Any]:
         raise ArgumentTypeError(f"--input {name}: {file} does not say which fp8 type it holds; save it as float32")
     with np.errstate(over="ignore", invalid="ignore"):
         if dtype in FLOATS and kind in "fiu":
-            return np.asarray(round_to(np.array(stored, np.float64), wanted))
+            rounded = np.asarray(round_to(np.array(stored, np.float64), wanted))
+            if lost := np.count_nonzero(np.isfinite(stored) & ~np.isfinite(rounded)):
+                click.echo(f"warning: --input {name}: {lost} values in {file} overflow {dtype}", err=True)
+            return rounded
         if dtype not in FLOATS and kind in ("iub" if dtype == "bool" else "iubf"):  # a float mask may be one to add
             if np.array_equal(converted := np.array(stored, wanted), stored):
                 return converted
