@@ -158,6 +158,15 @@ def test_offsets_mask_each_sequence_as_if_it_were_alone(name, queries, padding, 
     assert (dense(SimpleNamespace(shape=mask.shape, options=options)) == expected[:, :, -queries:]).all()
 
 
+def test_padding_that_cannot_be_read_is_passed_on():
+    def padding(real):
+        return create_mask(batch_size=1, q_length=3, kv_length=3, attention_mask=real[None]).options["mask"].flatten()
+
+    real = DOCUMENTS[:, 1:4] > 0
+    assert torch.equal(torch.vmap(padding)(real), real)
+    assert padding(real[0].to("meta")).shape == (3,)
+
+
 def test_a_mask_passes_through_a_second_call_and_moves_between_devices():
     mask = create_mask(batch_size=2, q_length=3, kv_length=3, attention_mask=DOCUMENTS[:, 1:4] > 0)
     assert create_mask(batch_size=2, q_length=3, kv_length=3, attention_mask=mask) is mask

@@ -124,7 +124,7 @@ class _Request:
             return {}
         real = self.attention_mask[:, self.kv_offset : self.kv_offset + self.kv_length].bool()
         known = real.shape[1]
-        if not is_tracing(real):
+        if not (is_tracing(real) or real.is_meta or torch._C._are_functorch_transforms_active()):
             if real.all() and (
                 known == self.kv_length or ("causal" in options and known >= self._keys_to_last_query())
             ):
