@@ -158,6 +158,19 @@ def test_a_step_compiles_into_one_graph(storage):
     check_cache(given, lambda: step(**given, return_softmax_lse=True))
 
 
+def test_rows_of_a_cache_compile_with_dynamic_shapes():
+    torch.compiler.reset()
+    given = cache_arguments(grouped(), [0, 14, 45], rows=[4, 0, 2], causal=True)
+    step = torch.compile(flash_attn.flash_attn_with_kvcache, fullgraph=True, dynamic=True, backend="eager")
+    check_cache(given, lambda: step(**given, return_softmax_lse=True))
+
+
+def test_fake_tensors_are_not_read():
+    with torch._subclasses.FakeTensorMode():
+        x, offsets = torch.zeros(5, 4, 16), torch.zeros(3, dtype=torch.int32)
+        assert flash_attn.flash_attn_varlen_func(x, x, x, offsets, offsets, 4, 4).shape == x.shape
+
+
 @pytest.mark.sampled(0)
 def test_training_compiles_into_one_graph(monkeypatch):
     for name in ("flash_attn_func", "flash_attn_varlen_func"):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensor
 
 from attncc.errors import ArgumentError, ArgumentTypeError
 
@@ -71,7 +72,7 @@ def check_count(name: str, x: Any) -> None:
 
 def is_readable(x: torch.Tensor) -> bool:
     """Whether its values can be checked. Reading a device's would wait for it, and break a CUDA graph's capture."""
-    return x.is_cpu and not torch.compiler.is_compiling()
+    return x.is_cpu and not torch.compiler.is_compiling() and not isinstance(x, FakeTensor)
 
 
 def check_range(name: str, x: torch.Tensor, greatest: int, why: str) -> None:

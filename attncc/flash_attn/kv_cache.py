@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -87,7 +88,7 @@ class _Cache:
         if self.rows is None and self.starts is None:
             return self.k[: self.batch], self.v[: self.batch], options
         # A mask would let NaN in the left padding spread. Pages of one key never touch it.
-        size = math.gcd(self.capacity, LARGEST_PAGE) if self.starts is None else 1
+        size = _gcd(self.capacity, LARGEST_PAGE) if self.starts is None else 1
         (k, k_steps), (v, v_steps) = _as_pages(self.k, size), _as_pages(self.v, size)
         table = self._page_table(size, *k_steps)
         v_table = table if v_steps == k_steps else self._page_table(size, *v_steps)
@@ -99,11 +100,16 @@ class _Cache:
         return torch.add(pages * per_page, self._row_column(), alpha=per_row)
 
 
+def _gcd(a: int, b: int) -> int:
+    """Under torch.compile, this fixes sizes that were symbols."""
+    return math.gcd(operator.index(a), operator.index(b))
+
+
 def _as_pages(cache: torch.Tensor, size: int) -> tuple[torch.Tensor, tuple[int, int]]:
     """A cache of any strides as a pool of pages, and how far in the pool its rows, and a row's pages, are apart."""
     rows, pages = cache.shape[0], cache.shape[1] // size
     row_stride, page_stride = cache.stride(0) * (rows > 1), cache.stride(1) * size * (pages > 1)
-    stride = math.gcd(row_stride, page_stride)
+    stride = _gcd(row_stride, page_stride)
     per_row, per_page = (x // max(stride, 1) for x in (row_stride, page_stride))
     count = (rows - 1) * per_row + (pages - 1) * per_page + 1
     return cache.as_strided((count, size, *cache.shape[2:]), (stride, *cache.stride()[1:])), (per_row, per_page)
