@@ -42,7 +42,8 @@ def emit_host_function(steps: Steps, buffers: Sequence[dict[str, Any]], launches
         given = arguments(block)
         memory = {buffer["name"]: _import(x) for buffer, x in zip(buffers, given, strict=False)}
         values = steps.emit(given[len(buffers) :])
-        launches = [launch for launch in launches if values[launch["blocks"]].constant != 0]
+        # A kernel has no buffers when all that it would add is known to be 0.
+        launches = [launch for launch in launches if launch["bindings"] and values[launch["blocks"]].constant != 0]
         # An empty grid is an error on GPUs, and a command buffer has no branches. One for all saves a wait for each.
         runs = [values[launch["blocks"]].ne(0) for launch in launches]
         all_run = reduce(operator.and_, runs, constant(bool(runs), "i1"))

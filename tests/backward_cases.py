@@ -104,6 +104,13 @@ def infinite_where_not_taken():
     return plain_case(*[(1, 2, 20, 16)] * 3, arrays={"capture0": np.array([0, 2], np.float32)}, score_mod=mod)
 
 
+def capture_without_a_gradient():
+    mod = score_mod("np.where(capture0[j] > 0, s, -s) + np.floor(capture0[j])")
+    return plain_case(
+        *[(1, 2, 20, 16)] * 3, arrays={"capture0": np.arange(20, dtype=np.float32) / 4 - 2}, score_mod=mod
+    )
+
+
 def nan_where_nothing_is_visible():
     """Autograd hands a NaN to the lse of an empty row."""
     bias = np.where(np.tri(20, k=-3, dtype=bool), 0.5, np.nan).astype(np.float32)
@@ -131,6 +138,7 @@ EDGES = {
     "largest-head": lambda: plain_case(*[(1, 2, 150, 256)] * 3, "bf16", causal=True),
     "infinite-where-not-taken": infinite_where_not_taken,
     "nan-where-nothing-is-visible": nan_where_nothing_is_visible,
+    "capture-without-a-gradient": capture_without_a_gradient,
     "one-nan-score": one_nan_score,
     "shared-pages": shared_pages,
 }

@@ -65,6 +65,13 @@ def test_edges(name):
     case.assert_right(interpret(case.graph(), "cpu", case.arrays))
 
 
+def test_a_kernel_with_nothing_to_add_is_not_launched():
+    case = EDGES["capture-without-a-gradient"]()
+    found = case.backward()
+    case.assert_right(found)
+    assert not found["dcapture0"].any()
+
+
 def test_every_run_writes_the_same_bits_over_poisoned_memory():
     case = everything_summed("f32", packed=True)
     graph, results = case.graph(), set()
