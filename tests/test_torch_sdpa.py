@@ -169,6 +169,7 @@ REFUSED = {
     "attn_mask was built for the lengths": lambda: sdpa(Q, K, V, causal_lower_right(7, 7)),
     "dropout_p was 1.5": lambda: sdpa(Q, K, V, dropout_p=1.5),
     "dropout_p was nan": lambda: sdpa(Q, K, V, dropout_p=float("nan")),
+    "dropout_p was tensor": lambda: sdpa(Q, K, V, dropout_p=torch.zeros(2)),
     "dropout_p was None": lambda: sdpa(Q, K, V, dropout_p=None),
     "causal was 'yes'": lambda: sdpa(Q, K, V, is_causal="yes"),
     "scale was inf": lambda: sdpa(Q, K, V, scale=float("inf")),

@@ -204,6 +204,7 @@ CAPTURED = attncc.capture(np.zeros((4, 4)))
         (lambda s, b, h, i, j: np.add(s, 1, dtype=np.float16), "calls add with arguments"),
         (lambda s, b, h, i, j: np.round(s, 2), "calls round with arguments"),
         (lambda s, b, h, i, j: s.item(), ".item()"),
+        (lambda s, b, h, i, j: s * len(attncc.capture(np.ones((2, 3)))[b]), "write .shape[0]"),
         (lambda s, b, h, i, j: s & 1, "float in a bit operation"),
         (lambda s, b, h, i, j: s + "1", "computes with '1'"),
         (lambda s, b, h, i, j: s + 1j, "computes with 1j"),

@@ -102,6 +102,9 @@ class Symbolic:
     def __iter__(self) -> NoReturn:
         raise refusal("loops over a traced value or a tensor; loop over a range and index with that")
 
+    def __len__(self) -> NoReturn:
+        raise refusal("calls len() on a traced value or a captured tensor; write .shape[0]")
+
     def __hash__(self) -> int:
         return id(self)
 

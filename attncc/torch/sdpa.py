@@ -29,7 +29,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """As PyTorch's. With both `attn_mask` and `is_causal`, both apply."""
     options: Options = {"causal": is_causal} if scale is None else {"causal": is_causal, "scale": scale}
-    if dropout_p != 0:
+    if type(dropout_p) is not float or dropout_p:
         _add_dropout(options, dropout_p)
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         check_tensors(query=query, key=key, value=value)
@@ -47,15 +47,15 @@ def scaled_dot_product_attention(
 
 
 def _add_dropout(options: Options, p: Any) -> None:
-    p = p.item() if isinstance(p, Tensor | np.generic) else p
+    p = p.item() if isinstance(p, Tensor | np.generic) and math.prod(p.shape) == 1 else p
     if not isinstance(p, int | float):
         raise ArgumentTypeError(f"dropout_p was {p!r:.60}; it must be a number")
     if not 0 <= p <= 1:
         raise ArgumentError(f"dropout_p was {p}; it must be from 0 to 1")
-    if p < 1:
-        options["dropout"] = float(p)
-    else:
+    if p == 1:
         options["mask_mod"] = _keep_nothing
+    elif p:
+        options["dropout"] = float(p)
 
 
 def _keep_nothing(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
