@@ -84,6 +84,7 @@ def test_every_run_writes_the_same_bits_over_poisoned_memory():
     case.assert_right(outputs)
 
 
+@pytest.mark.sampled(0)
 def test_a_batch_of_one_shares_the_kernel_of_a_bias_whether_or_not_that_broadcasts():
     counts = set()
     for batch, own in ((1, 1), (3, 1), (3, 3)):

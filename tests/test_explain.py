@@ -28,6 +28,7 @@ def facts(*arguments):
 
 
 @pytest.mark.parametrize("target", [name for name in TARGET_NAMES if name.startswith("cuda")] + ["rocm:gfx942"])
+@pytest.mark.sampled(2)
 def test_the_capped_graph_spills_nothing(target):
     if target.startswith("cuda") and not registers.find_ptxas():
         pytest.skip("needs ptxas: pip install nvidia-cuda-nvcc")

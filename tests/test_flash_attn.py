@@ -57,6 +57,7 @@ def test_bands_align_the_last_query_and_key(queries, keys, form, band):
     ("queries", "keys", "form"),
     [([5, 0, 17, 3], [20, 4, 6, 0], ""), ([1, 9], [13, 9], "kvpacked_"), ([7, 22], [7, 22], "qkvpacked_")],
 )
+@pytest.mark.sampled(2)
 def test_packed_sequences_are_capped_before_alibi(queries, keys, form, band):
     check_varlen(Draw(), queries, keys, form, **CAPPED, **band)
 

@@ -13,6 +13,7 @@ from attncc.targets import TARGET_NAMES
 
 
 @each_fault
+@pytest.mark.sampled(15)
 def test_forward_on_the_cpu(fault):
     fault(Run("cpu", backward=False))
 

@@ -18,6 +18,7 @@ def adds_atomically(graph):
 
 
 @pytest.mark.parametrize("name", ONE_PASS)
+@pytest.mark.sampled(4)
 def test_tile_programs(name):
     case = ONE_PASS[name]()
     assert adds_atomically(case.graph())

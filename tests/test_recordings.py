@@ -62,7 +62,7 @@ def outcome(function, *arguments):
 
 
 @pytest.mark.parametrize("seed", range(200))
-@pytest.mark.sampled(24)
+@pytest.mark.sampled(8)
 def test_other_numbers_get_the_general_paths_plan_or_none(planner_of, seed):
     planner = planner_of(small_case(seed, "forward").attention if seed % 3 else small_case(seed, "backward").backward)
     numbers, rng = planner.numbers, np.random.default_rng(seed)

@@ -52,10 +52,12 @@ def test_bands(ranks, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sampled(1)
 def test_mods_and_options_see_global_positions(ranks, layout):
     ranks.run(check_ring, layout, 40, 56, ring_cases.everything, causal=True, align="bottom_right")
 
 
+@pytest.mark.sampled(0)
 def test_partial_results_in_bf16_are_as_accurate_as_one_call(ranks):
     ranks.run(check_ring, "zigzag", 64, dtype=torch.bfloat16, causal=True)
 

@@ -171,6 +171,7 @@ def test_compiled_with_dynamic_shapes_and_closures():
     assert counter.frame_count == 1
 
 
+@pytest.mark.sampled(0)
 def test_inductor_with_checkpointing():
     def model(*inputs):
         return checkpoint(ours, *inputs, use_reentrant=False)
@@ -181,6 +182,7 @@ def test_inductor_with_checkpointing():
 
 @pytest.mark.parametrize("keywords", [{"is_causal": True}, {"dropout_p": 0.25}], ids=str)
 @pytest.mark.parametrize("leading", [(2, 3), (3,)], ids=str)
+@pytest.mark.sampled(2)
 def test_compiled_sdpa(leading, keywords):
     inputs, found = draw(*[(*leading, 5, 8)] * 3), []
     for function in (sdpa, torch.compile(sdpa, fullgraph=True, dynamic=True, backend="aot_eager")):
@@ -199,6 +201,7 @@ def test_an_exported_program_holds_its_mods():
     assert_same(list(torch.export.load(file).module()(*inputs)), expected(*inputs)[:2])
 
 
+@pytest.mark.sampled(0)
 def test_gradients_for_each_sample_by_torch_func():
     def loss(q, table):
         out, lse = ours(q, k, v, table)

@@ -98,8 +98,8 @@ def test_operators_and_indices_agree_with_pytorch(expression):
     check_expressions("eager", [expression])
 
 
-@pytest.mark.sampled(30)
 @pytest.mark.parametrize("expression", OPERATORS + [x for x in TORCH_EXPRESSIONS if "Parameter" not in x])
+@pytest.mark.sampled(12)
 def test_they_agree_through_dynamo(expression):
     check_expressions("compiled", [expression])
 

@@ -27,18 +27,20 @@ POSITIONS = torch.tensor([[*range(4), *range(10)], [*range(9), *range(5)]])
 
 
 @pytest.mark.parametrize("family", [*LLAMAS, "gemma2", "gpt_oss"])
+@pytest.mark.sampled(4)
 def test_decoders_train_as_eager_does(family):
     assert_trains_alike(*twins(family), inputs_for(family, "left"))
 
 
 @pytest.mark.parametrize("family", ["bert", "t5"])
+@pytest.mark.sampled(1)
 def test_encoders_and_cross_attention_train_as_eager_does(family):
     assert_trains_alike(*twins(family), inputs_for(family, "right"))
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize("side", ["none", "left", "right"])
 @pytest.mark.parametrize("family", ["llama4_text", "deepseek_v3", "gpt2", "modernbert", "vit", "bart", "whisper"])
+@pytest.mark.sampled(0)
 def test_other_families_train_as_eager_does(family, side):
     assert_trains_alike(*twins(family), inputs_for(family, side))
 
@@ -244,8 +246,8 @@ def counting(graphs):
     return backend
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "llama", "gemma4_text"])
+@pytest.mark.sampled(1)
 def test_compiled_generation_needs_no_graph_for_each_step(family):
     graphs, (ours, eager), inputs = [], twins(family), inputs_for(family, "left")
     config = transformers.CompileConfig(fullgraph=True, backend=counting(graphs), mode=None)

@@ -43,6 +43,7 @@ def check(g, target, inputs=None):
     return outputs
 
 
+@pytest.mark.sampled(1)
 def test_the_capped_graph(target):
     check(graph("f16", 40, 48, 16, more=capped), target)
 
@@ -113,6 +114,7 @@ def test_the_generic_kernel_runs_on_narrower_subgroups(device):
     assert (done.returncode, done.stdout) == (0, b"(4,)\n"), done.stderr.decode()
 
 
+@pytest.mark.sampled(0)
 def test_a_saved_kernel_for_other_matrices_is_rebuilt(device, tmp_path):
     if (8, 16, 16) in device.matrices:
         pytest.skip(f"{device.name} has these matrices")
