@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from attncc.bench.cases import CAPPED, XETLA
