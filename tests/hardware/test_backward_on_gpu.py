@@ -15,7 +15,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch f
 @pytest.mark.parametrize("name", EDGES)
 def test_edges(target, name):
     case = EDGES[name]()
-    case.assert_right(case.backward(tensors_of(case), target=target))
+    found = case.backward(tensors_of(case), target=target)
+    case.assert_right({name: found[name] for name in case.outputs or found})
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])

@@ -92,7 +92,8 @@ def test_memory_is_pytorchs_and_no_input_is_copied():
         out = sdpa(*inputs, is_causal=True)
     assert out.nbytes <= torch.cuda.max_memory_allocated() - before < 1.5 * out.nbytes
     del out
-    step(inputs, is_causal=True)
+    with torch.autograd.set_multithreading_enabled(False):  # its thread lets go of the gradients a moment late
+        step(inputs, is_causal=True)
     assert torch.cuda.memory_allocated() == before
 
 
