@@ -65,6 +65,14 @@ def test_edges(name):
     case.assert_right(interpret(case.graph(), "cpu", case.arrays))
 
 
+def test_with_one_visible_key_dq_and_dk_are_zero_but_for_the_rounding_of_two_dot_products():
+    case = plain_case(*SMALL, window=(0, 0))
+    found, (q, k, v, d_o) = case.backward(), (abs(case.arrays[name]) for name in ("q", "k", "v", "d_o"))
+    rounding = np.finfo(np.float32).eps * d_o.sum(-1).max() * v.max() * q.shape[-1] ** -0.5
+    assert abs(found["dq"]).max() <= rounding * k.max()
+    assert abs(found["dk"]).max() <= rounding * q.max()
+
+
 def test_a_kernel_with_nothing_to_add_is_not_launched():
     case = EDGES["capture-without-a-gradient"]()
     found = case.backward()
