@@ -136,6 +136,32 @@
 
 // -----
 
+// 128 rows are several panels on every instruction set.
+// CHECK: scf.for {{.*}} iter_args(
+// CHECK-NOT: memref.prefetch
+// CHECK: scf.yield
+// CHECK: memref.prefetch
+// CHECK-LABEL: name = "several_panels_prefetch_outside_the_inner_loop"
+"tile.kernel"() ({
+  %n = "tile.argument"() {kind = "dim", name = "S"} : () -> i32
+  %o = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
+  %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
+  "tile.grid"(%n) ({
+  ^bb0(%program: i32):
+    %b = "scratch.buffer"() : () -> memref<128x8xf32>
+    %c = "scratch.buffer"() : () -> memref<128x8xf32>
+    %a = "scratch.read"(%b) : (memref<128x8xf32>) -> tensor<128x8xf32>
+    scf.for %i = %n to %n step %n : i32 {
+      %first = arith.muli %i, %n : i32
+      %k = "tile.load"(%x, %first, %n) {axes = [0, 1]} : (memref<?x?xf32>, i32, i32) -> tensor<8x8xf32>
+      %s = "tile.matmul"(%a, %k) : (tensor<128x8xf32>, tensor<8x8xf32>) -> tensor<128x8xf32>
+      "scratch.write"(%s, %c) : (tensor<128x8xf32>, memref<128x8xf32>) -> ()
+    }
+  }) : (i32) -> ()
+}) {name = "several_panels_prefetch_outside_the_inner_loop"} : () -> ()
+
+// -----
+
 // CHECK: vector.shuffle
 // CHECK-LABEL: name = "dense_box_is_transposed_by_shuffles"
 "tile.kernel"() ({

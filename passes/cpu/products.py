@@ -21,7 +21,7 @@ from .panels import Panel, Program, each_panel
 
 SUMS_IN_FLIGHT = 8  # two FMA units, four cycles each
 UNROLL = 2  # steps that share their address arithmetic; 4 is slower
-RUN_LENGTH = 64  # steps. Of a panel of 4 AVX-512 registers, they take 16 KiB
+RUN_BYTES, LONGEST_RUN = 16 << 10, 128  # of a panel of lhs: half of L1, and in steps
 
 
 def multiply(program: Program, matmul: MatmulOp, result: Scratch | Box, block_columns: int) -> None:
@@ -55,8 +55,10 @@ class _Product:
         self.rhs = program.box(load, load.tensor, load.origin, load.result) if load else program.scratch_of(matmul.rhs)
         self.depth, self.live_columns = reversed(self.rhs.extents) if self.transposed else self.rhs.extents
         # A short tile waits for memory, so it has time to spare for more additions.
-        self.run_length = 32 if result.shape[ROWS] <= 16 else RUN_LENGTH
+        fitting = RUN_BYTES // (program.lanes * program.panel_vectors * itemsize(matmul.result.element))
+        self.run_length = 32 if result.shape[ROWS] <= 16 else min(fitting, LONGEST_RUN)
         self.element, self.addends = matmul.result.element, [] if isinstance(result, Box) else addends_of(matmul)
+        self.panels = result.shape[ROWS] // program.panel_height(result.shape[ROWS])
         if isinstance(result, Box):
             self.live_columns = minimum(self.live_columns, result.extents[COLUMNS])
 
@@ -99,6 +101,8 @@ class _Product:
             if isinstance(box := self.result, Box):  # it arrives while the block is summed
                 for row, n in product(range(0, panel.height, CACHE_LINE // itemsize(self.element)), range(width)):
                     box.shifted(panel.row, first).prefetch(row, n)
+            if isinstance(self.rhs, Box) and self.panels > 1:
+                self._prefetch_share(self.rhs, panel, start, first, width)
             for n, total in enumerate(self._run(panel, first, start, length, [zero] * width)):
                 finish(total, first + n)
 
@@ -107,11 +111,23 @@ class _Product:
             if (done - first).constant != 0:
                 repeat(first, done, width, partial(block, width), unroll=False)
 
+    def _prefetch_share(self, rhs: Box, panel: Panel, start: Val, first: Val, width: int) -> None:
+        """The blocks of all panels divide the next box among them, in the order of its memory.
+
+        Prefetching as rhs is read would ask for each line once a panel, and evict the lines in use, whose sets it has.
+        """
+        depth, columns, row_length = self.lhs.shape[COLUMNS], self.result.shape[COLUMNS], rhs.shape[COLUMNS]
+        run, line = min(depth, self.run_length), CACHE_LINE // itemsize(rhs.tensor.element)
+        done = ((panel.row // panel.height * depth + start) * columns + first * run) // self.panels
+        for offset in range(0, width * run // self.panels, line):
+            element = minimum(done + offset, depth * columns - 1)
+            rhs.prefetch_next(element // row_length, element % row_length)
+
     def _run(self, panel: Panel, first: Val, start: Val, length: Val, sums: list[Val]) -> list[Val]:
         unrolled, single = (partial(self._steps, panel, first, count) for count in (UNROLL, 1))
         body: Callable[[Val, list[Val]], list[Val]] = unrolled
         stride = UNROLL
-        if isinstance(box := self.rhs, Box) and self.transposed:
+        if isinstance(box := self.rhs, Box) and self.transposed and self.panels == 1:
             stride = CACHE_LINE // itemsize(box.tensor.element)
 
             def line(position: Val, sums: list[Val]) -> list[Val]:
@@ -130,7 +146,7 @@ class _Product:
         element, lhs = self.element, self.lhs.shifted(panel.row, start)
         rhs = self.rhs.shifted(first, start) if self.transposed else self.rhs.shifted(start, first)
         for step in range(count):
-            if isinstance(rhs, Box) and not self.transposed:
+            if isinstance(rhs, Box) and not self.transposed and self.panels == 1:
                 rhs.prefetch_next(step, 0)
             vector = lhs.load(0, step, panel.height).to(element)
             places = [(n, step) if self.transposed else (step, n) for n in range(len(sums))]
