@@ -22,6 +22,7 @@ from attncc.tuning.winners import Winner, all_winners, device_of, structure_of
 torch = pytest.importorskip("torch")
 
 from attncc.bench import suites, workers  # noqa: E402
+from attncc.bench.cases import Case  # noqa: E402
 from attncc.bench.race import Race  # noqa: E402
 from attncc.tuning import search, trials  # noqa: E402
 
@@ -87,6 +88,22 @@ def test_the_winner_is_remembered_listed_and_forgotten(tune_causal):
     assert "keys=48" in tune("--list").output
     assert tune("--forget", winner.name).exit_code == 0
     assert tiling_of(graph_of(causal=True)) == DEFAULT
+
+
+def test_a_search_that_is_interrupted_has_reported_the_rows_that_ended(monkeypatch, tune_causal):
+    cases = [Case("f32", 1, 2, 150, 150, 24, causal) for causal in (True, False)]
+    monkeypatch.setitem(suites.SUITES, "grid", {"cpu": [Race(case, None, {}) for case in cases]})
+    monkeypatch.setattr(search, "neighbours", lambda tiling, schedule: [])
+
+    def race(problem, candidates, settings):
+        if "causal" not in problem.label:
+            raise KeyboardInterrupt
+        return [100]
+
+    monkeypatch.setattr(trials, "race", race)
+    done = tune("--suite", "grid", "--target", "cpu", "--jobs", "1")
+    assert done.exit_code == 1
+    assert "forward f32 D24 band (1 timed)" in done.output
 
 
 @pytest.mark.parametrize("lengths", [(150, 613), (613,)], ids=["always", "only when ragged"])

@@ -69,9 +69,10 @@ def _manage(forget: Sequence[str]) -> None:
         click.echo("nothing is tuned")
 
 
-def _conclude(search: Search, settings: Settings, remembers: bool) -> None:
-    click.echo(f"{'':46} {'default µs':>10} {'best µs':>10} {'gain':>7}")
-    for climb in search.climbs:
+def _report(search: Search, steps: int, settings: Settings, remembers: bool) -> None:
+    for number, climb in enumerate(search.run(steps, settings)):
+        if not number:
+            click.echo(f"{'':46} {'default µs':>10} {'best µs':>10} {'gain':>7}")
         if remembers:
             search.confirm(climb, settings)
         click.echo("\n".join(climb.lines()))
@@ -151,5 +152,4 @@ def command(
         if warm:
             search.compile(search.climbs)
         else:
-            search.run(steps, settings)
-            _conclude(search, settings, remembers=not dry_run)
+            _report(search, steps, settings, remembers=not dry_run)

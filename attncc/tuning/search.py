@@ -118,17 +118,22 @@ class Search:
             climb.default_us[problem] = times[0]
             gains |= {choice: times[0] / us for choice, us in zip((climb.defaults, *entrants), times, strict=True)}
 
-    def run(self, steps: int, settings: Settings) -> None:
+    def run(self, steps: int, settings: Settings) -> Iterator[Climb]:
+        """Each climb comes as it ends, so a search that is cut short keeps what it has found."""
         climbing = self.climbs
-        for _ in range(steps):
+        for step in range(1, steps + 1):
             found, moved = list(zip(climbing, self.compile(climbing), strict=True)), []
             for climb, choices in tqdm(found, "checking and timing", mininterval=2):
                 self._race(climb, choices, settings)
                 climb.best = climb.best if climb.fates[climb.best] == "timed" else climb.defaults
                 leader = max((x for x in (climb.best, *choices) if climb.fates[x] == "timed"), key=climb.gain)
-                if climb.gain(leader) >= LEAST_GAIN * climb.gain(climb.best):
+                if moves := climb.gain(leader) >= LEAST_GAIN * climb.gain(climb.best):
                     climb.best = leader
+                if moves and step < steps:
                     moved.append(climb)
+                else:
+                    with tqdm.external_write_mode():
+                        yield climb
             if not (climbing := moved):
                 break
 
