@@ -1,8 +1,8 @@
 """The accuracy that every kernel must reach.
 
 Against float64, an output may have twice the error of a plain implementation that rounds to the same types, plus
-1e-5 of its largest value. NaN and infinities must be where float64 has them. An amax may be as far off as the
-values that it is the largest of: the error of one number would be a matter of luck.
+1e-5 of its largest value. NaN and infinities must be where float64 has them, or where it overflows the output's type.
+An amax may be as far off as the values that it is the largest of: the error of one number would be a matter of luck.
 """
 
 from __future__ import annotations
@@ -70,6 +70,8 @@ def plain(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
 @np.errstate(all="ignore")
 def measure(found: Array, exact: Array, yardstick: Array) -> Accuracy:
     exact = exact.astype(np.float64, copy=False)
+    if (infinite := np.isinf(found)).any():
+        exact = np.where(infinite & (found == round_to(exact, found.dtype)), found.astype(np.float64), exact)
     finite = np.isfinite(exact)
     found, plain_error = found.astype(np.float64), np.abs(yardstick.astype(np.float64) - exact)
     allowed = 2 * plain_error.max(initial=0, where=np.isfinite(plain_error))

@@ -7,7 +7,7 @@ import pytest
 
 import attncc
 from attncc import unfused
-from attncc.accuracy import check, plain
+from attncc.accuracy import check, measure, plain
 from attncc.random_inputs import random_inputs
 
 
@@ -159,3 +159,9 @@ def test_one_wrong_element_fails(name, place, change):
     outputs = plain(g, inputs)
     outputs[name][place] += change
     assert {key for key, x in check(g, inputs, outputs).items() if not x.passes} == {name}
+
+
+@pytest.mark.parametrize(("true", "passes"), [(66300.0, True), (-66300.0, False), (65000.0, False)])
+def test_an_infinity_is_right_only_where_the_true_value_rounds_to_it(true, passes):
+    found = np.array([np.inf, 1], np.float16)
+    assert measure(found, np.array([true, 1]), found).passes == passes
