@@ -54,8 +54,8 @@ class _Product:
         self.lhs, load = program.scratch_of(matmul.lhs), LoadOp.match(matmul.rhs.owner)
         self.rhs = program.box(load, load.tensor, load.origin, load.result) if load else program.scratch_of(matmul.rhs)
         self.depth, self.live_columns = reversed(self.rhs.extents) if self.transposed else self.rhs.extents
-        # A short tile waits for memory, so it has time to spare for more additions.
         fitting = RUN_BYTES // (program.lanes * program.panel_vectors * itemsize(matmul.result.element))
+        # A short tile waits for memory, so it has time to spare for more additions.
         self.run_length = 32 if result.shape[ROWS] <= 16 else min(fitting, LONGEST_RUN)
         self.element, self.addends = matmul.result.element, [] if isinstance(result, Box) else addends_of(matmul)
         self.panels = result.shape[ROWS] // program.panel_height(result.shape[ROWS])
