@@ -10,7 +10,7 @@ from attncc.dialects import tile
 from attncc.dialects.control import operands, results
 from attncc.dialects.op import error_at
 from attncc.dialects.types import FLOAT_BITS
-from attncc.dialects.values import Val, apply, binary, predicate_of
+from attncc.dialects.values import Val, apply, binary, predicate_of, where
 
 from .conversions import convert
 from .fragments import Fragment, each
@@ -42,6 +42,9 @@ def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | Ramp | Bi
         return each(lambda x: binary(operation.name.removeprefix("arith."), x, number), merged)
     source = inputs[0].element
     if min(FLOAT_BITS.get(source, 32), FLOAT_BITS.get(result.element, 32)) >= 32:
+        if operation.name == "arith.select" and isinstance(flags := walker.lowered[inputs[0]], Bits):
+            # Only where each test stands beside its choice does ptxas test seven bits in one instruction.
+            return flags.written_out(walker.thread.test_bit, where, *map(walker.fragment, inputs[1:]))
         return each(lambda *xs: walker.thread.elementwise(operation, xs), *map(walker.fragment, inputs))
     if operation.name not in ("arith.extf", "arith.truncf"):
         raise error_at(operation, f"a GPU kernel only converts narrow floats; this takes {source} to {result.element}")

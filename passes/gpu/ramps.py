@@ -112,6 +112,13 @@ class Bits:
             return None
         return Bits(each(partial(binary, name), self.words, other.words), self.count, self.others + other.others)
 
-    def written_out(self, test: Callable[[Val, int], Val]) -> Fragment:
-        flags = Fragment([[test(word, n) for n in range(self.count)] for (word,) in self.words.rows])
-        return reduce(partial(each, Val.__and__), self.others, flags)
+    def written_out(
+        self, test: Callable[[Val, int], Val], use: Callable[..., Val] = lambda flag: flag, *arguments: Fragment
+    ) -> Fragment:
+        """`use` takes each flag, and its entries of `arguments`, before the next bit is tested."""
+        numbers, others = Fragment([[constant(n) for n in range(self.count)]]), len(self.others)
+
+        def entry(word: Val, number: Val, *rest: Val) -> Val:
+            return use(reduce(Val.__and__, rest[:others], test(word, int(number.constant or 0))), *rest[others:])
+
+        return each(entry, self.words, numbers, *self.others, *arguments)
