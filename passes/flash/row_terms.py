@@ -54,11 +54,16 @@ class RowTerms:
 
     @contextmanager
     def pieces(self, kernel: Kernel) -> Iterator[tuple[Program, list[Val]]]:
-        """Inside the grid of a kernel without matmuls: a program of some queries, and where their terms start."""
+        """Inside the grid of a kernel without matmuls: a program of some queries, and where their terms start.
+
+        The last come first. So the kernel with matmuls starts on what is still in the cache, and so does the next.
+        """
         node, rows = Node(self.flash, kernel, self.blocking), kernel.tiling.rows
         pieces = self.blocking.rows // rows
-        with kernel.grid(node.blocks.count * pieces) as number:
-            piece, index, h, batch = split_number(number, pieces, node.blocks.per_head, node.blocks.head_groups)
+        with kernel.grid(count := node.blocks.count * pieces) as number:
+            piece, index, h, batch = split_number(
+                count - 1 - number, pieces, node.blocks.per_head, node.blocks.head_groups
+            )
             block = node.blocks.block(batch, h, index)
             program = Program(node, replace(block, first_row=block.first_row + piece * rows))
             yield program, [batch, h, index * self.blocking.rows + piece * rows]

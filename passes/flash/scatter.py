@@ -11,7 +11,7 @@ from functools import reduce
 
 from attncc.dialects import graph, tile
 from attncc.dialects.control import repeat
-from attncc.dialects.values import Val, apply, ceil_div, constant, where
+from attncc.dialects.values import Val, apply, ceil_div, constant, minimum, where
 
 from .node import filled
 from .reductions import Reduction
@@ -19,6 +19,7 @@ from .tensors import Kernel, Kernels, split_number
 
 FULL_SCALE = 2.0**60
 LEAST_MAGNITUDE = {"f32": 2.0**-120, "f64": 2.0**-1000}  # that has a finite reciprocal
+COLUMNS = 256  # that one program clears or converts
 
 
 class _Sums:
@@ -56,7 +57,7 @@ class _Sums:
     def _each_box(
         self, name: str, visit: Callable[[Kernel, Sequence[Val], Sequence[int], Sequence[int]], None]
     ) -> None:
-        """A kernel whose programs each take some rows of the tensor's last two axes."""
+        """A kernel whose programs each take a box of the tensor's last two axes."""
         tiling, rank = self.kernels.target.plain_tiling, len(self.result.shape)
         with self.kernels.kernel(name, tiling) as kernel:
             sizes = list(self.sums.shape(kernel))
@@ -66,14 +67,16 @@ class _Sums:
                 return
             row_axis = max(rank - 2, 0)
             counts = [*sizes[:row_axis], ceil_div(sizes[row_axis], tiling.rows)][::-1]
-            with kernel.grid(reduce(Val.__mul__, counts)) as number:
-                block, *outer = split_number(number, *counts[:-1])
+            parts = ceil_div(sizes[-1], COLUMNS) if rank > 1 else constant(1)
+            with kernel.grid(reduce(Val.__mul__, counts, parts)) as number:
+                part, block, *outer = split_number(number, parts, *counts[:-1])
                 start = [*outer[::-1], block * tiling.rows]
                 if rank == 1:
                     visit(kernel, start, (0, tile.NO_AXIS), (tiling.rows, 1))
                 else:
-                    axes, shape = (rank - 2, rank - 1), (tiling.rows, tiling.keys)
-                    repeat(0, sizes[-1], tiling.keys, lambda column: visit(kernel, [*start, column], axes, shape))
+                    axes, shape, first = (rank - 2, rank - 1), (tiling.rows, tiling.keys), part * COLUMNS
+                    stop = first + minimum(sizes[-1] - first, COLUMNS)
+                    repeat(first, stop, tiling.keys, lambda column: visit(kernel, [*start, column], axes, shape))
 
 
 class FloatSum(_Sums):
