@@ -192,6 +192,16 @@ class AcquireOp(RingUser):
         self.require_next(ReleaseOp)
 
 
+class DivideOp(RingUser):
+    """Waits again for the tile that is acquired. That takes no time, but the assembler moves nothing across it."""
+
+    NAME = "sched.divide"
+
+    def verify(self) -> None:
+        super().verify()
+        self.require_next(ReleaseOp)
+
+
 class ReleaseOp(RingUser):
     """With `fenced`, a product across rows has been started since the tile was last read. That orders the reads."""
 

@@ -15,7 +15,8 @@ from iree.compiler import ir
 from attncc.dialects import scheduled, tile
 from attncc.dialects.control import arguments, loop, when, yielded
 from attncc.dialects.layouts import MatrixLayout, RegisterLayout
-from attncc.dialects.op import Op, error_at, ops_of
+from attncc.dialects.op import Op, blocks_of, error_at, ops_of
+from attncc.dialects.types import itemsize
 from attncc.dialects.values import Val, constant, minimum, where
 
 from .gpu.atoms import fill_atoms, load_atoms
@@ -41,18 +42,40 @@ def distribute(module: ir.Module, target: Target) -> None:
         with ir.InsertionPoint(kernel.operation), kernel.operation.location:
             lowered = tile.KernelOp.create(name=kernel.name, tiling=kernel.tiling)
             with ir.InsertionPoint(lowered.add_block("body")):
-                distributor = _Distributor(target.thread(kernel))
+                distributor = _Distributor(target.thread(kernel), _has_arguments_in_memory(kernel, target))
                 distributor.run(ops_of(kernel.body))
                 distributor.thread.describe_launch(distributor.scalar(tile.GridOp.all_in(kernel.body)[0].count))
         kernel.operation.erase()
 
 
+def _has_arguments_in_memory(kernel: tile.KernelOp, target: Target) -> bool:
+    """Whether build-launch may have to pass some through a table. A thread adds one word, and the workspace."""
+    words = sum(-(-itemsize(argument.result.element) // 4) for argument in tile.ArgumentOp.all_in(kernel.body))
+    names = {tensor.name for tensor in tile.TensorOp.all_in(kernel.body)}
+    return words >= target.max_constants or len(names) >= target.max_bindings
+
+
+def _only_prepares(operation: ir.Operation) -> bool:
+    """Whether it leaves global memory alone. A view's region runs where the view is used."""
+    declarations = (tile.ArgumentOp, tile.TensorOp, tile.ViewOp, tile.WorkspaceOp, scheduled.RingOp)
+    if isinstance(op := Op.match(operation), (*declarations, tile.IotaOp, tile.BroadcastOp)):
+        return True
+    return op is None and all(_only_prepares(inner) for block in blocks_of(operation) for inner in ops_of(block))
+
+
 class _Distributor(Walker):
-    def __init__(self, thread: Thread) -> None:
+    def __init__(self, thread: Thread, waits_at_once: bool) -> None:
         super().__init__(thread)
         self.unfinished: dict[Val, Callable[[], None]] = {}
+        self.has_waited = waits_at_once
+        if waits_at_once:
+            thread.await_earlier_kernels()
 
     def lower(self, operation: ir.Operation) -> Sequence[object]:
+        if not (self.has_waited or tile.GridOp.match(operation) or _only_prepares(operation)):
+            self.has_waited = True
+            if not scheduled.RolesOp.match(operation):  # which wait in the middle of their set-up
+                self.thread.await_earlier_kernels()
         if op := Op.match(operation):
             found = self._ours(op)
             return [] if found is None else [found]
@@ -218,6 +241,10 @@ class _Distributor(Walker):
         ring, count = self.lowered[op.ring], self.cursors[op.ring, True]
         self.thread.acquire(ring, count)
         return ring.tile(count)
+
+    @_ours.register
+    def _(self, op: scheduled.DivideOp) -> None:
+        self.thread.acquire(self.lowered[op.ring], self.cursors[op.ring, True])
 
     @_ours.register
     def _(self, op: scheduled.ReadOp) -> Fragment:

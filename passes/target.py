@@ -33,11 +33,13 @@ class Tiling:
     takes_turns: bool = True  # warpgroups start their matmuls in turn; short steps lose more by the wait than they gain
     adds_dq: bool = False  # a backward makes one pass, by keys, which adds to dq atomically
     lazy_rescale: bool = False  # a row's sums are rescaled only when its maximum has moved far
+    skips_maximum: bool = False  # a step looks for its rows' maxima only if its weights come out too large
     partial_sums: int = 1  # of each row's weights; they are added together only after the last step
     resident: int = 1  # persistent blocks that share a multiprocessor
     warp_room: int = 0  # bytes of shared memory for each warp, through which its results leave in whole lines
     # Chosen for every target alike, by passes/flash/policy.py:
     by_keys: bool = False  # a backward's other loop order: rows are keys, and each step takes `keys` queries
+    waits_last: bool = False  # for a step's second matmul; ptxas would move that wait up, before the exponentials
     packs_heads: bool = False  # query heads that share k and v share a tile's rows
     splits_keys: bool = False  # several programs take a part of the keys each, and a second kernel merges them
     lists_tiles: bool = False  # kernels that run first list the key tiles which the mask leaves visible
@@ -82,6 +84,7 @@ class Target:
     coarse_operands: tuple[str, ...] = ()  # its matmuls sum these in fewer bits than f32 has
     parallel_programs: int = 128  # enough to keep the device busy; a constant, so that no result depends on the device
     plain_tiling: Tiling = Tiling(32, 32)  # of kernels without matmuls; it has one warp
+    merge_tiling: Tiling | None = None  # in its place, for the few rows that split keys leave
     max_bindings: int = 16
     has_addresses: bool = True  # so a kernel can reach more buffers than it binds
     max_constants: int = 64

@@ -28,6 +28,11 @@ LANES = ptx(
     ld.shared.b32 r1, [smem+124]; bar.sync 2; st.shared.b32 [smem4], r1; ld.shared.b32 r1, [smem4];"""
 )
 
+# A kernel that may start before the one in front of it has ended.
+EARLY = ptx(
+    "griddepcontrol.launch_dependents; st.shared.b32 [smem4], tid; griddepcontrol.wait; ld.global.b32 r1, [in4];"
+)
+
 MEMREFS = Tiny(
     """%c63 = arith.constant 63 : index
     %mirror = arith.subi %c63, %thread : index
@@ -123,6 +128,7 @@ FAULTS = [
     (LANES, "bar.sync 0;", "", Kind.RACE, "thread 0: overwrites what another lane read"),
     (LANES, "bar.sync 1;", "", Kind.RACE, "reads what another lane wrote"),
     (LANES, "bar.sync 2;", "", Kind.RACE, "thread 31: overwrites what another lane read"),
+    (EARLY, "griddepcontrol.wait;", "", Kind.MISSING_WAIT, "before griddepcontrol.wait"),
     (MEMREFS, "gpu.barrier", "", Kind.RACE, "reads shared"),
     (MEMREFS, "constant 63", "constant 62", Kind.OUT_OF_BOUNDS, "thread 63: 1 at index -1"),
     (MEMREFS, "constant 63", "constant 64", Kind.UNWRITTEN, "thread 0: reads"),

@@ -191,6 +191,19 @@ def test_every_default_has_neighbours(name):
     assert Tiling(192, 64, warps=12) in neighbours(Tiling(128, 64, warps=8), Schedule.SPECIALISED)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "change"),
+    [("bf16", {"rows": 96, "warps": 6}), ("bf16", {"rows": 384, "warps": 24}), ("f8e4m3", {"keys": 96})],
+)
+def test_a_neighbour_that_would_fault_on_hopper_is_not_built(dtype, change):
+    case = Case(dtype, 1, 1, 4096, 4096, 64)
+    problem = compiling.Problem("", "cuda:sm_90a", case.graph().to_mlir(), case.dims, None).described()
+    (default,) = compiling.default_tilings(problem)
+    builder = Builder(problem.graph_text, problem.target_with({default: replace(default, **change)}))
+    with pytest.raises(attncc.Error, match=r"whole warpgroups|64 rows at a time"):
+        builder.plan(problem.variant_of(builder))
+
+
 @pytest.mark.parametrize("suite", [name for name in suites.SUITES if name not in ("cpu", "compile")])
 @pytest.mark.sampled(1)
 def test_the_suites_rows_are_problems(suite):

@@ -39,9 +39,12 @@ class GlobalMemory:
         self.buffers = {buffer.address >> _ROOM: buffer for buffer in buffers}
         written = (buffer for buffer in buffers if buffers[buffer])
         self.writers = {buffer: np.zeros(len(buffer.data), np.int32) for buffer in written}  # by byte: 1 + its block
+        self.early_threads: set[int] = set()  # of the block that runs: the kernel before may not have ended for them
 
     def _locate(self, addresses: Array, size: int, threads: Array) -> Iterator[tuple[Buffer, Array, Array]]:
         """Each buffer that is touched, which addresses lie in it, and the indices of their bytes."""
+        if self.early_threads and (early := self.early_threads.intersection(threads.tolist())):
+            raise Fault(Kind.MISSING_WAIT, "touches global memory before griddepcontrol.wait", min(early))
         numbers = addresses >> _ROOM
         for number in set(numbers.tolist()):
             chosen = numbers == number

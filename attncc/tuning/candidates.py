@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from attncc.passes.target import Schedule, Tiling
 
 # They say which program a tiling is for, and not how that is run.
-_FIXED = ("by_keys", "adds_dq", "row_major", "packs_heads", "splits_keys", "lists_tiles")
+_FIXED = ("by_keys", "adds_dq", "row_major", "waits_last", "packs_heads", "splits_keys", "lists_tiles")
 _STEPS = ((1, 2), (2, 3), (3, 2), (2, 1))
 _GRANULE = 16  # of rows and keys: what matrix units and vector registers hold
 

@@ -30,6 +30,7 @@ class GpuTarget(Target):
     stages_boxes: bool = True  # a mod's boxes travel through shared memory, where there is room
     stages_transposed: bool = False  # and so do those whose rows, not columns, lie side by side in memory
     loads_boxes_early: bool = False  # one that goes straight to registers is asked for at the start of its step
+    overlaps_launches: bool = False  # a kernel may start, and then wait, while the one before it still runs
 
     def operand_type(self, element: str, requested: str | None) -> str:
         """Never one that rounds the weights more than the user allows. f16 holds every fp8 exactly."""

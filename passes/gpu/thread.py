@@ -71,6 +71,9 @@ class Thread:
             function_attributes=function_attributes or None,
         )
 
+    def await_earlier_kernels(self) -> None:
+        """Where launches overlap, this must come before the first access to global memory."""
+
     # Memory
 
     def global_memory(self, tensor: tile.TensorOp) -> GlobalMemory:

@@ -172,10 +172,15 @@ def _fence_proxy(ins: Instruction) -> list[Step]:
     return [_fence_mbarriers(ins), lambda strand: strand.block.clocks.fence_proxy(strand.lanes.warps)]
 
 
-@instruction(r"griddepcontrol\.(?:launch_dependents|wait)", since=90)
-def _between_launches(ins: Instruction) -> list[Step]:
-    """Launches run one after another here."""
-    return []
+@instruction(r"griddepcontrol\.launch_dependents", since=90)
+def _start_early(ins: Instruction) -> Step:
+    """Launches run one after another here. On a device, a kernel that lets the next start early does so itself."""
+    return lambda strand: strand.block.launch.memory.early_threads.update(strand.lanes.threads.tolist())
+
+
+@instruction(r"griddepcontrol\.wait", since=90)
+def _await_earlier_kernels(ins: Instruction) -> Step:
+    return lambda strand: strand.block.launch.memory.early_threads.difference_update(strand.lanes.threads.tolist())
 
 
 @instruction(

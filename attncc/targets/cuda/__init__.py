@@ -22,8 +22,6 @@ KIB = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class CudaTarget(GpuTarget):
-    overlaps_launches: bool = False  # a kernel may start, and then wait, while the one before it still runs
-
     def schedule_for(self, operand: str) -> Schedule:
         """wgmma cannot transpose a tf32 operand, so f32 takes the `mma.sync` route on every chip."""
         return self.schedule if is_packed(operand) else Schedule.RING
@@ -54,7 +52,7 @@ class CudaTarget(GpuTarget):
 
     def thread(self, kernel: tile.KernelOp) -> Thread:
         if self.overlaps_launches:
-            ptx.asm("griddepcontrol.launch_dependents; griddepcontrol.wait;")
+            ptx.asm("griddepcontrol.launch_dependents;")
         return (HopperThread if kernel.schedule == Schedule.SPECIALISED.value else AmpereThread)(self, kernel)
 
 
@@ -80,6 +78,7 @@ def _target(
         coarse_operands=FP8,
         rules=specialised + mma_sync_rules(for_rings, itemsizes=(4,) if specialised else (2, 4)),
         backward_rules=HOPPER_BACKWARD_RULES if specialised else (),
+        merge_tiling=Tiling(16, 32),
         alignment=16,
         head_multiple=32,
         parallel_programs=programs,

@@ -31,6 +31,10 @@ def a_operand(rows: Sequence[Sequence[Val]], first: int) -> list[Val]:
 class AmpereThread(Thread):
     copies_asynchronously = tests_bits = True
 
+    def await_earlier_kernels(self) -> None:
+        if self.target.overlaps_launches:
+            ptx.asm("griddepcontrol.wait;")
+
     def test_bit(self, word: Val, bit: int) -> Val:
         """ptxas makes one instruction of this, and three of what LLVM would write."""
         text = f"{{ .reg .b32 bit; and.b32 bit, $1, {1 << bit}; setp.ne.u32 $0, bit, 0; }}"

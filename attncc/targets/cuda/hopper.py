@@ -14,7 +14,7 @@ from iree.compiler import ir
 
 from attncc.dialects import launch, scheduled, tile
 from attncc.dialects.control import branch, when
-from attncc.dialects.layouts import RegisterLayout
+from attncc.dialects.layouts import RegisterLayout, TurnedLayout
 from attncc.dialects.types import parse_type
 from attncc.dialects.values import Val, constant, minimum
 from attncc.passes.gpu.copies import BoxCopy
@@ -26,6 +26,7 @@ from . import crossing, lines, ptx, tma, turning, wgmma
 from .ampere import AmpereThread, base_of
 
 GROUP_THREADS = 128
+MAX_GROUPS = 4  # of consumers; more would have too few registers for a step
 REGISTER_FILE = 65536
 MAX_MULTIPROCESSORS = 144  # of a whole GH100; it bounds the workspace before the device is known
 # Beside the rings: room to align them, and for the barriers.
@@ -36,11 +37,11 @@ class Signal(IntEnum):
     FULL, EMPTY, LANDED = range(3)
 
 
-def _producer_registers(rings: Sequence[Ring]) -> int:
+def _producer_registers(rings: Sequence[Ring], groups: int) -> int:
     if not all(map(tma.can_fill, rings)):
         return 56
     if any(map(turning.is_turned, rings)):
-        return 32  # any more would leave three consumers too few
+        return 32 if groups > 2 else 40  # any more would leave the consumers too few
     return 24 if all(ring.boxes.in_one_run for ring in rings) else 40
 
 
@@ -52,8 +53,12 @@ class HopperThread(AmpereThread):
     def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
         super().__init__(target, kernel)
         self.groups = self.tiling.warps // 4  # of consumers
+        whole = 1 <= self.groups <= MAX_GROUPS and self.tiling.rows == 16 * self.tiling.warps == 64 * self.groups
+        kernel.require(whole, f"needs 1 to {MAX_GROUPS} whole warpgroups, of 64 rows each")
         self.threads, self.copiers = (1 + self.groups) * GROUP_THREADS, GROUP_THREADS
         rings = scheduled.RingOp.all_in(kernel.body)
+        for ring in (ring for ring in rings if isinstance(ring.shared_layout, TurnedLayout)):
+            ring.require(ring.result.shape[1] % turning.ROWS == 0, f"turns {turning.ROWS} rows at a time")
         self.ring_count, self.most_slots = len(rings), max(ring.slots for ring in rings)
         # A program's own rows, and with few queries its keys too, should not push shared tiles out of L2.
         self.read_once = {n for n, ring in enumerate(rings) if self.tiling.splits_keys or not _is_looped(ring)}
@@ -80,7 +85,7 @@ class HopperThread(AmpereThread):
         self._set_up(rings, mapped)
         alone = len(mapped) == len(rings)  # TMA needs one thread; copies by hand need them all
         turns = any(map(turning.is_turned, rings))
-        producing = _producer_registers(rings)
+        producing = _producer_registers(rings, self.groups)
         at_entry = REGISTER_FILE // (self.threads * self.tiling.resident) // 8 * 8
         consuming = (at_entry * (1 + self.groups) - producing) // self.groups // 8 * 8
         trades = self.groups * self.tiling.resident > 1
@@ -110,9 +115,7 @@ class HopperThread(AmpereThread):
     def _set_up(self, rings: Sequence[Ring], mapped: Sequence[Ring]) -> None:
         for n, ring in enumerate(mapped):
             with when(self.warp.eq(n % self.tiling.warps)):
-                draft = base_of(ring.memory)  # the ring is idle
-                tma.build_map(turning.landing_of(ring), draft, self._map(ring), self.lane)
-                ptx.asm("fence.proxy.async.shared::cta;")
+                tma.draft_map(turning.landing_of(ring), base_of(ring.memory), self.lane)  # the ring is idle
         with when(self.id.eq(0)):
             for ring in rings:
                 arrivals = {Signal.FULL: 32 * turning.WARPS, Signal.EMPTY: self.tiling.warps}
@@ -121,6 +124,11 @@ class HopperThread(AmpereThread):
                     for signal, count in arrivals.items():
                         ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", self._barrier(ring, slot, signal))
             ptx.asm("fence.mbarrier_init.release.cluster;")
+        self.await_earlier_kernels()
+        for n, ring in enumerate(mapped):
+            with when(self.warp.eq(n % self.tiling.warps)):
+                tma.publish_map(base_of(ring.memory), self._map(ring))
+                ptx.asm("fence.proxy.async.shared::cta;")
         self.barrier()
 
     def _map(self, ring: Ring) -> Val:
@@ -165,7 +173,7 @@ class HopperThread(AmpereThread):
         if turning.is_turned(ring):
             with when(self._turns()):
                 self._wait(ring, count, Signal.LANDED)
-                turning.turn(ring.tile(count), self.warp + turning.WARPS, self.lane)
+                turning.turn(ring.tile(count), self.warp + turning.WARPS, self.lane, 2 if self.groups > 2 else 4)
                 self._publish(ring, count, Signal.FULL)
 
     def acquire(self, ring: Ring, count: Val) -> None:

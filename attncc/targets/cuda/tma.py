@@ -41,8 +41,8 @@ def can_fill(ring: Ring) -> bool:
     return ring.copies_whole_chunks and len(_axes(ring)) <= MAX_RANK and in_step
 
 
-def build_map(ring: Ring, draft: Val, address: Val, lane: Val) -> None:
-    """One whole warp drafts the map in shared memory, and publishes it at the global `address`."""
+def draft_map(ring: Ring, draft: Val, lane: Val) -> None:
+    """By one whole warp, in shared memory."""
     boxes, tensor, axes, size = ring.boxes, ring.boxes.tensor, _axes(ring), itemsize(ring.element)
     sizes, strides = [maximum(tensor.sizes[axis], 1) for axis in axes], [tensor.strides[axis] for axis in axes]
     if boxes.view:
@@ -72,6 +72,10 @@ def build_map(ring: Ring, draft: Val, address: Val, lane: Val) -> None:
             if ordinal:
                 replace("global_stride", stride, ordinal - 1)
     ptx.asm("bar.warp.sync -1;")
+
+
+def publish_map(draft: Val, address: Val) -> None:
+    """By the warp that drafted it, to global memory."""
     publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
     ptx.asm(f"{publish} [$0], [$1], {MAP_BYTES};", address, draft)
 
