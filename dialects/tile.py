@@ -427,7 +427,7 @@ class TotalOp(Op):
 
 
 class AnyOp(Op):
-    """Whether any row's flag is set. A target may answer for each group of rows by itself, so a branch on this may
+    """Whether any flag is set. A target may answer for each group of rows by itself, so a branch on this may
     only choose between two ways to the same result, one of which the flagged rows need."""
 
     NAME, PURE = "tile.any", True
@@ -439,5 +439,5 @@ class AnyOp(Op):
 
     def verify(self) -> None:
         flags = self.flags
-        self.require(is_tile(flags) and (flags.shape[1], flags.element) == (1, "i1"), "takes a [rows, 1] tile of i1")
+        self.require(is_tile(flags) and flags.element == "i1", "takes a tile of i1")
         self.require(str(self.result.type) == "i1", "gives an i1")

@@ -14,13 +14,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import dropwhile
 
 from iree.compiler import ir
 
 from attncc.dialects import tile
 from attncc.dialects.control import Loop, branch, loop, operands, results, yielded
-from attncc.dialects.op import attributes_of, ops_of, walk
-from attncc.dialects.scheduled import AcquireOp, ReadOp, ReleaseOp, RingUser, StartMatmulOp, WaitMatmulOp
+from attncc.dialects.op import attributes_of, blocks_of, ops_of, walk
+from attncc.dialects.scheduled import AcquireOp, DivideOp, ReadOp, ReleaseOp, RingUser, StartMatmulOp, WaitMatmulOp
 from attncc.dialects.values import Val
 
 from .rewriting import Copier, dependents, replace, uses_of
@@ -31,10 +33,11 @@ def pipeline_matmuls(module: ir.Module, target: Target) -> None:
     for kernel in tile.KernelOp.all_in(module.operation):
         if kernel.schedule != Schedule.SPECIALISED.value:
             continue
+        tiling = Tiling(**kernel.tiling)
         for operation in [op for op in walk(kernel.body, inner_first=True) if op.name == "scf.for"]:
-            if Tiling(**kernel.tiling).overlaps_matmuls and (stages := _Stages.of(Loop.of(operation))):
+            if tiling.overlaps_matmuls and (stages := _Stages.of(Loop.of(operation))):
                 with ir.InsertionPoint(operation), operation.location:
-                    rotated = stages.rotate()
+                    rotated = stages.rotate(tiling.waits_last)
                 replace(operation, rotated)
         for block in dict.fromkeys(matmul.operation.block for matmul in tile.MatmulOp.all_in(kernel.body)):
             _wait_late(block)
@@ -103,6 +106,14 @@ def _around(operations: list[ir.Operation], middle: ir.Operation) -> tuple[list[
     return operations[:at], operations[at + 1 :]
 
 
+def _makers(x: Val) -> list[ir.Operation]:
+    """The op that gives a value and, if that is a branch, those that give what it may hand on."""
+    if (owner := x.owner) is None:
+        return []
+    sides = blocks_of(owner) if owner.name == "scf.if" else []
+    return [owner, *(op for side in sides for op in _makers(yielded(side)[results(owner).index(x)]))]
+
+
 @dataclass(frozen=True)
 class _Stages:
     source: Loop
@@ -141,14 +152,15 @@ class _Stages:
         handed = [x for op in late for x in uses_of(op) if x in made_early and x not in accumulating]
         return _Stages(source, first, second, early, late, position, list(dict.fromkeys(handed)))
 
-    def rotate(self) -> list[Val]:
+    def rotate(self, waits_last: bool) -> list[Val]:
         source = self.source
 
         def all_steps() -> list[Val]:
             opening = self._early_copier(source.start, source.initial)
             opening.copy(self.early)
             state = self._next_state(opening, source.initial[self.position])
-            state = loop(source.start + source.step, source.stop, source.step, state, self._step, unroll=False)
+            step = partial(self._step, waits_last)
+            state = loop(source.start + source.step, source.stop, source.step, state, step, unroll=False)
             closing = self._late_copier(state)
             closing.copy(self.late)
             state[self.position] = closing[self.second.result]
@@ -156,13 +168,15 @@ class _Stages:
 
         return branch(source.start < source.stop, all_steps, lambda: source.initial)
 
-    def _step(self, index: Val, state: list[Val]) -> list[Val]:
+    def _step(self, waits_last: bool, index: Val, state: list[Val]) -> list[Val]:
         early, late = self._early_copier(index, state), self._late_copier(state)
         before_first, after_first = _around(self.early, self.first.operation)
         before_second, after_second = _around(self.late, self.second.operation)
         # The second matmul reads its left operand from registers while it runs, so the next one is made after it.
-        lhs = self.second.lhs
+        lhs, makers = self.second.lhs, _makers(self.second.lhs)
         held_back = [op for op in after_first if results(op) == [lhs] and len(lhs.users) == 1]
+        if len(makers) > 1:
+            held_back = list(dropwhile(lambda op: op not in makers, after_first))
 
         early.copy(before_first)
         first = _start(self.first.operation, early)
@@ -170,6 +184,8 @@ class _Stages:
         second = _start(self.second.operation, late)
         early.bind([self.first.result], [_wait(first, pending=1)])
         early.copy(op for op in after_first if op not in held_back)
+        if waits_last:
+            DivideOp.create([AcquireOp.defining(self.second.rhs).ring])
         late.bind([self.second.result], [_wait(second, pending=0)])
         late.copy(after_second)
         early.copy(held_back)

@@ -251,9 +251,9 @@ func.func @sum_of_columns(%t: tensor<8x8xf32>) {
 
 // -----
 
-// CHECK: tile.any: takes a [rows, 1] tile of i1
-func.func @square_flags(%t: tensor<8x8xi1>) {
-  %0 = "tile.any"(%t) : (tensor<8x8xi1>) -> i1
+// CHECK: tile.any: takes a tile of i1
+func.func @numbers_as_flags(%t: tensor<8x8xi32>) {
+  %0 = "tile.any"(%t) : (tensor<8x8xi32>) -> i1
   return
 }
 

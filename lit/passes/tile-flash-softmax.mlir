@@ -1,5 +1,33 @@
 // RUN: attncc opt %s --passes tile-flash,clean-up --target cuda:sm_90a --split-input-file | FileCheck %s
 
+// A step searches for a maximum only if the sums of its first try are too large, or if the step before was wary.
+// CHECK-LABEL: module @hopeful {
+// CHECK: scf.for
+// CHECK: %[[TRY:[0-9]+]]:3 = scf.if %arg
+// CHECK-NOT: kind = "max"
+// CHECK: math.exp2
+// CHECK-NOT: kind = "max"
+// CHECK: "tile.any"({{.*}}) : (tensor<128x8xi1>)
+// CHECK-NOT: kind = "max"
+// CHECK: %[[STEP:[0-9]+]]:6 = scf.if %[[TRY]]#2
+// CHECK-NEXT: "tile.reduce"({{.*}}) {kind = "max"}
+// CHECK: %[[O:[0-9]+]] = scf.if %[[STEP]]#4
+// CHECK: "tile.matmul"(%[[STEP]]#0, %{{[0-9]+}}, %[[O]])
+!x = tensor<1x1x256x128xf16>
+module @hopeful {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 1, 256, 128]} : () -> !x
+    %o = "attn.flash"(%x, %x, %x) ({
+    ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
+      "attn.yield"(%s) : (f32) -> ()
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    "attn.output"(%o) {name = "o"} : (!x) -> ()
+  }) {io_dtype = "f16", name = "g"} : () -> ()
+}
+
+// -----
+
+// Beside a special function the search is hidden, so every step makes it.
 // The sums are rescaled only if some row's maximum has moved, and a row's weights are added up after the loop.
 // CHECK-LABEL: module @lazy {
 // CHECK: scf.for
@@ -10,13 +38,15 @@
 // CHECK: arith.mulf
 // CHECK: "tile.matmul"(%{{[0-9]+}}, %{{[0-9]+}}, %[[O]])
 // CHECK: "tile.reduce"({{.*}}) {kind = "sum"} : (tensor<128x8xf32>) -> tensor<128x1xf32>
+// CHECK: skips_maximum = false, {{.*}}waits_last = true
 !x = tensor<1x1x256x128xf16>
 module @lazy {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 1, 256, 128]} : () -> !x
     %o = "attn.flash"(%x, %x, %x) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
-      "attn.yield"(%s) : (f32) -> ()
+      %t = math.exp %s : f32
+      "attn.yield"(%t) : (f32) -> ()
     }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()

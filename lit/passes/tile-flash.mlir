@@ -240,10 +240,12 @@ module @no_lists_for_a_band {
 
 // -----
 
-// Few queries leave their sums in the workspace, and a second kernel writes o.
+// Few queries leave their sums in the workspace, and a second kernel writes o. A lone split writes it itself.
 // CHECK-LABEL: module @split_keys {
-// CHECK-NOT: name = "o"
+// CHECK: %[[O:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "o"
 // CHECK: "tile.workspace"
+// CHECK: scf.if
+// CHECK: "tile.store"(%{{[0-9]+}}, %[[O]],
 // CHECK: name = "forward0", {{.*}}splits_keys = true
 // CHECK: %[[O:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "o"
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[O]],

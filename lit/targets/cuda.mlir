@@ -5,6 +5,12 @@
 
 // The scheduled level goes through its text on the way.
 
+// Tensor maps are drafted while the kernel before may still run, and published after it.
+// HOPPER: griddepcontrol.launch_dependents
+// HOPPER: tensormap.replace
+// HOPPER-NOT: tensormap.cp_fenceproxy
+// HOPPER: griddepcontrol.wait
+// HOPPER: tensormap.cp_fenceproxy
 // The producer gives up registers and copies by TMA, once a slot is empty.
 // HOPPER: setmaxnreg.dec
 // HOPPER: mbarrier.try_wait
@@ -13,11 +19,11 @@
 // HOPPER: setmaxnreg.inc
 // HOPPER: mbarrier.try_wait
 // HOPPER: wgmma.mma_async
-// In the loop, the exponentials run while one product is still pending.
+// In the loop, a step's first product runs with the last step's second, whose operand is then replaced.
 // HOPPER: wgmma.wait_group.sync.aligned 1
-// HOPPER-NOT: wgmma.wait_group
-// HOPPER: ex2.approx
+// HOPPER-NOT: cvt.rn.f16x2
 // HOPPER: wgmma.wait_group.sync.aligned 0
+// HOPPER: ex2.approx
 // HOPPER: "launch.shape"{{.*}}threads = 384
 
 // All threads copy, and the weights reach the second product without a trip through shared memory.

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from attncc.dialects import tile
-from attncc.dialects.control import loop
+from attncc.dialects.control import loop, when
 from attncc.dialects.flash import FlashOp
 from attncc.dialects.types import itemsize
-from attncc.dialects.values import Val, where
+from attncc.dialects.values import Val, constant, where
 
+from ..hooks import depends_on
 from ..target import Tiling
 from .block_order import order_of
 from .epilogue import Sums, write_outputs
+from .hopeful_softmax import HopefulSoftmax
 from .inlining import Positions
 from .key_splits import KeySplits
 from .node import Node, Program, filled, paired, round_up
@@ -40,9 +43,9 @@ class Forward:
         self.splits = KeySplits(kernels, flash, tiling, self.d_v) if tiling.splits_keys else None
         self.order = order_of(kernels, self.lists)
         # The programs that write the outputs are those of the merge, if there is one.
-        plain = kernels.target.plain_tiling
-        self.ending = replace(tiling, rows=plain.rows) if self.splits else tiling
-        self.ending_columns = plain.keys if self.splits else self.columns
+        self.merging = kernels.target.merge_tiling or kernels.target.plain_tiling
+        self.ending = replace(tiling, rows=self.merging.rows) if self.splits else tiling
+        self.ending_columns = self.merging.keys if self.splits else self.columns
         self.maxima = {
             output: Reduction(kernels, "max", flash.accumulator, self._endings, self.ending.rows)
             for output in flash.outputs
@@ -53,7 +56,7 @@ class Forward:
         with self.kernels.kernel("forward", self.tiling) as kernel:
             self._attend(kernel)
         if self.splits:
-            with self.kernels.kernel("merge", self.kernels.target.plain_tiling) as kernel:
+            with self.kernels.kernel("merge", self.merging) as kernel:
                 self._merge(kernel, self.splits)
         for output, maximum in self.maxima.items():
             maximum.finish(partial(Kernel.output, result=self.flash.results[self.flash.outputs.index(output)]))
@@ -79,9 +82,18 @@ class Forward:
             walk = self.lists.walk(program, batch, block) if self.lists else walk_range(program)
             if self.splits:
                 walk = Walk(*self.splits.share(kernel, split, walk.start, walk.stop), walk.tile_at)
-                self.splits.leave(program, split, self._flash(program, walk, part * self.columns))
+            elif self._starts_at_diagonal:
+                walk = walk.outwards_from(walk.stop - 1 if self.lists else program.diagonal_tile())
+            sums = self._flash(program, walk, part * self.columns)
+            if self.splits:
+                self._leave(self.splits, program, split, sums, number)
             else:
-                write_outputs(program, self._flash(program, walk, part * self.columns), self.maxima, number)
+                write_outputs(program, sums, self.maxima, number)
+
+    @property
+    def _starts_at_diagonal(self) -> bool:
+        """A bias by position mostly peaks there, so no maximum need move later. The order decides a row's bits."""
+        return self.tiling.skips_maximum and depends_on(self.flash, "score", "j") and not self.flash.deterministic
 
     def _flash(self, program: Program, walk: Walk, column: Val) -> Sums:
         flash, rows, real, scores = self.flash, self.tiling.rows, self.flash.accumulator, Scores(program)
@@ -93,33 +105,47 @@ class Forward:
             exact=not {"max", "sum_exp", "amax_s"}.isdisjoint(flash.outputs),
             lazy=self.tiling.lazy_rescale,
         )
+        statistics = [filled(-math.inf, real, rows, 1), filled(0.0, real, rows, self.tiling.partial_sums)]
+        advance: Callable[..., tuple[Val, Callable[[Val], Val], *tuple[Val, ...]]] = softmax.step
+        if self.tiling.skips_maximum and HopefulSoftmax.suits(softmax) and self.d_v and flash.weight is None:
+            advance = HopefulSoftmax(softmax, scores.operand).step
+            statistics.append(constant(True, "i1"))
 
         def step(number: Val, state: list[Val]) -> list[Val]:
-            m, total, *o = state
             key_tile, covered = walk.tile_at(number)
             keys = Positions.starting_at(key_tile * self.tiling.keys, 1, self.tiling.keys)
-            p, rescale, m, total = softmax.step(scores.at(keys, covered), m, total)
-            if not o:
-                return [m, total]
+            p, rescale, *updated = advance(scores.at(keys, covered), *state[: len(statistics)])
+            if not self.d_v:
+                return updated
             if flash.weight is not None:
                 p = where(scores.hooks.on_tile(flash.weight, scores.queries, keys), p, 0.0)
-            rescaled, v = rescale(o[0]), scores.load("v", keys, column, self.columns)
-            return [m, total, matmul(flash, p.to(scores.operand), v, rescaled)]
+            rescaled, v = rescale(state[-1]), scores.load("v", keys, column, self.columns)
+            return [*updated, matmul(flash, p.to(scores.operand), v, rescaled)]
 
-        state = [filled(-math.inf, real, rows, 1), filled(0.0, real, rows, self.tiling.partial_sums)]
-        state += [filled(0.0, real, rows, self.columns)] if self.d_v else []
-        m, total, *o = loop(walk.start, walk.stop, 1, state, step)
+        o = [filled(0.0, real, rows, self.columns)] if self.d_v else []
+        m, total, *rest = loop(walk.start, walk.stop, 1, statistics + o, step)
         total = tile.ReduceOp.build("sum", total) if self.tiling.partial_sums > 1 else total
-        return Sums(m * scores.unit, total, o[0] if o else None, column, 2.0**softmax.lift)
+        return Sums(m * scores.unit, total, rest[-1] if o else None, column, 2.0**softmax.lift)
 
     def _lift(self, operand: str) -> int:
         if itemsize(operand) == 1:
             return FP8_LIFT
         return F16_LIFT if operand == "f16" and self.kernels.target.flushes_f16 else 0
 
+    def _leave(self, splits: KeySplits, program: Program, split: Val, sums: Sums, number: Val) -> None:
+        with when(merges := self._merges(splits, program.node.kernel)):
+            splits.leave(program, split, sums)
+        if not self.maxima:
+            with when(~merges):
+                write_outputs(program, sums, {}, number)
+
+    def _merges(self, splits: KeySplits, kernel: Kernel) -> Val:
+        """A lone split writes the outputs itself, unless there are maxima: only the merge has places in those."""
+        return constant(True, "i1") if self.maxima else splits.count(kernel) > 1
+
     def _merge(self, kernel: Kernel, splits: KeySplits) -> None:
         node, parts = Node(self.flash, kernel, self.ending), self._parts(self.ending_columns)
-        with kernel.grid(node.blocks.count * parts) as number:
+        with kernel.grid(where(self._merges(splits, kernel), node.blocks.count * parts, 0)) as number:
             part, block, heads, batch = split_number(number, parts, node.blocks.per_head, node.blocks.head_groups)
             program = node.program(batch, heads, block)
             write_outputs(program, splits.merge(program, part * self.ending_columns), self.maxima, number)

@@ -1,5 +1,5 @@
 """With few queries, each block's keys are split over several programs. They leave their sums in the workspace, and a
-second kernel merges those in a fixed order."""
+second kernel merges those in a fixed order. The count of splits follows from the sizes, and may be 1."""
 
 from __future__ import annotations
 

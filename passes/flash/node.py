@@ -105,6 +105,10 @@ class Program:
             start = minimum(start, stop)
         return start // count, ceil_div(stop, count)
 
+    def diagonal_tile(self) -> Val:
+        """Where the block's last row meets the diagonal that ends in the scores' last corner."""
+        return maximum(self.block.last - self.block.span.length + self.columns.length, 0) // self.node.tiling.keys
+
     def _touched_tiles(self, length: Val) -> tuple[Val, Val]:
         """Without the longest run of tiles at each end that `touches` rules out. It rules out any part of one, too."""
         count = self.node.tiling.keys

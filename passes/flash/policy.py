@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from attncc.dialects.control import arguments, yielded
+from attncc.dialects.control import arguments, results, yielded
 from attncc.dialects.flash import FlashBackwardOp, FlashOp
 from attncc.dialects.graph import ReadOp, shape_of
-from attncc.dialects.op import error_at
+from attncc.dialects.op import error_at, ops_of
 from attncc.variant import MAX_DIM
 
 from ..gpu.target import GpuTarget
@@ -16,6 +16,8 @@ from ..rewriting import dependents
 from ..target import FEW_QUERIES, SHORT_KEYS, Schedule, Target, Tiling
 from .node import round_up
 from .scores import operand_bytes
+
+SPECIAL_FUNCTIONS = {f"math.{name}" for name in ("tanh", "exp", "exp2")}  # that one slow instruction computes
 
 
 def _reads_tiles(flash: FlashOp) -> bool:
@@ -26,6 +28,12 @@ def _reads_tiles(flash: FlashOp) -> bool:
             if any(read.result in on_i and read.result in on_j for read in ReadOp.all_in(hook)):
                 return True
     return False
+
+
+def _has_special_functions(flash: FlashOp) -> bool:
+    """Whether each score takes one besides its exponential."""
+    varying = dependents(flash.score, arguments(flash.score)[:1])
+    return any(op.name in SPECIAL_FUNCTIONS and results(op)[0] in varying for op in ops_of(flash.score))
 
 
 def _may_add_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
@@ -76,6 +84,8 @@ def choose_tiling(flash: FlashOp, target: Target, queries: int, keys: int) -> Ti
     grouped = all(shape_of(x)[1] != flash.score_shape[1] for x in (flash.k, flash.v))
     # A block's range of keys and its factor are scalars, so its heads must agree on them.
     heads_agree = not depends_on(flash, "mask", "h") and not depends_on(flash, "factor", "h")
+    if _has_special_functions(flash):  # their unit is then the bound, and the search for a maximum hides under them
+        tiling = replace(tiling, skips_maximum=False, waits_last=True)
     return replace(
         tiling,
         packs_heads=queries <= FEW_QUERIES and grouped and heads_agree,

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 from attncc.dialects import tile
 from attncc.dialects.control import branch, loop, repeat, when
@@ -26,8 +27,9 @@ from .node import Node, Program, filled
 from .tensors import Kernel, Kernels, split_number
 
 MAX_CELLS = 1024
-EMPTY, PARTIAL, FULL = range(3)
-WAYS = 64  # programs that share the classing of one block's cells
+FULL, EMPTY = 1, 2  # bits: something is kept, something is hidden. A partial cell has both.
+WAYS = 64  # the most programs among which one block's cells are dealt
+STRIPS = 4  # programs that share a cell's rows, where the cells are too few to fill the device
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Walk:
     start: Val
     stop: Val
     tile_at: Callable[[Val], tuple[Val, Val]]
+
+    def outwards_from(self, first: Val) -> Walk:
+        """The same tiles: from the step `first`, or the last, down to the start, and then up to the stop."""
+        top = minimum(first, self.stop - 1)
+        return Walk(
+            self.start, self.stop, lambda step: self.tile_at(where(step <= top, top - (step - self.start), step))
+        )
 
 
 def walk_range(program: Program) -> Walk:
@@ -72,7 +81,7 @@ class TileLists:
         self.flash, self.tiling = flash, tiling
         self.by_batch = depends_on(flash, "mask", "b") or any("seq_len" in name for name in flash.inputs)
         self.by_head = depends_on(flash, "mask", "h")
-        self.classes = kernels.allocate("i32", self._shape)
+        self.classes = kernels.allocate("i32", lambda kernel: [*self._shape(kernel), constant(STRIPS)])
         self.lists = kernels.allocate("i32", self._shape)  # each starts with its number of tiles
         self.costs = kernels.allocate("i32", lambda kernel: self._shape(kernel)[:3])  # of each block's whole list
         with kernels.kernel("classify", kernels.target.plain_tiling) as kernel:
@@ -96,11 +105,16 @@ class TileLists:
         fits = greatest_sizes(self.flash)[2 if self.tiling.by_keys else 3] <= MAX_CELLS * self.tiling.keys
         return _Cells(start, stop, constant(0) if fits else bit_length(maximum(stop - start - 1, 0) // MAX_CELLS))
 
+    def _strips(self, kernel: Kernel) -> Val:
+        batches, heads, blocks, cells = self._shape(kernel)
+        few = batches * heads * blocks <= 16 * kernel.target.parallel_programs // cells
+        return where(few, STRIPS, 1)
+
     def _classify(self, kernel: Kernel) -> None:
-        node, (batches, heads, blocks, _) = Node(self.flash, kernel, self.tiling), self._shape(kernel)
-        classes = kernel.buffer(self.classes, written=True)
-        with kernel.grid(batches * heads * blocks * WAYS) as number:
-            way, block, head, batch = split_number(number, WAYS, blocks, heads)
+        node, (batches, heads, blocks, entries) = Node(self.flash, kernel, self.tiling), self._shape(kernel)
+        classes, ways, strips = kernel.buffer(self.classes, written=True), minimum(entries, WAYS), self._strips(kernel)
+        with kernel.grid(batches * heads * blocks * ways * strips) as number:
+            strip, way, block, head, batch = split_number(number, strips, ways, blocks, heads)
             program = node.program(batch, head, block)
             cells = self._cells(program)
 
@@ -113,15 +127,16 @@ class TileLists:
                 )
                 (found,) = branch(
                     touched & ~covered,
-                    lambda: [self._evaluate(program, kernel.tiling, first, last)],
+                    lambda: [self._evaluate(program, strip, strips, first, last)],
                     lambda: [where(covered, FULL, EMPTY)],
                 )
-                tile.PutOp.create([found, classes, batch, head, block, cell])
+                tile.PutOp.create([found, classes, batch, head, block, cell, strip])
 
-            repeat(way, cells.count, WAYS, classify)
+            repeat(way, cells.count, ways, classify)
 
-    def _evaluate(self, program: Program, pieces: Tiling, first_column: Val, last_column: Val) -> Val:
-        """The class of a rectangle, from every element of the mask. Counts are f32, and exact within a row."""
+    def _evaluate(self, program: Program, strip: Val, strips: Val, first_column: Val, last_column: Val) -> Val:
+        """The class of a strip's share, from every element of the mask. Counts are f32, and exact within a row."""
+        pieces = program.node.kernel.tiling
         block, mask, zeros = program.block, self.flash.mask, filled(0.0, "f32", pieces.rows, 1)
         one = constant(1.0, "f32")
         assert mask is not None
@@ -140,22 +155,26 @@ class TileLists:
             hidden = (last_column + 1 - first_column).to("f32") - kept
             return [x + where(wanted, more, 0.0) for x, more in zip(counts, (kept, hidden), strict=True)]
 
-        start = block.first // pieces.rows * pieces.rows
-        counts = loop(start, block.last + 1, pieces.rows, [zeros, zeros], down)
+        start = (block.first // pieces.rows + strip) * pieces.rows
+        counts = loop(start, block.last + 1, strips * pieces.rows, [zeros, zeros], down)
         kept, hidden = (tile.TotalOp.build("sum", count) > 0.0 for count in counts)
-        return where(kept, where(hidden, PARTIAL, FULL), EMPTY)
+        return where(kept, FULL, 0) | where(hidden, EMPTY, 0)
 
     def _list(self, kernel: Kernel) -> None:
         node, (batches, heads, blocks, _) = Node(self.flash, kernel, self.tiling), self._shape(kernel)
         classes, lists = kernel.buffer(self.classes), kernel.buffer(self.lists, written=True)
+        strips = [minimum(self._strips(kernel) - 1, n) for n in range(STRIPS)]
         with kernel.grid(batches * heads * blocks) as number:
             block, head, batch = split_number(number, blocks, heads)
             cells = self._cells(node.program(batch, head, block))
 
             def append(cell: Val, state: list[Val]) -> list[Val]:
                 entries, tiles, cost = state
-                found, (first, stop) = tile.GatherOp.build(classes, [batch, head, block, cell]), cells.tiles(cell)
-                with when(visible := found.ne(EMPTY)):
+                found = reduce(
+                    Val.__or__, (tile.GatherOp.build(classes, [batch, head, block, cell, n]) for n in strips)
+                )
+                first, stop = cells.tiles(cell)
+                with when(visible := (found & FULL).ne(0)):
                     tile.PutOp.create([first * 2 + found.eq(FULL).to("i32"), lists, batch, head, block, entries + 1])
                 cost += where(visible, where(found.eq(FULL), 2, 3), 0)  # a mask adds about half to a tile's time
                 return [entries + visible.to("i32"), tiles + where(visible, stop - first, 0), cost]

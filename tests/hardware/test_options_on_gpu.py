@@ -6,6 +6,7 @@ from fuzz.memory import on_device
 from fuzz.shapes import Scope
 from fuzz.trial import assert_sound
 from option_cases import assert_rows_ignore_the_batch, nan_past_the_lengths, one_packed_query
+from surprising_scores import BIASES, alibi, biased
 
 import attncc
 
@@ -28,6 +29,18 @@ def test_a_deterministic_row_does_not_depend_on_the_batch(target):
         return [x.cpu().numpy() for x in attncc.attention(q, k, v, seq_len_kv=seq_len_kv, target=target, **options)]
 
     assert_rows_ignore_the_batch(attention)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f8e4m3", "f8e5m2"])
+def test_a_maximum_that_turns_up_late(target, dtype):
+    for case in (biased(name, dtype) for name in BIASES):
+        case.assert_right(attncc.compile(case.graph(), target, lazy=True)(**tensors_of(case)))
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_walk_from_the_diagonal(target, size):
+    for case in (alibi(2500, 2500, size), alibi(700, 2500, size, causal=True, align="bottom_right")):
+        case.assert_right(case.attention(tensors_of(case), target=target))
 
 
 def test_bad_lengths_and_pages_are_clamped(target):

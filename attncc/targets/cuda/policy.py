@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, TileRule, Tiling
 
@@ -14,18 +15,16 @@ def _hopper(rows: int, keys: int, held: bool = True, slots: int = 2) -> Tiling:
 
 def _hopper_plain(rows: int, keys: int, held: bool = True, slots: int = 2, resident: int = 1) -> Tiling:
     """Where no mod's tiles need the memory."""
-    return replace(_hopper(rows, keys, held, slots), warp_room=2048, resident=resident)
+    return replace(_hopper(rows, keys, held, slots), warp_room=2048, resident=resident, skips_maximum=True)
 
 
 def _hopper_fp8(rows: int, keys: int, slots: int) -> Tiling:
     """The softmax is the longer half. With one matmul at a time, a third warpgroup has room to work on it."""
-    return replace(_hopper(rows, keys, held=False, slots=slots), overlaps_matmuls=False)
+    return replace(_hopper(rows, keys, held=False, slots=slots), overlaps_matmuls=False, skips_maximum=True)
 
 
 # With heads of 64, the softmax is the longer half, and it takes three or four warpgroups to hide its latency.
-_SMALL_AND_MASKED = TileRule(
-    _hopper_plain(128, 128, slots=3), keys=1024, head=64, itemsize=2, needs_mask=True, reads_tiles=False
-)
+_small_heads = partial(TileRule, head=64, itemsize=2, reads_tiles=False)
 HOPPER_RULES = (
     TileRule(_hopper_fp8(64, 64, 2), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=1),
     TileRule(_hopper_fp8(64, 128, 4), queries=FEW_QUERIES, head=128, itemsize=1),
@@ -37,12 +36,11 @@ HOPPER_RULES = (
     TileRule(_hopper_fp8(128, 64, 2), head=576, itemsize=1),
     TileRule(_hopper(64, 64), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=2),
     TileRule(_hopper(64, 128), queries=FEW_QUERIES, head=128, itemsize=2),
-    replace(_SMALL_AND_MASKED, tiling=_hopper_plain(64, 64, False, 3, resident=3), keys=SHORT_KEYS),
-    _SMALL_AND_MASKED,
-    TileRule(_hopper_plain(256, 64, False, 4), keys=1024, head=64, itemsize=2, reads_tiles=False),
-    TileRule(_hopper_plain(192, 128, held=False), head=64, itemsize=2, reads_tiles=False),
+    _small_heads(_hopper_plain(64, 64, False, 3, resident=3), keys=1024, needs_mask=True),
+    _small_heads(_hopper_plain(256, 64, False, 4), keys=2048),
+    _small_heads(_hopper_plain(192, 128, held=False)),
     TileRule(_hopper_plain(128, 128), head=128, itemsize=2, reads_tiles=False),
-    TileRule(_hopper(128, 128), head=128, itemsize=2),
+    TileRule(replace(_hopper(128, 128), skips_maximum=True), head=128, itemsize=2),
     TileRule(_hopper(64, 64, held=False), queries=FEW_QUERIES, head=256, itemsize=2),
     TileRule(_hopper(128, 64, held=False), head=256, itemsize=2),
     TileRule(_hopper(64, 32, held=False), head=576, itemsize=2),
