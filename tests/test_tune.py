@@ -204,6 +204,16 @@ def test_a_neighbour_that_would_fault_on_hopper_is_not_built(dtype, change):
         builder.plan(problem.variant_of(builder))
 
 
+def test_a_backward_on_hopper_never_holds_its_rows_in_registers():
+    """ptxas 13.0 gives this one a wrong dq."""
+    case = Case("bf16", 1, 1, 512, 512, 128, backward=True)
+    problem = compiling.Problem("", "cuda:sm_90a", case.graph().to_mlir(), case.dims, None).described()
+    held = {x: replace(x, lhs_in_registers=True) for x in compiling.default_tilings(problem)}
+    builder = Builder(problem.graph_text, problem.target_with(held))
+    kernels = [x for x in builder.text(problem.variant_of(builder), "tile").splitlines() if 'name = "backward_' in x]
+    assert len(kernels) == 2 and all("lhs_in_registers = false" in x for x in kernels)
+
+
 @pytest.mark.parametrize("suite", [name for name in suites.SUITES if name not in ("cpu", "compile")])
 @pytest.mark.sampled(1)
 def test_the_suites_rows_are_problems(suite):

@@ -14,7 +14,7 @@ LOG2_E = math.log2(math.e)
 # A folded exponent is off by 2^-24 of the row's maximum. Up to here that is far below the rounding of 16-bit weights.
 FOLD_LIMIT = 128.0
 # How far, as a power of two, a weight may exceed 1 because its row's maximum was left behind. f16 ends at 2^16.
-LAZY_SLACK, GREATEST_SLACK = 12.0, 14.0
+LAZY_SLACK, GREATEST_SLACK = 8.0, 14.0
 
 
 def finite_or_zero(m: Val) -> Val:
@@ -45,40 +45,31 @@ class OnlineSoftmax:
     exact: bool = True
     lazy: bool = False
 
-    @property
-    def _may_lag(self) -> bool:
-        return not self.exact and not self.lift
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether a row's first visible tile gives a maximum that serves for all."""
-        return self._may_lag and 2 * self.bound * LOG2_E <= GREATEST_SLACK
-
     def step(self, s: Val, m: Val, total: Val) -> tuple[Val, Callable[[Val], Val], Val, Val]:
         """Returns the weights, what rescales a sum of earlier terms, and the rows' new maximum and sum."""
-        to_base_2 = self.unit * LOG2_E
-        if self.is_settled:
+        to_base_2, may_lag = self.unit * LOG2_E, not self.exact and not self.lift
+        if may_lag and 2 * self.bound * LOG2_E <= GREATEST_SLACK:
             unset = m.eq(-math.inf)
             (m,) = branch(
                 tile.AnyOp.build(unset), lambda: [where(unset, tile.ReduceOp.build("max", s), m)], lambda: [m]
             )
-            p = self.weights(s, finite_or_zero(m), to_base_2)
+            p = self._weights(s, finite_or_zero(m), to_base_2)
             return p, lambda o: o, m, total + tile.ReduceOp.build("sum", p, total.shape[1])
         m_new = maximum(m, tile.ReduceOp.build("max", s))
-        lazy = self._may_lag and self.lazy
+        lazy = may_lag and self.lazy
         if lazy:
             moved = (m_new - m) * to_base_2 > LAZY_SLACK
             m_new, any_moved = where(moved, m_new, m), tile.AnyOp.build(moved)
         shift = finite_or_zero(m_new)
         alpha = apply("math.exp2", (m - shift) * to_base_2)
-        p = self.weights(s, shift, to_base_2)
+        p = self._weights(s, shift, to_base_2)
 
         def rescale(o: Val) -> Val:
             return branch(any_moved, lambda: [o * alpha], lambda: [o])[0] if lazy else o * alpha
 
         return p, rescale, m_new, fma(total, alpha, tile.ReduceOp.build("sum", p, total.shape[1]))
 
-    def weights(self, s: Val, shift: Val, to_base_2: Val) -> Val:
+    def _weights(self, s: Val, shift: Val, to_base_2: Val) -> Val:
         return apply("math.exp2", self._exponent(s, shift, to_base_2))
 
     def _exponent(self, s: Val, shift: Val, to_base_2: Val) -> Val:

@@ -20,7 +20,7 @@ def _hopper_plain(rows: int, keys: int, held: bool = True, slots: int = 2, resid
 
 def _hopper_fp8(rows: int, keys: int, slots: int) -> Tiling:
     """The softmax is the longer half. With one matmul at a time, a third warpgroup has room to work on it."""
-    return replace(_hopper(rows, keys, held=False, slots=slots), overlaps_matmuls=False, skips_maximum=True)
+    return replace(_hopper(rows, keys, held=False, slots=slots), overlaps_matmuls=False)
 
 
 # With heads of 64, the softmax is the longer half, and it takes three or four warpgroups to hide its latency.
@@ -36,7 +36,7 @@ HOPPER_RULES = (
     TileRule(_hopper_fp8(128, 64, 2), head=576, itemsize=1),
     TileRule(_hopper(64, 64), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=2),
     TileRule(_hopper(64, 128), queries=FEW_QUERIES, head=128, itemsize=2),
-    _small_heads(_hopper_plain(64, 64, False, 3, resident=3), keys=1024, needs_mask=True),
+    _small_heads(_hopper_plain(64, 64, held=False, resident=3), keys=1024, needs_mask=True),
     _small_heads(_hopper_plain(256, 64, False, 4), keys=2048),
     _small_heads(_hopper_plain(192, 128, held=False)),
     TileRule(_hopper_plain(128, 128), head=128, itemsize=2, reads_tiles=False),
@@ -51,6 +51,7 @@ HOPPER_RULES = (
 _BY_KEYS = replace(_hopper(128, 64, held=False, slots=3), by_keys=True)
 _SHORT_STEPS = replace(_BY_KEYS, stages_rows=True, takes_turns=False)
 _SMALL_HEADS, _LARGE_HEADS = replace(_SHORT_STEPS, keys=128, slots=2), replace(_BY_KEYS, keys=32, slots=2)
+_LARGE_AND_PLAIN = replace(_LARGE_HEADS, stages_rows=True)
 _ONE_PASS = replace(_SHORT_STEPS, adds_dq=True, slots=2, warp_room=4096)
 HOPPER_BACKWARD_RULES = (
     TileRule(_hopper(128, 128, held=False), head=128, itemsize=2, reads_tiles=False),
@@ -65,8 +66,11 @@ HOPPER_BACKWARD_RULES = (
     TileRule(_ONE_PASS, head=128, itemsize=2),
     TileRule(_SHORT_STEPS, head=128, itemsize=2, reads_tiles=False),
     TileRule(_BY_KEYS, head=128, itemsize=2),
+    TileRule(_LARGE_AND_PLAIN, keys=SHORT_KEYS, head=256, itemsize=2, reads_tiles=False),
+    TileRule(_LARGE_AND_PLAIN, keys=1024, head=256, itemsize=2, needs_mask=True, reads_tiles=False),
     TileRule(_LARGE_HEADS, keys=SHORT_KEYS, head=256, itemsize=2),
     TileRule(replace(_ONE_PASS, slots=1, warp_room=0), head=256, itemsize=2),
+    TileRule(_LARGE_AND_PLAIN, head=256, itemsize=2, reads_tiles=False),
     TileRule(_LARGE_HEADS, head=256, itemsize=2),
 )
 
