@@ -28,6 +28,14 @@ def biased(name, dtype, size=128, **options):
     return case
 
 
+def in_the_products(name, **options):
+    """The same scores without a bias, from the first column of q and k."""
+    case = plain_case((1, 1, 70, 128), *[(1, 1, KEYS, 128)] * 2, "f16", scale=0.125, **options)
+    case.arrays["q"][..., 0], case.arrays["k"][..., 0] = 8 * (np.arange(70) % 3 == 0), BIASES[name]
+    case.outputs = ("o",)
+    return case
+
+
 def alibi(queries, keys, size, **options):
     """The first head's slope is so gentle that every tile counts."""
     shapes = (1, 2, queries, size), *[(1, 2, keys, size)] * 2

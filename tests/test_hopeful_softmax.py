@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from option_cases import Source
-from surprising_scores import BIASES, alibi, biased
+from surprising_scores import BIASES, KEYS, alibi, biased, in_the_products
 
 import attncc
 from attncc.interpreter import interpret
@@ -23,6 +23,8 @@ ALWAYS_SEARCHING = replace(
 def test_accuracy(name, dtype):
     case = biased(name, dtype)
     case.assert_right(interpret(case.graph(), HOPPER, case.arrays))
+    case.arrays["bias"] = case.arrays["bias"][:, ::-1].copy()  # a bias is walked from the last key
+    case.assert_right(interpret(case.graph(), HOPPER, case.arrays))
 
 
 def test_a_weight_that_stands_out_is_exact_in_fp8():
@@ -32,19 +34,27 @@ def test_a_weight_that_stands_out_is_exact_in_fp8():
     assert np.abs(found - attncc.reference(case.graph(), **case.arrays)["o"])[0, 0, ::3].max() < 0.01
 
 
-@pytest.mark.parametrize("name", BIASES)
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", [name for name in BIASES if name != "hidden-at-first"])
+@pytest.mark.sampled(3)
 def test_the_bits_are_those_of_a_softmax_that_always_searches(name):
-    case = biased(name, "f16", deterministic=True)
+    """So a row's bits do not depend on whether a neighbour has made its warp search."""
+    case = in_the_products(name, deterministic=True)
     found, expected = (simulate(case.graph(), x, case.arrays)["o"] for x in (HOPPER, ALWAYS_SEARCHING))
     assert np.array_equal(found, expected)
+    case.assert_right({"o": found})
 
 
-@pytest.mark.parametrize("dtype", ["f16", "f8e4m3"])
-def test_a_row_does_not_depend_on_its_neighbours(dtype):
-    cases = [biased(name, dtype, deterministic=True) for name in ("climbing", "hidden-at-first", "far-below-zero")]
-    first, *others = (simulate(case.graph(), HOPPER, case.arrays)["o"][0, 0, 1::3] for case in cases)
-    assert all(np.array_equal(first, x) for x in others)
+def test_a_late_weight_that_stands_out_is_exact_in_fp8():
+    """Against a maximum that lagged it would be rounded, and put the whole row off by several percent."""
+    case = biased("falling", "f8e4m3", scale=0.0)
+    case.arrays["bias"][:] = np.where(np.arange(KEYS) < 17, 0, -np.inf)
+    case.arrays["bias"][:, [200, KEYS - 1]] = 2.83, 0
+    case.assert_right(interpret(case.graph(), HOPPER, case.arrays))
+
+
+def test_a_tiny_factor_in_fp8():
+    case = biased("falling", "f8e4m3", descale_q=1e-19, descale_k=1e-19)
+    case.assert_right(interpret(case.graph(), HOPPER, case.arrays))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f8e4m3"])

@@ -21,6 +21,7 @@ from .hopeful_softmax import HopefulSoftmax
 from .inlining import Positions
 from .key_splits import KeySplits
 from .node import Node, Program, filled, paired, round_up
+from .policy import needs_true_maximum
 from .reductions import Reduction
 from .scores import Scores, matmul
 from .softmax import OnlineSoftmax
@@ -82,18 +83,14 @@ class Forward:
             walk = self.lists.walk(program, batch, block) if self.lists else walk_range(program)
             if self.splits:
                 walk = Walk(*self.splits.share(kernel, split, walk.start, walk.stop), walk.tile_at)
-            elif self._starts_at_diagonal:
+            elif self.tiling.skips_maximum and depends_on(self.flash, "score", "j"):
+                # A bias by position mostly peaks on the diagonal, so no maximum need move after that.
                 walk = walk.outwards_from(walk.stop - 1 if self.lists else program.diagonal_tile())
             sums = self._flash(program, walk, part * self.columns)
             if self.splits:
                 self._leave(self.splits, program, split, sums, number)
             else:
                 write_outputs(program, sums, self.maxima, number)
-
-    @property
-    def _starts_at_diagonal(self) -> bool:
-        """A bias by position mostly peaks there, so no maximum need move later. The order decides a row's bits."""
-        return self.tiling.skips_maximum and depends_on(self.flash, "score", "j") and not self.flash.deterministic
 
     def _flash(self, program: Program, walk: Walk, column: Val) -> Sums:
         flash, rows, real, scores = self.flash, self.tiling.rows, self.flash.accumulator, Scores(program)
@@ -102,12 +99,12 @@ class Forward:
             itemsize(scores.operand) <= 2,  # the rounding of the weights hides the error of folding
             self._lift(scores.operand),
             bound=scores.bound,
-            exact=not {"max", "sum_exp", "amax_s"}.isdisjoint(flash.outputs),
+            exact=needs_true_maximum(flash),
             lazy=self.tiling.lazy_rescale,
         )
         statistics = [filled(-math.inf, real, rows, 1), filled(0.0, real, rows, self.tiling.partial_sums)]
         advance: Callable[..., tuple[Val, Callable[[Val], Val], *tuple[Val, ...]]] = softmax.step
-        if self.tiling.skips_maximum and HopefulSoftmax.suits(softmax) and self.d_v and flash.weight is None:
+        if self.tiling.skips_maximum:
             advance = HopefulSoftmax(softmax, scores.operand).step
             statistics.append(constant(True, "i1"))
 

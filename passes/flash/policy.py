@@ -36,6 +36,20 @@ def _has_special_functions(flash: FlashOp) -> bool:
     return any(op.name in SPECIAL_FUNCTIONS and results(op)[0] in varying for op in ops_of(flash.score))
 
 
+def needs_true_maximum(flash: FlashOp) -> bool:
+    return not {"max", "sum_exp", "amax_s"}.isdisjoint(flash.outputs)
+
+
+def _gains_by_hope(flash: FlashOp, target: Target) -> bool:
+    """Weights in fp8, or lifted, leave no room for a lag. Beside special functions or dropout, the search is hidden.
+
+    A bias that climbs would fail most tries in the plain order of the keys, which `deterministic` keeps.
+    """
+    may_lag = operand_bytes(flash, target) == 2 and not (target.flushes_f16 or needs_true_maximum(flash))
+    climbs = flash.deterministic and depends_on(flash, "score", "j")
+    return may_lag and flash.weight is None and not (climbs or _has_special_functions(flash))
+
+
 def _may_add_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
     depth = round_up(flash.q.shape[-1], target.head_multiple)
     able = isinstance(target, GpuTarget) and target.split_layout(tiling, (tiling.keys, depth)) is not None
@@ -50,8 +64,11 @@ def backward_tiling(flash: FlashOp, target: Target, keys: int, *, by_keys: bool)
     heavy = yielded(flash.score)[0] != arguments(flash.score)[0] or flash.weight is not None
     for rule in target.backward_rules:
         allowed = not rule.tiling.adds_dq or _may_add_dq(flash, target, rule.tiling)
-        if rule.tiling.by_keys == by_keys and allowed and rule.fits(MAX_DIM, keys, max(sizes), size, heavy):
-            return replace(rule.tiling, lists_tiles=lists)
+        fits = rule.fits(MAX_DIM, keys, max(sizes), size, heavy, flash.mask is not None)
+        if rule.tiling.by_keys == by_keys and allowed and fits:
+            # Short of registers, ptxas 13.0 and 12.8 overwrite a held left operand of wgmma with a later product's.
+            holds = rule.tiling.lhs_in_registers and target.schedule is not Schedule.SPECIALISED
+            return replace(rule.tiling, lists_tiles=lists, lhs_in_registers=holds)
     width = sum(round_up(head, target.head_multiple) for head in sizes)
     if (tiling := target.tiling_for(MAX_DIM, MAX_DIM, width, size, reads_tiles=True)) is None:
         takes = f"a backward of {flash.q.element} takes on {target.name}"
@@ -84,10 +101,10 @@ def choose_tiling(flash: FlashOp, target: Target, queries: int, keys: int) -> Ti
     grouped = all(shape_of(x)[1] != flash.score_shape[1] for x in (flash.k, flash.v))
     # A block's range of keys and its factor are scalars, so its heads must agree on them.
     heads_agree = not depends_on(flash, "mask", "h") and not depends_on(flash, "factor", "h")
-    if _has_special_functions(flash):  # their unit is then the bound, and the search for a maximum hides under them
-        tiling = replace(tiling, skips_maximum=False, waits_last=True)
     return replace(
         tiling,
+        skips_maximum=tiling.skips_maximum and tiling.lazy_rescale and _gains_by_hope(flash, target),
+        waits_last=_has_special_functions(flash),
         packs_heads=queries <= FEW_QUERIES and grouped and heads_agree,
         splits_keys=queries <= FEW_QUERIES and keys > SHORT_KEYS,
         lists_tiles=flash.mask is not None and not flash.banded and keys > SHORT_KEYS,

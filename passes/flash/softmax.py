@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from attncc.dialects import tile
 from attncc.dialects.control import branch
@@ -25,6 +27,20 @@ def finite_or_zero(m: Val) -> Val:
 def exp(x: Val) -> Val:
     """For x <= 0."""
     return apply("math.exp2", x * LOG2_E)
+
+
+def rescaled(alpha: Val, moved: Val | None, o: Val) -> Val:
+    return o * alpha if moved is None else branch(moved, lambda: [o * alpha], lambda: [o])[0]
+
+
+class Found(NamedTuple):
+    """Of one tile whose maximum was searched for."""
+
+    weights: Val
+    sums: Val
+    m: Val
+    alpha: Val  # the factor of all earlier terms
+    moved: Val | None  # if the maximum is lazy: whether any row's alpha is not 1
 
 
 @dataclass(frozen=True)
@@ -55,19 +71,17 @@ class OnlineSoftmax:
             )
             p = self._weights(s, finite_or_zero(m), to_base_2)
             return p, lambda o: o, m, total + tile.ReduceOp.build("sum", p, total.shape[1])
-        m_new = maximum(m, tile.ReduceOp.build("max", s))
-        lazy = may_lag and self.lazy
+        found = self.search(s, m, total.shape[1], may_lag and self.lazy)
+        return found.weights, partial(rescaled, found.alpha, found.moved), found.m, fma(total, found.alpha, found.sums)
+
+    def search(self, s: Val, m: Val, partial_sums: int, lazy: bool) -> Found:
+        to_base_2, m_new, moves = self.unit * LOG2_E, maximum(m, tile.ReduceOp.build("max", s)), None
         if lazy:
-            moved = (m_new - m) * to_base_2 > LAZY_SLACK
-            m_new, any_moved = where(moved, m_new, m), tile.AnyOp.build(moved)
-        shift = finite_or_zero(m_new)
-        alpha = apply("math.exp2", (m - shift) * to_base_2)
-        p = self._weights(s, shift, to_base_2)
-
-        def rescale(o: Val) -> Val:
-            return branch(any_moved, lambda: [o * alpha], lambda: [o])[0] if lazy else o * alpha
-
-        return p, rescale, m_new, fma(total, alpha, tile.ReduceOp.build("sum", p, total.shape[1]))
+            moves = (m_new - m) * to_base_2 > LAZY_SLACK
+            m_new = where(moves, m_new, m)
+        moved, shift = None if moves is None else tile.AnyOp.build(moves), finite_or_zero(m_new)
+        alpha, p = apply("math.exp2", (m - shift) * to_base_2), self._weights(s, shift, to_base_2)
+        return Found(p, tile.ReduceOp.build("sum", p, partial_sums), m_new, alpha, moved)
 
     def _weights(self, s: Val, shift: Val, to_base_2: Val) -> Val:
         return apply("math.exp2", self._exponent(s, shift, to_base_2))

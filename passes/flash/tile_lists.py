@@ -27,7 +27,7 @@ from .node import Node, Program, filled
 from .tensors import Kernel, Kernels, split_number
 
 MAX_CELLS = 1024
-FULL, EMPTY = 1, 2  # bits: something is kept, something is hidden. A partial cell has both.
+KEEPS, HIDES = 1, 2  # the bits of a class: a partial cell has both
 WAYS = 64  # the most programs among which one block's cells are dealt
 STRIPS = 4  # programs that share a cell's rows, where the cells are too few to fill the device
 
@@ -81,7 +81,7 @@ class TileLists:
         self.flash, self.tiling = flash, tiling
         self.by_batch = depends_on(flash, "mask", "b") or any("seq_len" in name for name in flash.inputs)
         self.by_head = depends_on(flash, "mask", "h")
-        self.classes = kernels.allocate("i32", lambda kernel: [*self._shape(kernel), constant(STRIPS)])
+        self.classes = kernels.allocate("i32", lambda kernel: [*self._shape(kernel), self._strips(kernel)])
         self.lists = kernels.allocate("i32", self._shape)  # each starts with its number of tiles
         self.costs = kernels.allocate("i32", lambda kernel: self._shape(kernel)[:3])  # of each block's whole list
         with kernels.kernel("classify", kernels.target.plain_tiling) as kernel:
@@ -128,7 +128,7 @@ class TileLists:
                 (found,) = branch(
                     touched & ~covered,
                     lambda: [self._evaluate(program, strip, strips, first, last)],
-                    lambda: [where(covered, FULL, EMPTY)],
+                    lambda: [where(covered, KEEPS, HIDES)],
                 )
                 tile.PutOp.create([found, classes, batch, head, block, cell, strip])
 
@@ -158,7 +158,7 @@ class TileLists:
         start = (block.first // pieces.rows + strip) * pieces.rows
         counts = loop(start, block.last + 1, strips * pieces.rows, [zeros, zeros], down)
         kept, hidden = (tile.TotalOp.build("sum", count) > 0.0 for count in counts)
-        return where(kept, FULL, 0) | where(hidden, EMPTY, 0)
+        return where(kept, KEEPS, 0) | where(hidden, HIDES, 0)
 
     def _list(self, kernel: Kernel) -> None:
         node, (batches, heads, blocks, _) = Node(self.flash, kernel, self.tiling), self._shape(kernel)
@@ -174,9 +174,9 @@ class TileLists:
                     Val.__or__, (tile.GatherOp.build(classes, [batch, head, block, cell, n]) for n in strips)
                 )
                 first, stop = cells.tiles(cell)
-                with when(visible := (found & FULL).ne(0)):
-                    tile.PutOp.create([first * 2 + found.eq(FULL).to("i32"), lists, batch, head, block, entries + 1])
-                cost += where(visible, where(found.eq(FULL), 2, 3), 0)  # a mask adds about half to a tile's time
+                with when(visible := (found & KEEPS).ne(0)):
+                    tile.PutOp.create([first * 2 + found.eq(KEEPS).to("i32"), lists, batch, head, block, entries + 1])
+                cost += where(visible, where(found.eq(KEEPS), 2, 3), 0)  # a mask adds about half to a tile's time
                 return [entries + visible.to("i32"), tiles + where(visible, stop - first, 0), cost]
 
             _, tiles, cost = loop(0, cells.count, 1, [constant(0)] * 3, append)

@@ -6,7 +6,7 @@ from fuzz.memory import on_device
 from fuzz.shapes import Scope
 from fuzz.trial import assert_sound
 from option_cases import assert_rows_ignore_the_batch, nan_past_the_lengths, one_packed_query
-from surprising_scores import BIASES, alibi, biased
+from surprising_scores import BIASES, alibi, biased, in_the_products
 
 import attncc
 
@@ -33,7 +33,8 @@ def test_a_deterministic_row_does_not_depend_on_the_batch(target):
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f8e4m3", "f8e5m2"])
 def test_a_maximum_that_turns_up_late(target, dtype):
-    for case in (biased(name, dtype) for name in BIASES):
+    plain = [in_the_products(name) for name in BIASES if dtype == "f16" and name != "hidden-at-first"]
+    for case in (*plain, *(biased(name, dtype) for name in BIASES)):
         case.assert_right(attncc.compile(case.graph(), target, lazy=True)(**tensors_of(case)))
 
 

@@ -37,11 +37,11 @@ class Signal(IntEnum):
     FULL, EMPTY, LANDED = range(3)
 
 
-def _producer_registers(rings: Sequence[Ring], groups: int) -> int:
+def _producer_registers(rings: Sequence[Ring]) -> int:
     if not all(map(tma.can_fill, rings)):
         return 56
     if any(map(turning.is_turned, rings)):
-        return 32 if groups > 2 else 40  # any more would leave the consumers too few
+        return 32  # any more would leave three consumers too few
     return 24 if all(ring.boxes.in_one_run for ring in rings) else 40
 
 
@@ -85,7 +85,7 @@ class HopperThread(AmpereThread):
         self._set_up(rings, mapped)
         alone = len(mapped) == len(rings)  # TMA needs one thread; copies by hand need them all
         turns = any(map(turning.is_turned, rings))
-        producing = _producer_registers(rings, self.groups)
+        producing = _producer_registers(rings)
         at_entry = REGISTER_FILE // (self.threads * self.tiling.resident) // 8 * 8
         consuming = (at_entry * (1 + self.groups) - producing) // self.groups // 8 * 8
         trades = self.groups * self.tiling.resident > 1
@@ -173,7 +173,7 @@ class HopperThread(AmpereThread):
         if turning.is_turned(ring):
             with when(self._turns()):
                 self._wait(ring, count, Signal.LANDED)
-                turning.turn(ring.tile(count), self.warp + turning.WARPS, self.lane, 2 if self.groups > 2 else 4)
+                turning.turn(ring.tile(count), self.warp + turning.WARPS, self.lane)
                 self._publish(ring, count, Signal.FULL)
 
     def acquire(self, ring: Ring, count: Val) -> None:

@@ -19,6 +19,7 @@ from .ampere import base_of
 WARPS = 2  # that share a tile, 32 rows each at a time
 ROWS = 32 * WARPS
 _EVEN_BYTES, _ODD_BYTES = 0x6420, 0x7531
+_IN_FLIGHT = 2  # loads; the producer has few registers
 
 
 def is_turned(ring: Ring) -> bool:
@@ -33,7 +34,7 @@ def landing_of(ring: Ring) -> Ring:
     return replace(ring, memory=memory, layout=SharedLayout.widest_swizzle(ring.shape[1]))
 
 
-def turn(slot: SharedTile, warp: Val, lane: Val, loads_in_flight: int) -> None:
+def turn(slot: SharedTile, warp: Val, lane: Val) -> None:
     """One warp's share. Columns 8 to 15 swap even for odd, so that the eight of each store lie in different banks."""
     ring, landing = slot.ring, landing_of(slot.ring)
     (lane,) = ptx.asm("mov.b32 $0, $1;", lane, gives=["i32"])  # or every address is hoisted, and then spilled
@@ -41,8 +42,8 @@ def turn(slot: SharedTile, warp: Val, lane: Val, loads_in_flight: int) -> None:
     first = slot.walker(warp * 32 + (lane & 16), lane % 8 * 2 + ((lane >> 2 ^ lane >> 3) & 1))
     selectors = where(lane < 16, _EVEN_BYTES, _ODD_BYTES), where(lane < 16, _ODD_BYTES, _EVEN_BYTES)
     corners = [(row, n) for n in range(0, ring.shape[1], CHUNK) for row in range(0, ring.shape[0], ROWS)]
-    for start in range(0, len(corners), loads_in_flight):
-        batch = corners[start : start + loads_in_flight]
+    for start in range(0, len(corners), _IN_FLIGHT):
+        batch = corners[start : start + _IN_FLIGHT]
         loaded = [ptx.load_matrices(base_of(landing.memory) + source(*corner), transposed=True) for corner in batch]
         for corner, four in zip(batch, loaded, strict=True):
             words = [ptx.permute(four[n], four[n + 1], selector) for n in (0, 2) for selector in selectors]
