@@ -11,9 +11,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from backward_cases import capture_without_a_gradient
+from option_cases import plain_case
 from runtime_cases import D, Foreign, many_buffers_graph, symbolic_graph
 
 import attncc
+from attncc import dtypes
 from attncc.building import Builder, target_info
 from attncc.frontend.attention import _kernel_for
 from attncc.frontend.memo import forget_calls
@@ -117,6 +120,23 @@ def test_buffers_past_the_limit_are_handed_to_set_up_kernels(mock):
     bound = [[number for number in line if number in addresses] for line in (*setups, last)]
     assert sorted(address for line in bound for address in line) == sorted(addresses)
     assert max(map(len, bound)) == 15  # and the workspace
+
+
+@pytest.mark.parametrize(
+    ("case", "launched"),
+    [(plain_case((8, 16, 1, 64), *[(8, 16, 600, 64)] * 2, "f16"), 1), (capture_without_a_gradient(), 7)],
+    ids=["a merge of one split", "a sum of nothing"],
+)
+def test_a_kernel_that_has_nothing_to_do_is_neither_loaded_nor_launched(mock, case, launched):
+    graph = case.graph()
+    builder = Builder(graph.to_mlir(), find_target("cuda:sm_90a"))
+    assert len(builder.plan(builder.variants[0]).launches) == launched + 1
+    given = {x.name: torch.zeros(x.shape, dtype=getattr(torch, dtypes.NUMPY[x.dtype].name)) for x in graph.tensors}
+    kernel = attncc.compile(graph, "cuda:sm_90a", lazy=True)
+    kernel.execute(
+        {name: replace(describe(name, x), device="cuda:0") for name, x in given.items()}, workspace_for(kernel)
+    )
+    assert len(taken(mock["log"])) == launched
 
 
 def test_a_remembered_call_launches_what_the_general_path_does(mock, monkeypatch, request):

@@ -114,6 +114,16 @@ def test_what_cannot_be_known_is_said():
     assert facts(f"{EXAMPLES}/mods.py:sliding_window", "--dim", "S=0")["key tiles"].startswith("0 skipped")
 
 
+@pytest.mark.parametrize("target", ["cuda:sm_90a", "rocm:gfx942"])
+@pytest.mark.sampled(1)
+def test_a_merge_that_is_never_launched_has_no_code_to_describe(tmp_path, target):
+    g = attncc.Graph(io_dtype="f16")
+    q, k = g.tensor("q", (64, 64, 1, 64)), g.tensor("k", (64, 64, 600, 64))
+    g.output(g.sdpa(q, k, k).o, "o")
+    g.save(tmp_path / "g.mlir")
+    assert "registers" in " ".join(facts(str(tmp_path / "g.mlir"), "--target", target))
+
+
 @pytest.mark.parametrize("form", ["plain", "causal", "capped"])
 @pytest.mark.sampled(1)
 def test_hopper_uses_wgmma_and_tma_without_spills_or_serialisation(form):

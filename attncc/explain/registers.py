@@ -51,13 +51,12 @@ def _from_amd_listing(listing: bytes) -> dict[str, str]:
 
 
 def registers_of(builder: Builder, variant: Variant) -> dict[str, dict[str, str]]:
-    """What to say of each of a GPU's kernels, by symbol."""
+    """What to say of each of a GPU's kernels, by symbol. One that no call would launch has no code."""
     target, symbols = builder.target, [launch.symbol for launch in builder.plan(variant).launches]
     if target.driver == "hip":
-        listings = builder.listings(variant)
-        return {symbol: _from_amd_listing(listings[symbol + target.assembly_suffix]) for symbol in symbols}
+        return {Path(name).stem: _from_amd_listing(listing) for name, listing in builder.listings(variant).items()}
     if target.driver == "cuda" and (ptxas := find_ptxas()):
         code, chip = builder.binary(variant).code, target.name.partition(":")[2]
-        return {symbol: _from_ptxas(ptxas, code[f"{symbol}.ptx"], chip) for symbol in symbols}
+        return {Path(name).stem: _from_ptxas(ptxas, ptx, chip) for name, ptx in code.items()}
     unknown = _NO_PTXAS if target.driver == "cuda" else "the device's driver decides"
     return {symbol: {"registers, spills": unknown} for symbol in symbols}

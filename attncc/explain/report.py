@@ -145,7 +145,7 @@ def explain(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> dict
             elif isinstance(target, CpuTarget):
                 sections[f"kernel {kernel.name}"] = _tile_facts(kernel) | _cpu_facts(kernel, target)
             else:
-                own = _gpu_facts(kernel, launch) | registers[launch.symbol]
+                own = _gpu_facts(kernel, launch) | registers.get(launch.symbol, {})
                 sections[f"kernel {kernel.name}"] = _tile_facts(kernel) | own
     if others:
         sections["kernels without matmuls"] = {"in order": ", ".join(others)}

@@ -65,6 +65,7 @@ class CudaProgram:
                 EARLY_START in ptx,
             )
             for x in self.plan.launches
+            if f"{x.symbol}.ptx" in binary.code  # IREE drops a kernel that no call would launch
         }
 
     def launcher(self, sized: SizedPlan, places: Sequence[Place]) -> Callable[..., None]:
