@@ -214,6 +214,12 @@ def test_gradients_for_each_sample_by_torch_func():
     assert_same(found, [torch.stack(parts) for parts in zip(*one_by_one, strict=True)])
 
 
+def test_an_empty_vmap_is_refused():
+    q, k, v, table = inputs_of()
+    with pytest.raises(attncc.Error, match="vmap's axis has size 0"):
+        torch.vmap(lambda q: ours(q, k, v, table)[0])(q.new_zeros(0, *q.shape))
+
+
 def test_a_second_derivative_by_torch_func_is_refused():
     q, k, v, table = inputs_of()
 

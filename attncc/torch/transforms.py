@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from attncc.errors import ArgumentError
+
 from .autograd import refuse_second_derivative, spread, wanted_names
 from .ops import attention_op, backward_op
 from .recipes import from_text
@@ -56,6 +58,8 @@ class _Backward(torch.autograd.Function):
 
 def _call_for_each(op: Callable[..., list[Tensor]], info: Any, axes: Any, *inputs: Any) -> tuple[list[Tensor], Any]:
     """The mapped axis cannot join the batch, whose index mods and dropout see."""
+    if not info.batch_size:
+        raise ArgumentError("vmap's axis has size 0; attention is mapped one call at a time, so it needs at least 1")
 
     def pick(n: int, x: Any, axis: int | None) -> Any:
         return x if axis is None else x.select(axis, n)
