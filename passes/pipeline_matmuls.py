@@ -173,10 +173,8 @@ class _Stages:
         before_first, after_first = _around(self.early, self.first.operation)
         before_second, after_second = _around(self.late, self.second.operation)
         # The second matmul reads its left operand from registers while it runs, so the next one is made after it.
-        lhs, makers = self.second.lhs, _makers(self.second.lhs)
-        held_back = [op for op in after_first if results(op) == [lhs] and len(lhs.users) == 1]
-        if len(makers) > 1:
-            held_back = list(dropwhile(lambda op: op not in makers, after_first))
+        makers = _makers(self.second.lhs)
+        held_back = list(dropwhile(lambda op: op not in makers, after_first))
 
         early.copy(before_first)
         first = _start(self.first.operation, early)

@@ -75,11 +75,11 @@ class OnlineSoftmax:
         return found.weights, partial(rescaled, found.alpha, found.moved), found.m, fma(total, found.alpha, found.sums)
 
     def search(self, s: Val, m: Val, partial_sums: int, lazy: bool) -> Found:
-        to_base_2, m_new, moves = self.unit * LOG2_E, maximum(m, tile.ReduceOp.build("max", s)), None
+        to_base_2, m_new, moved = self.unit * LOG2_E, maximum(m, tile.ReduceOp.build("max", s)), None
         if lazy:
             moves = (m_new - m) * to_base_2 > LAZY_SLACK
-            m_new = where(moves, m_new, m)
-        moved, shift = None if moves is None else tile.AnyOp.build(moves), finite_or_zero(m_new)
+            m_new, moved = where(moves, m_new, m), tile.AnyOp.build(moves)
+        shift = finite_or_zero(m_new)
         alpha, p = apply("math.exp2", (m - shift) * to_base_2), self._weights(s, shift, to_base_2)
         return Found(p, tile.ReduceOp.build("sum", p, partial_sums), m_new, alpha, moved)
 
