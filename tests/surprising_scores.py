@@ -18,9 +18,9 @@ BIASES = {
 }
 
 
-def biased(name, dtype, size=128, **options):
+def biased(name, dtype, **options):
     """Every third row has the bias, so its neighbours meet no surprise."""
-    case = plain_case((1, 1, 70, size), *[(1, 1, KEYS, size)] * 2, dtype, **options)
+    case = plain_case((1, 1, 70, 128), *[(1, 1, KEYS, 128)] * 2, dtype, **options)
     case.add("bias", np.where(np.arange(70)[:, None] % 3 == 0, BIASES[name], 0).astype(np.float32))
     case.outputs = ("o",)  # with lse, fp8 would be multiplied as f16
     if dtype.startswith("f8"):

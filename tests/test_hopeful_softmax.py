@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from option_cases import Source
-from surprising_scores import BIASES, KEYS, alibi, biased, in_the_products
+from option_cases import Source, plain_case
+from surprising_scores import BIASES, alibi, biased, in_the_products
 
 import attncc
 from attncc.interpreter import interpret
@@ -44,16 +44,22 @@ def test_the_bits_are_those_of_a_softmax_that_always_searches(name):
     case.assert_right({"o": found})
 
 
-def test_a_late_weight_that_stands_out_is_exact_in_fp8():
+def two_tiles_of_fp8(**options):
+    case = plain_case((1, 1, 128, 128), *[(1, 1, 256, 128)] * 2, "f8e4m3", out_dtype="bf16", **options)
+    case.outputs = ("o",)
+    return case
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_late_weight_that_stands_out_is_exact_in_fp8(order):
     """Against a maximum that lagged it would be rounded, and put the whole row off by several percent."""
-    case = biased("falling", "f8e4m3", scale=0.0)
-    case.arrays["bias"][:] = np.where(np.arange(KEYS) < 17, 0, -np.inf)
-    case.arrays["bias"][:, [200, KEYS - 1]] = 2.83, 0
+    case, key = two_tiles_of_fp8(scale=0.001, deterministic=order == 1), np.arange(256)[::order]
+    case.add("bias", np.where(key < 17, 0, np.where(key == 200, 2.83, -np.inf)).astype(np.float32)[None])
     case.assert_right(interpret(case.graph(), HOPPER, case.arrays))
 
 
 def test_a_tiny_factor_in_fp8():
-    case = biased("falling", "f8e4m3", descale_q=1e-19, descale_k=1e-19)
+    case = two_tiles_of_fp8(descale_q=1e-19, descale_k=1e-19)
     case.assert_right(interpret(case.graph(), HOPPER, case.arrays))
 
 
