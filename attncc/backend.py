@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -78,7 +79,8 @@ def _compile(
 def _run(text: str, flags: list[str], folder: str) -> bytes:
     # It still verifies what it parses. Verifying after each of its own passes too would take a quarter of its time.
     command = [find_tool("iree-compile"), "-", "--verify=false", "--mlir-print-op-on-diagnostic=false", *flags]
-    environment = os.environ | {"TMPDIR": folder}  # for its linker: the user's may not exist
+    # It pastes the paths of the CPU's linker and of its temporary files into a shell command, unquoted.
+    environment = os.environ | {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": shlex.quote(find_tool("iree-lld"))}
     done = subprocess.run(command, input=text.encode(), capture_output=True, cwd=folder, env=environment, check=False)
     if done.returncode:
         how = f"was killed by signal {-done.returncode}" if done.returncode < 0 else "failed"
