@@ -92,7 +92,6 @@ def test_every_run_writes_the_same_bits_over_poisoned_memory():
     case.assert_right(outputs)
 
 
-@pytest.mark.sampled(0)
 def test_a_batch_of_one_shares_the_kernel_of_a_bias_whether_or_not_that_broadcasts():
     counts = set()
     for batch, own in ((1, 1), (3, 1), (3, 3)):
@@ -139,7 +138,6 @@ def test_all_masks_share_one_binary_whose_slots_are_in_the_manifest(tmp_path, mo
     assert {x.name or "the workspace" for x in unmasked.buffers} == written.keys()
 
 
-@pytest.mark.sampled(0)
 def test_only_what_is_output_is_computed():
     case = plain_case(*SMALL)
     kernels = [attncc.compile(case.graph(outputs), lazy=True) for outputs in (["dq"], ["dv"], ["dq", "dk", "dv"])]
@@ -156,7 +154,6 @@ def test_a_graph_takes_the_lse_as_a_column():
     case.assert_right(interpret(case.graph(), "cpu", case.arrays))
 
 
-@pytest.mark.sampled(0)
 def test_a_bias_that_repeats_by_strides_gets_a_whole_gradient():
     row = np.random.default_rng(0).standard_normal(56, np.float32)
     case = plain_case(*SMALL, arrays={"bias": np.broadcast_to(row, (40, 56))})
@@ -189,7 +186,6 @@ def test_nothing_to_attend_gives_zeros(sizes):
     assert not any(x.any() for x in case.backward().values())
 
 
-@pytest.mark.sampled(0)
 def test_run_checks_a_backward_graph(tmp_path):
     case = plain_case(*SMALL)
     case.graph().save(tmp_path / "backward.mlir")

@@ -97,7 +97,6 @@ def test_a_peer_that_cannot_run_does_not_lose_the_others():
     assert results["SDPA"].speedup > 0
 
 
-@pytest.mark.sampled(0)
 def test_the_capped_graph_repeats_its_bits():
     assert "the same bits in 5 runs" in run(Race(CAPPED, execute, {}, repeats=5)).notes
 
@@ -141,7 +140,7 @@ def test_only_visible_scores_are_counted(case):
 
 
 @pytest.mark.parametrize("case", [CASE, *SCORED, *MASKED], ids=str)
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_gradients_are_checked(case):
     """SDPA is given no mod but the bias, so it is wrong for the others."""
     peers = {} if case.LEARNED else {"SDPA": contenders.backward_of(sdpa())}
@@ -225,7 +224,6 @@ def test_a_worker_is_replaced_after_a_failure(call, message):
     worker.close()
 
 
-@pytest.mark.sampled(0)
 def test_a_twin_is_held_to_our_own_rule_and_rated_by_its_own_work():
     plain = Case("f32", 2, 3, 40, 40, 64)
     twin = run(Race(CASE, attention, {}, twins={"plain": plain})).results["plain"]
@@ -269,14 +267,12 @@ def test_gpu_time_is_the_batch_over_its_calls(monkeypatch, queued):
     assert ("queued" in found["a"].method) == queued
 
 
-@pytest.mark.sampled(0)
 def test_vulkan_is_timed_without_its_copies():
     require("vulkan")
     race = Race(Case("f16", 1, 2, 40, 40, 64), attention, {})
     assert "dispatch" in run(race, Settings("vulkan", rounds=1)).results["attncc"].timing.method
 
 
-@pytest.mark.sampled(0)
 def test_a_cold_compile_leaves_the_cache_alone(monkeypatch, tmp_path):
     monkeypatch.setenv("ATTNCC_CACHE_DIR", str(tmp_path))
     assert list(run(ColdCompile()).seconds) == [

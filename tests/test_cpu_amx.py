@@ -50,7 +50,7 @@ def test_forward(target, name):
     case.assert_right(attncc.compile(case.graph(), target, lazy=True)(**case.arrays))
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_a_nan_with_every_bit_set_stays_in_its_row(target):
     case = plain_case(*GROUPED, "bf16")
     case.add("bias", np.zeros((100, 139), np.float32))
@@ -60,7 +60,7 @@ def test_a_nan_with_every_bit_set_stays_in_its_row(target):
 
 
 @pytest.mark.parametrize("shapes", [GROUPED, [(2, 3, 70, 256)] * 3], ids=["grouped", "largest-head"])
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_one_pass_and_two_give_the_same_bits(monkeypatch, target, shapes):
     case = backward_cases.plain_case(*shapes, "bf16", causal=True)
     one, two = (on_cores(monkeypatch, case, cores, target) for cores in (1, 64))

@@ -170,7 +170,6 @@ def test_the_widest_head(dtype, options):
     assert_accurate(graph, inputs, kernel(**inputs))
 
 
-@pytest.mark.sampled(0)
 def test_every_rule_fits_in_scratch_at_its_widest_head():
     target = host_target()
     assert SCRATCH_BYTES <= iree_devices._WORKER_SCRATCH_BYTES

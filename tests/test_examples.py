@@ -3,7 +3,6 @@
 import runpy
 from pathlib import Path
 
-import pytest
 from click.testing import CliRunner
 
 from attncc.bench.cases import CAPPED, XETLA
@@ -29,7 +28,6 @@ def test_mods(capsys):
     assert capsys.readouterr().out.count("largest error") == 5
 
 
-@pytest.mark.sampled(0)
 def test_xetla(capsys, monkeypatch):
     monkeypatch.setattr("attncc.bench.cases.XETLA", XETLA[:4])  # test_xetla.py runs them all
     runpy.run_path(f"{EXAMPLES}/xetla.py")["main"]()

@@ -66,17 +66,15 @@ def test_packed_sequences_are_capped_before_alibi(queries, keys, form, band):
     "options", [{}, {"alibi": "per head"}, {"alibi": "per head", "softcap": 2.0, "causal": True}], ids=str
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_grouped_heads_in_16_bits(dtype, options):
     check_padded(grouped(dtype=dtype), 70, 90, **options)
 
 
-@pytest.mark.sampled(0)
 def test_packed_queries_meet_blocks_of_keys():
     check_varlen(grouped(), [5, 1, 17], [20, 33, 6], block_size=16, causal=True, **CAPPED)
 
 
-@pytest.mark.sampled(0)
 def test_dropout_follows_pytorchs_seed_and_the_backward_repeats_it():
     q, k = Draw().values(2, 1, 16, 4)
     v = torch.eye(16)[None, :, None].repeat(1, 1, 4, 1).requires_grad_()  # so that `out` is the weights
@@ -172,7 +170,6 @@ def test_fake_tensors_are_not_read():
         assert flash_attn.flash_attn_varlen_func(x, x, x, offsets, offsets, 4, 4).shape == x.shape
 
 
-@pytest.mark.sampled(0)
 def test_training_compiles_into_one_graph(monkeypatch):
     for name in ("flash_attn_func", "flash_attn_varlen_func"):
         compiled = torch.compile(getattr(flash_attn, name), fullgraph=True, backend="aot_eager")

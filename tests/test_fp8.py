@@ -165,7 +165,7 @@ def test_every_type_takes_heads_up_to_576(target):
 
 
 @pytest.mark.parametrize("target", [HOPPER, "rocm:gfx942"])
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_every_rule_for_fp8_fits_at_its_largest_head(target):
     for rule in find_target(target).rules:
         if rule.itemsize == 1:

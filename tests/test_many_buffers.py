@@ -34,7 +34,6 @@ def test_vulkan_has_no_addresses_and_refuses():
         attncc.compile(many_buffers_graph("f32", 28), "vulkan:generic")
 
 
-@pytest.mark.sampled(0)
 def test_vulkan_runs_32_buffers_if_the_device_does():
     try:
         device = find_device()

@@ -119,7 +119,6 @@ def test_kernels(case, kernels):
     assert kernels_of(build(case, "bf16", DIMS | {"Sq": 600, "Skv": 600})) == kernels.split()
 
 
-@pytest.mark.sampled(0)
 def test_only_an_unfused_workspace_holds_the_scores():
     length = 8192
 
@@ -152,7 +151,6 @@ def test_composite_with_every_option(seed):
     case.assert_right(interpret(case.graph(), "cuda:sm_80", case.arrays))
 
 
-@pytest.mark.sampled(0)
 def test_composite_in_one_call():
     case = option_cases.nan_past_the_lengths(16)
     case.options |= {"causal": True, "align": "bottom_right", "dropout": 0.2, "seed": 3, "implementation": "composite"}
@@ -239,7 +237,6 @@ def test_too_many_rows_are_refused():
         attncc.compile(g, lazy=True)(a=ones, b=ones[:, 0])
 
 
-@pytest.mark.sampled(0)
 def test_the_example(capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "examples/spelled_out.py"))["main"]()
     assert "largest error" in capsys.readouterr().out

@@ -57,7 +57,7 @@ def test_mods_and_options_see_global_positions(ranks, layout):
     ranks.run(check_ring, layout, 40, 56, ring_cases.everything, causal=True, align="bottom_right")
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_partial_results_in_bf16_are_as_accurate_as_one_call(ranks):
     ranks.run(check_ring, "zigzag", 64, dtype=torch.bfloat16, causal=True)
 
@@ -79,7 +79,7 @@ def rank_checks_other_options():
     check_ring("contiguous", 2400, causal=True, dtype=torch.float16)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_other_options(ranks):
     ranks.run(rank_checks_other_options)
 
@@ -154,7 +154,7 @@ def rank_checks_other_types():
         torch.testing.assert_close(found.double(), expected.double(), rtol=0, atol=tolerance)  # a step of fp8 at most
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_other_types(ranks):
     ranks.run(rank_checks_other_types)
 
@@ -169,7 +169,7 @@ def rank_recomputes():
     assert all(map(torch.equal, gradients(lambda function, *x: torch.compile(function, backend="eager")(*x)), expected))
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_under_checkpointing_and_torch_compile(ranks):
     ranks.run(rank_recomputes)
 

@@ -171,7 +171,6 @@ def test_compiled_with_dynamic_shapes_and_closures():
     assert counter.frame_count == 1
 
 
-@pytest.mark.sampled(0)
 def test_inductor_with_checkpointing():
     def model(*inputs):
         return checkpoint(ours, *inputs, use_reentrant=False)
@@ -201,7 +200,6 @@ def test_an_exported_program_holds_its_mods():
     assert_same(list(torch.export.load(file).module()(*inputs)), expected(*inputs)[:2])
 
 
-@pytest.mark.sampled(0)
 def test_gradients_for_each_sample_by_torch_func():
     def loss(q, table):
         out, lse = ours(q, k, v, table)

@@ -40,7 +40,7 @@ def test_encoders_and_cross_attention_train_as_eager_does(family):
 
 @pytest.mark.parametrize("side", ["none", "left", "right"])
 @pytest.mark.parametrize("family", ["llama4_text", "deepseek_v3", "gpt2", "modernbert", "vit", "bart", "whisper"])
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_other_families_train_as_eager_does(family, side):
     assert_trains_alike(*twins(family), inputs_for(family, side))
 

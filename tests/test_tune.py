@@ -226,7 +226,6 @@ def test_the_suites_rows_are_problems(suite):
     }
 
 
-@pytest.mark.sampled(0)
 def test_a_real_search(tmp_path):
     graph_of().save(tmp_path / "g.mlir")
     done = tune(str(tmp_path / "g.mlir"), "--dim", "S=200", "--steps", "1", "--seconds", "0.01", "--target", "cpu")

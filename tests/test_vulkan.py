@@ -103,7 +103,7 @@ def test_the_largest_head_simulated(name):
 
 
 @pytest.mark.parametrize("target", ["vulkan:intel-xe2", target_for(H100), target_for(LAVAPIPE)], ids=["xe2", "16", "8"])
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_every_rule_fits_the_shared_memory(target):
     target = target if isinstance(target, Target) else find_target(target)
     for rule in target.rules:

@@ -74,7 +74,6 @@ def test_types_that_stay_off_the_matrix_units(g):
     check(g, "vulkan")
 
 
-@pytest.mark.sampled(0)
 def test_every_expression_of_a_mod():
     """With one key whose score is 0, the log-sum-exp is what the mod adds. Head h takes expression h."""
     values, g = operands(32), attncc.Graph("g", io_dtype="f32")
@@ -114,7 +113,7 @@ def test_the_generic_kernel_runs_on_narrower_subgroups(device):
     assert (done.returncode, done.stdout) == (0, b"(4,)\n"), done.stderr.decode()
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_a_saved_kernel_for_other_matrices_is_rebuilt(device, tmp_path):
     if (8, 16, 16) in device.matrices:
         pytest.skip(f"{device.name} has these matrices")
