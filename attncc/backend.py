@@ -61,18 +61,25 @@ def _compile(
     with _scratch_folder() as folder:
         # Unlinked, each kernel keeps a file of its own, and shared memory is not summed over them.
         flags = [*target.iree_flags, "--iree-hal-link-executables=false"]
-        flags += [f"--iree-hal-dump-executable-{kind}-to=." for kind in dumps]
         start = "stream"
         if target.repair_after:
             halfway = _run(text, [*flags, "--compile-from=stream", f"--compile-to={target.repair_after}"], folder)
             text, start = target.repair(halfway.decode()), target.repair_after
-        vmfb = _run(text, [*flags, f"--compile-from={start}"], folder)
-        files = {
-            launch.symbol + suffix: path.read_bytes()
+        flags.append(f"--compile-from={start}")
+        vmfb = _run(text, [*flags, *(f"--iree-hal-dump-executable-{kind}-to=." for kind in dumps)], folder)
+        paths = {
+            launch.symbol + suffix: path
             for launch in plan.launches
             for suffix in suffixes
             for path in Path(folder).glob(f"*_{launch.symbol}_*{suffix}")
         }
+        files = {name: target.patch_code(path.read_bytes()) for name, path in paths.items()}
+        if any(files[name] != path.read_bytes() for name, path in paths.items()):
+            flags.append("--iree-hal-executable-object-search-path=.")
+            for name, code in files.items():  # the unchanged ones too, or LLVM would run again for those
+                Path(folder, name).write_bytes(code)
+                flags.append(f"--iree-hal-substitute-executable-object={Path(name).stem}={name}")
+            vmfb = _run(text, flags, folder)
     return vmfb, files
 
 

@@ -100,6 +100,10 @@ class Target:
         """Mends the module as IREE has printed it after the phase `repair_after`."""
         return text
 
+    def patch_code(self, code: bytes) -> bytes:
+        """Works round faults of the driver's compiler in one kernel's finished device code."""
+        return code
+
     def operand_type(self, element: str, requested: str | None) -> str:
         """The type in which matmuls take their operands, for inputs of `element` and the user's `mma_dtype`."""
         return element

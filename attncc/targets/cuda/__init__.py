@@ -16,6 +16,7 @@ from . import crossing, ptx
 from .ampere import AmpereThread
 from .hopper import ALIGNMENT_BYTES, BARRIER_BYTES, HopperThread
 from .policy import HOPPER_BACKWARD_RULES, HOPPER_RULES, mma_sync_rules
+from .ptxas_workaround import keep_apart
 
 KIB = 1024
 
@@ -49,6 +50,10 @@ class CudaTarget(GpuTarget):
         if is_fp8(element) and not transposed:
             return TurnedLayout(64, swizzled=True, columns=columns)
         return super().shared_layout(columns, element, transposed)
+
+    def patch_code(self, code: bytes) -> bytes:
+        """For every chip, since a newer card runs an older one's PTX."""
+        return keep_apart(code.decode()).encode()
 
     def thread(self, kernel: tile.KernelOp) -> Thread:
         if self.overlaps_launches:
