@@ -22,7 +22,7 @@ class IRError(Error, ValueError):
 
 
 class FormatError(Error, ValueError):
-    """A saved graph or kernel that is damaged or too new."""
+    """A saved graph or kernel that is damaged or too new, or a file of another kind."""
 
 
 class CompileError(Error, RuntimeError):

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from attncc.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, FormatError
 from attncc.installation import missing_packages
+from attncc.runtime.arrays import is_torch
 from attncc.runtime.binary import CPU_DRIVER, TargetInfo
 from attncc.runtime.other_gpu import other_gpu
 from attncc.runtime.paths import user_file
 from attncc.runtime.programs import Program, check_device, load_program, most_processors
 from attncc.runtime.runner import Runner, padded_workspace
-from attncc.runtime.saved import Saved
+from attncc.runtime.saved import Saved, to_copy
 from attncc.runtime.signature import within
 from attncc.variant import Variant
 
@@ -25,10 +26,15 @@ if TYPE_CHECKING:
     from attncc.passes.target import Target
 
 _USEFUL_BOUND = 1 << 32  # a larger one comes from sizes that the graph leaves open, not from any real call
+_PICKLED = "a pickled kernel"
 
 
 class Kernel:
-    """A graph compiled for one target. Threads may share it, and a forked child may use it."""
+    """A graph compiled for one target. Threads may share it, and a forked child may use it.
+
+    It can be pickled and copied. The copy of a compiled one has its graph, and finds its code in the cache or compiles
+    it. That of a loaded one has the whole file.
+    """
 
     def __init__(self, source: Builder | Saved, target: TargetInfo, captured: Mapping[str, Any]) -> None:
         def load(variant: Variant, device: str) -> Program:
@@ -46,6 +52,10 @@ class Kernel:
         tensors = self._source.signature.tensors
         inputs, outputs = (", ".join(x.name for x in tensors if x.output == output) for output in (False, True))
         return f"<attncc.Kernel ({inputs}) -> ({outputs}) for {self.target}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert isinstance(self._source, Saved)
+        return _unpickle_saved, (self._source.to_bytes(_PICKLED),)
 
     def __call__(self, /, *positional: object, **inputs: Any) -> dict[str, Any]:
         """Takes the inputs by name. Returns new outputs by name, of the same kind of array and on the same device."""
@@ -105,25 +115,35 @@ def compile(graph: Graph, target: str | Target = "cpu", lazy: bool = False) -> K
 
     if not isinstance(graph, Graph):
         raise ArgumentTypeError(f"graph was of type {type(graph).__name__}; it must be an attncc.Graph")
-    return _compile_text(graph.to_mlir(), target, graph.captured, lazy)
+    return _CompiledKernel(graph.to_mlir(), target, graph._captures, lazy)
 
 
-def _compile_text(graph_text: str, target: str | Target, captured: Mapping[str, Any], lazy: bool) -> Kernel:
-    from attncc.building import Builder, target_info
-    from attncc.passes.target import Target
-    from attncc.targets import find_target
+class _CompiledKernel(Kernel):
+    def __init__(self, graph_text: str, target: str | Target, captures: Mapping[str, Any], lazy: bool = True) -> None:
+        from attncc.building import Builder, target_info
+        from attncc.passes.target import Target
+        from attncc.targets import find_target
 
-    builder = Builder(graph_text, target if isinstance(target, Target) else find_target(target))
-    if not lazy:
-        builder.binary(builder.variants[0])
-    return Kernel(builder, target_info(builder.target, "bf16" in graph_text), captured)
+        builder = Builder(graph_text, target if isinstance(target, Target) else find_target(target))
+        if not lazy:
+            builder.binary(builder.variants[0])
+        detached = {name: x.detach() if is_torch(x) else x for name, x in captures.items()}
+        super().__init__(builder, target_info(builder.target, "bf16" in graph_text), detached)
+        # The target as it was named, since "cpu" may mean other instructions where the copy is made.
+        self._arguments = graph_text, target, to_copy(captures)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CompiledKernel, self._arguments
 
 
 class _KernelAtFirstUse(Kernel):
     """Asking which GPU is here starts its driver, and no driver survives a fork. So loading does not ask."""
 
-    def __init__(self, choose: Callable[[], Kernel]) -> None:
-        self._chosen = cache(choose)
+    def __init__(self, saved: Saved, path: object) -> None:
+        self._saved, self._chosen = saved, cache(partial(_kernel_for_this_machine, saved, path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_saved, (self._saved.to_bytes(_PICKLED),)
 
     @cached_property
     def _source(self) -> Builder | Saved:  # type: ignore[override]
@@ -140,11 +160,18 @@ def load(path: str | os.PathLike[str]) -> Kernel:
     One that was built by another IREE, for another CPU or for another GPU of the family that is here, is compiled again
     from its graph.
     """
-    saved = read_saved(path)
+    return _kernel_of(read_saved(path), path)
+
+
+def _unpickle_saved(data: bytes) -> Kernel:
+    return _kernel_of(Saved.from_bytes(_PICKLED, data), _PICKLED)
+
+
+def _kernel_of(saved: Saved, path: object) -> Kernel:
     if why := saved.why_stale():
         _require_compiler(FormatError, f"{path} {why}")
-    choose = partial(_kernel_for_this_machine, saved, path)
-    return choose() if saved.target.driver == CPU_DRIVER else _KernelAtFirstUse(choose)
+    choose = _kernel_for_this_machine if saved.target.driver == CPU_DRIVER else _KernelAtFirstUse
+    return choose(saved, path)
 
 
 def _require_compiler(kind: type[Error], why: str) -> None:
@@ -159,7 +186,7 @@ def _kernel_for_this_machine(saved: Saved, path: object) -> Kernel:
         target = target.partition(":")[0]
     elif not saved.why_stale():
         return Kernel(saved, saved.target, saved.captured)
-    return _compile_text(graph_in(saved, path).to_mlir(), target, saved.captured, lazy=True)
+    return _CompiledKernel(graph_in(saved, path).to_mlir(), target, saved.captured)
 
 
 def graph_in(saved: Saved, path: object) -> Graph:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import ClassVar, TypeAlias
 
 from iree.compiler import ir
@@ -19,6 +21,9 @@ MAX_SPAN = 2**62  # bytes from a tensor's first element to its last, so that eve
 ELEMENTS = (*FLOAT_BITS, "i64", "i32", "i8", "i1")
 
 Dim: TypeAlias = int | str  # a string is symbolic: known when the kernel runs, and equal wherever it appears
+Shapes: TypeAlias = dict[Val, tuple[Dim, ...]]
+
+_shapes: ContextVar[Shapes | None] = ContextVar("shapes", default=None)
 
 
 def graph_tensor_type(shape: Sequence[Dim], element: str) -> ir.Type:
@@ -33,8 +38,22 @@ def shape_of(tensor: Val) -> tuple[Dim, ...]:
     """The shape of a graph-level tensor, with the names of its symbolic dimensions."""
     if declared := TensorOp.match(tensor.owner):
         return declared.shape
-    node = NodeOp.defining(tensor)
-    return node.shape_of_output(node.outputs[node.results.index(tensor)])
+    if (known := _shapes.get()) is None:
+        known = {}
+    if tensor not in known:
+        node = NodeOp.defining(tensor)
+        known[tensor] = node.shape_of_output(node.outputs[node.results.index(tensor)])
+    return known[tensor]
+
+
+@contextmanager
+def remembering_shapes(known: Shapes) -> Iterator[None]:
+    """Inside, `shape_of` walks a chain of attention nodes once. `known` holds until a node is changed or erased."""
+    token = _shapes.set(known)
+    try:
+        yield
+    finally:
+        _shapes.reset(token)
 
 
 def overlaps_itself(shape: Sequence[Dim], strides: Sequence[Dim]) -> bool:

@@ -5,8 +5,6 @@ This module has the graph itself, and gathers its tensors, nodes and mods from t
 
 from __future__ import annotations
 
-from collections import Counter
-
 from attncc.variant import MAX_DIM
 
 from .attention import (
@@ -37,7 +35,6 @@ from .control import arguments
 from .mods import MAX_MOD_OPS, SCALAR_OPS, DimOp, FloorDivOp, FloorModOp, FloorOp, ReadOp, YieldOp
 from .op import Attr, Op, Region, error_at, ops_of
 from .sdpa import ALIGNMENTS, FACTORS, LARGEST_FACTOR, LIKE_SCORES, MASK_TILE, SdpaOp
-from .values import Val
 
 __all__ = [
     "ALIGNMENTS", "COMPUTE_DTYPES", "ELEMENTS", "FACTORS", "FORMAT_VERSION", "FORMAT_VERSION_ATTRIBUTE",
@@ -80,10 +77,14 @@ class GraphOp(Op):
             latest = kind
             if op := BoundOp.match(operation):
                 bound.append(op)
-        for what in ("name", "uid"):
-            for key, count in Counter(getattr(op, what) for op in bound).items():
-                self.require(key is None or count == 1, f"two tensors have the {what} {key!r}")
-        names: dict[Val, str] = {}
+        taken: dict[object, str] = {}
         for op in bound:
-            first = names.setdefault(op.tensor, op.name)
-            op.require(first == op.name, f"{op.name} is the same result as {first}; each may be output once")
+            self.claim(op, taken)
+
+    def claim(self, op: BoundOp, taken: dict[object, str]) -> None:
+        """No two tensors share a name, a uid or a result. `taken` holds the others', and gains those of `op`."""
+        for what, key in (("name", op.name), ("uid", op.uid)):
+            self.require(key is None or (what, key) not in taken, f"two tensors have the {what} {key!r}")
+            taken[what, key] = op.name
+        first = taken.setdefault(op.tensor, op.name)
+        op.require(first == op.name, f"{op.name} is the same result as {first}; each may be output once")

@@ -9,6 +9,7 @@ from iree.compiler import ir
 from attncc.errors import IRError
 
 from . import backward, flash, graph, launch, nodes, scheduled, scratch, tile  # noqa: F401 (they register their ops)
+from .bound import remembering_shapes
 from .op import OP_CLASSES, blocks_of, error_at, ops_of, place, walk
 from .types import DIALECTS
 
@@ -34,8 +35,9 @@ def verify(module: ir.Module) -> None:
             ours.append(OP_CLASSES[name](operation))
     for op in ours:
         op.verify_structure()
-    for op in ours:
-        op.verify()
+    with remembering_shapes({}):
+        for op in ours:
+            op.verify()
 
 
 def verify_order(block: ir.Block, outer: Collection[ir.Value] = ()) -> None:

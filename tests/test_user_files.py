@@ -167,7 +167,7 @@ def npy(shape):
 BAD_KERNELS = {
     "is not a kernel": lambda: b"",
     "is damaged": lambda: KERNEL[: len(KERNEL) // 2],
-    "no item named 'manifest.json'": lambda: zipped({"x.npy": b""}),
+    "no item named 'manifest.json'": lambda: zipped({"graph.mlir": GRAPH}),
     "no item named 'graph.mlir'": lambda: zipped(
         {name: x for name, x in kernel_files().items() if "graph" not in name}
     ),
@@ -218,7 +218,7 @@ BAD_GRAPHS = {
     ),
     "NUL": lambda: GRAPH.replace('"q"', '"q\\00"'),
     "not in UTF-8": lambda: GRAPH.replace("forward", "größe").encode("latin-1"),
-    "a zip file, not text": lambda: KERNEL,
+    "it is a saved kernel": lambda: KERNEL,
 }
 
 

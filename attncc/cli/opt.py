@@ -10,6 +10,8 @@ import click
 
 from attncc.errors import ArgumentError, Error, FormatError, IRError
 from attncc.frontend.mlir_text import check_text, naming, read_text
+from attncc.runtime.foreign_files import GRAPH, HEAD_BYTES, OTHER_MLIR, kind_of
+from attncc.runtime.paths import without_folders
 
 if TYPE_CHECKING:
     from iree.compiler import ir
@@ -50,7 +52,7 @@ def _transform(text: str, passes: list[str], target: str, locations: bool) -> st
         verify_order(module.body)
         for name in passes:
             _run_pass(module, name, target)
-        return to_text(module, locations=locations)
+        return without_folders(to_text(module, locations=locations))
 
 
 def _check_names(passes: list[str], target: str) -> None:
@@ -88,6 +90,8 @@ def command(file: BinaryIO, passes: str, target: str, split_input_file: bool, lo
         try:
             click.echo(_transform(chunk, names, target, locations), nl=False)
         except Error as error:
+            if not number and (kind := kind_of(text[:HEAD_BYTES].encode())) not in (None, GRAPH, OTHER_MLIR):
+                raise FormatError(f"{file.name} is not MLIR: it is {kind}") from None
             failed = True
             click.echo(f"Error: {naming(file.name, error)}", err=not split_input_file)
     if failed:

@@ -17,11 +17,20 @@ from numpy.typing import NDArray
 from attncc.dtypes import FLOATS, NUMPY
 from attncc.errors import ArgumentError, ArgumentTypeError, Error, FormatError
 from attncc.runtime.archive import DAMAGE, check_compression
+from attncc.runtime.foreign_files import HEAD_BYTES, NPZ, ZIP, kind_of, kind_of_zip
 from attncc.scalar_ops import round_to
 
 from .arguments import parse_pairs, write_file
 
 MAX_UNPACKED_BYTES = 16 << 30  # of the arrays in one .npz file
+
+
+def _foreign_kind(file: str) -> str | None:
+    if not Path(file).is_file():  # a pipe cannot be read again
+        return None
+    with open(file, "rb") as stream:
+        head = stream.read(HEAD_BYTES)
+    return None if head.startswith((b"\x93NUMPY", b"PK")) else kind_of(head)
 
 
 @contextmanager
@@ -36,11 +45,14 @@ def _reading(argument: str, file: str) -> Iterator[None]:
     except MemoryError as error:
         raise FormatError(f"{argument}: {file} is damaged or too large: {error}") from None
     except (*DAMAGE, SyntaxError, TokenError) as error:
-        raise FormatError(f"{argument}: {file} is not a .npy file of numbers, or a .npz of such: {error}") from None
+        why = f"it is {kind}" if (kind := _foreign_kind(file)) else error
+        raise FormatError(f"{argument}: {file} is not a .npy file of numbers, or a .npz of such: {why}") from None
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     check_compression(archive)
+    if (kind := kind_of_zip(archive)) not in (NPZ, ZIP):
+        raise FormatError(f"{archive.filename} is not a .npz file: it is {kind}")
     if (size := sum(entry.file_size for entry in archive.infolist())) > MAX_UNPACKED_BYTES:
         raise FormatError(f"{archive.filename} unpacks to {size} bytes; the limit is {MAX_UNPACKED_BYTES >> 30} GiB")
     return {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from iree.compiler import ir
@@ -13,6 +13,7 @@ from iree.compiler import ir
 from attncc import dtypes
 from attncc.dialects.attention import element_of_output
 from attncc.dialects.backward import SdpaBackwardOp
+from attncc.dialects.bound import Shapes, remembering_shapes
 from attncc.dialects.graph import (
     FORMAT_VERSION,
     FORMAT_VERSION_ATTRIBUTE,
@@ -30,12 +31,14 @@ from attncc.dialects.graph import (
 )
 from attncc.dialects.module import to_text
 from attncc.dialects.nodes import MatmulOp, SoftmaxOp, TransposeOp
-from attncc.dialects.op import Op, ops_of
+from attncc.dialects.op import ops_of
 from attncc.dialects.types import ir_context, to_attribute
 from attncc.dialects.values import Val
 from attncc.errors import ArgumentError, ArgumentTypeError, FormatError, IRError, TraceError
 from attncc.runtime.arrays import dense_strides, is_torch
+from attncc.runtime.paths import without_folders
 from attncc.runtime.process import process_lock
+from attncc.runtime.saved import to_copy
 
 from . import nodes, saved
 from .block_masks import ModMask
@@ -98,8 +101,24 @@ class Graph:
     def _adopt(self, module: ir.Module) -> None:
         self._module = module
         self._op = GraphOp(ops_of(module.body)[0])
-        self._tensors = {op.name: Tensor(op, self) for op in BoundOp.all_in(self._op.body)}
         self._captures: dict[str, Any] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._shapes: Shapes = {}
+        self._index()
+
+    def _index(self) -> None:
+        """Notes what would otherwise take a walk over the graph for each thing that is added to it."""
+        self._shapes.clear()
+        self._taken: dict[object, str] = {}
+        bound = BoundOp.all_in(self._op.body)
+        with remembering_shapes(self._shapes):
+            for node in NodeOp.all_in(self._op.body):  # in order, so that none recurses far
+                for result in node.results:
+                    shape_of(result)
+            self._tensors |= {op.name: Tensor(op, self) for op in bound if op.name not in self._tensors}
+        for op in bound:
+            self._op.claim(op, self._taken)
+        self._output_count = sum(isinstance(op, OutputOp) for op in bound)
 
     @property
     def name(self) -> str:
@@ -120,7 +139,8 @@ class Graph:
 
     @property
     def nodes(self) -> list[Node | Operation]:
-        return [read_node(op, self._tensors, self) for op in NodeOp.all_in(self._op.body)]
+        with remembering_shapes(self._shapes):
+            return [read_node(op, self._tensors, self) for op in NodeOp.all_in(self._op.body)]
 
     def tensor(
         self,
@@ -185,9 +205,9 @@ class Graph:
             return self._keep(OutputOp.create([result._value], **binding))
 
     def to_mlir(self, *, locations: bool = True) -> str:
-        """The saved form. `locations` keeps the file, line and column of the Python that made each op."""
+        """The saved form. `locations` keeps the file's name, line and column of the Python that made each op."""
         with _in_context():
-            return to_text(self._module, locations=locations)
+            return without_folders(to_text(self._module, locations=locations))
 
     @classmethod
     def from_mlir(cls, text: str) -> Graph:
@@ -207,7 +227,7 @@ class Graph:
             raise FormatError(f"{path}: {naming(path, error)}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graph.from_mlir, (self.to_mlir(),), {"_captures": dict(self._captures)}
+        return Graph.from_mlir, (self.to_mlir(),), {"_captures": to_copy(self._captures)}
 
     def __repr__(self) -> str:
         return f"<attncc.Graph {self.name!r} with tensors {', '.join(x.name for x in self.tensors)}>"
@@ -215,24 +235,37 @@ class Graph:
     @contextmanager
     def _building(self) -> Iterator[None]:
         """Ops made inside point at the user's line. If one is refused, the graph stays as it was."""
-        before, tensors, captures = set(ops_of(self._op.body)), dict(self._tensors), dict(self._captures)
-        with _in_context(), user_place().location():
+        with _in_context(), user_place().location(), remembering_shapes(self._shapes):
+            parts, tensors, captures = len(self._op.body.operations), len(self._tensors), len(self._captures)
             try:
                 yield
                 if len(self._op.body.operations) > saved.MAX_PARTS:
                     raise ArgumentError(f"a graph may have up to {saved.MAX_PARTS} tensors and nodes")
             except BaseException as error:
-                self._tensors, self._captures = tensors, captures
-                for operation in reversed(ops_of(self._op.body)):
-                    if operation not in before:
-                        operation.erase()
+                self._keep_first(parts - tensors, tensors, captures)
                 if isinstance(error, IRError):
                     raise ArgumentError(*error.args) from None
                 raise
 
-    def _before(self, *kinds: type[Op]) -> ir.InsertionPoint:
-        later = (op for op in ops_of(self._op.body) if any(kind.match(op) for kind in kinds))
-        return ir.InsertionPoint(next(later, self._op.body))
+    def _keep_first(self, nodes: int, tensors: int, captures: int) -> None:
+        self._tensors = dict(islice(self._tensors.items(), tensors))
+        self._captures = dict(islice(self._captures.items(), captures))
+        kept = {tensor._op.operation for tensor in self._tensors.values()}
+        kept.update(node.operation for node in NodeOp.all_in(self._op.body)[:nodes])
+        for operation in reversed(ops_of(self._op.body)):
+            if operation not in kept:
+                operation.erase()
+        self._index()
+
+    def _after_inputs(self) -> ir.InsertionPoint:
+        return self._at(len(self._tensors) - self._output_count)
+
+    def _after_nodes(self) -> ir.InsertionPoint:
+        return self._at(len(self._op.body.operations) - self._output_count)
+
+    def _at(self, position: int) -> ir.InsertionPoint:
+        body = self._op.body
+        return ir.InsertionPoint(body.operations[position] if position < len(body.operations) else body)
 
     def _apply(self, name: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Result:
         return nodes.apply(self, name, operands, keywords)
@@ -250,12 +283,13 @@ class Graph:
 
     def _keep(self, op: BoundOp) -> Tensor:
         op.verify()
-        self._op.verify()
+        self._op.claim(op, self._taken)
+        self._output_count += isinstance(op, OutputOp)
         tensor = self._tensors[op.name] = Tensor(op, self)
         return tensor
 
     def _declare(self, shape: Sequence[Dim], dtype: str, **attributes: Any) -> Tensor:
-        with self._before(NodeOp, OutputOp):
+        with self._after_inputs():
             type = graph_tensor_type(shape, dtypes.MLIR[dtype])
             return self._keep(TensorOp.create([], [type], shape=shape, **attributes))
 
@@ -284,7 +318,7 @@ class Graph:
             return self._input(argument, x)
         name = next((name for name, array in self._captures.items() if array is x), None)
         if name is None:
-            name = next(name for n in count() if (name := f"capture{n}") not in self._tensors)
+            name = next(name for n in count(len(self._captures)) if (name := f"capture{n}") not in self._tensors)
             self._declare(check_dims("a captured array's shape", tuple(x.shape)), dtypes.canonical(x.dtype), name=name)
             self._captures[name] = x
         return self._tensors[name]._op.tensor
@@ -304,7 +338,7 @@ class Graph:
     def _add_sdpa(self, main: Mapping[str, GraphValue], options: Options, mods: Sequence[Mod]) -> SdpaResults:
         with self._building():
             inputs, attributes, reads = self._node_fields(main, options, mods)
-            with self._before(OutputOp):
+            with self._after_nodes():
                 # The results' shapes can be worked out only from inputs that are known to be good.
                 bare = SdpaOp.create(list(inputs.values()), inputs=list(inputs)[3:] or None, outputs=[])
                 bare.verify_inputs()
@@ -358,7 +392,7 @@ class Graph:
         reads: _Reads,
         options: Options,
     ) -> dict[str, Result]:
-        with self._before(OutputOp):
+        with self._after_nodes():
             names = {"outputs": list(types), "inputs": list(inputs)[3:] or None}
             op = kind.create(list(inputs.values()), list(types.values()), **names, **attributes)
         for mod, tensors in reads:

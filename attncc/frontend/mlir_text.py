@@ -5,9 +5,12 @@ from __future__ import annotations
 import io
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
 from attncc.errors import FormatError
+from attncc.runtime.foreign_files import GRAPH, HEAD_BYTES, kind_of
 
 MAX_BYTES = 16 * 2**20
 MAX_NESTING = 64
@@ -15,6 +18,7 @@ MAX_NESTING = 64
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = r"//[^\r\n]*+"
 _BRACKET = re.compile(rf"{_STRING}|{_COMMENT}|->|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])")
+_CONTROL = re.compile(r"[\0-\x08]")
 _ESCAPE = re.compile(rb"\\(?:([0-9a-fA-F]{2})|.)")
 
 # Aliases, affine maps and the syntax of other dialects can all hide depth, and a saved graph needs none of them.
@@ -28,15 +32,29 @@ _DIALECTS = ("attn", "arith", "math", "builtin")
 def read_text(stream: BinaryIO) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line endings."""
     data = stream.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise FormatError(f"it is longer than {MAX_BYTES} bytes")
-    if data.startswith(b"PK\3\4"):
-        raise FormatError("it is a zip file, not text; a saved kernel is opened by attncc.load, or named FILE.attn")
+    with naming_foreign(data, "MLIR text"):
+        if len(data) > MAX_BYTES:
+            raise FormatError(f"it is longer than {MAX_BYTES} bytes")
+        try:
+            text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise FormatError(f"it is damaged, or not text: line {line} is not in UTF-8 or UTF-16") from None
+        if _CONTROL.search(text, 0, HEAD_BYTES):
+            raise FormatError("it is damaged: it is not text")
+    return text
+
+
+@contextmanager
+def naming_foreign(content: bytes | str, wanted: str) -> Iterator[None]:
+    """If `content` is refused inside, and is of a known kind, then the refusal names that kind instead."""
     try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FormatError(f"it is damaged, or not text: line {line} is not in UTF-8 or UTF-16") from None
+        yield
+    except FormatError:
+        head = content if isinstance(content, bytes) else content[:HEAD_BYTES].encode(errors="replace")
+        if (kind := kind_of(head)) not in (None, GRAPH):
+            raise FormatError(f"it is not {wanted}: it is {kind}") from None
+        raise
 
 
 def _at(token: re.Match[str]) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from attncc import dtypes
-from attncc.dialects.graph import OutputOp
 from attncc.dialects.nodes import ArrayOp, MatmulOp, PointwiseOp, TransposeOp, common_float, wide_element
 from attncc.dialects.types import BITS, FLOAT_BITS, parse_type
 from attncc.dialects.values import Val
@@ -39,7 +38,7 @@ def add_node(graph: Graph, kind: type[ArrayOp], **given: object) -> Result:
     with graph._building():
         inputs = [_operand(graph, argument, x) for argument, x in given.items()]
         floats = (x.element for x in inputs if x.is_float)
-        with graph._before(OutputOp):
+        with graph._after_nodes():
             return _finish(
                 graph, kind.build(inputs, inputs[0].element if kind is TransposeOp else common_float(floats))
             )
@@ -77,7 +76,7 @@ def apply(graph: Graph, name: str, operands: Sequence[Any], keywords: Mapping[st
         takes = [wide_element(x.element) for x in inputs]
         code = trace_elements(f"{name} on a graph's tensor", function, takes)
         element = dtypes.MLIR[requested] if requested else _result_type(code.result.element, inputs, graph)
-        with graph._before(OutputOp):
+        with graph._after_nodes():
             op = PointwiseOp.build(inputs, element)
         emit_body(op.add_block("body", [parse_type(x) for x in takes]), code, {})
         return _finish(graph, op)

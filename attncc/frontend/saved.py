@@ -59,14 +59,15 @@ def parse_graph(text: str) -> ir.Module:
     if not isinstance(text, str):
         raise ArgumentTypeError(f"text was {type(text).__name__}; it must be a string of MLIR")
     text = text.removeprefix("\ufeff")
-    mlir_text.check_text(text)
-    if stated := _VERSION.search(text):  # before parsing, since a newer format may have a newer syntax
-        _check_not_too_new(int(stated[1]))
-    mlir_text.check_vocabulary(text)
-    try:
-        _check_module(module := parse(text))
-    except (IRError, ArgumentError, UnicodeDecodeError) as error:
-        raise FormatError(f"the graph is damaged: {error!s:.1000}") from None
+    with mlir_text.naming_foreign(text, "a saved graph"):
+        mlir_text.check_text(text)
+        if stated := _VERSION.search(text):  # before parsing, since a newer format may have a newer syntax
+            _check_not_too_new(int(stated[1]))
+        mlir_text.check_vocabulary(text)
+        try:
+            _check_module(module := parse(text))
+        except (IRError, ArgumentError, UnicodeDecodeError) as error:
+            raise FormatError(f"the graph is damaged: {error!s:.1000}") from None
     return module
 
 

@@ -15,15 +15,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from attncc.errors import FormatError
 
 from .binary import Binary
+from .foreign_files import HEAD_BYTES, kind_of, kind_of_zip
 from .plan import Plan
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, GRAPH = "manifest.json", "graph.mlir"
 MAX_BYTES = 1 << 30  # unpacked
 _MAX_MANIFEST_BYTES = 16 << 20
 DRAFT_SUFFIX = ".attncc-draft"
@@ -72,29 +73,43 @@ def write_atomically(path: Path, data: bytes | Mapping[str, bytes]) -> None:
             draft.unlink()
 
 
-def write_archive(path: Path, description: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+def pack_archive(name: object, description: Mapping[str, Any], files: Mapping[str, bytes]) -> bytes:
+    """`name` is for messages."""
     if (size := sum(map(len, files.values()))) > MAX_BYTES - _MAX_MANIFEST_BYTES:
-        raise FormatError(f"{path} would hold {size} bytes with its captured arrays; a kernel file holds at most 1 GiB")
-    checksums = {name: _checksum(content) for name, content in files.items()}
+        raise FormatError(f"{name} would hold {size} bytes with its captured arrays; a kernel file holds at most 1 GiB")
+    checksums = {member: _checksum(content) for member, content in files.items()}
     manifest = {"format_version": FORMAT_VERSION, **description, "files": checksums}
     manifest["checksum"] = _checksum_of(manifest)
-    write_atomically(path, {MANIFEST: json.dumps(manifest, indent=1).encode(), **files})
+    return _zipped({MANIFEST: json.dumps(manifest, indent=1).encode(), **files})
+
+
+def write_archive(path: Path, description: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+    write_atomically(path, pack_archive(path, description, files))
 
 
 def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The manifest and the files that it lists, all verified."""
     if path.exists() and not path.is_file():  # a zip is read from its end, which a device or a pipe may not have
         raise FormatError(f"{path} is not a regular file, so it is not a kernel saved by attncc")
     with path.open("rb") as file:
-        if (size := os.fstat(file.fileno()).st_size) > 2 * MAX_BYTES:
-            raise FormatError(f"{path} has {size} bytes; a kernel file holds at most 1 GiB")
-        try:
-            with zipfile.ZipFile(file) as archive:
-                return _read(path, archive)
-        except FormatError:
-            raise
-        except DAMAGE as error:
-            raise FormatError(f"{path} is damaged, or is not a kernel saved by attncc: {error}") from None
+        return unpack_archive(path, file)
+
+
+def unpack_archive(name: object, file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The manifest and the files that it lists, all verified."""
+    head = file.read(HEAD_BYTES)
+    if not head.startswith(b"PK") and (kind := kind_of(head)):
+        raise FormatError(f"{name} is not a kernel saved by attncc: it is {kind}")
+    if (size := file.seek(0, os.SEEK_END)) > 2 * MAX_BYTES:
+        raise FormatError(f"{name} has {size} bytes; a kernel file holds at most 1 GiB")
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if {MANIFEST, GRAPH}.isdisjoint(archive.namelist()):
+                raise FormatError(f"{name} is not a kernel saved by attncc: it is {kind_of_zip(archive)}")
+            return _read(name, archive)
+    except FormatError:
+        raise
+    except DAMAGE as error:
+        raise FormatError(f"{name} is damaged, or is not a kernel saved by attncc: {error}") from None
 
 
 def check_compression(archive: zipfile.ZipFile) -> None:
@@ -104,7 +119,7 @@ def check_compression(archive: zipfile.ZipFile) -> None:
             raise zipfile.BadZipFile(f"{entry.filename!r:.60} must be stored or deflated, and is neither")
 
 
-def _read(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _read(path: object, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict[str, bytes]]:
     def content(name: str) -> bytes:
         with archive.open(name) as member:  # a bounded read never unpacks more than the entry declares
             return member.read(archive.getinfo(name).file_size)

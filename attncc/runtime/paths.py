@@ -1,13 +1,28 @@
-"""The paths that users give to `save` and `load`."""
+"""The paths that users give to `save` and `load`, and those that saved files must not give away."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from attncc.errors import ArgumentError, ArgumentTypeError
+
+# MLIR prints a quote inside a string as \22, and a backslash as two. Every string matches, so quotes stay in pairs.
+_STRING = re.compile(r'"[^"]*"(?P<position>:\d)?')
+
+
+def without_folders(mlir: str) -> str:
+    """Text that MLIR has printed, with only the name of the file left in each source location."""
+
+    def shortened(string: re.Match[str]) -> str:
+        if not string["position"]:
+            return string[0]
+        return '"' + re.split(r"/|\\\\", string[0][1:])[-1]
+
+    return _STRING.sub(shortened, mlir)
 
 
 def names_a_file(name: str) -> bool:

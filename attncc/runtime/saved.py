@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import cache
@@ -17,18 +18,32 @@ from attncc.errors import ArgumentError, FormatError
 from attncc.variant import Variant
 from attncc.version import VERSION
 
-from .archive import DAMAGE, pack_binary, read_archive, unpack_binary, write_archive
+from .archive import (
+    DAMAGE,
+    GRAPH,
+    pack_archive,
+    pack_binary,
+    read_archive,
+    unpack_archive,
+    unpack_binary,
+    write_atomically,
+)
 from .arrays import HOST, describe, is_torch
 from .binary import Binary, TargetInfo
+from .paths import without_folders
 from .plan import Plan
 from .signature import Signature
 
-_GRAPH = "graph.mlir"
 _SEQUENCES = ("cpu_features", "matrix")  # the fields of a target that JSON makes lists of
 
 
 def variant_from_json(data: Mapping[str, Any]) -> Variant:
     return Variant(data["name"], tuple(map(tuple, data["bounds"])), tuple(data["aligned"]))
+
+
+def to_copy(captures: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter stays itself, so that a model's copy captures its own. PyTorch copies no tensor with a history."""
+    return {name: x.detach() if is_torch(x) and not x.is_leaf else x for name, x in captures.items()}
 
 
 _annotations = cache(get_type_hints)
@@ -76,7 +91,11 @@ class Saved:
         return f"was built for a CPU with {', '.join(missing)}, which this one lacks" if missing else None
 
     def write(self, path: Path) -> None:
-        files, variants, captured = {_GRAPH: self.graph_text.encode()}, [], []
+        write_atomically(path, self.to_bytes(path))
+
+    def to_bytes(self, label: object) -> bytes:
+        """`label` stands for the file in messages."""
+        files, variants, captured = {GRAPH: without_folders(self.graph_text).encode()}, [], []
         for number, (variant, binary) in enumerate(self.binaries.items()):
             entry, parts = pack_binary(binary, f"variants/{number}")
             variants.append(asdict(variant) | entry)
@@ -91,11 +110,18 @@ class Saved:
             files[f"captured/{number}"] = array.view().tobytes()
         description = {"attncc_version": VERSION, "iree_version": self.iree_version, "target": asdict(self.target)}
         contents = {"signature": asdict(self.signature), "variants": variants, "captured": captured}
-        write_archive(path, description | contents, files)
+        return pack_archive(label, description | contents, files)
 
     @staticmethod
     def read(path: Path) -> Saved:
-        manifest, files = read_archive(path)
+        return Saved._of(path, *read_archive(path))
+
+    @staticmethod
+    def from_bytes(label: object, data: bytes) -> Saved:
+        return Saved._of(label, *unpack_archive(label, io.BytesIO(data)))
+
+    @staticmethod
+    def _of(path: object, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Saved:
         try:
             target = TargetInfo(**manifest["target"] | {x: tuple(manifest["target"][x]) for x in _SEQUENCES})
             binaries = {variant_from_json(x): unpack_binary(x, files) for x in manifest["variants"]}
@@ -109,6 +135,6 @@ class Saved:
                     raise TypeError(f"a field of its {type(part).__name__} has another type")
             if not binaries or target.alignment not in (1, 2, 4, 8, 16):
                 raise ValueError(f"it has {len(binaries)} variants, aligned to {target.alignment} bytes")
-            return Saved(files[_GRAPH].decode(), target, signature, binaries, captured, manifest["iree_version"])
+            return Saved(files[GRAPH].decode(), target, signature, binaries, captured, manifest["iree_version"])
         except DAMAGE as error:
             raise FormatError(f"{path} is not a kernel saved by attncc: its manifest is wrong ({error!r})") from None

@@ -60,7 +60,6 @@ def main():
     folder = Path(str(FORMAT_VERSION))
     folder.mkdir()
     for build in (forward, backward, options, nodes):
-        build.__code__ = relative(build.__code__)
         graph = build()
         graph.save(folder / f"{graph.name}.mlir")
         inputs = random_inputs(graph, {"B": 1}) | graph.captured
@@ -69,12 +68,6 @@ def main():
         np.savez_compressed(folder / f"{graph.name}.npz", **values)
         for name, target in TARGETS.items() if build in (forward, backward) else ():
             attncc.compile(graph, target).save(folder / f"{graph.name}.{name}.attn")
-
-
-def relative(code):
-    """Source locations then name this file, and not the folder that it was in."""
-    inner = tuple(relative(x) if isinstance(x, type(code)) else x for x in code.co_consts)
-    return code.replace(co_filename=Path(__file__).name, co_consts=inner)
 
 
 if __name__ == "__main__":
