@@ -167,8 +167,8 @@ class _Interpreter:
             return lambda value, memory, *at: _store(
                 iter([(0, _inside(put, (tile.NO_AXIS,) * 2, memory, at, (1, 1)))]), np.full((1, 1), value)
             )
-        if scatter := tile.ScatterAddOp.match(operation):
-            return lambda terms, memory, *indices: _scatter_add(scatter, terms, memory, indices)
+        if scatter := tile.ScatterOp.match(operation):
+            return lambda terms, memory, *indices: _scatter(scatter, terms, memory, indices)
         if view := tile.ViewOp.match(operation):
             locate = self.block(view.locate)
             return lambda memory: [_View(view, memory, locate)]
@@ -282,9 +282,11 @@ def _add(op: Op, box: Array, value: Array) -> Sequence[Array]:
     return []
 
 
-def _scatter_add(op: Op, terms: Array, memory: Array, indices: Sequence[Array]) -> Sequence[Array]:
+def _scatter(op: tile.ScatterOp, terms: Array, memory: Array, indices: Sequence[Array]) -> Sequence[Array]:
     places = np.broadcast_to(_gather(op, np.arange(memory.size).reshape(memory.shape), indices), terms.shape)
-    np.add.at(memory.reshape(-1), places, terms)  # the workspace's tensors are dense
+    (np.add if op.kind == "sum" else np.maximum).at(
+        memory.reshape(-1), places, terms
+    )  # the workspace's tensors are dense
     return []
 
 

@@ -48,7 +48,7 @@ class ShapeOp(Op):
         self.require(types == ("i32", "i64"), "takes an i32 count of blocks and an i64 count of bytes")
 
 
-def add_atomically(pointer: Val, term: Val) -> None:
-    """`llvm.atomicrmw add`, ordered with nothing else: the sum is read only by a later kernel."""
-    add, monotonic = 1, 2  # in LLVM's enums
-    emit("llvm.atomicrmw", [pointer, term], [term.type], bin_op=add, ordering=monotonic)
+def join_atomically(kind: str, pointer: Val, term: Val) -> None:
+    """`llvm.atomicrmw` for a "sum" or a "max", ordered with nothing else: only a later kernel reads the result."""
+    operation, monotonic = {"sum": 1, "max": 7}[kind], 2  # in LLVM's enums
+    emit("llvm.atomicrmw", [pointer, term], [term.type], bin_op=operation, ordering=monotonic)

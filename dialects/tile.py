@@ -9,7 +9,7 @@ Control flow is `scf.for` and `scf.if` on scalars. Indices are i32.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from iree.compiler import ir
 
@@ -270,18 +270,23 @@ class PutOp(Op):
         self.require(str(self.value.type) == element, f"writes one {element}")
 
 
-class ScatterAddOp(Op):
-    """Adds a tile to the elements at `indices`, atomically. Those are in range, and broadcast to the tile."""
+class ScatterOp(Op):
+    """Joins a tile to the elements at `indices` atomically, by their "sum" or by the "max" of what is not negative.
 
-    NAME, RESULTS = "tile.scatter_add", 0
+    The indices are in range, and broadcast to the tile.
+    """
+
+    NAME, RESULTS = "tile.scatter", 0
+    ELEMENTS: ClassVar = {"sum": ("i64", "f32"), "max": ("i32",)}
     tile, tensor = Operand(), Operand()
     indices = Operands()
+    kind = Attr[str](str)
 
     def verify(self) -> None:
         storage, rank = TensorOp.match(self.tensor.owner), len(self.tensor.shape)
         self.require(storage is not None and storage.written, "needs a tile.tensor that is marked as written")
-        fits = is_tile(self.tile) and self.tile.element == self.tensor.element in ("i64", "f32")
-        self.require(fits, "adds a tile of i64 or f32")
+        fits = is_tile(self.tile) and self.tile.element == self.tensor.element in self.ELEMENTS.get(self.kind, ())
+        self.require(fits, 'takes the "sum" of i64 or f32, or the "max" of i32')
         self.require([x.element for x in self.indices] == ["i32"] * rank, f"needs {rank} indices of i32")
         fits = all(n in (1, full) for x in self.indices for n, full in zip(x.shape, self.tile.shape, strict=False))
         self.require(fits, "its indices must broadcast to the tile")

@@ -24,7 +24,7 @@ from .gpu.boxes import Box
 from .gpu.copies import start_copy
 from .gpu.elementwise import elementwise, is_rounded_operand
 from .gpu.fragments import Fragment, access_of, each, is_fp8
-from .gpu.gathers import gather, scatter_add
+from .gpu.gathers import gather, scatter
 from .gpu.memory import Boxes, Ring, SharedTile, Tensor, View
 from .gpu.ramps import Ramp
 from .gpu.target import GpuTarget
@@ -194,8 +194,8 @@ class _Distributor(Walker):
             tensor.memory.store(tensor.at(self.scalars(op.indices)), [value])
 
     @_ours.register
-    def _(self, op: tile.ScatterAddOp) -> None:
-        scatter_add(self, op)
+    def _(self, op: tile.ScatterOp) -> None:
+        scatter(self, op)
 
     @_ours.register
     def _(self, op: tile.GatherOp) -> Fragment:

@@ -25,7 +25,7 @@ from attncc.dialects.tile import (
     LoadOp,
     MatmulOp,
     PutOp,
-    ScatterAddOp,
+    ScatterOp,
     StoreOp,
     TensorOp,
     TotalOp,
@@ -44,7 +44,7 @@ from .cpu.panels import Program
 from .cpu.products import multiply
 from .cpu.right_rows import TABLE_SHAPE, has_whole_rows
 from .cpu.row_products import multiply_rows
-from .cpu.sweeps import scatter_add, sweep
+from .cpu.sweeps import scatter, sweep
 from .rewriting import Copier, backward_slice, is_pure, uses_of
 from .target import Target
 
@@ -119,9 +119,9 @@ class _Vectorizer(Copier):
         elif put := PutOp.match(operation):
             memory = program.tensors[put.tensor]
             memory.store(self[put.value], memory.address(self.each(put.indices)))
-        elif scatter := ScatterAddOp.match(operation):
-            scatter.require(not self.row_major, "needs rows along the lanes; the tiling is row_major")
-            scatter_add(program, scatter)
+        elif scattered := ScatterOp.match(operation):
+            scattered.require(not self.row_major, "needs rows along the lanes; the tiling is row_major")
+            scatter(program, scattered)
         elif total := TotalOp.match(operation):
             total.require(ReadOp.match(total.source.owner) is not None, UNSCHEDULED)
             rows = [program.scratch_of(total.source).load(row, 0) for row in range(total.source.shape[ROWS])]

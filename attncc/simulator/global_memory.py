@@ -72,20 +72,20 @@ class GlobalMemory:
             data[chosen] = buffer.data[indices]
         return data
 
-    def add(self, addresses: Array, terms: Array, threads: Array) -> Array:
-        """Atomic additions, lane by lane, which any number of blocks may make to one place. Returns the old values."""
+    def atomic(self, join: np.ufunc, addresses: Array, terms: Array, threads: Array) -> Array:
+        """Joins terms lane by lane, as any number of blocks may do at one place. Returns the old values."""
         before, distinct = np.empty_like(terms), len(np.unique(addresses)) == len(addresses)
         for buffer, chosen, indices in self._locate(addresses, terms.itemsize, threads):
             if buffer not in self.writers:
                 raise Fault(Kind.READ_ONLY, f"adds to {buffer.name}, which is bound read-only", int(threads[0]))
             if distinct:
                 before[chosen] = buffer.data[indices].view(terms.dtype)[:, 0]
-                buffer.data[indices] = (before[chosen] + terms[chosen])[:, None].view(np.uint8)
+                buffer.data[indices] = join(before[chosen], terms[chosen])[:, None].view(np.uint8)
                 continue
             for lane, start in zip(np.flatnonzero(chosen), indices[:, 0], strict=True):
                 place = buffer.data[start : start + terms.itemsize].view(terms.dtype)
                 before[lane] = place[0]
-                place += terms[lane]
+                join(place, terms[lane], out=place)
         return before
 
     def write(self, addresses: Array, data: Array, threads: Array, block: int) -> None:

@@ -84,40 +84,40 @@ module @unread_capture {
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.scatter_add: needs a tile.tensor that is marked as written
+// CHECK-SAME: tile.scatter: needs a tile.tensor that is marked as written
 func.func @f(%at: i64, %n: i32, %terms: tensor<8x8xi64>, %i: tensor<8x1xi32>) {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x"} : (i64, i32, i32, i64, i64) -> memref<?x?xi64>
-  "tile.scatter_add"(%terms, %x, %i, %i) : (tensor<8x8xi64>, memref<?x?xi64>, tensor<8x1xi32>, tensor<8x1xi32>) -> ()
+  "tile.scatter"(%terms, %x, %i, %i) {kind = "sum"} : (tensor<8x8xi64>, memref<?x?xi64>, tensor<8x1xi32>, tensor<8x1xi32>) -> ()
   return
 }
 
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.scatter_add: adds a tile of i64 or f32
+// CHECK-SAME: tile.scatter: takes the "sum" of i64 or f32, or the "max" of i32
 func.func @f(%at: i64, %n: i32, %terms: tensor<8x8xf16>, %i: tensor<8x1xi32>) {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-  "tile.scatter_add"(%terms, %x, %i, %i) : (tensor<8x8xf16>, memref<?x?xf16>, tensor<8x1xi32>, tensor<8x1xi32>) -> ()
+  "tile.scatter"(%terms, %x, %i, %i) {kind = "sum"} : (tensor<8x8xf16>, memref<?x?xf16>, tensor<8x1xi32>, tensor<8x1xi32>) -> ()
   return
 }
 
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.scatter_add: needs 2 indices of i32
+// CHECK-SAME: tile.scatter: needs 2 indices of i32
 func.func @f(%at: i64, %n: i32, %terms: tensor<8x8xi64>, %i: tensor<8x1xi32>) {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xi64>
-  "tile.scatter_add"(%terms, %x, %i) : (tensor<8x8xi64>, memref<?x?xi64>, tensor<8x1xi32>) -> ()
+  "tile.scatter"(%terms, %x, %i) {kind = "sum"} : (tensor<8x8xi64>, memref<?x?xi64>, tensor<8x1xi32>) -> ()
   return
 }
 
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.scatter_add: its indices must broadcast to the tile
+// CHECK-SAME: tile.scatter: its indices must broadcast to the tile
 func.func @f(%at: i64, %n: i32, %terms: tensor<4x8xi64>, %i: tensor<8x1xi32>) {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xi64>
-  "tile.scatter_add"(%terms, %x, %i, %i) : (tensor<4x8xi64>, memref<?x?xi64>, tensor<8x1xi32>, tensor<8x1xi32>) -> ()
+  "tile.scatter"(%terms, %x, %i, %i) {kind = "sum"} : (tensor<4x8xi64>, memref<?x?xi64>, tensor<8x1xi32>, tensor<8x1xi32>) -> ()
   return
 }
 

@@ -91,16 +91,16 @@ module @only_dv {
 
 // -----
 
-// The terms are measured, added as integers to a cleared workspace, and converted.
+// The workspace is cleared. The terms are measured, added as integers, and converted.
 // CHECK-LABEL: module @dbias {
 // CHECK: name = "prepare0"
-// CHECK: math.absf
-// CHECK-NOT: "tile.scatter_add"
-// CHECK: name = "backward_queries1"
 // CHECK: name = "clear{{[0-9]+}}"
+// CHECK: %[[LARGEST:[a-z0-9_-]+]] = "tile.tensor"({{.*}} -> memref<128x128xi32>
+// CHECK: "tile.scatter"(%{{[0-9]+}}, %[[LARGEST]], {{.*}} {kind = "max"}
+// CHECK: name = "backward_queries{{[0-9]+}}"
 // CHECK: %[[SUMS:[a-z0-9_-]+]] = "tile.tensor"({{.*}} -> memref<128x128xi64>
 // CHECK: scf.for
-// CHECK: "tile.scatter_add"(%{{[0-9]+}}, %[[SUMS]],
+// CHECK: "tile.scatter"(%{{[0-9]+}}, %[[SUMS]], {{.*}} {kind = "sum"}
 // CHECK: name = "backward_reads{{[0-9]+}}"
 // CHECK: %[[DBIAS:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "dbias", written = true}
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[DBIAS]],

@@ -11,7 +11,7 @@ from typing import Protocol, Self
 import numpy as np
 from iree.compiler import ir
 
-from attncc.dialects.launch import add_atomically
+from attncc.dialects.launch import join_atomically
 from attncc.dialects.tile import NO_AXIS
 from attncc.dialects.types import BITS, FLOAT_BITS, itemsize, parse_type, vector_type
 from attncc.dialects.values import Like, Val, as_val, broadcast, constant, emit, maximum, minimum, pack, unpack
@@ -129,9 +129,9 @@ class Tensor:
         level = ir.IntegerAttr.get(parse_type("i32"), 2)
         emit("memref.prefetch", [self.bytes, address], isWrite=False, isDataCache=True, localityHint=level)
 
-    def add(self, term: Val, address: Val) -> None:
-        """Atomically, to an aligned i64."""
-        add_atomically(_pointer(_address_of(self.bytes).to("i64") + address), term)
+    def join(self, kind: str, term: Val, address: Val) -> None:
+        """As `tile.scatter` does, to an aligned element."""
+        join_atomically(kind, _pointer(_address_of(self.bytes).to("i64") + address), term)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import partial
 
 from attncc.dialects.control import loop, repeat, when
 from attncc.dialects.scratch import WriteOp
-from attncc.dialects.tile import ReduceOp, ScatterAddOp
+from attncc.dialects.tile import ReduceOp, ScatterOp
 from attncc.dialects.values import Val, constant, unpack, where
 
 from .memory import fold_lanes, lane_of, spread
@@ -73,7 +73,7 @@ def _reduce_lanes(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
     return unpack(vector)[0]
 
 
-def scatter_add(program: Program, op: ScatterAddOp) -> None:
+def scatter(program: Program, op: ScatterOp) -> None:
     """Lane by lane: two lanes may name one element."""
     tiles, (rows, columns) = [x for x in (op.tile, *op.indices) if x.is_tile], op.tile.shape
     tensor = program.tensors[op.tensor]
@@ -84,12 +84,13 @@ def scatter_add(program: Program, op: ScatterAddOp) -> None:
             terms = spread(known[op.tile], panel.height)
             addresses = spread(tensor.address([known[index] for index in op.indices]), panel.height)
 
-            def add(lane: Val) -> None:
-                term = lane_of(terms, lane)
-                with when(term.ne(0)):
-                    tensor.add(term, lane_of(addresses, lane))
+            def join(lane: Val) -> None:
+                term, address = lane_of(terms, lane), lane_of(addresses, lane)
+                # A maximum only rises, so a stale one can only cost an atomic that was not needed.
+                with when(term.ne(0) if op.kind == "sum" else term > tensor.load(address)):
+                    tensor.join(op.kind, term, address)
 
-            repeat(0, constant(panel.height, "index"), 1, add, unroll=False)
+            repeat(0, constant(panel.height, "index"), 1, join, unroll=False)
 
         repeat(0, constant(columns, "index"), 1, step, unroll=False)
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from attncc.dialects import tile
 from attncc.dialects.control import loop, when
-from attncc.dialects.flash import FlashBackwardOp
+from attncc.dialects.flash import AccumulateOp, FlashBackwardOp
 from attncc.dialects.graph import shape_of
 from attncc.dialects.types import itemsize, tensor_type
 from attncc.dialects.values import Val, apply, constant, where
@@ -26,6 +26,7 @@ from .epilogue import store
 from .inlining import Term
 from .node import Node, Program, filled, paired, round_up
 from .paged_sums import PagedSum
+from .reductions import Reduction
 from .row_terms import RowTerms
 from .scatter import FloatSum, ScatteredSum
 from .scores import matmul, operand_of
@@ -184,7 +185,7 @@ class Backward:
         return self.flash.mask is not None and not node.blocks.side.packed
 
     def _build_by_queries(self, scattered: Sequence[str]) -> None:
-        """The kernel for dq also sums the magnitudes of scattered gradients' terms. A second one adds the terms."""
+        """The kernel for dq also measures the terms of scattered gradients. A second one adds them."""
         kernels, tiling, wants_dq = self.kernels, self.by_queries, "dq" in self.results
         lists = TileLists(kernels, self.flash, tiling) if tiling.lists_tiles else None
         order = order_of(kernels, lists)
@@ -193,14 +194,20 @@ class Backward:
         def count(kernel: Kernel) -> Val:
             return Node(self.flash, kernel, tiling).blocks.count * parts
 
-        sums = {name: ScatteredSum(kernels, self.results[name], self.real, count, tiling.rows) for name in scattered}
+        counts = [*self.flash.score_shape, len(AccumulateOp.all_in(self.flash.operation))]
+        sums = {
+            name: ScatteredSum(
+                kernels, self.results[name], Reduction(kernels, "sum", self.real, count, tiling.rows), counts
+            )
+            for name in scattered
+        }
         with self._query_programs("backward_queries", parts, order) as (derivatives, place, part, number):
             program, column = derivatives.program, part * width
 
             def measure(step: Step, state: list[Val]) -> list[Val]:
                 sizes = dict(zip(scattered, state, strict=False))
                 for term in self._terms(derivatives, step):
-                    sizes[term.output] += tile.ReduceOp.build("sum", apply("math.absf", term.value))
+                    sizes[term.output] += sums[term.output].measure(program.node.kernel, term.value, term.indices)
                 return [
                     *sizes.values(),
                     *(self._add_product("dq", derivatives, step, column, x) for x in state[len(sizes) :]),
@@ -245,9 +252,11 @@ class Backward:
                 yield derivatives, (batch, block), part, number
 
     def _terms(self, derivatives: Derivatives, step: Step) -> list[Term]:
-        """The step's true contributions to the tensors that the score reads. Rows of padding may hold anything."""
-        pull, is_real = step.pull() * derivatives.factor, _is_real(derivatives.program)
-        return [replace(term, value=where(is_real, term.value * pull, 0.0)) for term in step.terms]
+        """The step's true contributions to the tensors that the score reads. A hidden place gives 0, beside NaN too."""
+        pull = step.pull() * derivatives.factor
+        # By keys, the weights of padding are 0 already.
+        is_real = constant(True, "i1") if derivatives.by_keys else _is_real(derivatives.program)
+        return [replace(term, value=where(is_real & term.value.ne(0.0), term.value * pull, 0.0)) for term in step.terms]
 
 
 def _is_real(program: Program) -> Val:

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from attncc.dialects import tile
 from attncc.dialects.control import loop, repeat
 from attncc.dialects.flash import FlashBackwardOp
 from attncc.dialects.graph import shape_of
-from attncc.dialects.values import Val, apply, ceil_div, constant, minimum, where
+from attncc.dialects.values import Val, ceil_div, constant, minimum, where
 
 from .node import filled
+from .reductions import Reduction
 from .scatter import ScatteredSum
 from .sequences import clamp
 from .tensors import Kernel, Kernels, split_number
@@ -34,23 +36,24 @@ class PagedSum:
 
     def finish(self) -> None:
         real, rows, columns = self.flash.accumulator, self.tiling.rows, self.tiling.keys
-        size, total = self.result.shape[-1], ScatteredSum(self.kernels, self.result, real, self._count, rows)
+        size, magnitudes = self.result.shape[-1], Reduction(self.kernels, "sum", real, self._count, rows)
+        total = ScatteredSum(self.kernels, self.result, magnitudes, self.flash.score_shape[::3])
+
+        def terms(kernel: Kernel, origin: list[Val], place: list[Val], column: Val) -> tuple[Val, list[Val]]:
+            box = tile.LoadOp.build(kernel.buffer(self.unpaged), [*origin, column], (2, 3), (rows, columns))
+            return box, [*place, minimum(column + tile.IotaOp.build(1, columns), size - 1)]
+
         with self._blocks("measure_pages") as (kernel, number, origin):
-
-            def measure(column: Val, sums: list[Val]) -> list[Val]:
-                return [sums[0] + apply("math.absf", self._load(kernel, origin, column))]
-
-            (sums,) = loop(0, size, columns, [filled(0.0, real, rows, columns)], measure)
-            total.magnitudes.record(kernel, number, tile.ReduceOp.build("sum", sums))
+            at = partial(terms, kernel, origin, self._locate(kernel, *origin))
+            zeros = filled(0.0, real, rows, 1)
+            (sums,) = loop(
+                0, size, columns, [zeros], lambda column, sums: [sums[0] + total.measure(kernel, *at(column))]
+            )
+            magnitudes.record(kernel, number, sums)
         total.prepare()
         with self._blocks("add_pages") as (kernel, _, origin):
-            place = self._locate(kernel, *origin)
-
-            def add(column: Val) -> None:
-                indices = [*place, minimum(column + tile.IotaOp.build(1, columns), size - 1)]
-                total.add(kernel, self._load(kernel, origin, column), indices)
-
-            repeat(0, size, columns, add)
+            at = partial(terms, kernel, origin, self._locate(kernel, *origin))
+            repeat(0, size, columns, lambda column: total.add(kernel, *at(column)))
         total.finish()
 
     def _count(self, kernel: Kernel) -> Val:
@@ -65,10 +68,6 @@ class PagedSum:
             with kernel.grid(self._count(kernel)) as number:
                 block, head, b = split_number(number, ceil_div(keys, self.tiling.rows), heads)
                 yield kernel, number, [b, head, block * self.tiling.rows]
-
-    def _load(self, kernel: Kernel, origin: list[Val], column: Val) -> Val:
-        shape = self.tiling.rows, self.tiling.keys
-        return tile.LoadOp.build(kernel.buffer(self.unpaged), [*origin, column], (2, 3), shape)
 
     def _locate(self, kernel: Kernel, b: Val, head: Val, first: Val) -> list[Val]:
         """Each row's page, head and place in the page. Rows that do not exist add zeros to some row that does."""

@@ -8,7 +8,7 @@ from functools import reduce
 from attncc.dialects import tile
 from attncc.dialects.control import branch, operands, when
 from attncc.dialects.types import itemsize
-from attncc.dialects.values import Val, constant, predicate_of
+from attncc.dialects.values import Val, constant, maximum, predicate_of
 
 from ..rewriting import backward_slice, dependents
 from .diagonals import is_diagonal
@@ -26,24 +26,25 @@ def _offsets(tensor: Tensor, indices: Sequence[Fragment]) -> Fragment:
     return offsets
 
 
-def scatter_add(walker: Walker, op: tile.ScatterAddOp) -> None:
-    """Of the lanes that all hold a [rows, 1] tile, the first adds it. Terms along a diagonal may be summed first."""
+def scatter(walker: Walker, op: tile.ScatterOp) -> None:
+    """Of the lanes that all hold a [rows, 1] tile, the first joins it. Terms along a diagonal may be joined first."""
     thread, tensor, terms, shape = walker.thread, walker.lowered[op.tensor], walker.whole(op.tile), op.tile.shape
     adds = thread.start(1).eq(0) if shape[1] == 1 else constant(True, "i1")
     offsets = _offsets(tensor, [_made_here(walker, x) for x in op.indices]).expanded(
         len(terms.rows), len(terms.rows[0])
     )
     pairs = list(zip(offsets.flat(), terms.flat(), strict=True))
+    join = Val.__add__ if op.kind == "sum" else maximum
     if shape[1] > 1 and all(map(is_diagonal, op.indices)):
         rows, columns = (thread.layout.offsets(axis, size) for axis, size in enumerate(shape))
         places, sums = dict[int, Val](), dict[int, Val]()
         for number, (at, term) in zip((c - r for r in rows for c in columns), pairs, strict=True):
             places.setdefault(number, at)
-            sums[number] = sums[number] + term if number in sums else term
+            sums[number] = join(sums[number], term) if number in sums else term
         pairs = [(places[number], term) for number, term in thread.pool_diagonals(sums).items()]
     for at, term in pairs:
         with when(adds & term.ne(0)):
-            thread.add(tensor.memory, at, term)
+            thread.join(op.kind, tensor.memory, at, term)
 
 
 def gather(walker: Walker, op: tile.GatherOp) -> Fragment:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from attncc.dialects.launch import add_atomically
+from attncc.dialects.launch import join_atomically
 from attncc.dialects.layouts import SharedLayout
 from attncc.dialects.tile import NO_AXIS
 from attncc.dialects.types import itemsize, parse_type, vector_type
@@ -23,8 +23,8 @@ class Memory(Protocol):
 
 
 class GlobalMemory(Memory, Protocol):
-    def add(self, at: Val, term: Val) -> None:
-        """Atomically, to an i64."""
+    def join(self, kind: str, at: Val, term: Val) -> None:
+        """As `tile.scatter` does, to an integer."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class RawMemory:
         whole = values[0] if len(values) == 1 else pack(values)
         emit("llvm.store", [whole, self._pointer(at)], alignment=len(values) * itemsize(values[0].element))
 
-    def add(self, at: Val, term: Val) -> None:
-        add_atomically(self._pointer(at), term)
+    def join(self, kind: str, at: Val, term: Val) -> None:
+        join_atomically(kind, self._pointer(at), term)
 
 
 @dataclass(frozen=True)

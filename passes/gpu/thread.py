@@ -118,9 +118,9 @@ class Thread:
         """The tile `like` in the layout from which it is best written to global memory."""
         return self.layout, values
 
-    def add(self, memory: GlobalMemory, at: Val, term: Val) -> None:
-        """Atomically, to an i64. A target that makes products across rows also takes an f32."""
-        memory.add(at, term)
+    def join(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
+        """As `tile.scatter` does, to an integer. A target that makes products across rows also adds an f32."""
+        memory.join(kind, at, term)
 
     def copy_chunk(self, ring: Ring, to: Val, source: Val, onward: Val, valid: Val) -> None:
         """Starts an asynchronous copy of `valid` bytes at `source + onward` of the tensor, with zeros up to 16."""

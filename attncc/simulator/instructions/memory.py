@@ -178,28 +178,30 @@ def _pointer_store(program: Program, operation: ir.Operation) -> None:
     program.perform(operation, lambda strand, x, at: store(strand, shared, at[strand.lanes.index], x, alignment))
 
 
-def _add(strand: Strand, addresses: Array, terms: Array) -> Array:
+def _atomic(strand: Strand, join: np.ufunc, addresses: Array, terms: Array) -> Array:
     lanes = strand.lanes
     require(not (addresses % terms.itemsize).any(), "an atomic at an address that is not aligned", Kind.MISALIGNED)
-    return lanes.spread(strand.block.launch.memory.add(addresses, terms[lanes.index], lanes.threads))
+    return lanes.spread(strand.block.launch.memory.atomic(join, addresses, terms[lanes.index], lanes.threads))
 
 
-def _require_plain_addition(operation: ir.Operation, attribute: str) -> None:
-    require(operation.attributes[attribute].value == 1, "an atomic other than an integer addition", Kind.UNMODELLED)
+def _join_of(operation: ir.Operation, attribute: str, joins: dict[int, np.ufunc]) -> np.ufunc:
+    number = operation.attributes[attribute].value
+    require(number in joins, "an atomic other than an integer sum or a signed maximum", Kind.UNMODELLED)
+    return joins[number]
 
 
 @op("llvm.atomicrmw")
-def _pointer_add(program: Program, operation: ir.Operation) -> None:
-    _require_plain_addition(operation, "bin_op")
+def _pointer_atomic(program: Program, operation: ir.Operation) -> None:
+    join = _join_of(operation, "bin_op", {1: np.add, 7: np.maximum})
     require(not _is_shared(operation.operands[0]), "an atomic in shared memory", Kind.UNMODELLED)
-    program.perform(operation, lambda strand, at, terms: _add(strand, at[strand.lanes.index], terms))
+    program.perform(operation, lambda strand, at, terms: _atomic(strand, join, at[strand.lanes.index], terms))
 
 
 @op("memref.atomic_rmw")
-def _memref_add(program: Program, operation: ir.Operation) -> None:
-    _require_plain_addition(operation, "kind")
+def _memref_atomic(program: Program, operation: ir.Operation) -> None:
+    join = _join_of(operation, "kind", {1: np.add, 6: np.maximum})
 
-    def add(strand: Strand, terms: Array, memref: MemRef, *indices: Array) -> Array:
-        return _add(strand, memref.locate(strand, indices, terms.itemsize), terms)
+    def perform(strand: Strand, terms: Array, memref: MemRef, *indices: Array) -> Array:
+        return _atomic(strand, join, memref.locate(strand, indices, terms.itemsize), terms)
 
-    program.perform(operation, add)
+    program.perform(operation, perform)

@@ -72,7 +72,9 @@ def _add(ins: Instruction, width: str) -> Step:
         threads, addresses = strand.lanes.threads, address(strand)
         check_aligned(addresses, 4 * count, threads, "global address")
         places = (addresses[:, None] + 4 * np.arange(count)).ravel()
-        strand.block.launch.memory.add(places, get(strand)[strand.lanes.index].ravel(), threads.repeat(count))
+        strand.block.launch.memory.atomic(
+            np.add, places, get(strand)[strand.lanes.index].ravel(), threads.repeat(count)
+        )
 
     return add
 
@@ -88,7 +90,7 @@ def _add_in_bulk(ins: Instruction) -> Step:
             threads = np.full(len(offsets), thread)
             check_aligned(np.array([to, start]), 16, threads[:2], "the address")
             terms = strand.block.shared.read(start + offsets[::4], 16, threads[::4], Via.BULK_STORE)
-            strand.block.launch.memory.add(to + offsets, terms.view(np.float32).ravel(), threads)
+            strand.block.launch.memory.atomic(np.add, to + offsets, terms.view(np.float32).ravel(), threads)
 
     return add
 

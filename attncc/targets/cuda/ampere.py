@@ -120,12 +120,12 @@ class AmpereThread(Thread):
             rows += [words[::2], words[1::2]]
         return Fragment(rows)
 
-    def add(self, memory: GlobalMemory, at: Val, term: Val) -> None:
+    def join(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
         """LLVM makes a loop of its own atomic on f32, because this one flushes subnormals."""
         if term.is_float:
             ptx.asm("red.global.add.f32 [$0], $1;", base_of(memory) + at, term)
         else:
-            super().add(memory, at, term)
+            super().join(kind, memory, at, term)
 
     def _slice(self, source: SharedTile, column: int) -> list[list[Val]]:
         """This thread's two entries in each of its rows of one instruction's depth: 16 columns, or 8 of f32."""
