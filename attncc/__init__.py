@@ -16,13 +16,13 @@ from attncc.errors import (
 from attncc.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from attncc.frontend.attention import attention
+    from attncc.eager import attention
     from attncc.frontend.backward import attention_backward
     from attncc.frontend.block_masks import BlockMask, block_mask
     from attncc.frontend.graph import Graph
-    from attncc.frontend.merging import merge
     from attncc.frontend.traced import capture
     from attncc.kernel import Kernel, compile, load
+    from attncc.merging import merge
     from attncc.unfused import reference
 
 __all__ = [
@@ -53,13 +53,13 @@ _HOMES = {
     "BlockMask": "frontend.block_masks",
     "Graph": "frontend.graph",
     "Kernel": "kernel",
-    "attention": "frontend.attention",
+    "attention": "eager",
     "attention_backward": "frontend.backward",
     "block_mask": "frontend.block_masks",
     "capture": "frontend.traced",
     "compile": "kernel",
     "load": "kernel",
-    "merge": "frontend.merging",
+    "merge": "merging",
     "reference": "unfused",
 }
 

@@ -9,6 +9,10 @@ class ArgumentError(Error, ValueError):
     """A value, shape or combination of options that is not allowed."""
 
 
+class GradientError(ArgumentError, RuntimeError):
+    """Autograd needs a derivative that a call does not have. PyTorch's own such errors are RuntimeErrors."""
+
+
 class ArgumentTypeError(Error, TypeError):
     """An argument of the wrong kind or element type."""
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from attncc.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, FormatError
 from attncc.installation import missing_packages
-from attncc.runtime.arrays import is_torch
+from attncc.runtime.autograd import forbid_derivative
 from attncc.runtime.binary import CPU_DRIVER, TargetInfo
 from attncc.runtime.other_gpu import other_gpu
 from attncc.runtime.paths import user_file
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from attncc.frontend.graph import Graph
     from attncc.passes.target import Target
 
+_NO_DERIVATIVE = "a Kernel has no derivative; call attncc.attention, or detach the tensors that the kernel is given"
 _USEFUL_BOUND = 1 << 32  # a larger one comes from sizes that the graph leaves open, not from any real call
 _PICKLED = "a pickled kernel"
 
@@ -61,7 +62,9 @@ class Kernel:
         """Takes the inputs by name. Returns new outputs by name, of the same kind of array and on the same device."""
         if positional:
             raise ArgumentTypeError(f"{self!r} takes its inputs by name, as in kernel(q=q, k=k, v=v)")
-        return self._runner.call(inputs)
+        outputs = self._runner.call(inputs)
+        forbid_derivative(_NO_DERIVATIVE, outputs.values(), (self._runner.defaults | inputs).values())
+        return outputs
 
     def execute(self, tensors: Mapping[int | str, Any], workspace: Any = None) -> None:
         """Takes inputs and outputs by uid or name, laid out as the graph says, and writes the outputs in place.
@@ -127,8 +130,7 @@ class _CompiledKernel(Kernel):
         builder = Builder(graph_text, target if isinstance(target, Target) else find_target(target))
         if not lazy:
             builder.binary(builder.variants[0])
-        detached = {name: x.detach() if is_torch(x) else x for name, x in captures.items()}
-        super().__init__(builder, target_info(builder.target, "bf16" in graph_text), detached)
+        super().__init__(builder, target_info(builder.target, "bf16" in graph_text), captures)
         # The target as it was named, since "cpu" may mean other instructions where the copy is made.
         self._arguments = graph_text, target, to_copy(captures)
 

@@ -106,7 +106,7 @@ def test_a_tensor_that_loses_its_memory_is_refused():
     tensors = {name: torch.tensor(x) for name, x in qkv().items()}
     attncc.attention(**tensors, causal=True, scale=1)
     with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(attncc.Error, match="no memory"):
-        attncc.attention(**tensors, causal=True, scale=1)
+        attend(*tensors.values(), {"causal": True, "scale": 1})
     tensors["k"].untyped_storage().resize_(0)
     with pytest.raises(attncc.Error, match="k has no memory"):
         attncc.attention(**tensors, causal=True, scale=1)

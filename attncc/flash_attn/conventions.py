@@ -16,7 +16,7 @@ FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def _number(name: str, x: Any) -> float:
-    if isinstance(x, bool) or is_several(x) or not (isinstance(x, int | float) or hasattr(x, "__float__")):
+    if isinstance(x, bool) or is_several(x) or not (isinstance(x, (int, float)) or hasattr(x, "__float__")):
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be a number")
     if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
         raise ArgumentError(f"{name} requires a gradient, but it is a constant; detach it")
@@ -33,7 +33,7 @@ def score_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: An
         options["scale"] = softmax_scale
     elif softmax_scale is not None:
         options["scale"] = _number("softmax_scale", softmax_scale)
-    is_pair = isinstance(window_size, tuple | list) and len(window_size) == 2
+    is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
     if not is_pair or not all(map(is_integer, window_size)):
         raise ArgumentTypeError(f"window_size was {window_size!r:.60}; it must be two integers, -1 for no bound")
     if window_size[0] >= 0 or window_size[1] >= 0:
@@ -69,8 +69,8 @@ def _surplus_keys(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> 
     return torch.full(q.shape[:1], pages * k.shape[2] - q.shape[2], dtype=torch.int32, device=q.device)
 
 
-def _alibi_after_cap(slopes: torch.Tensor, surplus: torch.Tensor) -> Any:
-    """attncc's own `alibi` comes before its cap, and flash_attn's after."""
+def _alibi_mod(slopes: torch.Tensor, surplus: torch.Tensor) -> Any:
+    """attncc's own `alibi` has no gradient, and comes before its cap where flash_attn's comes after."""
     slopes = slopes.expand(surplus.shape[0], -1)
 
     def score_mod(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
@@ -83,10 +83,10 @@ def _alibi_after_cap(slopes: torch.Tensor, surplus: torch.Tensor) -> Any:
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slopes: Any, options: dict[str, Any]) -> Any:
     """`out`, or `(out, lse)` if the options ask. Heads are the last axis but one of every tensor."""
     q, k, v = (x.transpose(1, 2) if x.ndim == 4 else x for x in (q, k, v))
-    if slopes is not None and "softcap" in options:
-        options["score_mod"] = _alibi_after_cap(slopes.detach(), _surplus_keys(q, k, options))
+    if slopes is not None and ("softcap" in options or (slopes.requires_grad and torch.is_grad_enabled())):
+        options["score_mod"] = _alibi_mod(slopes, _surplus_keys(q, k, options))
     elif slopes is not None:
-        options["alibi"] = slopes.detach()
+        options["alibi"] = slopes
     has_lse = options["return_lse"]
     results = dispatch.attend(q, k, v, options, "bshd")
     out = results[0] if has_lse else results

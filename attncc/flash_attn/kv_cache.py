@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
 
 import torch
 
 from attncc.errors import ArgumentError
+from attncc.runtime.autograd import forbid_derivative
 
 from .checks import (
     PADDED,
@@ -23,6 +26,7 @@ from .checks import (
 from .conventions import attend, check_slopes, score_options
 from .rotary import angles_at, rotated
 
+_P = ParamSpec("_P")
 LARGEST_PAGE = 128  # a page's size is compiled in, so caches of any capacity share a few
 
 
@@ -123,7 +127,21 @@ def _check_new_keys(cache: _Cache, k: Any, v: Any, lengths: Any) -> None:
         raise ArgumentError("cache_seqlens was None; with k and v it must say where in the cache they go")
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
+def _without_derivative(function: Callable[_P, Any]) -> Callable[_P, Any]:
+    """Keeps the caches out of autograd's graph. A backward that reaches the results raises."""
+
+    @wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> Any:
+        with torch.no_grad():
+            results = function(*arguments, **keywords)
+        why = "flash_attn_with_kvcache has no derivative; train with flash_attn_func, or detach its inputs"
+        forbid_derivative(why, results if isinstance(results, tuple) else [results], (*arguments, *keywords.values()))
+        return results
+
+    return call
+
+
+@_without_derivative
 def flash_attn_with_kvcache(
     q: torch.Tensor,
     k_cache: torch.Tensor,
@@ -148,7 +166,7 @@ def flash_attn_with_kvcache(
     """Writes `k` and `v` into the caches at `cache_seqlens`, and attends to all that the caches then hold.
 
     With rotary tables, `k` is first turned by its place in the cache. So is `q` under `causal` or a window, and
-    otherwise all of it by `cache_seqlens`. Returns `out`, or `(out, softmax_lse)`. There are no gradients.
+    otherwise all of it by `cache_seqlens`. Returns `out`, or `(out, softmax_lse)`. A backward through them raises.
     """
     check_shape("q", q, PADDED)
     cache = _Cache(q, k_cache, v_cache, cache_batch_idx, cache_leftpad, block_table)

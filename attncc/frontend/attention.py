@@ -1,4 +1,4 @@
-"""`attncc.attention`: one call, served by a symbolic graph that is built and compiled once for each structure.
+"""One call of attention, served by a symbolic graph that is built and compiled once for each structure.
 
 Batch, heads, lengths and strides are symbols, and the scale, the window, the seed and the factors travel with the
 launch, so none of them is part of the structure. Mods are traced on every call: their constants are. This is the
@@ -159,13 +159,13 @@ def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod
     return bind_call(Call(q, k, v, options), options, keywords.get("window") is not None, mods, request)
 
 
-def _seeded(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A seed that is left to us is drawn before the memo is asked, since it must not be remembered."""
-    if options.get("seed") is not None or not check_dropout("dropout", options["dropout"]):
-        return options
-    if parse_options({"deterministic": options.get("deterministic")}).deterministic:
-        return options
-    return {**options, "seed": secrets.randbits(63)}
+def draws_seed(options: Mapping[str, Any]) -> bool:
+    """Whether there is dropout whose seed is left to us."""
+    if options.get("dropout") is None or options.get("seed") is not None:
+        return False
+    if not check_dropout("dropout", options["dropout"]):
+        return False
+    return not parse_options({"deterministic": options.get("deterministic")}).deterministic
 
 
 def results(
@@ -178,23 +178,14 @@ def results(
     target: str | None = None,
 ) -> dict[str, Any]:
     """For adapters: those of "out", "lse" and "max" that are `wanted`, or else those that `attention` would give."""
-    if options.get("dropout") is not None:
-        options = _seeded(options)
+    if "dropout" in options and draws_seed(options):  # before the memo is asked, since it must not be remembered
+        options = {**options, "seed": secrets.randbits(63)}
     return serve(_bind, (q, k, v), options, (layout, target, wanted))
 
 
 def attend(
     q: Any, k: Any, v: Any, options: Mapping[str, Any], layout: ResultLayout = "dense", target: str | None = None
 ) -> Any:
-    """For adapters: `attention`, with a choice of how `out` lies in memory."""
+    """`attncc.attention` without autograd, with a choice of how `out` lies in memory."""
     outputs = results(q, k, v, options, None, layout, target)
     return (outputs["out"], outputs["lse"]) if "lse" in outputs else outputs["out"]
-
-
-def attention(q: Any, k: Any, v: Any, *, target: str | None = None, **options: Any) -> Any:
-    """softmax(scale * q @ k.T) @ v, with `options`, over arrays of shape [batch, heads, seq, dim].
-
-    Returns an array of the inputs' kind, or `(out, lse)` with `return_lse=True`. The default target is the device
-    that `q` lives on.
-    """
-    return attend(q, k, v, options, "dense", target)

@@ -9,15 +9,18 @@ from attncc import dtypes
 from attncc.dialects.attention import output_shapes
 from attncc.dialects.graph import Dim
 from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.runtime.autograd import forbid_derivative
 
 from .attention import Request, bind_call
 from .call import Call, describe_given
 from .graph import refuse_detached
 from .layouts import ResultLayout
-from .memo import Bound, serve
+from .memo import Bound, arrays_in, serve, trace_score_mod
 from .options import Options, parse_options
 from .tensors import Gradients
 from .tracer import Mod
+
+NO_SECOND_DERIVATIVE = "attention is differentiated twice; it has first derivatives only"
 
 
 class _BackwardCall(Call):
@@ -91,22 +94,6 @@ def gradients(
     return serve(_bind, (q, k, v, d_out, out, lse, d_lse), options, (layout, target, wanted))
 
 
-def attend_backward(
-    d_out: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    out: Any,
-    lse: Any,
-    d_lse: Any,
-    options: Mapping[str, Any],
-    layout: ResultLayout = "dense",
-    target: str | None = None,
-) -> Gradients[Any]:
-    """For adapters: `attention_backward`, with a choice of how `dq`, `dk` and `dv` lie in memory."""
-    return Gradients.from_names(gradients(d_out, q, k, v, out, lse, d_lse, options, None, layout, target))
-
-
 def attention_backward(
     d_out: Any,
     q: Any,
@@ -122,6 +109,10 @@ def attention_backward(
     """The gradients of a loss, given its gradients `d_out` and `d_lse` by the results of `attention`.
 
     `out` and `lse` are those results, and `options` are the ones that gave them. Each gradient has its input's shape
-    and type, and is an array of the kind of `q`, on its device.
+    and type, and is an array of the kind of `q`, on its device. The gradients cannot be differentiated in turn.
     """
-    return attend_backward(d_out, q, k, v, out, lse, d_lse, options, "dense", target)
+    if options.get("score_mod") is not None:  # only its trace shows which tensors it reads
+        options["score_mod"] = trace_score_mod(q, options)
+    found = gradients(d_out, q, k, v, out, lse, d_lse, options, None, "dense", target)
+    forbid_derivative(NO_SECOND_DERIVATIVE, found.values(), (d_out, q, k, v, out, lse, d_lse, *arrays_in(options)))
+    return Gradients.from_names(found)

@@ -50,6 +50,7 @@ class _Call(NamedTuple):
 Bind: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any], Sequence[Mod], Any], Bound]
 
 _MOD_OPTIONS = dict.fromkeys(("score_mod", "mask_mod", "block_mask")).keys()  # a set with an order
+_DEFAULTS = parse_options({})
 _UNKNOWN: Any = object()
 _CALLS: dict[object, Repeat | None] = {}  # None: only the general path serves it
 _FORMS: dict[object, tuple[Callable[..., Any], ...]] = {}
@@ -124,6 +125,24 @@ def _traced(q: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Mo
     mask_mod = parsed.mod_mask.joined(given.get("mask_mod"), by_value=True) if parsed.mod_mask else parsed.mask_mod
     functions = (("score_mod", parsed.score_mod), ("mask_mod", mask_mod))
     return others, [trace(name, f, real, like=q) for name, f in functions if f is not None]
+
+
+def trace_score_mod(q: Any, options: Mapping[str, Any]) -> Mod:
+    """As `serve` would, which then takes the result in the function's place."""
+    asked = options.get("compute_dtype")
+    parsed = _DEFAULTS if asked is None else parse_options({"compute_dtype": asked})
+    return trace("score_mod", options["score_mod"], parsed.accumulator(describe("q", q).dtype), like=q)
+
+
+def arrays_in(options: Mapping[str, Any]) -> list[Any]:
+    """The options' values, with what a traced score mod or a capture holds in the place of that."""
+    found: list[Any] = []
+    for x in options.values():
+        if type(x) is Mod:
+            found += x.reads.values() if x.option == "score_mod" else ()
+        else:
+            found.append(x.array if type(x) is Captured else x)
+    return found
 
 
 def _sources(mods: Sequence[Mod]) -> tuple[list[Any], Hashable]:

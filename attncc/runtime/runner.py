@@ -10,11 +10,12 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.errors import ArgumentError, ArgumentTypeError, GradientError
 from attncc.variant import Variant
 
 from .allocation import WORKSPACE_ALIGNMENT, as_result, copy_with_strides, new_array
 from .arrays import BASE_ALIGNMENT, HOST, ITEMSIZES, Array, dense_strides, describe
+from .autograd import mark_written, tracked
 from .binary import CPU_DRIVER, TargetInfo
 from .direct import DirectCall, InPlace, Layout
 from .overlap import overlap, overlaps_itself
@@ -91,6 +92,11 @@ class Runner:
             given = self.defaults | given
         if len(given) != len(self.signature.tensors) or not given.keys() <= self._keys.keys():
             raise _wrong_names(given, self.signature.tensors)
+        if followed := tracked(given.values()):
+            name = next(name for name, x in given.items() if x is followed[0])
+            raise GradientError(
+                f"{name} requires a gradient, but execute has no derivative; detach it, or use torch.no_grad()"
+            )
         arrays = [describe(spec.name, given[spec.name]) for spec in self._specs]
         for n in range(len(self._inputs), len(arrays)):
             if (
@@ -103,7 +109,9 @@ class Runner:
                 )
             if len(arrays[n].shape) != len(self._specs[n].shape):
                 arrays[n] = _with_rank(arrays[n], len(self._specs[n].shape))
+        written = [workspace, *[x.owner for x in arrays[len(self._inputs) :]]]
         self._run(arrays, tuple([bits_of(spec, given[spec.name]) for spec in self._by_value]), workspace, False)
+        mark_written(written)
 
     def call(self, inputs: Mapping[str, Any], strides: Strides = MappingProxyType({})) -> dict[str, Any]:
         """`strides` are for outputs whose strides the graph leaves free, which are otherwise dense."""

@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from attncc.errors import ArgumentError
+from attncc.errors import GradientError
+from attncc.frontend.backward import NO_SECOND_DERIVATIVE
 from attncc.frontend.layouts import ResultLayout
+from attncc.runtime.autograd import forbid_derivative
 
 from . import launching
 from .recipes import Options, gradient_names, join
@@ -26,20 +28,13 @@ def spread(gradients: Sequence[Tensor], names: Sequence[str | None]) -> list[Ten
 
 
 def refuse_second_derivative(*_: Any) -> NoReturn:
-    raise ArgumentError("attention is differentiated twice; it has first derivatives only")
-
-
-class _LastDerivative(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gradients: Sequence[Tensor], *sources: Tensor | None) -> tuple[Tensor, ...]:
-        return tuple(gradients)
-
-    backward = staticmethod(refuse_second_derivative)
+    raise GradientError(NO_SECOND_DERIVATIVE)
 
 
 def last_derivative(gradients: Sequence[Tensor], *sources: Tensor | None) -> Sequence[Tensor]:
     """Under `create_graph`, ties them to all that they depend on. `once_differentiable` would leave them constants."""
-    return _LastDerivative.apply(gradients, *sources) if gradients and torch.is_grad_enabled() else gradients
+    forbid_derivative(NO_SECOND_DERIVATIVE, gradients, sources)
+    return gradients
 
 
 class Attention(torch.autograd.Function):

@@ -22,6 +22,7 @@ from .block_masks import lower_block_mask
 from .dynamo import Subgraph, capture_mod
 from .ops import attention_op
 from .recipes import MODS, PLAIN, Options, split, to_text
+from .seeds import draw_seed
 from .transforms import TransformedAttention
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -34,6 +35,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     `lse` is differentiable too. Without a `seed`, dropout draws one from PyTorch's generator for the device.
     """
     return attend(q, k, v, options, "dense")
+
+
+def attend_uncast(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    """For `attncc.attention`, whose results have the same type whether or not they need a gradient."""
+    if not _is_any_autocast_enabled() or q.is_meta:
+        return attend(q, k, v, options, "dense")
+    with torch.autocast(q.device.type, enabled=False):
+        return attend(q, k, v, options, "dense")
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
@@ -97,8 +106,7 @@ def _settle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, 
     if options.get("block_mask") is not None:
         lower_block_mask(q, k, v, options)
     if options.get("dropout") and options.get("seed") is None:
-        # On the device: nothing waits for it, and each replay of a CUDA graph draws anew.
-        options["seed"] = torch.randint(2**62, (), device=q.device)
+        options["seed"] = draw_seed(q)
     asked = options.get("compute_dtype")
     is_wide = q.dtype == torch.float64 or (asked is not None and dtypes.canonical(asked, "compute_dtype") == "f64")
     return q, k, v, "f64" if is_wide else "f32"

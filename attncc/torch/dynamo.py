@@ -82,7 +82,7 @@ def capture_mod(name: str, function: Callable[..., Any], real: torch.dtype, like
         result = _disable_side_effect_safety_checks_for_current_subtracer(_call_with_indexing, function, arguments)
         if isinstance(result, Tensor):
             return result.clone()
-        if not isinstance(result, bool | int | float):
+        if not isinstance(result, (bool, int, float)):
             torch._dynamo.graph_break(msg=f"under torch.compile, {name} must compute with PyTorch's functions")
         return stand_ins[0].new_full((), result, dtype=torch.bool if isinstance(result, bool) else real)
 

@@ -47,8 +47,8 @@ def scaled_dot_product_attention(
 
 
 def _add_dropout(options: Options, p: Any) -> None:
-    p = p.item() if isinstance(p, Tensor | np.generic) and math.prod(p.shape) == 1 else p
-    if not isinstance(p, int | float):
+    p = p.item() if isinstance(p, (Tensor, np.generic)) and math.prod(p.shape) == 1 else p
+    if not isinstance(p, (int, float)):
         raise ArgumentTypeError(f"dropout_p was {p!r:.60}; it must be a number")
     if not 0 <= p <= 1:
         raise ArgumentError(f"dropout_p was {p}; it must be from 0 to 1")

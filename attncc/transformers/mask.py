@@ -62,7 +62,7 @@ class Mask:
 
     def to(self, device: Any = None, non_blocking: bool = False, **others: Any) -> Mask:
         """A model that is spread over devices moves each layer's arguments."""
-        if others or not isinstance(device, torch.device | str | int):
+        if others or not isinstance(device, (torch.device, str, int)):
             raise ArgumentError(_refusal("a cast"))
         moved = {
             name: x.to(device, non_blocking=non_blocking) for name, x in self.options.items() if torch.is_tensor(x)

@@ -7,20 +7,19 @@ from __future__ import annotations
 
 import math
 import sys
-from dataclasses import replace
 from typing import Any
 
 from attncc import dtypes
+from attncc.eager import attention
 from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.frontend.traced import is_array
 from attncc.runtime.arrays import Array, describe, is_torch
-
-from .attention import attention
-from .traced import is_array
 
 
 def merge(outs: Any, lses: Any, *, target: str | None = None) -> tuple[Any, Any]:
-    """`(out, lse)` over all the keys, from each part's. A part whose lse is -inf has no key, and adds nothing.
+    """`(out, lse)` over all the keys, from each part's. PyTorch's tensors get their gradients.
 
+    A part with no key adds nothing. Its lse is -inf, or +inf as flash_attn marks it.
     Each out is [B, H, S, D] with an lse of [B, H, S], or packed, [tokens, H, D] with an lse of [H, tokens].
     """
     out, lse = _check_parts("outs", outs), _check_parts("lses", lses)
@@ -37,16 +36,16 @@ def merge(outs: Any, lses: Any, *, target: str | None = None) -> tuple[Any, Any]
     real = getattr(library, "float64" if "f64" in (out.dtype, lse.dtype) else "float32")  # weights are not rounded
 
     def stacked(parts: Any, *shape: int) -> Any:
-        return library.reshape(library.stack([library.asarray(x, dtype=real) for x in parts]), (count, *shape))
+        widened = [x.to(real) if is_torch(x) else library.asarray(x, dtype=real) for x in parts]
+        return library.reshape(library.stack(widened), (count, *shape))
 
-    if is_torch(out.owner):
-        outs, lses = ([x.detach() for x in parts] for parts in (outs, lses))
     batch, heads, size = math.prod(out.shape[:-2]), *out.shape[-2:]
     v = library.moveaxis(stacked(outs, batch, heads, size), 0, 2)
     scores = stacked(lses, heads, batch) if packed else stacked(lses, batch, heads)
+    scores = library.where(scores == math.inf, -scores, scores)
     bias = library.moveaxis(scores, (0, 1, 2), (2, 1, 0) if packed else (2, 0, 1))[:, :, None, :]
-    zero = describe("zero", library.zeros((1,), dtype=real, device=out.owner.device))
-    q, k = (replace(zero, shape=(batch, heads, length, 1), strides=(0, 0, 0, 0)) for length in (1, count))
+    zero = library.zeros((1,), dtype=real, device=out.owner.device)
+    q, k = (library.broadcast_to(zero, (batch, heads, length, 1)) for length in (1, count))
     joined, total = attention(q, k, v, bias=bias, out_dtype=out.dtype, return_lse=True, target=target)
     total = total[:, :, 0]
     return library.reshape(joined, out.shape), total.T if packed else library.reshape(total, rows)

@@ -1,0 +1,57 @@
+"""What a call with no derivative owes to autograd. PyTorch is not imported: whoever holds a tensor has done that."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from typing import Any, NoReturn
+
+from attncc.errors import GradientError
+
+
+def tracked(values: Iterable[object]) -> list[Any]:
+    """The tensors among them that autograd follows now, in reverse or in forward mode."""
+    if (torch := sys.modules.get("torch")) is None:
+        return []
+    forward_ad, records = torch.autograd.forward_ad, torch.is_grad_enabled()
+    has_tangents = forward_ad._current_level >= 0
+    if not (records or has_tangents):
+        return []
+    return [
+        x
+        for x in values
+        if isinstance(x, torch.Tensor)
+        and ((records and x.requires_grad) or (has_tangents and forward_ad.unpack_dual(x).tangent is not None))
+    ]
+
+
+@cache
+def _refusing_function() -> Any:
+    class NoDerivative(sys.modules["torch"].autograd.Function):  # type: ignore[misc,name-defined]
+        @staticmethod
+        def forward(ctx: Any, why: str, results: Sequence[Any], *sources: Any) -> tuple[Any, ...]:
+            ctx.why = why
+            return tuple(results)
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> NoReturn:
+            raise GradientError(ctx.why)
+
+        jvp = backward
+
+    return NoDerivative
+
+
+def forbid_derivative(why: str, results: Collection[Any], sources: Iterable[object]) -> None:
+    """Ties new `results` to their `sources`, so that a derivative through them raises `why` and is not taken for 0."""
+    if results and (followed := tracked(sources)):
+        if not all(isinstance(x, sys.modules["torch"].Tensor) for x in results):
+            raise GradientError(f"a tensor requires a gradient, but the results are not PyTorch's, and {why}")
+        _refusing_function().apply(why, list(results), *followed)
+
+
+def mark_written(values: Iterable[object]) -> None:
+    """Advances the tensors' versions, by which autograd notices that one that it saved has changed."""
+    if (torch := sys.modules.get("torch")) and (tensors := [x for x in values if isinstance(x, torch.Tensor)]):
+        torch.autograd.graph.increment_version(tensors)
