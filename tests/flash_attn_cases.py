@@ -1,6 +1,6 @@
 """flash_attn's documented meaning in plain PyTorch, one sequence at a time, and calls that are checked against it.
 
-The yardstick of the accuracy rule is the same code, run in the inputs' type.
+The low-precision baseline of the accuracy rule is the same code, run in the inputs' type.
 """
 
 import math
@@ -12,11 +12,17 @@ from attncc import flash_attn
 from attncc.accuracy import measure
 
 
+def as_rows(name, x):
+    """[..., tokens, columns]"""
+    x = x.detach().double().cpu()
+    return (x[..., None] if name == "lse" else x.movedim(-4 if name.endswith("kv") else -3, -2)).numpy()
+
+
 def assert_accurate(found, exact, plain):
     assert found.keys() == exact.keys()
     for name, x in found.items():
         assert x.shape == exact[name].shape, name
-        accuracy = measure(*(y.detach().double().cpu().numpy() for y in (x, exact[name], plain[name])))
+        accuracy = measure(*(as_rows(name, y) for y in (x, exact[name], plain[name])))
         assert accuracy.passes, f"{name}: {accuracy}"
 
 

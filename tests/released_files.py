@@ -29,6 +29,6 @@ def assert_as_released(path, run):
     """`run` is not given the captured array: a saved kernel has its own."""
     graph, inputs, expected = case_of(path)
     outputs = run(**{name: x for name, x in inputs.items() if not name.startswith("capture")})
-    yardstick = plain(graph, inputs)
-    measured = {name: measure(outputs[name], x, yardstick[name]) for name, x in expected.items()}
+    baseline = plain(graph, inputs)
+    measured = {name: measure(outputs[name], x, baseline[name]) for name, x in expected.items()}
     assert all(x.passes for x in measured.values()), measured

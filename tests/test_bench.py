@@ -16,6 +16,7 @@ import attncc
 
 torch = pytest.importorskip("torch")
 
+from attncc import accuracy  # noqa: E402
 from attncc.bench import check, contenders, suites, timing  # noqa: E402
 from attncc.bench.cases import Capped, Case, random_fill  # noqa: E402
 from attncc.bench.cold import ColdCompile  # noqa: E402
@@ -153,10 +154,11 @@ def test_gradients_are_checked(case):
 def test_the_check_agrees_with_the_reference(case):
     inputs = random_inputs(case, "cpu")
     found, expected = check.Check(case, inputs), Sample(case, inputs)
-    for name, exact in expected._exact.items():
-        np.testing.assert_allclose(found.exact[name], exact, atol=1e-7)
-        errors = [np.abs(x._plain[name].astype(float) - exact).max() for x in (found, expected)]
-        assert errors[0] == pytest.approx(errors[1], rel=0.2, abs=2e-6)
+    for n, head in enumerate(expected._expected):
+        for name, exact in head._exact.items():
+            np.testing.assert_allclose(found.exact[name][n].ravel(), exact.ravel(), atol=1e-7)
+            allowed = accuracy.measure(*(x[name][n] for x in (found.exact, found.exact, found._plain, found._bounds)))
+            assert allowed.allowed == pytest.approx(head.check(head._exact)[name].allowed, rel=0.2, abs=2e-6)
 
 
 @pytest.mark.parametrize("spoilt", [None, "dq", "dk", "dv", "dtable"])

@@ -14,13 +14,12 @@ from attncc.targets import TARGET_NAMES
 
 GPUS = [name for name in TARGET_NAMES if name != "cpu"]
 FORWARD_GRAPH = 16  # a seed that draws one, with the output o
-ONE_VISIBLE_KEY = {(12, 2), (21, 6)}  # their true dq is 0, which the rule cannot judge; test_backward.py does
 
 
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.sampled(3)
 def test_on_the_cpu(seed):
-    assert_sound(Scope(), seed, [number for number in range(10) if (seed, number) not in ONE_VISIBLE_KEY])
+    assert_sound(Scope(), seed, range(10))
 
 
 @pytest.mark.parametrize(("seed", "target"), list(enumerate(GPUS * 3, 100)))

@@ -6,11 +6,14 @@ A forward is checked on some rows of those heads. A key's gradient sums over eve
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
+from itertools import zip_longest
+from typing import Any, TypeAlias
 
 import torch
 
 from attncc import accuracy
+from attncc.rounding import LIFTS, ErrorSum, Rounding, Softmax, stored
+from attncc.scalar_ops import Array
 
 from .cases import Arrays, Case
 from .contenders import torch_dtype
@@ -18,7 +21,8 @@ from .sample import spread
 
 SAMPLED_SCORES = {"cpu": 1 << 21, "cuda": 1 << 24}  # also the most that are held at once, if a row has no more
 _MOST_HEADS = 32
-_FP8_LIFT = 256.0  # as in attncc.accuracy: unlifted, most weights would round to 0
+
+Heads: TypeAlias = dict[str, list[Array]]  # each result, for each sampled head
 
 
 @lru_cache(maxsize=64)
@@ -27,8 +31,16 @@ def _spread_on(device: Any, total: int, count: int) -> Any:
     return torch.as_tensor(spread(total, count).tolist(), device=device)
 
 
+def _as_rows(x: Any) -> Array:
+    """One head's result, as [rows, columns] on the host."""
+    return (x.reshape(-1, x.shape[-1]) if x.ndim > 1 else x[:, None]).detach().double().cpu().numpy()
+
+
 class _Formula:
-    """One head, unfused: in float64, or else as the rule's plain implementation, which rounds to the case's types."""
+    """One head, unfused: in float64, or else as the rule's baseline, which rounds to the case's types.
+
+    In float64 it also fills `bounds`, with how far rounding can move each result.
+    """
 
     def __init__(self, case: Case, head: Arrays, h: int, exact: bool) -> None:
         self.case, self.exact, self.real = case, exact, torch.float64 if exact else torch.float32
@@ -38,6 +50,8 @@ class _Formula:
         self.scale = self.mods.scale or case.dim**-0.5
         self.j = torch.arange(len(self.x["k"]), device=head["q"].device)[None]
         self.b, self.h = self.j[:, :1], self.j[:, :1] + h  # `head` is a batch of one, but mods see its own number
+        self.rounding = Rounding(torch, case.dtype, "f32")
+        self.bounds: dict[str, Any] = {}
 
     def rounded(self, x: Any, dtype: str) -> Any:
         return x if self.exact else x.to(torch_dtype(dtype)).to(self.real)
@@ -50,21 +64,35 @@ class _Formula:
         s = self.mods.score(products, *place) if self.mods.score else products
         return s.masked_fill(~self.mods.mask(*place), -torch.inf) if self.mods.mask else s
 
+    def softmax(self, rows: Any, scores: Any, weights: Any) -> Softmax:
+        return Softmax(self.x["q"][rows], self.x["k"], self.x["v"], self.scale, scores, weights)
+
     def forward(self, rows: Any) -> dict[str, Any]:
         case, s = self.case, self.scores(self.products(rows), rows).detach()
-        lift = _FP8_LIFT if case.dtype.startswith("f8") else 1.0
-        o = self.rounded(s.softmax(1) * lift, case.dtype) @ self.x["v"] / lift
-        return {"o": self.rounded(o, case.out_dtype), "stats": s.logsumexp(1)}
+        weights, lse, lift = s.softmax(1), s.logsumexp(1), LIFTS.get(case.dtype, 1.0)
+        o = self.rounded(weights * lift, case.dtype) @ self.x["v"] / lift
+        if self.exact:
+            errors = self.rounding.forward(self.softmax(rows, s, weights), o)
+            self.bounds["o"] = stored(torch, o, errors.out, case.out_dtype)
+            self.bounds["stats"] = stored(torch, lse, errors.lse[:, 0], "f32")
+        return {"o": self.rounded(o, case.out_dtype), "stats": lse}
 
     def backward(self, most_rows: int) -> dict[str, Any]:
         x, dtype = self.x, self.case.dtype
         sums = {f"d{name}": torch.zeros_like(y) for name, y in ({n: x[n] for n in "qkv"} | self.learned).items()}
+        dq_error, dk_error, dv_error = torch.zeros_like(x["q"]), ErrorSum(0, 0), ErrorSum(0, 0)
         for rows in torch.arange(len(x["q"]), device=self.j.device).split(most_rows):
             saved = {name: x[name][rows] for name in ("o", "stats")} if "o" in x else self.forward(rows)
             d_o, products = x["d_o"][rows], self.products(rows).requires_grad_()
             s = self.scores(products, rows)
             weights = (s.detach() - saved["stats"][:, None]).exp()
-            d_s = weights * (d_o @ x["v"].T - (d_o * saved["o"]).sum(1, keepdim=True))
+            d_weights, delta = d_o @ x["v"].T, (d_o * saved["o"]).sum(1, keepdim=True)
+            if self.exact:
+                (slope,) = torch.autograd.grad(s, products, torch.ones_like(s), retain_graph=True)
+                softmax, out_error = self.softmax(rows, s.detach(), weights), self.bounds.get("o")
+                errors = self.rounding.backward(softmax, d_o, saved["o"], d_weights, delta, slope, out_error)
+                dq_error[rows], dk_error, dv_error = errors.dq, dk_error.plus(errors.dk), dv_error.plus(errors.dv)
+            d_s = weights * (d_weights - delta)
             d_products, *shares = torch.autograd.grad(s, [products, *self.learned.values()], d_s)
             d_products = self.rounded(d_products, dtype)
             sums["dq"][rows] = d_products @ x["k"] * self.scale
@@ -72,6 +100,9 @@ class _Formula:
             sums["dv"] += self.rounded(weights, dtype).T @ d_o
             for name, share in zip(self.learned, shares, strict=True):
                 sums[f"d{name}"] += share
+        if self.exact:
+            found = {"dq": dq_error, "dk": dk_error.bound, "dv": dv_error.bound}
+            self.bounds = {name: stored(torch, sums[name], error, dtype) for name, error in found.items()}
         return sums | {name: self.rounded(sums[name], dtype) for name in ("dq", "dk", "dv")}
 
 
@@ -85,34 +116,42 @@ class Check:
         if case.backward and case.LEARNED:  # a table's gradient sums over the batch
             self._heads = [(b, case.heads - 1) for b in range(case.batch)]
         self._most_rows = max(1, budget // (len(self._heads) * case.keys))
-        self.exact, self._plain = (
-            self._joined([self._results(case.head_of(inputs, b, h), h, exact) for b, h in self._heads])
-            for exact in (True, False)
-        )
+        (self.exact, self._bounds), (self._plain, _) = (self._results(inputs, exact) for exact in (True, False))
 
     def _rows(self, x: Any) -> Any:
         """Of a head's array [1, 1, rows, ...]."""
         return _spread_on(x.device, x.shape[2], self._most_rows)
 
-    def _results(self, head: Arrays, h: int, exact: bool) -> Arrays:
-        formula = _Formula(self._case, head, h, exact)
-        return formula.backward(self._most_rows) if self._case.backward else formula.forward(self._rows(head["q"]))
-
-    def _joined(self, heads: list[Arrays]) -> dict[str, Any]:
-        def join(name: str) -> Any:
-            parts = [head[name] for head in heads if name in head]
-            return (
-                torch.stack(parts).sum(0)[-1]
-                if name[1:] in self._case.LEARNED
-                else torch.cat([x.flatten() for x in parts])
+    def _results(self, inputs: Arrays, exact: bool) -> tuple[Heads, Heads]:
+        """With their bounds."""
+        case, results, bounds = self._case, [], []
+        for b, h in self._heads:
+            head = case.head_of(inputs, b, h)
+            formula = _Formula(case, head, h, exact)
+            results.append(
+                formula.backward(self._most_rows) if case.backward else formula.forward(self._rows(head["q"]))
             )
+            bounds.append(formula.bounds)
+        return self._by_name(results), self._by_name(bounds)
 
-        return {name: join(name).detach().double().cpu().numpy() for name in self._case.results}
+    def _by_name(self, heads: list[Arrays]) -> Heads:
+        found = {}
+        for name in self._case.results:
+            parts = [head[name] for head in heads if name in head]
+            if parts and name[1:] in self._case.LEARNED:
+                parts = [torch.stack(parts).sum(0)[-1][None]]
+            found[name] = [_as_rows(x) for x in parts]
+        return found
 
     def __call__(self, outputs: Arrays) -> dict[str, accuracy.Accuracy]:
         case = self._case
         tables = {name: x for name, x in outputs.items() if name[1:] in case.LEARNED}
         heads = [case.head_of({name: outputs[name] for name in outputs.keys() - tables}, *at) for at in self._heads]
         sampled = [{name: x if case.backward else x[0, 0, self._rows(x)] for name, x in y.items()} for y in heads]
-        found = self._joined([*sampled, tables])
-        return {name: accuracy.measure(found[name], exact, self._plain[name]) for name, exact in self.exact.items()}
+        return {
+            name: accuracy.worst(
+                accuracy.measure(*arrays)
+                for arrays in zip_longest(found, self.exact[name], self._plain[name], self._bounds[name])
+            )
+            for name, found in self._by_name([*sampled, tables]).items()
+        }

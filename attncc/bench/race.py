@@ -34,10 +34,10 @@ def _same_bits(contender: Contender, runs: int) -> bool:
 def checked(contender: Contender, check: Check, slack: float = 1) -> Result:
     with contender.setting():
         measured = check(contender.call())
-    name, worst = max(measured.items(), key=lambda item: item[1].error / item[1].allowed)
-    if worst.error > slack * worst.allowed:
+    name, worst = max(measured.items(), key=lambda item: item[1].share)
+    if worst.share > slack:
         return Result(problem=f"{name} is off by {worst.error:.3g}; {slack * worst.allowed:.3g} is allowed", wrong=True)
-    return Result(worst.error / worst.allowed)
+    return Result(worst.share)
 
 
 def random_inputs(case: Case, device: str) -> Arrays:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from attncc import accuracy
 from attncc.dtypes import NUMPY
 from attncc.frontend.graph import Graph
 from attncc.scalar_ops import Array
-from attncc.unfused import as_numpy, reference
+from attncc.unfused import as_numpy
 
 from .cases import Arrays, Case
 
@@ -25,10 +24,6 @@ def spread(total: int, count: int) -> Array:
     return np.linspace(total - 1, 0, min(count, total))[::-1].round().astype(np.int32)
 
 
-def _joined(heads: Sequence[Arrays]) -> dict[str, Array]:
-    return {name: np.concatenate([head[name].ravel() for head in heads]) for name in heads[0]}
-
-
 class Sample:
     """Some of a case's heads, some or all of their rows, and what float64 gives for them."""
 
@@ -36,23 +31,17 @@ class Sample:
         count = max(2, _SAMPLED_SCORES // (max(case.queries, case.dim // 4) * case.keys))
         self._case, self._most_rows = case, max(1, _SAMPLED_SCORES // (count * case.keys))
         self._heads = [divmod(int(n), case.heads) for n in spread(case.batch * case.heads, count)]
-        exact, plain = [], []
+        self._expected = []
         for b, h in self._heads:
             head = self._head(inputs, b, h)
             head["row"] = spread(case.head_of(inputs, b, h)["q"].shape[2], self._most_rows)
-            exact.append(self._results(head, h, lambda graph, arrays: reference(graph, **arrays)))
-            plain.append(self._results(head, h, accuracy.plain))
-        self._exact, self._plain = _joined(exact), _joined(plain)
+            self._expected.append(accuracy.Expected(self._graph(head, h), head))
 
     def _head(self, arrays: Arrays, b: int, h: int) -> dict[str, Array]:
         head = {name: as_numpy(name, x) for name, x in self._case.head_of(arrays, b, h).items()}
         return {
             name: x[:, :, spread(x.shape[2], self._most_rows)] if name in _BY_QUERY else x for name, x in head.items()
         }
-
-    def _results(self, head: dict[str, Array], h: int, evaluate: Callable[[Graph, Arrays], Arrays]) -> Arrays:
-        found = evaluate(self._graph(head, h), head)
-        return {name: found[name] for name in self._case.results}
 
     def _graph(self, head: dict[str, Array], h: int) -> Graph:
         """Mods see the head's and the rows' own numbers."""
@@ -65,10 +54,10 @@ class Sample:
             "mask_mod": mask and (lambda b, zero, i, j: mask(b, zero + h, row[i], j)),
         }
         forward = graph.sdpa(x["q"], x["k"], x["v"], out_dtype=case.out_dtype, **options)
-        graph.output(forward.o, "o")
-        graph.output(forward.lse, "stats")
+        for name in case.results:
+            graph.output({"o": forward.o, "stats": forward.lse}[name], name)
         return graph
 
     def check(self, outputs: Arrays) -> dict[str, accuracy.Accuracy]:
-        found = _joined([self._head(outputs, b, h) for b, h in self._heads])
-        return {name: accuracy.measure(found[name], exact, self._plain[name]) for name, exact in self._exact.items()}
+        heads = [x.check(self._head(outputs, *at)) for x, at in zip(self._expected, self._heads, strict=True)]
+        return {name: accuracy.worst(head[name] for head in heads) for name in self._case.results}

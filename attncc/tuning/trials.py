@@ -72,10 +72,12 @@ def _baseline(problem: Problem) -> tuple[Arrays, Arrays]:
 
 
 def agrees(found: Any, expected: Any, epsilon: float) -> bool:
-    """Tilings round at different places, so an element may differ by a little of its row's size, or of a usual one."""
-    found, expected = (torch.atleast_1d(x.float()) for x in (found, expected))
-    size = expected.nan_to_num(0, 0, 0).abs()
-    near = (found - expected).abs() <= 2 * epsilon * (size.amax(-1, keepdim=True) + size.mean())
+    """Tilings round at different places, so an element may differ by a little of the size of its block of rows."""
+    found, expected = (torch.atleast_2d(x.float()) for x in (found, expected))
+    rows = expected.nan_to_num(0, 0, 0).abs().amax(-1).reshape(-1, 1, expected.shape[-2])
+    blocks = torch.nn.functional.max_pool1d(rows, accuracy.BLOCK_ROWS, ceil_mode=True)
+    size = blocks.repeat_interleave(accuracy.BLOCK_ROWS, -1)[..., : rows.shape[-1]].reshape(*expected.shape[:-1], 1)
+    near = (found - expected).abs() <= 2 * epsilon * size
     return bool((near | (found == expected) | (found.isnan() & expected.isnan())).all())
 
 

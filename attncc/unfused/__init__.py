@@ -20,6 +20,7 @@ from attncc.passes.rewriting import backward_slice, uses_of
 from attncc.scalar_ops import DTYPES, Array, round_to
 
 from .binding import as_numpy, bind
+from .bounds import BoundedFormula, BoundedGradientFormula
 from .formula import Arithmetic, Formula, saturate
 from .gradients import GradientFormula, forward_results
 from .nodes import compute
@@ -52,11 +53,17 @@ def largest_of(graph: Graph, outputs: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def evaluate(
-    graph: Graph, inputs: Mapping[str, Any], arithmetic: Callable[[NodeOp], Arithmetic], *, rounds: bool = False
+    graph: Graph,
+    inputs: Mapping[str, Any],
+    arithmetic: Callable[[NodeOp], Arithmetic],
+    *,
+    rounds: bool = False,
+    bounds: dict[Val, Array] | None = None,
 ) -> dict[str, Array]:
     """The outputs by name. For an amax it gives the values that this is the largest of.
 
-    With `rounds`, each result is rounded to its type before another node takes it.
+    With `rounds`, each result is rounded to its type before another node takes it. `bounds` receives, for each result
+    of an attention node, how far that node's own rounding can move each element.
     """
     if not isinstance(graph, Graph):
         raise ArgumentTypeError(f"graph was {type(graph).__name__}; it must be an attncc.Graph")
@@ -66,6 +73,10 @@ def evaluate(
     for node in filter(None, map(NodeOp.match, backward_slice(body, [output.source for output in outputs]))):
         if isinstance(node, ArrayOp):
             found = {node.result: compute(node, tensors, arithmetic(node).real)}
+        elif bounds is not None:
+            bounded = BoundedGradientFormula if isinstance(node, SdpaBackwardOp) else BoundedFormula
+            found = (steps := bounded(node, tensors, arithmetic(node))).results()  # type: ignore[arg-type]
+            bounds |= steps.bounds(found)
         else:
             assert isinstance(node, SdpaOp)
             formula = GradientFormula if isinstance(node, SdpaBackwardOp) else Formula

@@ -17,6 +17,7 @@ from attncc.dialects.graph import FACTORS, MASK_TILE, SdpaOp
 from attncc.dialects.values import Val
 from attncc.frontend.options import SCALAR_CHECKS
 from attncc.graph_signature import name_of, node_spec
+from attncc.rounding import Softmax
 from attncc.scalar_ops import Array
 
 from .dropout import draws, threshold
@@ -135,7 +136,8 @@ class Formula:
 
         numbers, real, lift = self.numbers, self.arithmetic.real, self.arithmetic.lift
         b, h, i, j = np.ogrid[batches, heads, rows, : k.shape[2]]
-        s = self.arithmetic.operand(part(self.given["q"]).astype(real)) @ k.swapaxes(2, 3)
+        q = self.arithmetic.operand(part(self.given["q"]).astype(real))
+        s = q @ k.swapaxes(2, 3)
         if s.size:
             p = i + (k.shape[2] - self.queries.lengths[batches.start]) * (numbers["align"] == "bottom_right")
             s = np.where(self._visible(b, h, i, j, p), self._scores(s, b, h, i, j, p), -np.inf)
@@ -149,11 +151,15 @@ class Formula:
         found = {"lse": highest + np.log(total), "max": highest, "sum_exp": total}
         for name, x in (found | {"amax_s": weights.max(axis=3, keepdims=True, initial=0)}).items():
             part(self.statistics[name])[...] = x[..., 0]
-        if s.size and (self.dropout or "dropout_mask" in self.given):
-            weights *= self._keep(b, h, i, j)
-        factor = math.prod(numbers[name] for name in ("dropout_scale", "scale_s", "descale_s", "descale_v")) / lift
+        keep = self._keep(b, h, i, j) if s.size else True
+        factor = math.prod(numbers[name] for name in ("dropout_scale", "scale_s", "descale_s", "descale_v"))
         blind = (s == -np.inf).all(axis=3, keepdims=True)
-        part(self.out)[...] = np.where(blind, 0, self.arithmetic.operand(weights * lift) @ v * factor)
+        part(self.out)[...] = np.where(blind, 0, self.arithmetic.operand(weights * keep * lift) @ v * (factor / lift))
+        scale = numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
+        self._observe((batches, heads, rows), Softmax(q, k, v, scale, s, weights, keep * factor))
+
+    def _observe(self, block: tuple[slice, ...], softmax: Softmax) -> None:
+        """Sees each block once its results are stored."""
 
     def _scores(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> Array:
         numbers, real = self.numbers, self.arithmetic.real

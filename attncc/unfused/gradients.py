@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from attncc.dialects.backward import SdpaBackwardOp
 from attncc.dialects.values import Val
+from attncc.rounding import Softmax
 from attncc.scalar_ops import Array
 
 from .derivatives import Differentiated
@@ -26,11 +28,24 @@ def forward_results(node: SdpaBackwardOp, tensors: Mapping[Val, Array], arithmet
     return formula.results()
 
 
-def _add_at(total: Array, places: Sequence[Array], values: Array) -> None:
+def add_at(total: Array, places: Sequence[Array], values: Array) -> None:
     """`values` has the shape of a block of scores, and the places broadcast to it."""
     shape = np.broadcast_shapes((1, 1, 1, 1), *map(np.shape, places))
     values = values.sum(axis=tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
     np.add.at(total[None], (np.zeros(shape, np.intp), *places), values)
+
+
+class Recomputed(NamedTuple):
+    """One block of a backward. `capped` are the scores before the mod, and `d_weights` is dP."""
+
+    softmax: Softmax
+    live: Array
+    capped: Array
+    mod_values: list[Array]
+    d_o: Array
+    o: Array
+    d_weights: Array
+    delta: Array
 
 
 class GradientFormula(Formula):
@@ -85,30 +100,42 @@ class GradientFormula(Formula):
         if "sinks" in self.sums:
             sink = self.given["sinks"].ravel().astype(real)[h]
             terms = np.where(counts & (sink != -np.inf), -np.exp(sink - lse) * delta, 0)
-            _add_at(self.sums["sinks"].ravel(), [h], terms)
+            add_at(self.sums["sinks"].ravel(), [h], terms)
+            self._observe_sinks(h, terms, np.exp(sink - lse), row)
         if not j.size:
             return
         p = i + (k.shape[2] - self.queries.lengths[batches.start]) * (numbers["align"] == "bottom_right")
         s = capped = self._scores(q @ k.swapaxes(2, 3), b, h, i, j, p)
+        values = self.mod.values(capped, b, h, i, j) if self.mod else []
         if self.mod:
-            values = self.mod.values(capped, b, h, i, j)
             s = np.broadcast_to(values[self.mod.result], s.shape)
         live = self._visible(b, h, i, j, p) & (s != -np.inf) & counts
         weights, keep = np.where(live, np.exp(s - lse), 0), self._keep(b, h, i, j)
         factor = math.prod(numbers[x] for x in ("dropout_scale", "scale_s", "descale_s", "descale_v", "scale_o"))
-        d_s = np.where(live, weights * (np.where(keep, d_o @ v.swapaxes(2, 3), 0) * factor - delta), 0)
+        scale = numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
+        d_weights = np.where(keep, d_o @ v.swapaxes(2, 3), 0) * factor
+        softmax = Softmax(q, k, v, scale, s, weights, keep * factor)
+        block = Recomputed(softmax, live, capped, values, d_o, row["o"], d_weights, delta)
+        self._observe_backward((batches, heads, rows), block)
+        d_s = np.where(live, weights * (d_weights - delta), 0)
         if self.mod:
             d_s, shares = self.mod.pull_back(values, d_s, live)
             for share in shares:
                 if (total := self.sums.get(f"capture{share.capture}")) is not None:
-                    _add_at(total, share.places, share.values)
+                    add_at(total, share.places, share.values)
         if softcap := numbers["softcap"]:
             d_s = np.where(live, d_s * (1 - np.square(capped / softcap)), 0)
         if (total := self.sums.get("bias")) is not None:
             total = total.reshape((1,) * (4 - total.ndim) + total.shape)
-            _add_at(total, score_places(total.shape, b, h, i, j), d_s)
-        d_s, scale = operand(d_s), numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
+            add_at(total, score_places(total.shape, b, h, i, j), d_s)
+        d_s = operand(d_s)
         if "q" in self.sums:
             part(self.sums["q"])[...] = np.where(live.any(axis=3, keepdims=True), d_s @ k * scale, 0)
         dk += d_s.swapaxes(2, 3) @ q * scale
         dv += operand(np.where(keep, weights, 0)).swapaxes(2, 3) @ d_o * factor
+
+    def _observe_sinks(self, heads: Array, terms: Array, weights: Array, row: Mapping[str, Array]) -> None:
+        """Sees what each row of a block adds to `dsinks`."""
+
+    def _observe_backward(self, block: tuple[slice, ...], x: Recomputed) -> None:
+        """Sees each block that has keys."""

@@ -81,8 +81,6 @@ class Campaign:
             self.counts["cases"] += 1
             self.kernels.setdefault(worker.case[1], detail.kernel)
             self.tags.update(detail.tags)
-            if detail.near_misses:
-                click.echo(f"NEAR MISS {self.command(*worker.case)}\n    {'; '.join(detail.near_misses)}")
             detail = "; ".join(detail.faults)
         if detail:
             self.counts["refusals" if outcome == "refused" else "failures"] += 1

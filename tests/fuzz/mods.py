@@ -4,24 +4,23 @@ They must be well conditioned, or f32 and f64 would disagree by right: only inte
 the score is continuous. For a backward, so is its derivative.
 """
 
-import re
-
 import numpy as np
 from option_cases import Source, score_mod
 
-# The shapes of tensors that a mod reads, each with the ways to index it. I stands for any integer, in range or not.
+# The shapes of tensors that a mod reads, each with the ways to index it. I stands for any integer. Every index is in
+# range, and a negative one counts from the end.
 FLOAT_READS = {
     (): ["()"],
     ("Hq",): ["h"],
     ("Sq",): ["i", "i - 1"],
-    ("Skv",): ["j", "j", "i"],
-    (37,): ["I", "-3", "np.clip(j - i, -18, 18) + 18"],
-    (3, 17): ["h % 3, I", "b, (i - j) % 17"],
-    ("Sq", "Skv"): ["i, j", "i, j", "j, i"],
+    ("Skv",): ["j", "j", "-1 - j"],
+    (37,): ["I % 74 - 37", "-3", "np.clip(j - i, -18, 18) + 18"],
+    (3, 17): ["h % 3, I % 17", "b % 3, (i - j) % 17"],
+    ("Sq", "Skv"): ["i, j", "i, j", "-1 - i, j"],
     ("B", "Hq", "Skv"): ["b, h, j"],
     ("B", 1, "Sq", "Skv"): ["b, 0, i, j"],
 }
-INTEGER_READS = {(): ["()"], ("B",): ["b"], ("Sq",): ["i"], ("Skv",): ["j"], (29,): ["I"]}
+INTEGER_READS = {(): ["()"], ("B",): ["b"], ("Sq",): ["i"], ("Skv",): ["j"], (29,): ["I % 29"]}
 SMOOTH = (
     "np.tanh(F)", "np.sin(F)", "np.cos(F)", "np.sqrt(1 + np.square(F))", "np.log1p(np.square(F))",
     "1 / (1 + np.square(F))", "np.exp(np.tanh(F))", "np.exp2(np.sin(F))", "(F + F)", "(F - F)", "np.tanh(F) * F",
@@ -53,12 +52,7 @@ class Mods:
 
     def score(self, dice):
         self.dice, self.may_read = dice, dice.chance(0.5)
-        body = self.expand(dice.pick(*SCORES), dice.between(1, 3))
-        if self.functions is SMOOTH and re.fullmatch(r"s \+ (?!.*\b[sj]\b).*capture.*", body):
-            body = (
-                f"s + (j % 3) * ({body.removeprefix('s + ')})"  # the gradient of a whole row's shift is only rounding
-            )
-        return score_mod(body)
+        return score_mod(self.expand(dice.pick(*SCORES), dice.between(1, 3)))
 
     def mask(self, dice, may_read=True):
         """One that keeps some keys and hides some, at least while all that it reads is 0."""

@@ -21,10 +21,10 @@ _COMMON = ("scale", "causal", "align", "deterministic")  # as likely in a plain 
 
 
 class Drawing(Shapes):
-    """`case` is case `number` of the kernel that `seed` draws. A `repeat` has other values of q, k, v and d_o."""
+    """`case` is case `number` of the kernel that `seed` draws."""
 
-    def __init__(self, scope, seed, number=0, repeat=0):
-        super().__init__(scope, seed, number, repeat)
+    def __init__(self, scope, seed, number=0):
+        super().__init__(scope, seed, number)
         self.options, self.mods, self.is_fp8 = self.case.options, Mods(self.backward), self.dtype.startswith("f8")
         for step, chance in STEPS.items():
             self.enter(step)
@@ -176,7 +176,7 @@ class Drawing(Shapes):
     def outputs(self):
         fixed, is_call = self.fixed, self.interface == "call"
         if self.backward:
-            self.case = backward_of(self.case, d_lse=fixed.chance(0.3), seed=self.noise.between(0, 2**31))
+            self.case = backward_of(self.case, d_lse=fixed.chance(0.3), seed=self.varied.between(0, 2**31))
             if not is_call and fixed.chance(0.25):
                 names = [x.name for x in self.case.graph().tensors if x.is_output]
                 self.case.outputs = tuple(x for x in names if fixed.chance(0.5)) or ("dk",)

@@ -45,10 +45,10 @@ class Scope:
 
 
 class Shapes:
-    """`fixed` rolls alike for all cases of a seed, `varied` for all repeats of a case, and `noise` for none."""
+    """`fixed` rolls alike for all cases of a seed, and `varied` anew for each."""
 
-    def __init__(self, scope, seed, number, repeat):
-        self.scope, self.keys, self.case, self.tags = scope, (seed, number, repeat), Case(), set()
+    def __init__(self, scope, seed, number):
+        self.scope, self.keys, self.case, self.tags = scope, (seed, number), Case(), set()
         fixed, on_cpu = Dice(seed, "form"), scope.target == "cpu"
         self.backward = (fixed.chance(0.4), scope.direction == "backward")[scope.direction is not None]
         self.interface = fixed.pick("symbolic", "symbolic", "symbolic", "static", "symbolic" if scope.small else "call")
@@ -73,7 +73,7 @@ class Shapes:
 
     def enter(self, step):
         """Each step has dice of its own, so that leaving one out changes no other."""
-        self.fixed, self.varied, self.noise = (Dice(*self.keys[:n], step, n) for n in (1, 2, 3))
+        self.fixed, self.varied = (Dice(*self.keys[:n], step, n) for n in (1, 2))
         self.sized = self.fixed if self.interface == "static" else self.varied
 
     def draw_room(self, above):
@@ -140,7 +140,7 @@ class Shapes:
         return np.array(values, self.fixed.pick(np.int32, np.int64))
 
     def values(self, name, side, heads, size):
-        x = self.noise.normal((self.batch, heads, self.room[side], size), self.dtype)
+        x = self.varied.normal((self.batch, heads, self.room[side], size), self.dtype)
         if name == "k" and self.varied.chance(0.3):  # the maximum then moves far, early or late
             gains = np.linspace(0.25, 4, self.room[1], dtype=np.float32)[:: self.varied.pick(1, 1, -1), None]
             x = (x * gains).astype(x.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 import attncc
 from attncc import dtypes
-from attncc.accuracy import Accuracy, Expected
+from attncc.accuracy import Expected
 from attncc.simulator import simulate
 from attncc.unfused import as_numpy
 
@@ -19,8 +19,6 @@ from .options import Drawing
 
 MAIN = ("q", "k", "v", "o", "d_o", "dq", "dk", "dv")
 TILED = ("bias", "mask", "dropout_mask", "capture0", "capture1")
-NEAR = 2  # times the allowance
-POOLED_DRAWS = 16
 
 
 @dataclass
@@ -31,7 +29,6 @@ class Verdict:
     tags: set = field(default_factory=set)
     measured: dict = field(default_factory=dict)
     faults: list = field(default_factory=list)
-    near_misses: list = field(default_factory=list)
 
     @property
     def misses(self):
@@ -46,8 +43,8 @@ def _prepared(text, target, simulated):
 
 
 class Trial:
-    def __init__(self, scope, simulated, seed, number, repeat=0):
-        self.drawing = drawing = Drawing(scope, seed, number, repeat)
+    def __init__(self, scope, simulated, seed, number):
+        self.drawing = drawing = Drawing(scope, seed, number)
         self.target, self.simulated, self.number, self.case = scope.target, simulated, number, drawing.case
         self.place = InTorch if scope.target.startswith("cuda") and not simulated else OnHost
         self.alignment = Dice(seed, "alignment").pick("all", "all", "all", "qkv", "none")
@@ -141,19 +138,7 @@ class Trial:
 
 
 def judge(scope, simulated, seed, number):
-    """The accuracy rule compares two largest errors, and among few values either is a matter of luck.
-
-    So a near miss is reported, and runs again with other values. The same rule is applied to all the outputs as one.
-    """
     verdict = Trial(scope, simulated, seed, number).run()
-    near = all(x.error <= NEAR * x.allowed for x in verdict.measured.values())
-    if verdict.misses and near and not verdict.faults:
-        verdict.near_misses = verdict.misses
-        verdict.tags.add("near misses")
-        for repeat in range(1, POOLED_DRAWS):
-            more = Trial(scope, simulated, seed, number, repeat).run()
-            verdict.faults += more.faults
-            verdict.measured = {n: Accuracy(*map(max, x, more.measured[n])) for n, x in verdict.measured.items()}
     verdict.faults += verdict.misses
     return verdict
 

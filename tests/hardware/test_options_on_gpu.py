@@ -12,8 +12,6 @@ import attncc
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
-# Their true dq is 0, which the rule cannot judge.
-ONE_VISIBLE_KEY = {("cuda:sm_90a", seed, number) for seed, number in [(12, 0), (45, 8), (69, 1)]}
 
 
 def tensors_of(case):
@@ -22,7 +20,7 @@ def tensors_of(case):
 
 @pytest.mark.parametrize("seed", range(100))
 def test_a_slice_of_the_fuzzer(target, seed):
-    assert_sound(Scope(target), seed, [n for n in range(10) if (target, seed, n) not in ONE_VISIBLE_KEY])
+    assert_sound(Scope(target), seed, range(10))
 
 
 def test_a_deterministic_row_does_not_depend_on_the_batch(target):
