@@ -191,8 +191,8 @@ class _Interpreter:
     def _grid(self, grid: tile.GridOp) -> Step:
         body = self.block(grid.body)
 
-        def run(count: Array) -> Sequence[Array]:
-            for number in range(int(count)):
+        def run(count: Array, *conditions: Array) -> Sequence[Array]:
+            for number in range(int(count) if all(conditions) else 0):
                 body(np.int32(number))
             return []
 

@@ -175,10 +175,12 @@ class GridOp(Op):
     """Runs its block once for each program number below `count`, in any order or at once.
 
     Programs that are close in number share data. Each aligned group of `run` programs costs about the same.
+    No program runs unless the `conditions` hold. Unlike `count`, they may be read from memory.
     """
 
     NAME, RESULTS = "tile.grid", 0
     count = Operand()
+    conditions = Operands()
     body = Region()
     run = Attr[int](int, 1)
 
@@ -188,6 +190,7 @@ class GridOp(Op):
 
     def verify(self) -> None:
         self.require(is_index(self.count), "count must be an i32")
+        self.require(all(str(x.type) == "i1" for x in self.conditions), "each condition must be an i1")
         self.require([is_index(x) for x in arguments(self.body)] == [True], "its block takes one i32")
 
 

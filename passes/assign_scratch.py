@@ -43,6 +43,7 @@ def assign_scratch(module: ir.Module, target: Target) -> None:
 
 
 def _assign(grid: GridOp, row_major: bool, uses_amx: bool) -> None:
+    grid.require(not grid.conditions, "takes no conditions on a CPU")
     lifetimes = Lifetimes(grid.body, row_major)
     with ir.InsertionPoint(grid.operation), grid.operation.location:
         assigned = GridOp.create([grid.count], run=grid.run)

@@ -114,6 +114,8 @@ class _Distributor(Walker):
     def _(self, op: tile.GridOp) -> None:
         """Blocks take the runs of programs in rotation. With blocks to spare, each takes a single program."""
         thread, count, cursors = self.thread, self.scalar(op.count), self.cursors_in(op.operation)
+        for condition in self.scalars(op.conditions):
+            count = where(condition, count, 0)
 
         def program(number: Val, state: list[Val]) -> list[Val]:
             self.unflatten([], cursors, state)

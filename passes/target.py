@@ -80,7 +80,7 @@ class Target:
     alignment: int  # bytes: what the wide loads of an aligned variant need
     backward_rules: tuple[TileRule, ...] = ()  # where none fits, a backward's tiling follows from `rules`
     head_multiple: int = 1  # tiles pad the head dimension with zeros to a multiple of this
-    flushes_f16: bool = False  # its matmuls take subnormal f16 for zero, which would drop every weight below 2^-14
+    flushes_f16: bool = False  # its matmuls take 16-bit subnormals for zero, which in f16 is every weight below 2^-14
     coarse_operands: tuple[str, ...] = ()  # its matmuls sum these in fewer bits than f32 has
     parallel_programs: int = 128  # enough to keep the device busy; a constant, so that no result depends on the device
     plain_tiling: Tiling = Tiling(32, 32)  # of kernels without matmuls; it has one warp
@@ -107,6 +107,12 @@ class Target:
     def operand_type(self, element: str, requested: str | None) -> str:
         """The type in which matmuls take their operands, for inputs of `element` and the user's `mma_dtype`."""
         return element
+
+    def wider_operand(self, operand: str) -> str | None:
+        """What takes the place of an operand type whose matmuls are accurate only for some inputs."""
+        if operand in self.coarse_operands:
+            return "f16"
+        return "f32" if self.flushes_f16 and operand in ("f16", "bf16") else None
 
     def tiling_for(
         self, queries: int, keys: int, head: int, itemsize: int, reads_tiles: bool = False, masked: bool = False

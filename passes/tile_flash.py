@@ -18,6 +18,7 @@ from .flash.backward import Backward
 from .flash.forward import Forward
 from .flash.homes import bound_behind
 from .flash.policy import backward_tiling, choose_tiling
+from .flash.range_check import range_check_for
 from .flash.serial_backward import SerialBackward, suits_one_core
 from .flash.tensors import Kernels
 from .flash.weight_dump import dump_weights
@@ -49,6 +50,21 @@ def tile_flash(module: ir.Module, target: Target) -> None:
 
 def _build_attention(kernels: Kernels, flash: FlashOp) -> None:
     flash.require(flash.narrowed, "has wide hooks; run narrow-types first")
+    if flash.outputs != ("rng_dump",):
+        if checking := range_check_for(flash, kernels.target):
+            check = checking(kernels, flash)
+            with kernels.only_if(check.passed):
+                _build_programs(kernels, flash)
+            flash.mma_dtype = kernels.target.wider_operand(check.operand)
+            with kernels.only_if(lambda kernel: ~check.passed(kernel)):
+                _build_programs(kernels, flash)
+        else:
+            _build_programs(kernels, flash)
+    if "rng_dump" in flash.outputs:
+        dump_weights(kernels, flash, flash.results[flash.outputs.index("rng_dump")])
+
+
+def _build_programs(kernels: Kernels, flash: FlashOp) -> None:
     tiling = choose_tiling(flash, kernels.target, *greatest_sizes(flash)[2:])
     if isinstance(flash, FlashBackwardOp):
         flash.require(flash.gradient is not None, "has no gradient; run differentiate-scores first")
@@ -56,7 +72,5 @@ def _build_attention(kernels: Kernels, flash: FlashOp) -> None:
         by_queries, by_keys = (backward_tiling(flash, kernels.target, keys, by_keys=order) for order in (False, True))
         form = SerialBackward if suits_one_core(flash, kernels.target, by_queries, by_keys) else Backward
         form(kernels, flash, (by_queries, by_keys)).build()
-    elif flash.outputs != ("rng_dump",):
+    else:
         (Composite if flash.implementation == "composite" else Forward)(kernels, flash, tiling).build()
-    if "rng_dump" in flash.outputs:
-        dump_weights(kernels, flash, flash.results[flash.outputs.index("rng_dump")])

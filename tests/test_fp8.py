@@ -110,7 +110,7 @@ def every_number(dtype, out_dtype, **options):
 @pytest.mark.parametrize("target", [HOPPER, "cuda:sm_80", "rocm:gfx942", "vulkan:generic"])
 @pytest.mark.sampled(4)
 def test_every_number_is_read_exactly(target, dtype):
-    graph, inputs = every_number(dtype, "f32")
+    graph, inputs = every_number(dtype, "f16" if target == HOPPER else "f32")  # there f32 would rule out fp8 matmuls
     np.testing.assert_array_equal(simulate(graph, target, inputs)["o"], inputs["v"].astype(np.float32))
 
 
@@ -129,16 +129,20 @@ def test_outputs_round_to_even_saturate_and_keep_nan(target, dtype, largest):
 
 def test_a_long_sum_keeps_its_small_terms_on_hopper():
     """All terms are positive, so whatever wgmma cuts off would add up."""
-    graph = build(E4M3, 4, 4096, 32, 32, out_dtype="f32", deterministic=True)
+    graph = build(E4M3, 65, 2048, 32, 32, out_dtype="f16")
     inputs = random_inputs(graph)
     inputs["v"][...] = inputs["v"].astype(np.float32) / 4 + 2
     check(graph, HOPPER, inputs)
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "options", "operand"),
+    ("target", "dtype", "options", "operands"),
     [
-        (HOPPER, E5M2, {"outputs": ("o", "amax_o")}, "f8E5M2"),
+        (HOPPER, E5M2, {"outputs": ("o", "amax_o")}, "f8E5M2 f16"),
+        (HOPPER, E4M3, {"softcap": 5.0, "alibi": True}, "f8E4M3FN f16"),
+        (HOPPER, E4M3, {"score_mod": lambda s, b, h, i, j: np.floor(s)}, "f16"),
+        (HOPPER, E4M3, {"out_dtype": "f32"}, "f16"),
+        (HOPPER, E4M3, {"deterministic": True}, "f16"),
         (HOPPER, E4M3, {"outputs": ("o", "lse")}, "f16"),
         (HOPPER, E4M3, {"mma_dtype": "f16"}, "f16"),
         ("cuda:sm_89", E4M3, {}, "f16"),
@@ -149,10 +153,11 @@ def test_a_long_sum_keeps_its_small_terms_on_hopper():
         ("vulkan:generic", E4M3, {}, "f32"),
     ],
 )
-def test_the_type_that_matmuls_take(target, dtype, options, operand):
+def test_the_type_that_matmuls_take(target, dtype, options, operands):
     text = lowered(build(dtype, 8, 32, 32, 32, **options), target, "tile")
     matmuls = [line for line in text.splitlines() if "tile.matmul" in line]
-    assert len(matmuls) == 2 and all(line.count(f"x{operand}>") >= 2 for line in matmuls)
+    expected = np.repeat(operands.split(), 2)
+    assert all(line.count(f"x{operand}>") >= 2 for line, operand in zip(matmuls, expected, strict=True))
 
 
 @pytest.mark.parametrize("target", GPUS)

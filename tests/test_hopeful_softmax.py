@@ -53,7 +53,7 @@ def two_tiles_of_fp8(**options):
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_late_weight_that_stands_out_is_exact_in_fp8(order):
     """Against a maximum that lagged it would be rounded, and put the whole row off by several percent."""
-    case, key = two_tiles_of_fp8(scale=0.001, deterministic=order == 1), np.arange(256)[::order]
+    case, key = two_tiles_of_fp8(scale=0.001), np.arange(256)[::order]
     case.add("bias", np.where(key < 17, 0, np.where(key == 200, 2.83, -np.inf)).astype(np.float32)[None])
     case.assert_right(interpret(case.graph(), HOPPER, case.arrays))
 

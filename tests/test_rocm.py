@@ -65,8 +65,8 @@ def check(graph, chip, inputs=None):
 
 def listing(graph, chip):
     builder = Builder(graph.to_mlir(), TARGETS[chip])
-    (text,) = builder.listings(builder.variants[0]).values()
-    return text.decode()
+    texts = [text.decode() for text in builder.listings(builder.variants[0]).values()]
+    return texts[-2] if len(texts) > 1 else texts[0]  # after a range check, the last has the wider operands
 
 
 @pytest.mark.parametrize(

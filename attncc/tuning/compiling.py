@@ -56,13 +56,13 @@ class Problem:
 
 
 def default_tilings(problem: Problem) -> tuple[Tiling, ...]:
-    """Those of the rules that the passes pick for the problem."""
-    target, picked = problem.target_with({}), list[Tiling]()
+    """Those of the rules that the passes pick for the problem, but not for inputs that fail a range check."""
+    target, picked = problem.target_with({}), dict[int, list[Tiling]]()
 
     class Watched(TileRule):
-        def fits(self, *sizes: Any, **named: Any) -> bool:
-            if found := super().fits(*sizes, **named):
-                picked.append(self.tiling)
+        def fits(self, queries: int, keys: int, head: int, itemsize: int, *more: Any, **named: Any) -> bool:
+            if found := super().fits(queries, keys, head, itemsize, *more, **named):
+                picked.setdefault(itemsize, []).append(self.tiling)
             return found
 
     rules, backward_rules = ([Watched(**vars(x)) for x in own] for own in (target.rules, target.backward_rules))
@@ -70,7 +70,7 @@ def default_tilings(problem: Problem) -> tuple[Tiling, ...]:
     variant = problem.variant_of(Builder(problem.graph_text, target))
     with ir_context():
         compiler.lower(problem.graph_text, watched, variant, "tile")
-    return tuple(dict.fromkeys(picked))
+    return tuple(dict.fromkeys(picked[min(picked)]))
 
 
 def build(problem: Problem, changes: Changes) -> str | None:

@@ -82,6 +82,16 @@ func.func @wide_count(%o: i64) {
 
 // -----
 
+// CHECK: tile.grid: each condition must be an i1
+func.func @wide_condition(%n: i32) {
+  "tile.grid"(%n, %n) ({
+  ^bb0(%program: i32):
+  }) : (i32, i32) -> ()
+  return
+}
+
+// -----
+
 // CHECK: tile.grid: its block takes one i32
 func.func @wide_program(%n: i32) {
   "tile.grid"(%n) ({

@@ -256,3 +256,13 @@ func.func @too_large(%n: i32, %o: i64) {
   }) : (i32) -> ()
   return
 }
+
+// -----
+
+// CHECK: tile.grid: takes no conditions on a CPU
+func.func @conditional(%n: i32, %runs: i1) {
+  "tile.grid"(%n, %runs) ({
+  ^bb0(%program: i32):
+  }) : (i32, i1) -> ()
+  return
+}

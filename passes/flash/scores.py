@@ -14,14 +14,28 @@ from ..cpu.isa import CpuTarget
 from ..target import Target
 from .inlining import Hooks, Positions
 from .node import Program, round_up
+from .score_slope import has_bounded_slope
 
 
 def operand_of(flash: FlashOp, target: Target) -> str:
-    """Coarse scores lose far less than the rounding of the weights does, but the statistics would show it."""
+    """The narrowest type that the node's matmuls may take. `range_check.py` decides whether they do."""
     operand = target.operand_type(flash.q.element, flash.mma_dtype)
-    if operand in target.coarse_operands and not {"lse", "max", "sum_exp", "amax_s"}.isdisjoint(flash.outputs):
-        return target.operand_type(flash.q.element, "f16")
-    return operand
+    if (wider := target.wider_operand(operand)) is None:
+        return operand
+    # A check looks at the whole batch, on which the bits of a deterministic row must not depend.
+    return (
+        wider if flash.deterministic or (operand in target.coarse_operands and _shows_coarse_sums(flash)) else operand
+    )
+
+
+def _shows_coarse_sums(flash: FlashOp) -> bool:
+    """The rounding of the weights and of a narrow output hides them, unless a mod can magnify them.
+
+    A sum of more than 256 terms loses too much even for ordinary inputs.
+    """
+    given = dict(zip(flash.outputs, flash.results, strict=True))
+    fine = not {"o", "amax_o", "rng_dump"}.issuperset(given) or ("o" in given and itemsize(given["o"].element) > 2)
+    return fine or flash.q.shape[-1] > 256 or not has_bounded_slope(flash)
 
 
 def _precision(flash: FlashOp, operand: str) -> str | None:

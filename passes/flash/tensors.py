@@ -49,6 +49,14 @@ class Kernels:
         self.buffers: list[Buffer] = []
         self.virtual: dict[Val, Buffer] = {}  # of the results that are no output
         self.count = 0
+        self.condition: Callable[[Kernel], Val] | None = None  # of the kernels that are being built
+
+    @contextmanager
+    def only_if(self, condition: Callable[[Kernel], Val]) -> Iterator[None]:
+        """The kernels that are built inside run no program unless this holds, which the device decides."""
+        self.condition = condition
+        yield
+        self.condition = None
 
     def allocate(self, element: str, shape: Callable[[Kernel], Sequence[Val]], in_atoms: bool = False) -> Buffer:
         self.buffers.append(Buffer(element, shape, in_atoms=in_atoms))
@@ -85,7 +93,8 @@ class Kernel:
     def grid(self, count: Val, run: int | None = None) -> Iterator[Val]:
         """Inside, ops go to the program whose number this yields."""
         with ir.InsertionPoint(self.body):
-            grid = tile.GridOp.create([count], run=run)
+            conditions = [self.kernels.condition(self)] if self.kernels.condition else []
+            grid = tile.GridOp.create([count, *conditions], run=run)
         with ir.InsertionPoint(grid.add_block("body", [parse_type("i32")])):
             yield grid.program
 

@@ -48,8 +48,8 @@ def _multiply(
         a, b, c = (strand.lanes.by_warp(x.reshape(program.width, -1)) for x in operands)
         if packed is not None:
             a, b = (x.copy().view(packed) for x in (a, b))
-        if program.chip == "gfx90a" and a.dtype == np.float16:  # MI200 takes subnormal operands for zero
-            a, b = (np.where(np.abs(x) < np.finfo(np.float16).smallest_normal, 0, x) for x in (a, b))
+        if program.chip == "gfx90a" and a.itemsize == 2:  # MI200 takes subnormal f16 and bf16 operands for zero
+            a, b = (np.where(np.abs(x) < ml_dtypes.finfo(x.dtype).smallest_normal, 0, x) for x in (a, b))
         strand.block.launch.statistics.matrix_instructions += len(c)
         return strand.lanes.from_warps((result.scatter(left.gather(a) @ right.gather(b)) + c).astype(np.float32))
 

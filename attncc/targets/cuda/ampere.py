@@ -10,12 +10,14 @@ from iree.compiler import ir
 
 from attncc.dialects import tile
 from attncc.dialects.types import itemsize
-from attncc.dialects.values import Val, constant, where
+from attncc.dialects.values import Val, apply, constant, where
 from attncc.passes.gpu.fragments import Fragment, is_packed, per_entry
 from attncc.passes.gpu.memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile
 from attncc.passes.gpu.thread import Thread
 
 from . import ptx
+
+LARGEST_TF32, TF32_BITS = (2 - 2**-10) * 2.0**127, 0xFFFFE000
 
 
 def base_of(memory: Memory) -> Val:
@@ -95,6 +97,18 @@ class AmpereThread(Thread):
 
     def narrow(self, low: Val, high: Val, element: str) -> Val:
         return ptx.asm(f"cvt.rn.{element}x2.f32 $0, $2, $1;", low, high, gives=["i32"], pure=True)[0]
+
+    def fp8_to_f16(self, word: Val, element: str) -> list[Val]:
+        if element not in self.target.fp8_operands:
+            return super().fp8_to_f16(word, element)
+        pair = f"cvt.rn.f16x2.{ptx.type_name(element)}x2"
+        text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {pair} $0, low; {pair} $1, high; }}"
+        return ptx.asm(text, word, gives=["i32"] * 2, pure=True)
+
+    def widen_fp8(self, word: Val, element: str) -> list[Val]:
+        if element not in self.target.fp8_operands:
+            return super().widen_fp8(word, element)
+        return [x for pair in self.fp8_to_f16(word, element) for x in self.widen(pair, "f16")]
 
     def read(self, source: SharedTile) -> Fragment:
         if source.ring.shape[0] == 1:  # hidden as in `copy_chunk`, so that a lane's columns share one address
@@ -185,13 +199,24 @@ class AmpereThread(Thread):
                 yield [ring.memory.load(at(first + n, column), "f32")[0] for n in range(2)]
 
 
+def _high_part(x: Val) -> Val:
+    """The nearest tf32 that is finite, but for an infinity or a NaN, which give 1 with their sign.
+
+    Those then lie in the low part, which meets only the other operand's high part. An infinite high part would also
+    meet the other's low part, which may be 0 or have the wrong sign.
+    """
+    size, bits = apply("math.absf", x), x.bitcast("i32")
+    rounded = where(size < LARGEST_TF32, bits + 0x1000, bits)
+    return rounded & where(size < math.inf, constant(TF32_BITS), 0xBF800000)
+
+
 def _split(values: Sequence[Val], precision: str | None) -> list[list[Val]]:
     """The values rounded to tf32 and, unless that is all that was asked for, what the rounding left."""
-    high = [ptx.unary("cvt.rna.tf32.f32", x, "i32") for x in values]
     if precision == "tf32":
-        return [high]
+        return [[ptx.unary("cvt.rna.tf32.f32", x, "i32") for x in values]]
+    high = [_high_part(x) for x in values]
     rests = (x - rounded.bitcast("f32") for x, rounded in zip(values, high, strict=True))
-    return [high, [ptx.unary("cvt.rna.tf32.f32", rest, "i32") for rest in rests]]
+    return [high, [rest.bitcast("i32") & TF32_BITS for rest in rests]]  # rounding up could overflow the sum
 
 
 def _multiply_add_f32(a: list[list[Val]], b: list[list[Val]], c: list[Val]) -> list[Val]:

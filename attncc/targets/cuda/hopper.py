@@ -190,11 +190,6 @@ class HopperThread(AmpereThread):
         text = f"{{ .reg .b16 low, high; {pair} low, $2, $1; {pair} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
         return ptx.asm(text, *values, gives=["i32"], pure=True)[0]
 
-    def fp8_to_f16(self, word: Val, element: str) -> list[Val]:
-        pair = f"cvt.rn.f16x2.{ptx.type_name(element)}x2"
-        text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {pair} $0, low; {pair} $1, high; }}"
-        return ptx.asm(text, word, gives=["i32"] * 2, pure=True)
-
     def matmul(
         self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:

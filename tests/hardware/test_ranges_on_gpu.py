@@ -1,0 +1,40 @@
+"""Inputs beyond the range in which NVIDIA's matrix units are accurate, on a real GPU."""
+
+import numpy as np
+import pytest
+from fuzz.memory import on_device
+from known_faults import on_host
+from range_cases import EXTREME_F32, LARGE_SCORES, extreme_f32, large_scores, ordinary_fp8
+from xetla_cases import require
+
+import attncc
+from attncc import accuracy
+
+HOPPER = "cuda:sm_90a"
+
+
+def run(graph, target, inputs):
+    require(target)
+    outputs = on_host(attncc.compile(graph, target, lazy=True)(**{n: on_device(x) for n, x in inputs.items()}))
+    measured = accuracy.check(graph, inputs, outputs)
+    assert all(x.passes for x in measured.values()), measured
+    return outputs
+
+
+@pytest.mark.parametrize("name", LARGE_SCORES)
+@pytest.mark.parametrize(("queries", "keys"), [(512, 512), (2, 3000)])
+def test_fp8_scores_of_any_size(name, queries, keys):
+    graph, inputs = large_scores(name, 4, queries, keys)
+    run(graph, HOPPER, inputs)
+
+
+@pytest.mark.parametrize(("queries", "size"), [(1024, 64), (1024, 128), (1024, 256), (2, 128)])
+def test_ordinary_inputs_stay_in_fp8(queries, size):
+    narrow, wide = (ordinary_fp8(8, queries, 2048, size, mma_dtype=operand) for operand in (None, "f16"))
+    assert not np.array_equal(*(run(graph, HOPPER, inputs)["o"] for graph, inputs in (narrow, wide)))
+
+
+@pytest.mark.parametrize("name", EXTREME_F32)
+def test_f32_infinities_and_largest_numbers(target, name):
+    graph, inputs = extreme_f32(name)
+    run(graph, target, inputs)
