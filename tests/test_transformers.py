@@ -108,6 +108,58 @@ def test_packed_sequences_are_kept_apart_by_their_offsets(use_cache):
         assert_close(actual, eager(**inputs, use_cache=False).logits)
 
 
+@pytest.mark.parametrize("cache", ["default", "static", "filled"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma4_text"])
+def test_positions_that_restart_keep_sequences_apart_beside_a_cache(family, cache):
+    ours, eager = twins(family)
+    first, inputs = 2 * (cache == "filled"), {"logits_to_keep": 11}
+    with torch.no_grad():
+        if cache == "static":
+            inputs["past_key_values"] = transformers.StaticCache(ours.config, 20)
+        elif cache == "filled":
+            inputs["past_key_values"] = ours(tokens()[:, :first]).past_key_values
+        actual = ours(tokens()[:, first:], position_ids=POSITIONS[:, first:], **inputs).logits
+        assert_close(actual, eager(tokens(), position_ids=POSITIONS, use_cache=False).logits[:, -11:])
+
+
+@pytest.mark.parametrize("offsets", [None, [0, 4, 14, 23, 28], [0, 4, 14, 23, 27]], ids=str)
+def test_packed_sequences_stay_apart_beside_padding(offsets):
+    (ours, eager), real = twins("llama"), torch.arange(BATCH * TOKENS).view(BATCH, -1) < 27
+    inputs = {"input_ids": tokens(), "position_ids": POSITIONS}
+    packing = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor(offsets)) if offsets else {}
+    with torch.no_grad():
+        actual = ours(**inputs, **packing, attention_mask=real.long()).logits
+        assert_close(actual[real], eager(**inputs, use_cache=False).logits[real])
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_offsets_apply_without_a_mask_and_beside_a_users_own(has_mask):
+    (q, k, v), places = layer_inputs(9, 9), torch.arange(9)
+    causal, together = places[:, None] >= places, (places[:, None] < 4) == (places < 4)
+    offsets = torch.tensor([0, 4, 9, 13, 18])
+    out, _ = attention_forward(None, q, k, v, causal if has_mask else None, cu_seq_lens_q=offsets)
+    assert_close(out, by_hand(q, k, v, lambda s: s.masked_fill(~(causal & together), -torch.inf)))
+
+
+def test_a_vision_tower_is_not_split_by_the_offsets_of_the_text():
+    (ours, eager), inputs = twins("vit"), inputs_for("vit", "none")
+    with torch.no_grad():
+        assert_close(ours(**inputs, cu_seq_lens_q=torch.tensor([0, 4, 20]))[0], eager(**inputs)[0])
+
+
+def test_a_model_that_declares_no_support_for_back_ends_is_refused():
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1}
+    config = transformers.BridgeTowerConfig(
+        **sizes,
+        num_attention_heads=4,
+        text_config=sizes | {"vocab_size": 64, "num_attention_heads": 4, "intermediate_size": 32},
+        vision_config=sizes | {"image_size": 12, "patch_size": 4},
+    )
+    model = transformers.AutoModel.from_config(config, attn_implementation="attncc")
+    with pytest.raises(attncc.Error, match=r"BridgeTower\w+ declares no support for attention back ends"):
+        model(input_ids=tokens(), **inputs_for("vit", "none"))
+
+
 def test_offsets_are_refused_beside_earlier_tokens_or_a_static_cache():
     ours = twins("llama")[0]
     with torch.no_grad():

@@ -11,7 +11,7 @@ import torch
 from transformers import masking_utils as theirs
 
 import attncc
-from attncc.transformers import layer, masks
+from attncc.transformers import layer, packing
 from attncc.transformers.bands import Band, find_band
 from attncc.transformers.mask import Mask
 from attncc.transformers.masks import create_mask
@@ -133,29 +133,46 @@ def test_an_offset_that_the_cache_advances_later_is_not_seen(name):
 
 @pytest.mark.parametrize("name", ["causal", "sliding", "chunks"])
 @pytest.mark.parametrize("queries", [PLACES, 9])
-@pytest.mark.parametrize("padding", [None, 0, 2])
-def test_offsets_mask_each_sequence_as_if_it_were_alone(name, queries, padding, monkeypatch):
-    monkeypatch.setattr(masks, "is_tracing", lambda x: True)  # as under torch.compile, where ones are not recognised
+@pytest.mark.parametrize("padding", [None, (0, 0), (2, 0), (0, 1)], ids=str)
+@pytest.mark.parametrize("given", ["offsets", "offsets without padding", "positions"])
+def test_each_packed_sequence_is_masked_as_if_it_were_alone(name, queries, padding, given, monkeypatch):
+    monkeypatch.setattr(packing, "is_tracing", lambda x: True)  # as under torch.compile, where ones are not recognised
     monkeypatch.setattr(layer, "attend", lambda q, k, v, given, layout: (options.update(given), q)[1])
     monkeypatch.setattr(Mask, "options_for", lambda mask, *_: mask.options.copy())  # untraced, for `dense`
-    function = theirs.chunked_causal_mask_function(4, torch.tensor([0, 0])) if name == "chunks" else FUNCTIONS[name]
-    real = None if padding is None else (torch.arange(PLACES) >= padding).expand(2, -1)
-    request = {
-        "batch_size": 2,
-        "q_length": PLACES,
-        "kv_length": PLACES,
-        "mask_function": function,
-        "attention_mask": real,
-    }
+    (left, right), places = padding or (0, 0), torch.arange(PLACES)
+    real, count = (places >= left) & (places < PLACES - right), PLACES - left - right
+    function = theirs.chunked_causal_mask_function(4, torch.tensor([left] * 2)) if name == "chunks" else FUNCTIONS[name]
+    request = {"batch_size": 2, "q_length": PLACES, "kv_length": PLACES, "mask_function": function}
+    request["attention_mask"] = padding and real.expand(2, -1)
     chunks = {"config": SimpleNamespace(attention_chunk_size=4), "local_size": 4 if name == "chunks" else None}
     mask, options = create_mask(**request, **chunks, allow_is_causal_skip=True)[:, :, -queries:, :], {}
-    x, offsets = torch.zeros(2, 1, PLACES, 1), torch.tensor([0, 3, 16, 25, 32])
-    layer.attention_forward(None, x[:, :, -queries:], x, x, mask, cu_seq_lens_q=offsets)
-    expected = theirs.sdpa_mask(**request, allow_is_causal_skip=False)
-    if not padding:
-        alone = expected[0, 0]
-        expected = torch.stack([torch.block_diag(alone[:n, :n], alone[:-n, :-n]) for n in (3, 9)])[:, None]
-    assert (dense(SimpleNamespace(shape=mask.shape, options=options)) == expected[:, :, -queries:]).all()
+    positions = torch.stack([torch.cat([places[:n], places[: count - n]]) for n in (3, 9)])
+    keywords = {
+        "offsets": {"cu_seq_lens_q": torch.tensor([0, left + 3, PLACES, PLACES + left + 9, 2 * PLACES])},
+        "offsets without padding": {"cu_seq_lens_q": torch.tensor([0, 3, count, count + 9, 2 * count])},
+        "positions": {"position_ids": torch.nn.functional.pad(positions, (left, right))},
+    }
+    x = torch.zeros(2, 1, PLACES, 1)
+    layer.attention_forward(None, x[:, :, -queries:], x, x, mask, **keywords[given])
+    alone = theirs.sdpa_mask(**request, allow_is_causal_skip=False)[0, 0, left:, left:]
+    expected = torch.stack([torch.block_diag(alone[:n, :n], alone[: count - n, : count - n]) for n in (3, 9)])
+    expected = torch.nn.functional.pad(expected, (left, right, left, right))[:, None, -queries:]
+    found = dense(SimpleNamespace(shape=mask.shape, options=options))
+    assert (found == expected)[:, :, real[-queries:]].all()
+
+
+@pytest.mark.parametrize("positions", [[1, 1, 0, 1, 2, 3], [0, 0, 0, 1, 2, 3], [0, 0, 4, 5, 9, 10]], ids=str)
+def test_positions_of_padding_and_ones_that_jump_ahead_start_no_sequence(positions):
+    mask = create_mask(batch_size=1, q_length=6, kv_length=6, attention_mask=torch.arange(6)[None] > 1)
+    assert mask.keeping_apart(None, None, torch.tensor([positions]), torch.zeros(1, 1, 6, 1)).options == mask.options
+
+
+@pytest.mark.parametrize("name", ["sliding", "chunks"])
+def test_the_places_that_older_versions_give_make_the_same_mask(name):
+    for queries in (1, 4):
+        request = {"batch_size": 2, "kv_length": 9, "mask_function": FUNCTIONS[name]}
+        old = create_mask(**request, cache_position=torch.arange(queries) + 3)
+        assert (dense(old) == dense(create_mask(**request, q_length=queries, q_offset=3))).all()
 
 
 def test_padding_that_cannot_be_read_is_passed_on():

@@ -1,4 +1,4 @@
-"""Transformers' attention function. It runs once a layer, so it only renames arguments and never waits for a device."""
+"""Transformers' attention function. It runs once a layer, so it only renames arguments; the mask does the rest."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.torch.dispatch import attend
 
 from .mask import Mask
-from .packing import within_sequences
+from .packing import Packing, by_offsets
+from .support import check_support
 
 _REFUSED = {
     "output_attentions": "attncc never stores the attention weights",
@@ -38,17 +39,21 @@ def attention_forward(
     indices: Any = None,
     cu_seq_lens_q: Any = None,
     cu_seq_lens_k: Any = None,
+    position_ids: Any = None,
     deterministic: bool = False,
     **others: Any,
 ) -> tuple[Any, None]:
     """Takes [B, H, L, D] and gives [B, L, H, D]. A `sliding_window` among `others` only repeats what the mask says."""
+    check_support(module)
     for name, reason in _REFUSED.items():
         if (given := others.get(name)) is not None and given is not False:
             raise ArgumentError(f'{name} was given, but {reason}; leave it out, or use attn_implementation="eager"')
     if query.shape[0] != key.shape[0]:  # learned queries have a batch of 1
         query, key, value = _common_batch(query, key, value)
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if isinstance(attention_mask, Mask):
+        attention_mask = _packed(module, attention_mask, cu_seq_lens_q, cu_seq_lens_k, position_ids, key)
     if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         options: dict[str, Any] = {"causal": True} if causal and query.shape[2] > 1 else {}
     else:
         options = _mask_options(attention_mask, query, key)
@@ -58,9 +63,10 @@ def attention_forward(
     if indices is not None:
         chosen = _chosen_keys(indices, key.shape[2])
         options["mask"] = chosen & options["mask"] if "mask" in options else chosen
-    if cu_seq_lens_q is not None and isinstance(attention_mask, Mask):  # a vision tower is handed the text's offsets
-        offsets = cu_seq_lens_q, cu_seq_lens_k
-        options["mask_mod"] = within_sequences(attention_mask.packing, options.get("mask_mod"), *offsets, query, key)
+    if cu_seq_lens_q is not None and not isinstance(attention_mask, Mask):
+        has_no_mask = attention_mask is None and hasattr(module, "config")  # as in the encoder of a speech model
+        if causal or (_reads_text(module) and not has_no_mask):
+            options["mask_mod"] = by_offsets(Packing(query.shape[2], causal), None, cu_seq_lens_q, cu_seq_lens_k, key)
     if softcap:
         options["softcap"] = softcap
         if "bias" in options:  # Transformers adds after the cap, and `bias` before it
@@ -79,6 +85,26 @@ def attention_forward(
         out, lse = attend(query, key, value, options | {"return_lse": True}, "bshd")
         out = (out * torch.sigmoid(lse.unsqueeze(-1) - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _reads_text(module: Any) -> bool:
+    """A vision tower is handed the text's keywords too, which do not describe its patches."""
+    return not hasattr(module, "config") or hasattr(module.config, "vocab_size")
+
+
+def _packed(module: Any, mask: Mask, offsets_q: Any, offsets_k: Any, position_ids: Any, key: Any) -> Mask:
+    packing = mask.packing
+    if offsets_q is None:
+        if position_ids is None or packing.tokens == 1:
+            return mask
+        is_self = packing.is_causal or (key.shape[2] == packing.tokens and not getattr(module, "is_cross_attention", 0))
+        if not is_self or position_ids.ndim != 2 or position_ids.shape[0] not in (1, key.shape[0]):
+            return mask
+        if position_ids.shape[1] != packing.tokens:
+            return mask
+    if not (packing.is_causal or _reads_text(module)):
+        return mask
+    return mask.keeping_apart(offsets_q, offsets_k, position_ids, key)
 
 
 def _common_batch(*tensors: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -10,7 +11,7 @@ import torch
 from attncc.errors import ArgumentError
 from attncc.frontend.tracer import Mod, trace
 
-from .packing import Packing
+from .packing import Packing, by_offsets, by_positions
 
 
 class _NoSuchAttribute(ArgumentError, AttributeError):
@@ -39,6 +40,23 @@ class Mask:
         """`rows(start, count)` makes the mask of some of the queries."""
         self.shape, self.options, self.rows, self.packing = shape, options, rows, packing
         self.traced: Mod | None = None  # `mask_mod`, once a layer has needed it
+        self.apart: tuple[tuple[Any, ...], Mask] | None = None  # what `keeping_apart` was last given, and its result
+
+    def keeping_apart(self, offsets_q: Any, offsets_k: Any, position_ids: Any, key: Any) -> Mask:
+        """This mask within each packed sequence. The first layer finds them, and the others share its result."""
+        given, is_eager = (offsets_q, offsets_k, position_ids), not torch.compiler.is_compiling()
+        if is_eager and self.apart and all(map(operator.is_, self.apart[0], given)):
+            return self.apart[1]
+        mod = self.options.get("mask_mod")
+        if offsets_q is not None:
+            mod = by_offsets(self.packing, mod, offsets_q, offsets_k, key)
+        else:
+            mod = by_positions(self.packing, mod, position_ids, key) or mod
+        options = self.options if mod is None else self.options | {"mask_mod": mod}
+        mask = Mask(self.shape, options, self.rows, self.packing)
+        if is_eager:
+            self.apart = given, mask
+        return mask
 
     def options_for(self, query: Any, key: Any) -> dict[str, Any]:
         """A copy, for one layer."""

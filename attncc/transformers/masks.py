@@ -13,22 +13,22 @@ from typing import Any
 
 import torch
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
-from transformers.utils.import_utils import is_tracing
 
 from attncc.errors import ArgumentError
 from attncc.variant import MAX_DIM
 
 from .bands import Band, find_band
 from .mask import Mask
-from .packing import Packing
+from .packing import Packing, is_readable
 
 
 def create_mask(
     *,
     batch_size: int,
-    q_length: int,
     kv_length: int,
+    q_length: int = 0,
     q_offset: Any = 0,
+    cache_position: Any = None,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
     attention_mask: Any = None,
@@ -39,6 +39,9 @@ def create_mask(
     """Never None, even where that is allowed: a model with attention of its own would take it for no mask."""
     if isinstance(attention_mask, Mask):  # `generate` made it, and the model asks again
         return attention_mask
+    if cache_position is not None:  # Transformers up to 5.3 gives the queries' places
+        q_length, device = cache_position.shape[0], cache_position.device
+        q_offset = _first_place(cache_position, kv_length + kv_offset)
     if attention_mask is not None and (attention_mask.ndim != 2 or attention_mask.shape[0] not in (1, batch_size)):
         shape = tuple(attention_mask.shape)
         raise ArgumentError(f"attention_mask has shape {shape}; it must be [{batch_size}, tokens] or have four axes")
@@ -48,8 +51,16 @@ def create_mask(
     chunk = getattr(others.get("config"), "attention_chunk_size", None)
     # No skip is allowed once Transformers has found the sequences itself, and restarted the chunks.
     in_chunks = chunk is not None and others.get("local_size") == chunk and bool(others.get("allow_is_causal_skip"))
-    packing = Packing(q_length, q_offset, attention_mask, "allow_is_bidirectional_skip" not in others, in_chunks)
+    is_causal = "allow_is_bidirectional_skip" not in others
+    packing = Packing(q_length, is_causal, q_offset, kv_offset, attention_mask, in_chunks)
     return _Request(*sizes, mask_function, attention_mask, use_vmap, device).mask(packing)
+
+
+def _first_place(places: Any, end_of_keys: int) -> Any:
+    """A number if it can be had, since that spares the layers a tensor of lengths."""
+    if is_readable(places):
+        return int(places[0]) if len(places) else 0
+    return 0 if places.shape[0] == end_of_keys else places[0]
 
 
 @dataclass
@@ -70,7 +81,8 @@ class _Request:
         band = self._band()
         options = None if band is None else self._band_options(band)
         if options is None and self.q_length == 1:  # a row is no larger than the padding, and spares layers a trace
-            options = {"mask": sdpa_mask(**vars(self), allow_is_causal_skip=False)}
+            place = torch.zeros(1, dtype=torch.int64, device=self.device) + self.q_offset  # for Transformers up to 5.3
+            options = {"mask": sdpa_mask(**vars(self), cache_position=place, allow_is_causal_skip=False)}
         else:
             options = {"mask_mod": self._mod()} if options is None else options
             options |= self._padding_options(options)
@@ -124,7 +136,7 @@ class _Request:
             return {}
         real = self.attention_mask[:, self.kv_offset : self.kv_offset + self.kv_length].bool()
         known = real.shape[1]
-        if not (is_tracing(real) or real.is_meta or torch._C._are_functorch_transforms_active()):
+        if is_readable(real):
             if real.all() and (
                 known == self.kv_length or ("causal" in options and known >= self._keys_to_last_query())
             ):

@@ -1,6 +1,6 @@
-"""`cu_seq_lens_q` and `cu_seq_lens_k`, as a mask mod.
+"""Packed sequences, from `cu_seq_lens_*` or from `position_ids` that restart, as a mask mod.
 
-Transformers finds packed sequences from `position_ids`, but does not look beside a cache or an `attention_mask`.
+Transformers' own masks look at `position_ids` only without a cache and an `attention_mask`, and never at the offsets.
 """
 
 from __future__ import annotations
@@ -9,51 +9,97 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from transformers.utils.import_utils import is_tracing
 
 from attncc.errors import ArgumentError, ArgumentTypeError
 
 
 class Packing(NamedTuple):
-    """What a mask knows of the tokens that the offsets count."""
+    """What a mask knows of the tokens of this forward pass."""
 
     tokens: int  # queries in a row of the batch, before a model drops any
-    cached: Any  # tokens before them; a tensor in a static cache
-    real: Any  # the model's attention_mask
     is_causal: bool
-    in_chunks: bool  # whether its mod counts chunks from the start of the row
+    cached: Any = 0  # tokens before them; a tensor in a static cache
+    first_key: int = 0  # the place of key 0, which a sliding cache advances
+    real: Any = None  # the model's attention_mask
+    in_chunks: bool = False  # whether its mod counts chunks from the start of the row
     dropped: int = 0
 
+    def real_among(self, start: Any, shape: tuple[int, int], device: Any) -> Any:
+        """Whether each of these [batch, tokens], from the place `start` on, is not padding."""
+        if self.real is None:
+            return torch.ones(shape, dtype=torch.bool, device=device)
+        places = torch.arange(shape[1], device=device) + start
+        return self.real.to(device).bool()[:, places.clamp(max=self.real.shape[1] - 1)].expand(shape)
 
-def _sequences(name: str, offsets: Any, real: Any, x: Any, tokens: int) -> tuple[Any, Any]:
-    """Each token's sequence, and its place in that. The offsets count through the whole batch."""
+
+def is_readable(x: Any) -> bool:
+    return not (is_tracing(x) or x.is_meta or torch._C._are_functorch_transforms_active())
+
+
+def _numbered_by_offsets(name: str, offsets: Any, real: Any) -> Any:
+    """Each token's sequence. The offsets count through the batch, and skip the padding if they end at that count."""
     if not torch.is_tensor(offsets) or offsets.ndim != 1 or not len(offsets):
         raise ArgumentTypeError(f"{name} was {offsets!r:.60}; it must be a tensor of shape [sequences + 1]")
-    offsets, numbers = offsets.to(x.device), torch.arange(x.shape[0] * tokens, device=x.device).view(x.shape[0], tokens)
-    if real is not None:  # as with FlashAttention, padding turns the offsets off
-        offsets = offsets * real.bool().all().to(x.device)
-    sequence = torch.bucketize(numbers, offsets, right=True)
-    return sequence, torch.minimum(numbers - offsets[sequence - 1], numbers[:1])
+    offsets = offsets.to(real.device)
+    counted = real | (offsets[-1] != real.sum())
+    return torch.bucketize(counted.flatten().cumsum(0).view(real.shape) - 1, offsets, right=True)
 
 
-def within_sequences(
-    packing: Packing, mask_mod: Any, offsets_q: Any, offsets_k: Any, query: Any, key: Any
-) -> Callable[..., Any]:
-    if torch.is_tensor(packing.cached) or packing.cached or (packing.is_causal and key.shape[2] != packing.tokens):
+def by_offsets(packing: Packing, mask_mod: Any, offsets_q: Any, offsets_k: Any, key: Any) -> Callable[..., Any]:
+    batch, keys = key.shape[0], key.shape[2]
+    if torch.is_tensor(packing.cached) or packing.cached or (packing.is_causal and keys != packing.tokens):
         raise ArgumentError(
             "cu_seq_lens_q was given with a cache that is static or holds earlier tokens; leave out one of the two"
         )
-    kept, offsets_k = slice(packing.dropped, None), offsets_q if offsets_k is None else offsets_k
-    of_query, in_query = (
-        x[:, kept] for x in _sequences("cu_seq_lens_q", offsets_q, packing.real, query, packing.tokens)
-    )
-    of_key, in_key = _sequences("cu_seq_lens_k", offsets_k, packing.real, key, key.shape[2])
+    real_keys = packing.real_among(0, (batch, keys), key.device)
+    real = real_keys if keys == packing.tokens else real_keys.new_ones((batch, packing.tokens))
+    of_query = _numbered_by_offsets("cu_seq_lens_q", offsets_q, real)
+    of_key = _numbered_by_offsets("cu_seq_lens_k", offsets_q if offsets_k is None else offsets_k, real_keys)
+    shifts = (_shifts(of_query, real), _shifts(of_key, real_keys)) if packing.in_chunks else None
+    return _within_sequences(packing, mask_mod, of_query, of_key, shifts)
+
+
+def by_positions(packing: Packing, mask_mod: Any, position_ids: Any, key: Any) -> Callable[..., Any] | None:
+    """As with FlashAttention, a sequence starts at each token with the row's least position. None if there is one.
+
+    The first continues whatever the cache holds.
+    """
+    real = packing.real_among(packing.cached, (key.shape[0], packing.tokens), key.device)
+    positions = torch.where(real, position_ids.to(key.device).long(), 2**62)
+    starts = real & (positions == positions.amin(1, keepdim=True)) & (real.cumsum(1) > 1)
+    if is_readable(starts) and not starts.any():
+        return None
+    of_query = starts.cumsum(1)
+    tokens = torch.arange(key.shape[2], device=key.device) + (packing.first_key - packing.cached)
+    tokens = tokens.clamp(0, packing.tokens - 1)
+    shifts = None
+    if packing.in_chunks:
+        earlier = 0 if packing.real is None else packing.real.to(key.device).sum(1, keepdim=True) - real.sum(1, True)
+        shift = _shifts(of_query, real, packing.cached if packing.real is None else earlier)
+        shifts = shift, shift[:, tokens]
+    return _within_sequences(packing, mask_mod, of_query, of_query[:, tokens], shifts)
+
+
+def _shifts(sequence: Any, real: Any, earlier: Any = 0) -> Any:
+    """How far each token's sequence starts after the row's first real token. `earlier` real ones are in the cache."""
+    has_begun = real.cumsum(1) > 0
+    distance = has_begun.cumsum(1) - 1 + earlier
+    starts = (sequence.diff(dim=1, prepend=sequence[:, :1]) != 0) & (has_begun.cumsum(1) > 1)
+    return (distance * starts).cummax(1).values
+
+
+def _within_sequences(packing: Packing, mask_mod: Any, of_query: Any, of_key: Any, shifts: Any) -> Callable[..., Any]:
+    """`shifts` move each sequence's queries and keys to the start of the row, from where chunks are counted."""
+    of_query = of_query[:, packing.dropped :]
+    shift_q, shift_k = (None, None) if shifts is None else (shifts[0][:, packing.dropped :], shifts[1])
 
     def keep(b: Any, h: Any, i: Any, j: Any) -> Any:
         together = of_query[b, i] == of_key[b, j]
         if mask_mod is None:
             return together
-        if packing.in_chunks:  # the mod adds the dropped queries itself
-            i, j = in_query[b, i] - packing.dropped, in_key[b, j]
+        if shift_q is not None and shift_k is not None:
+            i, j = i - shift_q[b, i], j - shift_k[b, j]
         return together & mask_mod(b, h, i, j)
 
     return keep
