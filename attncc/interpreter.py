@@ -214,7 +214,7 @@ class _Interpreter:
             return lambda memory, *indices: _gather(gather, memory, indices)
         if matmul := tile.MatmulOp.match(operation):
             left, right = ((1, 0) if turned else (0, 1) for turned in (matmul.across_rows, matmul.transposed))
-            return lambda a, b, addend=0: a.astype(dtype).transpose(left) @ b.astype(dtype).transpose(right) + addend
+            return lambda a, b, addend=0: _product(a.transpose(left), b.transpose(right), dtype) + addend
         if reduce := tile.ReduceOp.match(operation):
             combine = np.add if reduce.kind == "sum" else np.fmax
             return lambda x: combine.reduce(x.reshape(shape[0], -1, shape[1]), axis=1)
@@ -280,6 +280,13 @@ def _add(op: Op, box: Array, value: Array) -> Sequence[Array]:
     op.require(box.shape == value.shape, "its box reaches past the tensor's end")
     box += value
     return []
+
+
+def _product(a: Array, b: Array, dtype: np.dtype[Any]) -> Array:
+    """As in a kernel, an element has the same bits whichever operand is on the left. BLAS does not promise that."""
+    if dtype == np.float64:
+        return sum((column[:, None] * row for column, row in zip(a.T.astype(dtype), b, strict=True)), np.zeros(()))
+    return (a.astype(np.float64) @ b.astype(np.float64)).astype(dtype)
 
 
 def _scatter(op: tile.ScatterOp, terms: Array, memory: Array, indices: Sequence[Array]) -> Sequence[Array]:

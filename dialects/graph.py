@@ -34,10 +34,10 @@ from .bound import (
 from .control import arguments
 from .mods import MAX_MOD_OPS, SCALAR_OPS, DimOp, FloorDivOp, FloorModOp, FloorOp, ReadOp, YieldOp
 from .op import Attr, Op, Region, error_at, ops_of
-from .sdpa import ALIGNMENTS, FACTORS, LARGEST_FACTOR, LIKE_SCORES, MASK_TILE, SdpaOp
+from .sdpa import ALIGNMENTS, FACTORS, FILL_LIMIT, LARGEST_FACTOR, LIKE_SCORES, MASK_TILE, SdpaOp
 
 __all__ = [
-    "ALIGNMENTS", "COMPUTE_DTYPES", "ELEMENTS", "FACTORS", "FORMAT_VERSION", "FORMAT_VERSION_ATTRIBUTE",
+    "ALIGNMENTS", "COMPUTE_DTYPES", "ELEMENTS", "FACTORS", "FILL_LIMIT", "FORMAT_VERSION", "FORMAT_VERSION_ATTRIBUTE",
     "IMPLEMENTATIONS", "IO_DTYPES", "LARGEST_FACTOR", "LENGTHS", "LIKE_SCORES", "MASK_TILE", "MAX_HEAD_SIZE",
     "MAX_MOD_OPS", "MAX_RANK", "MAX_SPAN", "MMA_DTYPES", "OUTPUTS", "PAGE_TABLES", "SCALAR_OPS", "AttentionOp",
     "BoundOp", "Dim", "DimOp", "FloorDivOp", "FloorModOp", "FloorOp", "GraphOp", "NodeOp", "OutputOp", "ReadOp",

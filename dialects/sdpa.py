@@ -13,6 +13,7 @@ from .values import Val
 
 LARGEST_FACTOR = {"f32": 1e30, "f64": 1e300}  # by accumulator, of a scale or a cap: score / cap must not underflow
 ALIGNMENTS = ("top_left", "bottom_right")  # a tensor holds the position in this list
+FILL_LIMIT = -8192.0  # a bias below it stands for a mask, so its score skips the cap and the score mod
 MASK_TILE = 128  # each bit of a block mask keeps a square of scores with this side
 
 FACTORS = ("dropout_scale", "descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o")

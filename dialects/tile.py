@@ -356,7 +356,8 @@ class ProductOp(Op):
     """`lhs @ rhs`, or `lhs @ rhs.T` when `transposed`, added to the accumulator if there is one.
 
     `rhs` always comes straight from memory: every row needs all of it. The operands may have different float
-    types, and are exact in the result's. They may be rounded to `precision` first, if that is set.
+    types, and are exact in the result's. They may be rounded to `precision` first, if that is set. In a kernel by keys,
+    K Q^T has the same bits as Q K^T has in one by queries: the backward subtracts one's maximum from the other.
 
     With `across_rows` it is `lhs.T @ rhs`. Its rows are then no program's own, and only a `tile.add` may take it.
     """

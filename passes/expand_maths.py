@@ -11,7 +11,7 @@ from iree.compiler import ir
 
 from attncc.dialects.control import operands, results
 from attncc.dialects.op import walk
-from attncc.dialects.values import Val
+from attncc.dialects.values import Val, fma
 
 from .cpu import avx512
 from .cpu.fp8 import widen_through_f16
@@ -27,7 +27,7 @@ def expand_maths(module: ir.Module, target: Target) -> None:
         return
     isa = target.isa
     # Each step may emit what a later one expands.
-    for step in (_compute_wide, _expand_function, _unfuse):
+    for step in (_compute_wide, _keep_rounded, _expand_function, _unfuse):
         for operation in [op for op in walk(module.operation) if is_elementwise(op)]:
             with ir.InsertionPoint(operation), operation.location:
                 if (expanded := step(operation, isa)) is not None:
@@ -67,3 +67,11 @@ def _unfuse(operation: ir.Operation, isa: Isa) -> Val | None:
         return None
     factor, other, addend = operands(operation)
     return factor * other + addend
+
+
+def _keep_rounded(operation: ir.Operation, isa: Isa) -> Val | None:
+    """IREE lets LLVM fuse any product into a sum, so a score less its own maximum would not be 0.
+
+    LLVM folds this form back into a product, and without that permission.
+    """
+    return fma(*operands(operation), -0.0) if operation.name == "arith.mulf" and isa.has_fma else None

@@ -16,7 +16,7 @@ from iree.compiler import ir
 
 from attncc.dialects.backward import SAVED, SdpaBackwardOp, is_capture
 from attncc.dialects.flash import ADDRESSING, FlashBackwardOp, FlashOp, LengthOp, WatchedReadOp
-from attncc.dialects.graph import DimOp, GraphOp, ReadOp, SdpaOp, TensorOp, shape_of
+from attncc.dialects.graph import FILL_LIMIT, DimOp, GraphOp, ReadOp, SdpaOp, TensorOp, shape_of
 from attncc.dialects.types import parse_type
 from attncc.dialects.values import Val, apply, binary, constant, maximum, minimum, where
 from attncc.variant import MAX_DIM
@@ -119,13 +119,19 @@ class _Options:
     def _score(self, s: Val, b: Val, h: Val, i: Val, j: Val) -> Val:
         scale = self._number("scale", self.sdpa.q.shape[-1] ** -0.5)
         s = s * (self._number("descale_q", 1) * self._number("descale_k", 1) * scale)
+        bias = None
         if "bias" in self.tensors:
             bias = _read(self.tensors["bias"], b, h, i, j)
-            s = s + (_watched(bias, "dbias") if "dbias" in self.wanted else bias).to("f64")
+            bias = (_watched(bias, "dbias") if "dbias" in self.wanted else bias).to("f64")
+            s = s + bias
         if self.sdpa.alibi or "alibi" in self.tensors:
             # Clamped, by less than any real call could notice, so that the distance fits in 32 bits.
             place = i + maximum(minimum(self._diagonal(b), MAX_DIM - 2 * MAX_TILE), 2 * MAX_TILE - MAX_DIM)
             s = s - self._slope(b, h) * apply("math.absf", (place - j).to("f64"))
+        modified = self._capped_and_modded(s, b, h, i, j)
+        return modified if bias is None or modified == s else where(bias < FILL_LIMIT, s, modified)
+
+    def _capped_and_modded(self, s: Val, b: Val, h: Val, i: Val, j: Val) -> Val:
         if self.sdpa.softcap or "softcap" in self.tensors:
             cap = self._number("softcap", 0)
             s = where(cap > 0.0, apply("math.tanh", s / cap) * cap, s)

@@ -52,6 +52,46 @@ def lowest_float_as_bias(run):
         np.testing.assert_allclose(found["o"][:, :, 2], case.arrays["v"].mean(2), atol=1e-6)
 
 
+def scores_too_large_for_the_lse(run, dtype, scale):
+    """Each row gives all its weight to one key. With d_out of 1, dv counts the rows that chose each."""
+    case = plain_case(*[(1, 2, 150, 80)] * 2, (1, 2, 150, 16), dtype, scale=scale, causal=True)
+    for name in "qk":
+        case.arrays[name][:, 1] *= 5000
+    case = run.prepared(case)
+    if run.backward:
+        case.arrays["d_o"][:] = 1
+    found, (q, k, v) = run(case), (case.arrays[name][0, 1].astype(np.float64) for name in "qkv")
+    chosen = np.where(np.tri(150, dtype=bool), q @ k.T * scale, -np.inf).argmax(1)
+    expected = np.bincount(chosen, minlength=150)[:, None].repeat(16, 1) if run.backward else v[chosen]
+    np.testing.assert_allclose(found["dv" if run.backward else "o"][0, 1].astype(np.float64), expected, atol=1e-4)
+
+
+def a_row_that_a_fill_covers(run, fill):
+    """In f32 the fill absorbs the product, so the row weighs all keys alike, and so does its gradient."""
+    bias, sinks = np.zeros((70, 40), np.float32), np.float32([-np.inf, fill])
+    bias[66] = fill
+    case = run.prepared(with_arrays(plain_case((1, 2, 70, 16), *[(1, 2, 40, 16)] * 2), bias=bias, sinks=sinks))
+    weights, v = np.reshape([1 / 40, 1 / 41], (1, 2, 1, 1)), case.arrays["v"]
+    out = v.sum(2, keepdims=True) * weights
+    if not run.backward:
+        np.testing.assert_allclose(run(case)["o"][:, :, 66:67], out, atol=1e-6)
+        return
+    d_o = case.arrays["d_o"]
+    case.arrays["o"][:, :, 66:67], d_o[:, :, np.arange(70) != 66] = out, 0
+    found, d_o = run(case), d_o[:, :, 66:67]
+    d_s = weights * (d_o @ (v - out).swapaxes(2, 3))
+    np.testing.assert_allclose(found["dv"], (weights * d_o).repeat(40, 2), atol=1e-6)
+    np.testing.assert_allclose(found["dq"][:, :, 66:67], d_s @ case.arrays["k"] / 4, atol=1e-5)
+    np.testing.assert_allclose(found["dsinks"], [0, -(d_o * out)[0, 1].sum() / 41], atol=1e-6)
+
+
+def a_fill_under_a_cap(run, fill, **options):
+    """A bias that stands for a mask must not be capped, or lifted by a mod, into view."""
+    keep, case = np.tri(70, dtype=bool), plain_case(*[(1, 2, 70, 16)] * 3, **options)
+    bias = np.random.default_rng(0).standard_normal((70, 70), np.float32)
+    run(with_arrays(case, bias=np.where(keep, bias, np.float32(fill))), like=with_arrays(case, bias=bias, mask=keep))
+
+
 def keys_that_come_late(run):
     """The last rows' maximum is still minus infinity after the first tiles. Each document is a causal attention."""
     n, starts = np.arange(400), [0, 150, 290, 400]
@@ -160,6 +200,12 @@ FAULTS = {
     "nan-in-the-last-pages": partial(nan_in_unused_storage, page_size=16),
     **{f"rows-emptied-by-{x}": partial(rows_without_keys, option=x) for x in ("mask", "bias")},
     "lowest-bias": lowest_float_as_bias,
+    "huge-scores": partial(scores_too_large_for_the_lse, dtype="f32", scale=0.25),
+    "huge-negated-bf16-scores": partial(scores_too_large_for_the_lse, dtype="bf16", scale=-0.3),
+    "row-of-minus-1e9": partial(a_row_that_a_fill_covers, fill=-1e9),
+    "row-of-the-lowest-float": partial(a_row_that_a_fill_covers, fill=np.finfo(np.float32).min),
+    "capped-infinite-fill": partial(a_fill_under_a_cap, fill=-np.inf, softcap=5.0),
+    "modded-finite-fill": partial(a_fill_under_a_cap, fill=-1e4, softcap=0.5, score_mod=score_mod("-abs(s)")),
     "late-keys": keys_that_come_late,
     "empty-sequences": sequences_with_an_empty_side,
     "head-ratios": unusual_head_ratios,

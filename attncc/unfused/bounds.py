@@ -13,10 +13,9 @@ from attncc.dialects.values import Val
 from attncc.rounding import ErrorSum, Rounding, Softmax, stored, unit_roundoff
 from attncc.scalar_ops import Array
 
+from .derivatives import Share
 from .formula import Arithmetic, Formula, score_places
 from .gradients import GradientFormula, Recomputed, add_at
-
-_FIXED_POINT = 2.0**-40  # of its largest element: what a gradient that is summed in 64-bit fixed point resolves
 
 
 def rounding_of(node: SdpaOp) -> Rounding:
@@ -71,11 +70,9 @@ class BoundedGradientFormula(GradientFormula):
 
     def _observe_backward(self, block: tuple[slice, ...], x: Recomputed) -> None:
         (batches, heads, rows), weights = block, x.softmax.weights
-        slope, shares = None, []
-        if self.mod:
-            slope, shares = self.mod.pull_back(x.mod_values, x.live.astype(weights.dtype), x.live)
-        if softcap := self.numbers["softcap"]:
-            slope = np.where(x.live, (1 if slope is None else slope) * (1 - np.square(x.capped / softcap)), 0)
+        slope, shares = None, list[Share]()
+        if self.mod or self.numbers["softcap"]:
+            slope, shares = self._pull_back(x, x.live.astype(weights.dtype))
         errors = self.rounding.backward(x.softmax, x.d_o, x.o, x.d_weights, x.delta, slope)
         for share in shares:
             self._add(f"capture{share.capture}", share.places, errors.terms(weights, share.values))
@@ -95,10 +92,7 @@ class BoundedGradientFormula(GradientFormula):
 
     @np.errstate(all="ignore")
     def bounds(self, results: Mapping[Val, Array]) -> dict[Val, Array]:
-        found = {}
-        for name, x in self.wanted.items():
-            error = self.errors[name[1:]].bound
-            if name not in ("dq", "dk", "dv", "dsinks") or f"page_table_{name[1:]}" in self.given:
-                error = error + _FIXED_POINT * np.abs(results[x]).max(initial=0, where=np.isfinite(results[x]))
-            found[x] = stored(np, results[x], error, dtypes.FROM_MLIR[x.element])
-        return found
+        return {
+            x: stored(np, results[x], self.errors[name[1:]].bound, dtypes.FROM_MLIR[x.element])
+            for name, x in self.wanted.items()
+        }

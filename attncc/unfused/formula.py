@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from attncc import dtypes
-from attncc.dialects.graph import FACTORS, MASK_TILE, SdpaOp
+from attncc.dialects.graph import FACTORS, FILL_LIMIT, MASK_TILE, SdpaOp
 from attncc.dialects.values import Val
 from attncc.frontend.options import SCALAR_CHECKS
 from attncc.graph_signature import name_of, node_spec
@@ -162,15 +162,23 @@ class Formula:
         """Sees each block once its results are stored."""
 
     def _scores(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> Array:
-        numbers, real = self.numbers, self.arithmetic.real
+        biased, filled = self._biased(s, b, h, i, j, p)
+        s = self._capped(biased)
+        return np.where(filled, biased, self.score_mod(s, b, h, i, j) if self.score_mod else s)
+
+    def _biased(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> tuple[Array, Array]:
+        """The scores before the cap, and where the bias is a mask's fill."""
+        numbers, real, filled = self.numbers, self.arithmetic.real, np.False_
         s = s * (numbers["descale_q"] * numbers["descale_k"] * numbers["scale"])
         if "bias" in self.given:
-            s = s + _at(self.given["bias"], b, h, i, j).astype(real)
+            bias = _at(self.given["bias"], b, h, i, j).astype(np.float64)
+            s, filled = s + bias.astype(real), bias < FILL_LIMIT
         if self.slopes is not None:
             s = s - np.broadcast_to(self.slopes, self.shape[:2])[b, h].astype(real) * np.abs(p - j).astype(real)
-        if softcap := numbers["softcap"]:
-            s = softcap * np.tanh(s / softcap)
-        return np.broadcast_to(self.score_mod(s, b, h, i, j), s.shape) if self.score_mod else s
+        return s, filled
+
+    def _capped(self, s: Array) -> Array:
+        return softcap * np.tanh(s / softcap) if (softcap := self.numbers["softcap"]) else s
 
     def _visible(self, b: Array, h: Array, i: Array, j: Array, p: Array) -> Array:
         left, right = self.numbers["left"], self.numbers["right"]

@@ -13,12 +13,13 @@ from attncc.dialects.values import Val
 from attncc.rounding import Softmax
 from attncc.scalar_ops import Array
 
-from .derivatives import Differentiated
+from .derivatives import Differentiated, Share
 from .formula import Arithmetic, Formula, blocks, score_places
 from .storage import Side
 
 _BLOCK_ELEMENTS = 2**19  # scores held at a time, once for each value of the mod
-_LARGEST_LSE = {"f32": 2.0**24, "f64": 2.0**53}  # past it, an lse has lost log(sum_exp), and its row passes nothing
+# By the lse's type: from what size it is computed again, and by what share of itself it may then be off.
+_LARGE_LSE = {"f32": (2.0**7, 2.0**-19), "f64": (2.0**13, 2.0**-48)}
 
 
 def forward_results(node: SdpaBackwardOp, tensors: Mapping[Val, Array], arithmetic: Arithmetic) -> dict[Val, Array]:
@@ -40,6 +41,7 @@ class Recomputed(NamedTuple):
 
     softmax: Softmax
     live: Array
+    filled: Array
     capped: Array
     mod_values: list[Array]
     d_o: Array
@@ -54,8 +56,7 @@ class GradientFormula(Formula):
     def __init__(self, node: SdpaBackwardOp, tensors: Mapping[Val, Array], arithmetic: Arithmetic) -> None:
         super().__init__(node, tensors, arithmetic)
         given, real = self.given, arithmetic.real
-        self.largest_lse = _LARGEST_LSE[node.accumulator]
-        self.score_mod = None  # `_scores` stops before the mod
+        self.large_lse, self.lse_tolerance = _LARGE_LSE[node.tensors["lse"].element]
         self.mod = None if node.score_mod is None else Differentiated(node.score_mod, tensors, node.captures, real)
         self.sums = {name[1:]: np.zeros(given[name[1:]].shape, real) for name in self.wanted}
         numbered = {name: np.arange(math.prod(given[name].shape[:-1])) for name in "kv"}
@@ -96,35 +97,35 @@ class GradientFormula(Formula):
         q, d_o, lse = operand(row["q"]), operand(row["d_o"]), row["lse"]
         delta = (row["d_o"] * row["o"]).sum(axis=3, keepdims=True) - row.get("d_lse", 0)
         b, h, i, j = np.ogrid[batches, heads, rows, : k.shape[2]]
-        counts = ~(np.abs(lse) > self.largest_lse)
+        p = i + (k.shape[2] - self.queries.lengths[batches.start]) * (numbers["align"] == "bottom_right")
+        s = capped = q @ k.swapaxes(2, 3)
+        live, values, filled = np.zeros(s.shape, bool), [], np.False_
+        if j.size:
+            biased, filled = self._biased(s, b, h, i, j, p)
+            s = capped = self._capped(biased)
+            values = self.mod.values(capped, b, h, i, j) if self.mod else []
+            s = np.where(filled, biased, values[self.mod.result] if self.mod else capped)
+            live = self._visible(b, h, i, j, p) & (s != -np.inf) & ~np.isinf(lse)
+        sink = self.given["sinks"].ravel().astype(real)[h] if "sinks" in self.given else real.type(-np.inf)
+        highest, rest = self._split_lse(lse, np.where(live, s, -np.inf), sink)
         if "sinks" in self.sums:
-            sink = self.given["sinks"].ravel().astype(real)[h]
-            terms = np.where(counts & (sink != -np.inf), -np.exp(sink - lse) * delta, 0)
+            weight = np.exp(sink - highest - rest)
+            terms = np.where(~np.isinf(lse) & (sink != -np.inf), -weight * delta, 0)
             add_at(self.sums["sinks"].ravel(), [h], terms)
-            self._observe_sinks(h, terms, np.exp(sink - lse), row)
+            self._observe_sinks(h, terms, weight, row)
         if not j.size:
             return
-        p = i + (k.shape[2] - self.queries.lengths[batches.start]) * (numbers["align"] == "bottom_right")
-        s = capped = self._scores(q @ k.swapaxes(2, 3), b, h, i, j, p)
-        values = self.mod.values(capped, b, h, i, j) if self.mod else []
-        if self.mod:
-            s = np.broadcast_to(values[self.mod.result], s.shape)
-        live = self._visible(b, h, i, j, p) & (s != -np.inf) & counts
-        weights, keep = np.where(live, np.exp(s - lse), 0), self._keep(b, h, i, j)
+        weights, keep = np.where(live, np.exp(s - highest - rest), 0), self._keep(b, h, i, j)
         factor = math.prod(numbers[x] for x in ("dropout_scale", "scale_s", "descale_s", "descale_v", "scale_o"))
         scale = numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
         d_weights = np.where(keep, d_o @ v.swapaxes(2, 3), 0) * factor
         softmax = Softmax(q, k, v, scale, s, weights, keep * factor)
-        block = Recomputed(softmax, live, capped, values, d_o, row["o"], d_weights, delta)
+        block = Recomputed(softmax, live, filled, capped, values, d_o, row["o"], d_weights, delta)
         self._observe_backward((batches, heads, rows), block)
-        d_s = np.where(live, weights * (d_weights - delta), 0)
-        if self.mod:
-            d_s, shares = self.mod.pull_back(values, d_s, live)
-            for share in shares:
-                if (total := self.sums.get(f"capture{share.capture}")) is not None:
-                    add_at(total, share.places, share.values)
-        if softcap := numbers["softcap"]:
-            d_s = np.where(live, d_s * (1 - np.square(capped / softcap)), 0)
+        d_s, shares = self._pull_back(block, np.where(live, weights * (d_weights - delta), 0))
+        for share in shares:
+            if (total := self.sums.get(f"capture{share.capture}")) is not None:
+                add_at(total, share.places, share.values)
         if (total := self.sums.get("bias")) is not None:
             total = total.reshape((1,) * (4 - total.ndim) + total.shape)
             add_at(total, score_places(total.shape, b, h, i, j), d_s)
@@ -133,6 +134,23 @@ class GradientFormula(Formula):
             part(self.sums["q"])[...] = np.where(live.any(axis=3, keepdims=True), d_s @ k * scale, 0)
         dk += d_s.swapaxes(2, 3) @ q * scale
         dv += operand(np.where(keep, weights, 0)).swapaxes(2, 3) @ d_o * factor
+
+    def _split_lse(self, lse: Array, s: Array, sink: Array) -> tuple[Array, Array]:
+        """As two terms. A large lse has lost digits of log(sum), which the scores restore if they account for it."""
+        highest = np.maximum(s.max(axis=3, keepdims=True, initial=-np.inf), sink)
+        rest = np.log(np.exp(s - highest).sum(axis=3, keepdims=True) + np.exp(sink - highest))
+        restored = (np.abs(lse) > self.large_lse) & (lse - highest - rest <= self.lse_tolerance * np.abs(lse))
+        return np.where(restored, highest, lse), np.where(restored, rest, 0)
+
+    def _pull_back(self, x: Recomputed, d_s: Array) -> tuple[Array, list[Share]]:
+        """From the gradient of the softmax's scores, through the mod and the cap. A fill has passed neither."""
+        live, shares = x.live & ~x.filled, list[Share]()
+        inner = np.where(live, d_s, 0)
+        if self.mod:
+            inner, shares = self.mod.pull_back(x.mod_values, inner, live)
+        if softcap := self.numbers["softcap"]:
+            inner = inner * (1 - np.square(x.capped / softcap))
+        return np.where(live, inner, d_s), shares
 
     def _observe_sinks(self, heads: Array, terms: Array, weights: Array, row: Mapping[str, Array]) -> None:
         """Sees what each row of a block adds to `dsinks`."""

@@ -54,9 +54,21 @@ func.func @bf16_widens_by_a_shift(%x: bf16) -> f32 {
 // -----
 
 // CHECK-LABEL: @narrow_arithmetic_is_done_in_f32(
-// CHECK: arith.mulf %{{.*}} : f32
+// CHECK: math.fma %{{.*}} : f32
 // CHECK: arith.bitcast %{{.*}} : i16 to bf16
 func.func @narrow_arithmetic_is_done_in_f32(%x: bf16) -> bf16 {
   %r = arith.mulf %x, %x : bf16
   return %r : bf16
+}
+
+// -----
+
+// CHECK-LABEL: @a_product_is_rounded_before_it_is_added(
+// CHECK: %[[ZERO:.*]] = arith.constant -0.0
+// CHECK: %[[PRODUCT:.*]] = math.fma %arg0, %arg0, %[[ZERO]]
+// CHECK-NEXT: arith.subf %[[PRODUCT]], %arg1
+func.func @a_product_is_rounded_before_it_is_added(%x: f32, %y: f32) -> f32 {
+  %product = arith.mulf %x, %x : f32
+  %r = arith.subf %product, %y : f32
+  return %r : f32
 }

@@ -19,7 +19,7 @@ module @default_scale {
 
 // -----
 
-// The bias, then the cap, then the mod.
+// The bias, then the cap, then the mod. A mask's fill skips the last two.
 // CHECK-LABEL: module @order {
 // CHECK: ^bb0(%[[S:arg[0-9]+]]: f64, %[[B:arg[0-9]+]]: i64, %[[H:arg[0-9]+]]: i64, %[[I:arg[0-9]+]]: i64, %[[J:arg[0-9]+]]: i64):
 // CHECK: %[[BIAS:[a-z0-9_-]+]] = "attn.read"
@@ -28,7 +28,10 @@ module @default_scale {
 // CHECK: %[[TANH:[a-z0-9_-]+]] = math.tanh %[[RATIO]]
 // CHECK: %[[CAPPED:[a-z0-9_-]+]] = arith.mulf %[[TANH]],
 // CHECK: %[[MOD:[a-z0-9_-]+]] = math.sin %[[CAPPED]]
-// CHECK-NEXT: "attn.yield"(%[[MOD]])
+// CHECK: %[[LIMIT:[a-z0-9_-]+]] = arith.constant -8.192000e+03
+// CHECK: %[[IS_FILL:[a-z0-9_-]+]] = arith.cmpf olt, %[[BIAS]], %[[LIMIT]]
+// CHECK: %[[SCORE:[a-z0-9_-]+]] = arith.select %[[IS_FILL]], %[[SUM]], %[[MOD]]
+// CHECK-NEXT: "attn.yield"(%[[SCORE]])
 module @order {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>

@@ -1,9 +1,16 @@
 // RUN: attncc opt %s --passes options-into-regions,differentiate-scores,clean-up,narrow-types,tile-flash,clean-up --target cuda:sm_80 --split-input-file | FileCheck %s
 
-// The row terms, then dv and dk by keys, then dq by queries. Each step uses again the tiles that it loaded.
-// CHECK-LABEL: module @three_kernels {
+// The row terms, and again for heads with a large lse. Then dv and dk by keys, then dq by queries.
+// Each step uses again the tiles that it loaded.
+// CHECK-LABEL: module @four_kernels {
 // CHECK-NOT: "tile.matmul"
 // CHECK: name = "prepare0"
+// CHECK: %[[FLAG:[0-9]+]] = "tile.gather"
+// CHECK: %[[IS_LARGE:[0-9]+]] = arith.cmpi ne, %[[FLAG]],
+// CHECK: %[[STOP:[0-9]+]] = arith.select %[[IS_LARGE]],
+// CHECK: scf.for %{{.*}} to %[[STOP]]
+// CHECK: "tile.matmul"
+// CHECK: name = "renormalise1"
 // CHECK: %[[DV:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "dv", written = true}
 // CHECK: %[[DK:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "dk", written = true}
 // CHECK: scf.for
@@ -14,18 +21,18 @@
 // CHECK-NEXT: scf.yield %[[NEXT_DV]], %[[NEXT_DK]] :
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[DV]],
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[DK]],
-// CHECK: name = "backward_keys1", tiling = {adds_dq = false, by_keys = true
+// CHECK: name = "backward_keys2", tiling = {adds_dq = false, by_keys = true
 // CHECK: %[[DQ:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "dq", written = true}
 // CHECK: scf.for
 // CHECK: "tile.matmul"(%{{[0-9]+}}, %[[K:[0-9]+]]) {transposed = true}
 // CHECK: %[[NEXT_DQ:[a-z0-9_-]+]] = "tile.matmul"(%{{[0-9]+}}, %[[K]],
 // CHECK-NEXT: scf.yield %[[NEXT_DQ]] :
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[DQ]],
-// CHECK: name = "backward_queries2", tiling = {adds_dq = false, by_keys = false
+// CHECK: name = "backward_queries3", tiling = {adds_dq = false, by_keys = false
 // CHECK-NOT: "{{(attn.graph|tile.kernel)}}"
 !x = tensor<1x1x128x32xf16>
 !lse = tensor<1x1x128xf32>
-module @three_kernels {
+module @four_kernels {
   "attn.graph"() ({
     %q = "attn.tensor"() {name = "q", shape = [1, 1, 128, 32]} : () -> !x
     %k = "attn.tensor"() {name = "k", shape = [1, 1, 128, 32]} : () -> !x
@@ -46,7 +53,7 @@ module @three_kernels {
 // There is no kernel by keys.
 // CHECK-LABEL: module @only_dq {
 // CHECK: name = "prepare0"
-// CHECK: name = "backward_queries1"
+// CHECK: name = "backward_queries2"
 // CHECK-NOT: "tile.kernel"
 !x = tensor<1x1x128x32xf16>
 !lse = tensor<1x1x128xf32>
@@ -68,10 +75,10 @@ module @only_dq {
 
 // It needs the weights alone: two products a step, and no kernel by queries.
 // CHECK-LABEL: module @only_dv {
-// CHECK: name = "prepare0"
+// CHECK: name = "renormalise1"
 // CHECK-COUNT-2: "tile.matmul"
 // CHECK-NOT: "tile.matmul"
-// CHECK: name = "backward_keys1"
+// CHECK: name = "backward_keys2"
 // CHECK-NOT: "tile.kernel"
 !x = tensor<1x1x128x32xf16>
 !lse = tensor<1x1x128xf32>

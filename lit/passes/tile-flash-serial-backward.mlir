@@ -1,18 +1,18 @@
 // RUN: attncc opt %s --passes options-into-regions,differentiate-scores,clean-up,narrow-types,tile-flash,clean-up | FileCheck %s
 
 // The number of cores decides whether a step by keys has a fifth matmul, or the kernel by queries has programs.
-// CHECK: name = "prepare0"
+// CHECK: name = "renormalise1"
 // CHECK: "tile.argument"() {kind = "processors"}
 // CHECK-COUNT-4: "tile.matmul"
 // CHECK-NEXT: scf.if
 // CHECK: %[[OLD:[0-9]+]] = "tile.load"(%[[SUMS:[0-9]+]], {{.*}} {axes = [3, 2]}
 // CHECK-NEXT: %[[NEW:[0-9]+]] = "tile.matmul"(%{{[0-9]+}}, %{{[0-9]+}}, %[[OLD]])
 // CHECK-NEXT: "tile.store"(%[[NEW]], %[[SUMS]],
-// CHECK: name = "backward_keys1"
+// CHECK: name = "backward_keys2"
 // CHECK: "tile.argument"() {kind = "processors"}
 // CHECK: "tile.grid"
 // CHECK-COUNT-3: "tile.matmul"
-// CHECK: name = "backward_queries2"
+// CHECK: name = "backward_queries3"
 !x = tensor<1x1x128x32xf16>
 !lse = tensor<1x1x128xf32>
 module @one_pass {

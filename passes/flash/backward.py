@@ -27,6 +27,7 @@ from .inlining import Term
 from .node import Node, Program, filled, paired, round_up
 from .paged_sums import PagedSum
 from .reductions import Reduction
+from .renormalise import renormalise
 from .row_terms import RowTerms
 from .scatter import FloatSum, ScatteredSum
 from .scores import matmul, operand_of
@@ -52,6 +53,10 @@ class Backward:
         narrow = itemsize(operand_of(flash, kernels.target)) <= 2  # the weights' rounding hides that of a folded offset
         granule = math.lcm(self.by_queries.rows, self.by_keys.keys)
         self.row_terms = RowTerms(kernels, flash, granule, base_2=narrow, adds_dq=self.by_keys.adds_dq)
+        renormalise(kernels, self.row_terms, replace(self.by_queries, lists_tiles=False))
+        if self.row_terms.sink_terms:
+            with kernels.kernel("sinks", kernels.target.plain_tiling) as kernel:
+                self.row_terms.sum_sinks(kernel, self.row_terms.sink_terms)
         self.scattered = [name for name in self.results if name not in (*RIGHT_OPERANDS, "dsinks")]
         self.float_sums = {
             name: FloatSum(kernels, self.results[name]) for name in self.scattered if self.by_keys.adds_dq

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from attncc.dialects.control import branch
 from attncc.dialects.flash import FlashBackwardOp
 from attncc.dialects.values import Val, apply, broadcast, constant, fma, where
 
@@ -49,6 +50,7 @@ class Derivatives:
         self.operand, self.count = operand_of(flash, node.kernel.target), node.tiling.keys
         self.rows = Positions.starting_at(block.first_row, 0, node.tiling.rows)
         self.factor, self.gain = factors_of(program)
+        self.has_large_rows = row_terms.has_large_rows(node.kernel, *row_terms.origin(program, constant(0), 1)[:2])
         pairs = [("q", "k"), ("d_o", "v")][: 1 + pulls]
         self.pairs = [pair[::-1] if self.by_keys else pair for pair in pairs]
         self.own = {
@@ -93,7 +95,17 @@ class Derivatives:
 
         offset = offset if offset is not None else load(row_terms.offsets)
         s = broadcast(program.on_tile(flash.score, self.rows, columns, products[0]), products[0].info)
-        exponent = fma(s, self.factor * LOG2_E, offset) if row_terms.base_2 else fma(s, self.factor, offset) * LOG2_E
+
+        def scaled(s: Val, factor: Val) -> list[Val]:
+            return [fma(s, factor * LOG2_E, offset) if row_terms.base_2 else fma(s, factor, offset) * LOG2_E]
+
+        def shifted() -> list[Val]:
+            """The maximum is of what `Scores` gives. A row without one keeps the bits that it has in other heads."""
+            shifts = row_terms.gather_shifts(program, *queries)
+            late = (self.factor > 0.0) | shifts.eq(0.0)
+            return scaled(s * where(late, 1.0, self.factor) - shifts, where(late, self.factor, 1.0))
+
+        (exponent,) = branch(self.has_large_rows, shifted, lambda: scaled(s, self.factor))
         p = apply("math.exp2", hide(program, program.hooks, self.rows, columns, exponent, covered))
         keep = program.on_tile(flash.weight, self.rows, columns) if flash.weight is not None else constant(True, "i1")
         terms: list[Term] = []

@@ -2,8 +2,9 @@
 
     offset = -lse, so that exp(s + offset) is a weight        delta = d_lse - d_out . out
 
-A row that is padding, sees no key, or has an lse too large to hold log(sum_exp) gets an offset of -inf, and so weights
-of 0. Each head's rows are padded to whole tiles, which lets either loop order load them without a bounds check.
+A row that is padding or sees no key gets an offset of -inf, and so weights of 0. A head with a large lse is flagged,
+and `renormalise` rewrites its terms. Each head's rows are padded to whole tiles, which lets either loop order load them
+without a bounds check.
 """
 
 from __future__ import annotations
@@ -14,16 +15,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from attncc.dialects import tile
-from attncc.dialects.control import loop
+from attncc.dialects.control import loop, when
 from attncc.dialects.flash import FlashBackwardOp
-from attncc.dialects.values import Val, apply, constant, fma, minimum, where
+from attncc.dialects.values import Val, apply, constant, fma, maximum, minimum, where
 
 from ..target import Tiling
 from .node import Node, Program, filled, round_up
 from .softmax import LOG2_E, exp
 from .tensors import Buffer, Kernel, Kernels, split_number
 
-LARGEST_LSE = {"f32": 2.0**24, "f64": 2.0**53}
+# Up to here, the rounding of an lse moves a weight by less than 2^-17 of itself in f32, and 2^-40 in f64.
+LARGE_LSE = {"f32": 2.0**7, "f64": 2.0**13}
 
 
 class RowTerms:
@@ -36,7 +38,8 @@ class RowTerms:
         plain = kernels.target.plain_tiling
         self.flash, self.base_2 = flash, base_2
         self.blocking = Tiling(math.lcm(granule, plain.rows, plain.keys), plain.keys)
-        self.offsets, self.deltas = (kernels.allocate(flash.accumulator, self._shape) for _ in range(2))
+        self.offsets, self.deltas, self.shifts = (kernels.allocate(flash.accumulator, self._shape) for _ in range(3))
+        self.large_heads = kernels.allocate("i32", lambda kernel: self._shape(kernel)[:2])
         self.sink_terms = kernels.allocate(flash.accumulator, self._shape) if "dsinks" in flash.outputs else None
         self.depth = round_up(flash.q.shape[-1], kernels.target.head_multiple)
         self.dq_sums = None
@@ -44,9 +47,6 @@ class RowTerms:
             self.dq_sums = kernels.allocate("f32", lambda k: [*self._shape(k), constant(self.depth)], in_atoms=True)
         with kernels.kernel("prepare", plain) as kernel:
             self._prepare(kernel)
-        if self.sink_terms:
-            with kernels.kernel("sinks", plain) as kernel:
-                self._sum_sinks(kernel, self.sink_terms)
 
     def _shape(self, kernel: Kernel) -> list[Val]:
         queries = Node(self.flash, kernel, self.blocking).blocks
@@ -74,35 +74,78 @@ class RowTerms:
         width = kernel.tiling.keys if flash.v.shape[-1] % twice else twice
         with self.pieces(kernel) as (program, origin):
             node, block = program.node, program.block
-            is_real = block.first_row + tile.IotaOp.build(0, rows) < block.span.length
             inside = replace(block, first_row=minimum(block.first_row, node.blocks.side.storage - 1))
 
-            def load(name: str, column: Val | None = None) -> Val:
-                tensor, columns = kernel.input(flash.tensors[name]), 1 if column is None else width
-                if column is None and len(tensor.shape) == 4:  # an lse of shape [B, H, S, 1]
-                    column = constant(0)
-                return tile.LoadOp.build(*node.blocks.box(tensor, inside, column), (rows, columns)).to(real)
-
             def add(column: Val, sums: list[Val]) -> list[Val]:
-                return [fma(load("d_o", column), load("o", column), sums[0])]
+                boxes = (node.blocks.box(kernel.input(flash.tensors[name]), inside, column) for name in ("d_o", "o"))
+                d_o, o = (tile.LoadOp.build(*box, (rows, width)).to(real) for box in boxes)
+                return [fma(d_o, o, sums[0])]
 
             zeros = filled(0.0, real, rows, width)
             delta = -tile.ReduceOp.build("sum", loop(0, flash.v.shape[-1], width, [zeros], add)[0])
-            lse = load("lse")
-            counts = is_real & ~(apply("math.absf", lse) > LARGEST_LSE[real])
+            if "d_lse" in flash.inputs:
+                delta += self._like_lse("d_lse", program, rows)
+            lse = self.lse_of(program, rows)
             # An lse of NaN reaches the visible keys through their weights. In delta, it would reach hidden ones too.
-            delta = where(counts & ~lse.ne(lse), delta + load("d_lse") if "d_lse" in flash.inputs else delta, 0.0)
-            offset = where(counts, -lse, -math.inf)
-            terms = {self.offsets: offset * LOG2_E if self.base_2 else offset, self.deltas: delta}
+            delta, offset = where(apply("math.absf", lse) < math.inf, delta, 0.0), self.offset_of(lse)
+            terms = {self.offsets: self.in_base(offset), self.deltas: delta, self.shifts: filled(0.0, real, rows, 1)}
             if self.sink_terms and flash.sink is not None:
                 terms[self.sink_terms] = exp(program.hooks.of_head(flash.sink)[0] + offset) * delta
-            for buffer, values in terms.items():
-                tile.StoreOp.create([values, kernel.buffer(buffer, written=True), *origin], axes=(2, tile.NO_AXIS))
+            self.store(kernel, terms, origin)
+            with when((origin[2] + rows).eq(node.blocks.per_head * self.blocking.rows)):  # a head's first program
+                self._flag_head(node, *origin[:2])
             if self.dq_sums:
                 sums = kernel.buffer(self.dq_sums, written=True)
                 tile.StoreOp.create([filled(0.0, "f32", rows, self.depth), sums, *origin, constant(0)], axes=(2, 3))
 
-    def _sum_sinks(self, kernel: Kernel, terms: Buffer) -> None:
+    def _like_lse(self, name: str, program: Program, rows: int) -> Val:
+        blocks, tensor = program.node.blocks, program.node.kernel.input(self.flash.tensors[name])
+        inside = replace(program.block, first_row=minimum(program.block.first_row, blocks.side.storage - 1))
+        column = constant(0) if len(tensor.shape) == 4 else None  # of the shape [B, H, S, 1]
+        return tile.LoadOp.build(*blocks.box(tensor, inside, column), (rows, 1)).to(self.flash.accumulator)
+
+    def lse_of(self, program: Program, rows: int) -> Val:
+        """Of the program's first rows. That of padding is -inf."""
+        is_real = program.block.first_row + tile.IotaOp.build(0, rows) < program.block.span.length
+        return where(is_real, self._like_lse("lse", program, rows), -math.inf)
+
+    def is_large(self, lse: Val) -> Val:
+        size = apply("math.absf", lse)
+        return (size > LARGE_LSE[self.flash.tensors["lse"].element]) & (size < math.inf)
+
+    @staticmethod
+    def offset_of(lse: Val) -> Val:
+        return where(lse.eq(-math.inf), lse, -lse)
+
+    def in_base(self, offset: Val) -> Val:
+        return offset * LOG2_E if self.base_2 else offset
+
+    @staticmethod
+    def store(kernel: Kernel, terms: dict[Buffer, Val], origin: list[Val]) -> None:
+        for buffer, values in terms.items():
+            tile.StoreOp.create([values, kernel.buffer(buffer, written=True), *origin], axes=(2, tile.NO_AXIS))
+
+    def _flag_head(self, node: Node, batch: Val, h: Val) -> None:
+        """Reads all the head's lse, a whole tile at a time. What padding holds can only raise the flag needlessly."""
+        kernel, side, real = node.kernel, node.blocks.side, self.flash.accumulator
+        lse, rows, columns = kernel.input(self.flash.tensors["lse"]), kernel.tiling.rows, kernel.tiling.keys
+        steps = tile.IotaOp.build(0, rows) + tile.IotaOp.build(1, columns) * rows
+
+        def count(first: Val, counts: list[Val]) -> list[Val]:
+            queries = minimum(first + steps, side.storage - 1)
+            indices = [h, queries] if side.packed else [batch, h, queries, constant(0)][: len(lse.shape)]
+            found = where(self.is_large(tile.GatherOp.build(lse, indices).to(real)), constant(1.0, real), 0.0)
+            return [maximum(counts[0], tile.ReduceOp.build("max", found))]
+
+        (found,) = loop(0, side.storage, rows * columns, [filled(0.0, real, rows, 1)], count, unroll=False)
+        flag = (tile.TotalOp.build("max", found) > 0.0).to("i32")
+        tile.PutOp.create([flag, kernel.buffer(self.large_heads, written=True), batch, h])
+
+    def has_large_rows(self, kernel: Kernel, batch: Val, h: Val) -> Val:
+        """It means nothing if there are no queries."""
+        return tile.GatherOp.build(kernel.buffer(self.large_heads), [batch, h]).ne(0)
+
+    def sum_sinks(self, kernel: Kernel, terms: Buffer) -> None:
         rows, columns = kernel.tiling.rows, kernel.tiling.keys
         source = kernel.buffer(terms, columns=columns)
         batches, heads, lines, _ = tile.TensorOp.defining(source).sizes
@@ -140,3 +183,9 @@ class RowTerms:
             return tile.LoadOp.build(kernel.buffer(buffer), origin, (2, tile.NO_AXIS), (count, 1))
         origin = [*origin[:2], origin[2] // count, constant(0)]
         return tile.LoadOp.build(kernel.buffer(buffer, columns=count), origin, (tile.NO_AXIS, 3), (1, count))
+
+    def gather_shifts(self, program: Program, first: Val, count: int) -> Val:
+        """As `load` gives them, but with no ring in shared memory for what is so seldom needed."""
+        batch, h, start = self.origin(program, first, count)
+        queries = start + tile.IotaOp.build(int(program.node.tiling.by_keys), count)
+        return tile.GatherOp.build(program.node.kernel.buffer(self.shifts), [batch, h, queries])

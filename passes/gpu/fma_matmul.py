@@ -49,7 +49,10 @@ class _Product:
         return loop(0, self.depth, width, sums, step, unroll=False)
 
     def from_registers(self, lhs: Fragment, sums: list[Val]) -> list[Val]:
-        """One atom's columns at a time, from each of the lanes that share a row in turn."""
+        """One atom's columns at a time, from each of the lanes that share a row in turn.
+
+        All lanes take them in one order, so that a sum's bits do not depend on its column.
+        """
         thread, layout, count = self.thread, self.layout, len(sums)
         depths, bits = layout.offsets(1, layout.columns), list(layout.lane_bits(1))
         held = len(layout.offsets(1, self.depth))
@@ -59,7 +62,8 @@ class _Product:
             rows = in_groups(state[count:], held)
 
             def partner(turn: Val, sums: list[Val]) -> list[Val]:
-                flipped = sum(((turn & 1 << n) * (bit >> n) for n, bit in enumerate(bits)), constant(0))
+                giver = sum(((turn & 1 << n) * (bit >> n) for n, bit in enumerate(bits)), constant(0))
+                flipped = giver ^ thread.lane & sum(bits)
                 left = [[self._exchange(x, flipped) for x in row[: len(depths)]] for row in rows]
                 start = first + layout.start(1, thread.lane ^ flipped, thread.warp)
                 return self._add(sums, left, start, depths, layout.run)

@@ -175,7 +175,7 @@ class AmpereThread(Thread):
                     if packed:
                         c = ptx.multiply_add("m16n8k16", rhs.ring.element, a, b, c)
                     else:
-                        c = _multiply_add_f32(parts[block], right, c)
+                        c = _multiply_add_f32(parts[block], right, c, self.tiling.by_keys)
                     upper[2 * n : 2 * n + 2], lower[2 * n : 2 * n + 2] = c[:2], c[2:]
         return Fragment(sums)
 
@@ -219,11 +219,15 @@ def _split(values: Sequence[Val], precision: str | None) -> list[list[Val]]:
     return [high, [rest.bitcast("i32") & TF32_BITS for rest in rests]]  # rounding up could overflow the sum
 
 
-def _multiply_add_f32(a: list[list[Val]], b: list[list[Val]], c: list[Val]) -> list[Val]:
-    """Three tf32 products give f32's accuracy. Their sum joins `c` outside the matrix unit, which rounds toward 0."""
+def _multiply_add_f32(a: list[list[Val]], b: list[list[Val]], c: list[Val], swapped: bool) -> list[Val]:
+    """Three tf32 products give f32's accuracy. Their sum joins `c` outside the matrix unit, which rounds toward 0.
+
+    With the operands `swapped`, as in K Q^T, so are the first two products: a score must have the same bits both ways.
+    """
     if len(a) == 1:
         return ptx.multiply_add("m16n8k8", "tf32", a[0], b[0], c)
     product = [constant(0.0, "f32")] * 4
-    for left, right in ((a[1], b[0]), (a[0], b[1]), (a[0], b[0])):
+    mixed = [(a[1], b[0]), (a[0], b[1])]
+    for left, right in (*(mixed[::-1] if swapped else mixed), (a[0], b[0])):
         product = ptx.multiply_add("m16n8k8", "tf32", left, right, product)
     return [x + y for x, y in zip(c, product, strict=True)]

@@ -1,0 +1,78 @@
+"""Recomputes the softmax statistics of rows whose lse is too large to give their weights.
+
+At an lse of 1e8, an f32 has no bits left for log(row sum). So in a head with such a row, a kernel finds each row's
+maximum and sum again. The backward then subtracts the maximum from the score, which is exact, before it scales.
+A call may hold only some of the keys that made its lse: the new sum is used only if it accounts for all of it.
+"""
+
+from __future__ import annotations
+
+import math
+
+from attncc.dialects import tile
+from attncc.dialects.control import loop, repeat, when
+from attncc.dialects.values import Val, apply, ceil_div, constant, maximum, minimum, where
+
+from ..target import Tiling
+from .inlining import Positions
+from .node import Node, Program, filled
+from .row_terms import RowTerms
+from .scores import Scores
+from .softmax import OnlineSoftmax, exp, finite_or_zero
+from .tensors import Kernels, split_number
+from .tile_lists import walk_range
+
+# The share of an lse by which two sound computations of it may differ: 16 to 32 units in its last place.
+LSE_TOLERANCE = {"f32": 2.0**-19, "f64": 2.0**-48}
+
+
+def renormalise(kernels: Kernels, terms: RowTerms, tiling: Tiling) -> None:
+    """Adds the kernel. It has few programs, because nearly always each only reads its head's flag."""
+    with kernels.kernel("renormalise", tiling) as kernel:
+        node = Node(terms.flash, kernel, tiling)
+        blocks = node.blocks
+        heads = blocks.batches * blocks.head_groups
+        ways = minimum(blocks.per_head, ceil_div(constant(2 * kernel.target.parallel_programs), maximum(heads, 1)))
+        with kernel.grid(heads * ways) as number:
+            head, batch, way = split_number(number, blocks.head_groups, blocks.batches)
+            stop = where(terms.has_large_rows(kernel, batch, head), blocks.per_head, 0)
+            repeat(way, stop, ways, lambda block: _rewrite_terms(terms, node.program(batch, head, block)))
+
+
+def _row_statistics(scores: Scores) -> list[Val]:
+    """The maximum of the scores that `scores` gives, and the sum of their weights against it."""
+    program, real = scores.program, scores.flash.accumulator
+    walk, softmax, tiling = walk_range(program), OnlineSoftmax(scores.unit, fold=False), program.node.tiling
+
+    def step(number: Val, state: list[Val]) -> list[Val]:
+        key_tile, covered = walk.tile_at(number)
+        keys = Positions.starting_at(key_tile * tiling.keys, 1, tiling.keys)
+        return list(softmax.step(scores.at(keys, covered), *state)[2:])
+
+    return loop(walk.start, walk.stop, 1, [filled(x, real, tiling.rows, 1) for x in (-math.inf, 0.0)], step)
+
+
+def _rewrite_terms(terms: RowTerms, program: Program) -> None:
+    flash, block, rows, scores = program.flash, program.block, program.node.tiling.rows, Scores(program)
+    shift, total = _row_statistics(scores)
+    with when(block.is_real):
+        lse = terms.lse_of(program, rows)
+        highest = m = shift * scores.unit
+        sink = program.hooks.of_head(flash.sink)[0] if flash.sink is not None else None
+        if sink is not None:
+            highest = maximum(m, sink)
+            total = total * exp(m - finite_or_zero(highest)) + exp(sink - finite_or_zero(highest))
+        log_total, is_large = apply("math.log", total), terms.is_large(lse)
+        tolerance = LSE_TOLERANCE[flash.tensors["lse"].element] * apply("math.absf", lse)
+        has_all_keys = is_large & (lse - highest - log_total <= tolerance)
+
+        def log_weight(score: Val) -> Val:
+            return where(has_all_keys, score - highest - log_total, score + terms.offset_of(lse))
+
+        origin, kernel = terms.origin(program, block.first_row, rows), program.node.kernel
+        offset = where(is_large, log_weight(m), terms.offset_of(lse))
+        rewritten = {terms.offsets: terms.in_base(offset), terms.shifts: where(is_large, finite_or_zero(shift), 0.0)}
+        if terms.sink_terms and sink is not None:
+            delta = tile.LoadOp.build(kernel.buffer(terms.deltas), origin, (2, tile.NO_AXIS), (rows, 1))
+            rewritten[terms.sink_terms] = exp(log_weight(sink)) * delta
+        terms.store(kernel, rewritten, origin)
