@@ -33,7 +33,7 @@ def plan_of(module: ir.Module) -> Plan:
 def compile_binary(text: str, plan: Plan, target: Target) -> Binary:
     """`text` is the module at the kernel level."""
     vmfb, code = _compile(text, plan, target, ["binaries"], _CODE_SUFFIXES)
-    for symbol in (launch.symbol for launch in plan.launches):
+    for symbol in _symbols(plan):
         # IREE carries on if it cannot write a file. It drops a kernel that no call would launch.
         dumped = [content for name, content in code.items() if Path(name).stem == symbol]
         if not any(content and content in vmfb for content in dumped) and re.search(rf"{symbol}\b".encode(), vmfb):
@@ -44,6 +44,10 @@ def compile_binary(text: str, plan: Plan, target: Target) -> Binary:
 def listings(text: str, plan: Plan, target: Target) -> dict[str, bytes]:
     """Each kernel's assembly, by file name. Asked for separately, since LLVM generates the code again to print it."""
     return _compile(text, plan, target, ["binaries", "intermediates"], (target.assembly_suffix,))[1]
+
+
+def _symbols(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(launch.symbol for launch in plan.launches))
 
 
 @contextmanager
@@ -68,10 +72,10 @@ def _compile(
         flags.append(f"--compile-from={start}")
         vmfb = _run(text, [*flags, *(f"--iree-hal-dump-executable-{kind}-to=." for kind in dumps)], folder)
         paths = {
-            launch.symbol + suffix: path
-            for launch in plan.launches
+            symbol + suffix: path
+            for symbol in _symbols(plan)
             for suffix in suffixes
-            for path in Path(folder).glob(f"*_{launch.symbol}_*{suffix}")
+            for path in Path(folder).glob(f"*_{symbol}_*{suffix}")
         }
         files = {name: target.patch_code(path.read_bytes()) for name, path in paths.items()}
         if any(files[name] != path.read_bytes() for name, path in paths.items()):

@@ -8,7 +8,7 @@ from iree.compiler import ir
 
 from attncc.errors import IRError
 
-from . import backward, flash, graph, launch, nodes, scheduled, scratch, tile  # noqa: F401 (they register their ops)
+from . import backward, calls, flash, graph, launch, nodes, scheduled, scratch, tile  # noqa: F401 (to register ops)
 from .bound import remembering_shapes
 from .op import OP_CLASSES, blocks_of, error_at, ops_of, place, walk
 from .types import DIALECTS

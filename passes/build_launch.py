@@ -5,6 +5,8 @@ After:   module attributes {attn.launch_plan = ...} {
            hal.executable.source @attncc_kernel_0 { %n = constant.load 0; %q = binding.subspan 0; ... }
            util.func @main(%q, %n) { if blocks(%n) != 0: dispatch @attncc_kernel_0 } }
 
+A kernel that has `launch.call`s is built once, and dispatched for each of them.
+
 Nothing is uploaded for a call. When a kernel's arguments outnumber the push constants, or its buffers the bindings,
 set-up kernels of one thread write the surplus numbers and addresses into a table in the workspace, behind all that
 the kernels themselves keep there.
@@ -13,12 +15,14 @@ the kernels themselves keep there.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from functools import reduce
 from typing import Any, TypeAlias
 
 from iree.compiler import ir
 
+from attncc.dialects.calls import CallOp
 from attncc.dialects.control import results
 from attncc.dialects.launch import BufferOp, ShapeOp
 from attncc.dialects.op import OP_CLASSES, error_at, ops_of, walk
@@ -28,6 +32,7 @@ from attncc.dialects.values import Val, apply, constant, emit
 from attncc.errors import ArgumentError
 
 from .gpu.memory import RawMemory
+from .launch_calls import WHOLE_WORKSPACE, Call, Template
 from .launch_executable import Executable
 from .launch_host import emit_host_function
 from .launch_steps import Steps, Word
@@ -42,22 +47,51 @@ _TABLE_TYPE = "memref<?xi32, #hal.descriptor_type<storage_buffer>>"
 
 def build_launch(module: ir.Module, target: Target) -> None:
     steps, kernels = Steps(), KernelOp.all_in(module.operation)
-    sizes = [_take_shape(kernel, steps) for kernel in kernels]
-    needs = sorted({size["workspace"] for size in sizes}) or [steps.add("constant", 64, 0)]
+    builders = {kernel.operation: _Builder(number, kernel, target) for number, kernel in enumerate(kernels)}
+    calls = _take_calls(module, builders, steps)
+    needs = sorted({call.workspace_bytes for call in calls}) or [steps.add("constant", 64, 0)]
     workspace = reduce(lambda a, b: steps.add("maxui", 64, a, b), needs)
-    builder = _Builder(steps, workspace, target)
-    for number, (kernel, size) in enumerate(zip(kernels, sizes, strict=True)):
-        with ir.InsertionPoint(kernel.operation), kernel.operation.location:
-            builder.add_kernel(number, kernel, size)
-        kernel.operation.erase()
-    buffers = _bindings(_merged(x for launch in builder.launches for x in launch["bindings"] + launch["unbound"]))
-    plan = {"buffers": buffers, "launches": builder.launches, "workspace_bytes": builder.workspace_bytes()}
+    for operation, builder in builders.items():
+        with ir.InsertionPoint(operation), operation.location:
+            builder.build()
+        operation.erase()
+    launches = [launch for call in calls for launch in call.launches(workspace)]
+    if table_words := max((builder.table_words for builder in builders.values()), default=0):
+        workspace = _with(steps, "muli", _with(steps, "addi", _table_start(steps, workspace), table_words), 4)
+    buffers = _bindings(_merged(x for launch in launches for x in launch["bindings"] + launch["unbound"]))
+    plan = {"buffers": buffers, "launches": launches, "workspace_bytes": workspace}
     with ir.InsertionPoint(module.body):
-        emit_host_function(steps, buffers, builder.launches)
+        emit_host_function(steps, buffers, launches)
     attributes = module.operation.attributes
-    attributes[PLAN_ATTRIBUTE] = to_attribute(plan | {"arguments": steps.arguments, "steps": steps.steps})
+    attributes[PLAN_ATTRIBUTE] = to_attribute(plan | {"arguments": map(asdict, steps.arguments), "steps": steps.steps})
     if target.iree_device:
         attributes["hal.device.targets"] = to_attribute([ir.Attribute.parse(target.iree_device)])
+
+
+def _take_calls(module: ir.Module, builders: Mapping[ir.Operation, _Builder], steps: Steps) -> list[Call]:
+    """In order. A kernel that no `launch.call` names is launched where it stands."""
+    called, earlier, calls = {op.kernel for op in CallOp.all_in(module.operation)}, dict[str, _Builder](), []
+    for operation in ops_of(module.body):
+        if builder := builders.get(operation):
+            name = builder.kernel.name
+            builder.kernel.require(name not in called or name not in earlier, "is called, so needs a name of its own")
+            earlier[name] = builder
+            if name not in called:
+                calls.append(Call(steps, builder.template, operation))
+        elif op := CallOp.match(operation):
+            op.require(op.kernel in earlier, f"there is no earlier kernel {op.kernel!r}")
+            calls.append(Call(steps, earlier[op.kernel].template, operation))
+            operation.erase()
+    return calls
+
+
+def _with(steps: Steps, op: str, step: int, number: int) -> int:
+    return steps.add(op, 64, step, steps.add("constant", 64, number))
+
+
+def _table_start(steps: Steps, workspace: int) -> int:
+    """The step that gives the table's place in the workspace, in 32-bit words."""
+    return _with(steps, "divui", _with(steps, "addi", workspace, 3), 4)
 
 
 def _merged(uses: Iterable[dict[str, Any]]) -> Written:
@@ -109,25 +143,20 @@ def _allocated_shared_bytes(kernel: KernelOp) -> int:
 
 
 class _Builder:
-    def __init__(self, steps: Steps, workspace: int, target: Target) -> None:
-        self.steps, self.workspace, self.target = steps, workspace, target
+    """One kernel's executables, and its launches in steps of their own."""
+
+    def __init__(self, number: int, kernel: KernelOp, target: Target) -> None:
+        self.number, self.kernel, self.target, self.steps = number, kernel, target, Steps()
+        self.size = _take_shape(kernel, self.steps)
         self.launches: list[dict[str, Any]] = []
+        self.template = Template(self.steps, self.size["blocks"], self.size["workspace"], self.launches)
         self.table_words = 0
 
-    def _in_words(self, op: str, step: int, number: int) -> int:
-        return self.steps.add(op, 64, step, self.steps.add("constant", 64, number))
-
     def table_start(self) -> int:
-        """The step that gives the table's place in the workspace, in 32-bit words."""
-        return self._in_words("divui", self._in_words("addi", self.workspace, 3), 4)
+        return _table_start(self.steps, self.steps.supplied(WHOLE_WORKSPACE))
 
-    def workspace_bytes(self) -> int:
-        if not self.table_words:
-            return self.workspace
-        return self._in_words("muli", self._in_words("addi", self.table_start(), self.table_words), 4)
-
-    def add_kernel(self, number: int, kernel: KernelOp, size: dict[str, Any]) -> None:
-        steps, target = self.steps, self.target
+    def build(self) -> None:
+        number, kernel, size, steps, target = self.number, self.kernel, self.size, self.steps, self.target
         arguments = [(op, steps.words(steps.argument(op))) for op in ArgumentOp.all_in(kernel.body)]
         pushed, surplus = list(dict.fromkeys(word for _, words in arguments for word in words)), list[Word]()
         buffers, unbound = BufferOp.all_in(kernel.body), Written()
@@ -165,7 +194,7 @@ class _Builder:
 
     def _add_setups(self, number: int, words: list[Word], names: list[str | None], size: dict[str, Any]) -> None:
         """The table holds the words, then two for each address. It is filled only if the kernel that reads it runs."""
-        self.table_words = max(self.table_words, len(words) + 2 * len(names))
+        self.table_words = len(words) + 2 * len(names)
         room, bindings = self.target.max_constants - 2, self.target.max_bindings - 1
         for turn in range(max(-(-len(words) // room), -(-len(names) // bindings))):
             own_words, own_names = words[turn * room :][:room], names[turn * bindings :][:bindings]

@@ -15,12 +15,14 @@ from iree.compiler import ir
 from attncc.dialects.control import arguments, when
 from attncc.dialects.types import parse_type, tensor_type, to_attribute
 from attncc.dialects.values import Val, apply, constant, emit
+from attncc.runtime.binary import INTERRUPT_SETTER
 
-from .launch_steps import Steps
+from .launch_steps import INTERRUPT_STEP, Steps
 
 Memory: TypeAlias = Mapping[str | None, tuple[Val, Val]]  # by buffer: its resource and its length
 
 _READ, _READ_WRITE = 1, 3  # stream's resource access bits
+_INTERRUPT = "interrupt"
 
 
 def segments(*sizes: int) -> ir.Attribute:
@@ -30,18 +32,14 @@ def segments(*sizes: int) -> ir.Attribute:
 def emit_host_function(steps: Steps, buffers: Sequence[dict[str, Any]], launches: Sequence[dict[str, Any]]) -> None:
     """`@main(buffers..., arguments...)` runs the launches in order, and returns the tensors that it has written."""
     buffer_type = parse_type("!hal.buffer")
-    types = [buffer_type] * len(buffers) + [parse_type(f"i{argument['bits']}") for argument in steps.arguments]
+    types = [buffer_type] * len(buffers) + [parse_type(f"i{argument.bits}") for argument in steps.arguments]
     outputs = [n for n, buffer in enumerate(buffers) if buffer["written"] and buffer["name"] is not None]
-    attributes = {
-        "sym_name": to_attribute("main"),
-        "sym_visibility": to_attribute("public"),
-        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [buffer_type] * len(outputs))),
-    }
-    block = ir.Operation.create("util.func", attributes=attributes, regions=1).regions[0].blocks.append(*types)
-    with ir.InsertionPoint(block):
+    if INTERRUPT_STEP in steps.steps:
+        _emit_interrupt_setter()
+    with ir.InsertionPoint(block := _public_function("main", types, [buffer_type] * len(outputs))):
         given = arguments(block)
         memory = {buffer["name"]: _import(x) for buffer, x in zip(buffers, given, strict=False)}
-        values = steps.emit(given[len(buffers) :])
+        values = steps.emit(given[len(buffers) :], _interrupt_address)
         # A kernel has no buffers when all that it would add is known to be 0.
         launches = [launch for launch in launches if launch["bindings"] and values[launch["blocks"]].constant != 0]
         # An empty grid is an error on GPUs, and a command buffer has no branches. One for all saves a wait for each.
@@ -55,6 +53,29 @@ def emit_host_function(steps: Steps, buffers: Sequence[dict[str, Any]], launches
                 with when(wanted & ~all_run):
                     _submit([launch], values, memory)
         emit("util.return", [given[n] for n in outputs])
+
+
+def _public_function(name: str, takes: Sequence[ir.Type], gives: Sequence[ir.Type]) -> ir.Block:
+    attributes = {
+        "sym_name": to_attribute(name),
+        "sym_visibility": to_attribute("public"),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(list(takes), list(gives))),
+    }
+    return ir.Operation.create("util.func", attributes=attributes, regions=1).regions[0].blocks.append(*takes)
+
+
+def _emit_interrupt_setter() -> None:
+    """The flag's address is a global, 0 at first, so that a caller of `@main` need not know of it."""
+    state = {"type": ir.TypeAttr.get(type := parse_type("i64")), "is_mutable": ir.UnitAttr.get(), "initial_value": 0}
+    attributes = {"sym_name": _INTERRUPT, "sym_visibility": "private", **state}
+    ir.Operation.create("util.global", attributes={name: to_attribute(x) for name, x in attributes.items()})
+    with ir.InsertionPoint(block := _public_function(INTERRUPT_SETTER, [type], [])):
+        emit("util.global.store", arguments(block), **{"global": ir.FlatSymbolRefAttr.get(_INTERRUPT)})
+        emit("util.return")
+
+
+def _interrupt_address() -> Val:
+    return emit("util.global.load", [], [parse_type("i64")], **{"global": ir.FlatSymbolRefAttr.get(_INTERRUPT)})[0]
 
 
 def _import(buffer: Val) -> tuple[Val, Val]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
 
 from attncc.dialects.control import operands
 from attncc.dialects.op import error_at
 from attncc.dialects.tile import ArgumentOp
 from attncc.dialects.types import BITS
 from attncc.dialects.values import INTEGER_PREDICATES, Val, apply, binary, compare, constant, predicate_of, where
+from attncc.runtime.plan import Argument
 
+T = TypeVar("T")
 Word: TypeAlias = tuple[int, int]  # a step, and 0 for its low 32 bits or 1 for its high ones
+INTERRUPT_STEP = ("constant", 64, 0, "interrupt")  # only the host function ever gives it another value
 
 _BINARY = ("addi", "subi", "muli", "divui", "remui", "minsi", "maxsi", "minui", "maxui", "andi", "ori", "xori", "shli",
            "shrui")  # fmt: skip
@@ -19,23 +23,39 @@ _CASTS = ("extsi", "extui", "trunci")
 
 
 class Steps:
-    """Steps are `(op, bits, *operands)`. Equal steps, and equal arguments, are recorded once for all kernels."""
+    """Steps are `(op, bits, *operands)`. Equal steps, and equal arguments, are recorded once."""
 
     def __init__(self) -> None:
-        self.arguments: list[dict[str, Any]] = []
+        self.arguments: list[Argument] = []
         self.steps: list[tuple[Any, ...]] = []
+        self._numbers: dict[object, int] = {}
+
+    def _number(self, item: T, items: list[T]) -> int:
+        if item not in self._numbers:
+            self._numbers[item] = len(items)
+            items.append(item)
+        return self._numbers[item]
 
     def add(self, *step: Any) -> int:
-        if step not in self.steps:
-            self.steps.append(step)
-        return self.steps.index(step)
+        return self._number(step, self.steps)
+
+    def supplied(self, argument: Argument) -> int:
+        return self.add("argument", argument.bits, self._number(argument, self.arguments))
 
     def argument(self, op: ArgumentOp) -> int:
-        bits = max(BITS[op.result.element], 32)
-        argument = {"kind": op.kind, "bits": bits, "name": op.name, "axis": op.axis}
-        if argument not in self.arguments:
-            self.arguments.append(argument)
-        return self.add("argument", bits, self.arguments.index(argument))
+        return self.supplied(Argument(op.kind, max(BITS[op.result.element], 32), op.name, op.axis))
+
+    def adopter(self, other: Steps, supply: Callable[[Argument], int]) -> Callable[[int], int]:
+        """The result gives the step here for one of `other`, as `supply` does for its arguments."""
+
+        @cache
+        def adopt(step: int) -> int:
+            op, bits, *inputs = other.steps[step]
+            if op == "argument":
+                return supply(other.arguments[inputs[0]])
+            return self.add(op, bits, *(inputs if op == "constant" else map(adopt, inputs)))
+
+        return adopt
 
     def words(self, step: int) -> list[Word]:
         return [(step, word) for word in range(self.steps[step][1] // 32)]
@@ -47,7 +67,7 @@ class Steps:
         operation = value.owner
         assert operation is not None, "a kernel's block has no arguments"
         name = operation.name.removeprefix("arith.")
-        allowed = name in ("tile.argument", "constant", "cmpi", "select", *_BINARY, *_CASTS)
+        allowed = ArgumentOp.match(operation) or name in ("constant", "cmpi", "select", *_BINARY, *_CASTS)
         if not allowed or str(value.type) not in ("i1", "i32", "i64"):
             raise error_at(
                 operation, "the host cannot compute this; launch.shape takes integer arithmetic on arguments"
@@ -63,11 +83,13 @@ class Steps:
             known[value] = self.add(predicate_of(operation) if name == "cmpi" else name, bits, *inputs)
         return known[value]
 
-    def emit(self, arguments: Sequence[Val]) -> list[Val]:
+    def emit(self, arguments: Sequence[Val], interrupt: Callable[[], Val]) -> list[Val]:
         """Every step, as ops at the insertion point."""
         found: list[Val] = []
         for op, bits, *numbers in self.steps:
-            if op in ("argument", "constant"):
+            if (op, bits, *numbers) == INTERRUPT_STEP:
+                found.append(interrupt())
+            elif op in ("argument", "constant"):
                 found.append(arguments[numbers[0]] if op == "argument" else constant(numbers[0], f"i{bits}"))
             else:
                 found.append(_emit_step(op, f"i{bits}", [found[n] for n in numbers]))

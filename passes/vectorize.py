@@ -14,7 +14,7 @@ from functools import partial, reduce
 
 from iree.compiler import ir
 
-from attncc.dialects.control import operands, results
+from attncc.dialects.control import operands, results, when
 from attncc.dialects.launch import BufferOp, ShapeOp
 from attncc.dialects.op import blocks_of, error_at, ops_of, walk
 from attncc.dialects.scratch import ReadOp, ScratchOp, WriteOp
@@ -37,6 +37,7 @@ from attncc.dialects.values import Val, constant, emit, maximum
 
 from .cpu import amx
 from .cpu.copies import load_box, store_box
+from .cpu.interrupts import may_go_on, poll_in_nested_loops
 from .cpu.isa import CpuTarget, Isa
 from .cpu.lifetimes import adds_in_place, before_conversions
 from .cpu.memory import ROWS, Box, Scratch, Tensor, View, from_stored
@@ -57,6 +58,7 @@ def vectorize(module: ir.Module, target: Target) -> None:
     isa = target.isa
     for kernel in KernelOp.all_in(module.operation):
         sizes = [itemsize(matmul.result.element) for matmul in MatmulOp.all_in(kernel.body)]
+        poll_in_nested_loops(kernel)
         scheduled = ops_of(kernel.body)
         with ir.InsertionPoint(kernel.body):
             lanes = isa.vector_bytes // max(sizes, default=4)
@@ -108,10 +110,11 @@ class _Vectorizer(Copier):
             if self.row_major:
                 program.row_table = Scratch(TABLE_SHAPE, "i64", 1, row_major=True)
                 program.live_rows = self._live_rows(grid)
-            self.unit = amx.MatrixUnit(program) if amx.serves(grid, self.isa, self.row_major) else None
-            self.copy(ops_of(grid.body))
-            if self.unit:
-                self.unit.release()
+            with when(may_go_on()):
+                self.unit = amx.MatrixUnit(program) if amx.serves(grid, self.isa, self.row_major) else None
+                self.copy(ops_of(grid.body))
+                if self.unit:
+                    self.unit.release()
         elif write := WriteOp.match(operation):
             self._write(write)
         elif store := StoreOp.match(operation):

@@ -79,7 +79,7 @@ def test_damage_is_refused_or_harmless(saved, tmp_path):
     [
         ("variants/0/module.vmfb", lambda data: data[:-1] + b"\1", "module.vmfb does not match its checksum"),
         ("manifest.json", lambda data: data.replace(b'"f32"', b'"f16"'), "manifest.json does not match"),
-        ("manifest.json", lambda data: json.dumps({"format_version": 2}), "format_version 2.*newer attncc"),
+        ("manifest.json", lambda data: json.dumps({"format_version": 99}), "format_version 99.*newer attncc"),
         ("manifest.json", lambda data: "[]", "format_version None"),
         ("manifest.json", lambda data: "[" * 10**5, "is damaged"),
         ("manifest.json", lambda data: " " * (17 << 20), "16 MiB for the manifest"),

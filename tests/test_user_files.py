@@ -172,7 +172,7 @@ BAD_KERNELS = {
         {name: x for name, x in kernel_files().items() if "graph" not in name}
     ),
     "graph.mlir does not match": lambda: zipped(kernel_files() | {"graph.mlir": GRAPH.replace("3.0", "4.0")}),
-    "newer attncc": lambda: zipped({"manifest.json": json.dumps({"format_version": 2})}),
+    "newer attncc": lambda: zipped({"manifest.json": json.dumps({"format_version": 99})}),
     "the limits are 1 GiB": lambda: declaring(zipped(kernel_files() | {"bomb": bytes(1 << 20)}), 2**32 - 2),
     "Bad CRC": lambda: declaring(zipped({"manifest.json": bytes(1 << 24)}), 10),
     "stored or deflated": lambda: declaring(zipped({"manifest.json": bytes(1 << 20)}, zipfile.ZIP_BZIP2), 10),

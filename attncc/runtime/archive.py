@@ -23,7 +23,7 @@ from .binary import Binary
 from .foreign_files import HEAD_BYTES, kind_of, kind_of_zip
 from .plan import Plan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it only adds to version 1, whose readers would misread launches that share a kernel
 MANIFEST, GRAPH = "manifest.json", "graph.mlir"
 MAX_BYTES = 1 << 30  # unpacked
 _MAX_MANIFEST_BYTES = 16 << 20
@@ -130,11 +130,9 @@ def _read(path: object, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict[
         raise FormatError(f"{path} unpacks to {size} bytes; the limits are 1 GiB in all and 16 MiB for the manifest")
     manifest = json.loads(content(MANIFEST))
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
-    if type(version) is not int or version != FORMAT_VERSION:
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         advice = "; a newer attncc is needed" if type(version) is int and version > FORMAT_VERSION else ""
-        raise FormatError(
-            f"{path} has format_version {version!r}, and this attncc reads version {FORMAT_VERSION}{advice}"
-        )
+        raise FormatError(f"{path} has format_version {version!r}, and this attncc reads 1 to {FORMAT_VERSION}{advice}")
     if manifest.get("checksum") != _checksum_of(manifest):
         raise FormatError(f"{path} is damaged: {MANIFEST} does not match its checksum")
     files = {name: content(name) for name in manifest["files"]}

@@ -11,6 +11,7 @@ from .cpu_features import has_feature
 from .plan import Plan
 
 CPU_DRIVER = "local-task"
+INTERRUPT_SETTER = "set_interrupt"  # in a CPU's module, beside main: it takes the address of a flag, or 0
 
 
 @dataclass(frozen=True)

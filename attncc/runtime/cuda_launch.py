@@ -39,9 +39,9 @@ class _Block:
 
 
 class _Function:
-    """One kernel of a plan. A launch takes a block from `free` and puts it back, so threads need no lock."""
+    """One launch of a plan. A call takes a block from `free` and puts it back, so threads need no lock."""
 
-    def __init__(self, launch: Launch, handle: int | None, buffers: list[int], starts_early: bool) -> None:
+    def __init__(self, launch: Launch, buffers: list[int], handle: int | None, starts_early: bool) -> None:
         self.launch, self.handle, self.buffers = launch, c_void_p(handle), buffers
         self.attributes = _ATTRIBUTES.pack(*(ctypes.addressof(_EARLY_START_ATTRIBUTE), 1) if starts_early else (0, 0))
         self.constants = struct.Struct(f"<{len(launch.constants)}I")
@@ -57,15 +57,16 @@ class CudaProgram:
         self.device.check_runs(target.name, max((x.shared_bytes for x in self.plan.launches), default=0))
         self.processors = self.device.processors
         numbers = {buffer.name: n for n, buffer in enumerate(self.plan.buffers)}
+        # IREE drops a kernel that no call would launch. Several launches may share one.
+        loaded = {
+            symbol: (self.device.function(ptx, symbol, shared_bytes), EARLY_START in ptx)
+            for symbol, shared_bytes in {x.symbol: x.shared_bytes for x in self.plan.launches}.items()
+            if (ptx := binary.code.get(f"{symbol}.ptx"))
+        }
         self._functions = {
-            x.symbol: _Function(
-                x,
-                self.device.function(ptx := binary.code[f"{x.symbol}.ptx"], x.symbol, x.shared_bytes),
-                [numbers[binding.name] for binding in x.bindings],
-                EARLY_START in ptx,
-            )
+            id(x): _Function(x, [numbers[binding.name] for binding in x.bindings], *loaded[x.symbol])
             for x in self.plan.launches
-            if f"{x.symbol}.ptx" in binary.code  # IREE drops a kernel that no call would launch
+            if x.symbol in loaded
         }
 
     def launcher(self, sized: SizedPlan, places: Sequence[Place]) -> Callable[..., None]:
@@ -74,7 +75,7 @@ class CudaProgram:
         spare = next(place for place in places if place[2])
         launches = []
         for x in sized.launches:
-            function = self._functions[x.launch.symbol]
+            function = self._functions[id(x.launch)]
             sizes = _SIZES.pack(x.blocks, 1, 1, x.launch.threads, 1, 1, x.launch.shared_bytes)
             bound = [places[n] if places[n][2] else spare for n in function.buffers]
             launches.append((function, sizes, bound, function.constants.pack(*x.words)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 import threading
 import timeit
@@ -21,7 +22,8 @@ from attncc.errors import ArgumentError, DeviceError
 from . import dlpack
 from .allocation import host_array
 from .arrays import BASE_ALIGNMENT, Array, describe, is_torch
-from .binary import Binary, TargetInfo
+from .binary import INTERRUPT_SETTER, Binary, TargetInfo
+from .interrupts import run_interruptibly
 from .iree_devices import INLINE_DRIVER, IREE_ERRORS, call_hip, open_device, processor_count, reason
 from .plan import Place, SizedPlan, places_of
 from .vulkan_device import find_device
@@ -33,6 +35,8 @@ _WRITEABLE = 0x200  # PyBUF_WRITE: IREE imports no read-only buffer, though the 
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
+_LONG_WORK = 1 << 30  # multiply-adds for each thread. Less ends too soon for Ctrl-C to be worth a thread's start
+_LONG_BYTES = 1 << 22  # stands in for that where the work is not known
 _NOTHING = describe("nothing", host_array((BASE_ALIGNMENT,), (1,), "u8"))  # stands in for an empty array
 INLINE_WORK = 1 << 22  # multiply-adds. Less is done sooner by the caller than by waking other threads
 _timing: ContextVar[tuple[int, list[float]] | None] = ContextVar("timing", default=None)
@@ -67,6 +71,7 @@ class _Program:
         except IREE_ERRORS as error:
             raise DeviceError(f"the device refused the kernel for {target.name}: {reason(error)}") from None
         self._main = module.lookup_function("main")
+        self._set_interrupt = module.lookup_function(INTERRUPT_SETTER)  # None in format 1, whose kernels run to the end
 
     def _pack(self, buffers: Sequence[Any], sized: SizedPlan) -> Any:
         packed = rt.VmVariantList(len(buffers) + len(sized.arguments))
@@ -80,6 +85,23 @@ class _Program:
     def _invoke(self, packed: Any) -> None:
         with self._lock:
             self._context.invoke(self._main, packed, rt.VmVariantList(1))
+
+    def _invoke_interruptibly(self, packed: Any) -> None:
+        def set_interrupt(address: int) -> None:
+            (given := rt.VmVariantList(1)).push_int(address)
+            self._context.invoke(self._set_interrupt, given, rt.VmVariantList(1))
+
+        def run(flag: int) -> None:
+            set_interrupt(flag)
+            try:
+                self._context.invoke(self._main, packed, rt.VmVariantList(1))
+            finally:
+                set_interrupt(0)
+
+        if self._set_interrupt is not None and threading.current_thread() is threading.main_thread():
+            run_interruptibly(run, self._lock)
+        else:
+            self._invoke(packed)
 
     def _failure(self, error: Exception) -> DeviceError:
         return DeviceError(f"running the kernel for {self.target.name} failed: {reason(error)}")
@@ -100,10 +122,16 @@ class CpuProgram:
         # Not the binary itself, which holds this program.
         self._loaded = cache(partial(_Program, replace(binary, loaded={}), target, index))
 
+    def _is_long(self, sized: SizedPlan, places: Sequence[Place]) -> bool:
+        if sized.work == math.inf:
+            return sum(length for _, _, length in places) >= _LONG_BYTES
+        return sized.work >= _LONG_WORK * self.processors
+
     def launcher(self, sized: SizedPlan, places: Sequence[Place]) -> Callable[[Sequence[int]], None]:
         """The result takes the addresses that `places` count."""
         program = self._loaded(INLINE_DRIVER if sized.work < INLINE_WORK or self.processors == 1 else None)
         device, nothing = program.device, _import_host(program.device, _NOTHING.address, _NOTHING.size)
+        invoke = program._invoke_interruptibly if self._is_long(sized, places) else program._invoke
 
         def launch(addresses: Sequence[int]) -> None:
             try:
@@ -111,7 +139,7 @@ class CpuProgram:
                     _import_host(device, addresses[n] - offset, length) if length else nothing
                     for n, offset, length in places
                 ]
-                program._invoke(program._pack(buffers, sized))
+                invoke(program._pack(buffers, sized))
             except IREE_ERRORS as error:
                 raise program._failure(error) from None
 

@@ -47,7 +47,8 @@ class Simulation:
     def of(module: ir.Module, chip: str) -> Simulation:
         """`module` has been through `build-launch`. Call it inside `ir_context()`."""
         plan, functions = plan_of(module), kernel_functions(module)
-        kernels = {x.symbol: Kernel(functions[x.symbol], x.threads, x.subgroup or 1, chip) for x in plan.launches}
+        launches = {x.symbol: x for x in plan.launches}
+        kernels = {name: Kernel(functions[name], x.threads, x.subgroup or 1, chip) for name, x in launches.items()}
         return Simulation(module, plan, kernels)
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Callable[[Sequence[Array]], None]:

@@ -228,3 +228,65 @@
   %blocks = memref.load %x[%zero] : memref<?xi32, #hal.descriptor_type<storage_buffer>>
   "launch.shape"(%blocks, %none) : (i32, i64) -> ()
 }) {name = "k"} : () -> ()
+
+// -----
+
+// A kernel with calls is built once, and dispatched for each with that call's tensors and parameters.
+// CHECK: hal.executable.source private @attncc_kernel_0
+// CHECK-NOT: hal.executable.source private
+// CHECK: @main(%{{.*}}: !hal.buffer, %{{.*}}: !hal.buffer) -> (!hal.buffer, !hal.buffer)
+// CHECK: %[[SEVEN:.*]] = arith.constant 7 : i32
+// CHECK: %[[NINE:.*]] = arith.constant 9 : i32
+// CHECK: stream.cmd.execute once with({{.*}} as %[[X:[a-z0-9]+]]: {{.*}} as %[[Y:[a-z0-9]+]]:
+// CHECK: stream.cmd.dispatch @attncc_kernel_0::@attncc_kernel_0[{{.*}}](%[[SEVEN]],
+// CHECK-NEXT: rw %[[X]][
+// CHECK: stream.cmd.dispatch @attncc_kernel_0::@attncc_kernel_0[{{.*}}](%[[NINE]],
+// CHECK-NEXT: rw %[[Y]][
+"tile.kernel"() ({
+  %one = arith.constant 1 : i32
+  %none = arith.constant 0 : i64
+  "launch.shape"(%one, %none) : (i32, i64) -> ()
+  %place = "launch.argument"() {kind = "parameter", name = "0"} : () -> i64
+  %used = arith.trunci %place : i64 to i32
+  %x = "launch.buffer"() {name = "x", written = true} : () -> memref<?xi32, #hal.descriptor_type<storage_buffer>>
+}) {name = "k"} : () -> ()
+"launch.call"() ({
+  %place = arith.constant 7 : i64
+  "launch.parameters"(%place) : (i64) -> ()
+}) {kernel = "k"} : () -> ()
+"launch.call"() ({
+  %place = arith.constant 9 : i64
+  "launch.parameters"(%place) : (i64) -> ()
+}) {kernel = "k", replaced = ["x"], tensors = ["y"]} : () -> ()
+
+// -----
+
+// The interrupt flag's address comes from a global, and is no argument of main.
+// CHECK: util.global private mutable @interrupt = 0 : i64
+// CHECK: util.func public @set_interrupt(
+// CHECK: util.func public @main(%{{[a-z0-9]+}}: !hal.buffer) ->
+// CHECK: util.global.load @interrupt
+"tile.kernel"() ({
+  %one = arith.constant 1 : i32
+  %none = arith.constant 0 : i64
+  "launch.shape"(%one, %none) : (i32, i64) -> ()
+  %flag = "launch.argument"() {kind = "interrupt"} : () -> i64
+  %used = arith.trunci %flag : i64 to i32
+  %x = "launch.buffer"() {name = "x", written = true} : () -> memref<?xi32, #hal.descriptor_type<storage_buffer>>
+}) {name = "k"} : () -> ()
+
+// -----
+
+// CHECK: Error: {{.*}} there is no earlier kernel 'k'
+"launch.call"() ({
+  "launch.parameters"() : () -> ()
+}) {kernel = "k"} : () -> ()
+
+// -----
+
+// CHECK: Error: {{.*}} needs a launch.call that gives its parameter 0
+"tile.kernel"() ({
+  %one = arith.constant 1 : i32
+  %bytes = "launch.argument"() {kind = "parameter", name = "0"} : () -> i64
+  "launch.shape"(%one, %bytes) : (i32, i64) -> ()
+}) {name = "k"} : () -> ()

@@ -7,6 +7,7 @@ import numpy as np
 import attncc
 from attncc.dialects.graph import FORMAT_VERSION
 from attncc.random_inputs import random_inputs
+from attncc.runtime import archive
 from attncc.targets.cpu import AVX2, cpu_target
 
 TARGETS = {"cpu": cpu_target(AVX2), "sm_90a": "cuda:sm_90a"}  # AVX2, so that most machines run it as it is
@@ -57,7 +58,7 @@ def nodes():
 
 
 def main():
-    folder = Path(str(FORMAT_VERSION))
+    folder = Path(str(max(FORMAT_VERSION, archive.FORMAT_VERSION)))
     folder.mkdir()
     for build in (forward, backward, options, nodes):
         graph = build()
