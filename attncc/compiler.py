@@ -20,6 +20,7 @@ from attncc.passes.differentiate_scores import differentiate_scores
 from attncc.passes.distribute import distribute
 from attncc.passes.expand_maths import expand_maths
 from attncc.passes.fuse_attention import fuse_attention
+from attncc.passes.keep_precision import keep_precision
 from attncc.passes.narrow_types import narrow_types
 from attncc.passes.options_into_regions import options_into_regions
 from attncc.passes.pipeline_copies import pipeline_copies
@@ -41,6 +42,7 @@ _STAGES: dict[str, tuple[Pass, ...]] = {
         fuse_attention,
         options_into_regions,
         clean_up,
+        keep_precision,
         bound_masks,
         simplify_scores,
         clean_up,

@@ -16,6 +16,7 @@ import numpy as np
 from iree.compiler import ir
 
 from attncc import dtypes
+from attncc.dialects.mods import EXACT
 from attncc.dialects.op import error_at
 from attncc.dialects.types import type_info
 from attncc.dialects.values import predicate_of
@@ -87,6 +88,7 @@ _FLOAT: dict[str, Function] = {
     "arith.minnumf": np.fmin, "arith.maxnumf": np.fmax, "arith.extf": np.positive, "arith.truncf": np.positive,
     "math.absf": np.abs, "math.exp": np.exp, "math.exp2": np.exp2, "math.expm1": np.expm1, "math.log": np.log,
     "math.log2": np.log2, "math.log1p": np.log1p, "math.tanh": np.tanh, "math.sin": np.sin, "math.cos": np.cos,
+    "math.log10": np.log10, "attn.detach": np.positive, "attn.add_gradient": lambda value, source, slope: value,
     "math.sqrt": np.sqrt, "math.rsqrt": lambda x: 1 / np.sqrt(x), "math.powf": np.power, "math.floor": np.floor,
     "math.ceil": np.ceil, "math.trunc": np.trunc, "math.roundeven": np.rint, "math.copysign": np.copysign,
     "math.erf": np.vectorize(math.erf, otypes=[np.float64]),
@@ -156,6 +158,8 @@ def function_of(operation: ir.Operation, types: dict[str, np.dtype[Any]] = DTYPE
         return _float_comparison(predicate_of(operation))
     if name == "arith.bitcast":
         return lambda x: x.view(dtype)
+    if EXACT in operation.attributes and name in _FLOAT and dtype == np.float32:  # NumPy's own are good to 4 ulp
+        return lambda *operands: round_to(_FLOAT[name](*(x.astype(np.float64) for x in operands)), dtype)
     store = round_to if element[0] in "fb" else wrap
     for table, read in ((_SIGNED, signed), (_UNSIGNED, unsigned), (_FLOAT, _widened)):
         if name in table:

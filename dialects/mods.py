@@ -14,14 +14,22 @@ MAX_MOD_OPS = 10_000
 SCALAR_OPS = frozenset(
     [f"arith.{name}" for name in (
         "constant", "addi", "subi", "muli", "andi", "ori", "xori", "shli", "shrsi", "minsi", "maxsi", "cmpi",
-        "addf", "subf", "mulf", "divf", "negf", "minimumf", "maximumf", "cmpf", "select",
+        "addf", "subf", "mulf", "divf", "remf", "negf", "minimumf", "maximumf", "cmpf", "select",
         "extsi", "extui", "trunci", "extf", "truncf", "sitofp", "uitofp", "fptosi",
     )]
     + [f"math.{name}" for name in (
-        "absf", "exp", "exp2", "expm1", "log", "log1p", "tanh", "sin", "cos", "sqrt", "powf", "floor", "ceil",
-        "roundeven",
+        "absf", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "sin", "cos", "sqrt", "powf",
+        "floor", "ceil", "roundeven",
     )]
 )  # fmt: skip
+
+# These turn a unit in the last place of a float into a whole step.
+STEPS = ("arith.cmpf", "arith.fptosi", "arith.remf", "math.floor", "math.ceil", "math.roundeven")
+
+# Attributes of float ops. Without the first two, an f64 may be computed approximately, in the accumulator's type.
+WIDE = "attn.wide"  # it stays in f64
+EXACT = "attn.exact"  # it is rounded as IEEE 754 asks, and never fused or regrouped
+TIE = "attn.tie"  # of a minimum or a maximum: the first operand's share of the gradient at a tie; a half if absent
 
 
 def verify_mod(node: NodeOp, name: str, block: ir.Block) -> None:
@@ -30,8 +38,11 @@ def verify_mod(node: NodeOp, name: str, block: ir.Block) -> None:
     defined = set(arguments(block))
     for n, operation in enumerate(body, 1):
         reads = ReadOp.match(operation) is not None
-        if not (reads or operation.name in SCALAR_OPS or FloorOp.match(operation) or n == len(body)):
+        ours = reads or FloorOp.match(operation) or GradientRuleOp.match(operation)
+        if not (ours or operation.name in SCALAR_OPS or n == len(body)):
             raise error_at(operation, f"{name} may not hold this op")
+        if TIE in operation.attributes and not isinstance(operation.attributes[TIE], ir.FloatAttr):
+            raise error_at(operation, f"{TIE} must be a float")
         if reads:
             node.require_earlier(f"a tensor that {name} reads", ReadOp(operation).tensor)
         # MLIR does not check the order of ops in the region of an op that it does not know.
@@ -40,6 +51,10 @@ def verify_mod(node: NodeOp, name: str, block: ir.Block) -> None:
         if any(str(x.type) not in ELEMENTS for x in results(operation)):
             raise error_at(operation, f"{name} computes only with scalars of type {', '.join(ELEMENTS)}")
         defined.update(results(operation))
+
+
+def tie_of(operation: ir.Operation) -> float:
+    return float(operation.attributes[TIE].value) if TIE in operation.attributes else 0.5
 
 
 class YieldOp(Op):
@@ -92,3 +107,27 @@ class FloorDivOp(FloorOp):
 
 class FloorModOp(FloorOp):
     NAME = "attn.floor_mod"
+
+
+class GradientRuleOp(Op):
+    """Gives `value`. Only its gradient differs."""
+
+    PURE = True
+    value = Operand()
+
+    def verify(self) -> None:
+        types = {str(x.type) for x in (*operands(self.operation), self.result)}
+        self.require(types == {"f64"}, "operands and result must be f64")
+
+
+class DetachOp(GradientRuleOp):
+    """Passes no gradient."""
+
+    NAME = "attn.detach"
+
+
+class AddGradientOp(GradientRuleOp):
+    """Passes its gradient to `value`, and `slope` times that to `source`."""
+
+    NAME = "attn.add_gradient"
+    source, slope = Operand(), Operand()

@@ -17,6 +17,7 @@ from iree.compiler import ir
 
 from attncc.dialects.control import arguments, operands, yielded
 from attncc.dialects.flash import AccumulateOp, FlashBackwardOp, WatchedReadOp
+from attncc.dialects.mods import WIDE, AddGradientOp, DetachOp, tie_of
 from attncc.dialects.op import error_at, ops_of
 from attncc.dialects.values import Val, apply, constant, fma, where
 
@@ -25,9 +26,12 @@ from .rewriting import Copier, dependents
 from .target import Target
 
 
-def _share(wins: Val, x: Val, y: Val) -> Val:
-    """Of a minimum or a maximum. A tie is split evenly, as in PyTorch."""
-    return where(x.eq(y), 0.5, where(wins, constant(1.0, x.element), 0.0))
+def _share(operation: ir.Operation, position: int, x: Val, y: Val) -> Val:
+    """Of a minimum or a maximum. As in PyTorch, a NaN gives a whole share to each side."""
+    mine, other = (y, x) if position else (x, y)
+    loses = mine > other if operation.name == "arith.minimumf" else mine < other
+    tie = 1 - tie_of(operation) if position else tie_of(operation)
+    return where(x.eq(y), tie, where(loses, 0.0, constant(1.0, x.element)))
 
 
 def _power_by_base(x: Val, y: Val, r: Val) -> Val:
@@ -44,22 +48,25 @@ PARTIALS: dict[str, tuple[Callable[..., Val | float], ...]] = {
     "arith.mulf": (lambda x, y, r: y, lambda x, y, r: x),
     "math.fma": (lambda x, y, z, r: y, lambda x, y, z, r: x, lambda x, y, z, r: 1.0),
     "arith.divf": (lambda x, y, r: 1.0 / y, lambda x, y, r: -r / y),
-    "arith.minimumf": (lambda x, y, r: _share(x < y, x, y), lambda x, y, r: _share(y < x, x, y)),
-    "arith.maximumf": (lambda x, y, r: _share(x > y, x, y), lambda x, y, r: _share(y > x, x, y)),
+    "arith.remf": (lambda x, y, r: 1.0, lambda x, y, r: apply("math.roundeven", (r - x) / y)),
     "math.absf": (lambda x, r: (x > 0.0).to(x.element) - (x < 0.0).to(x.element),),
     "math.exp": (lambda x, r: r,),
     "math.exp2": (lambda x, r: r * math.log(2),),
     "math.expm1": (lambda x, r: r + 1.0,),
     "math.log": (lambda x, r: 1.0 / x,),
+    "math.log2": (lambda x, r: 1.0 / (x * math.log(2)),),
+    "math.log10": (lambda x, r: 1.0 / (x * math.log(10)),),
     "math.log1p": (lambda x, r: 1.0 / (x + 1.0),),
     "math.tanh": (lambda x, r: fma(-r, r, 1.0),),
     "math.sin": (lambda x, r: apply("math.cos", x),),
     "math.cos": (lambda x, r: -apply("math.sin", x),),
     "math.sqrt": (lambda x, r: 0.5 / r,),
     "math.powf": (_power_by_base, lambda x, y, r: where(x.eq(0.0), 0.0, r * apply("math.log", x))),
+    AddGradientOp.NAME: (lambda *_: 1.0, lambda value, source, slope, r: slope),
 }
-STEPS = ("math.floor", "math.ceil", "math.roundeven")  # flat wherever they have a derivative
-_CHOICES = ("arith.select", "arith.minimumf", "arith.maximumf")
+STEPS = ("math.floor", "math.ceil", "math.roundeven", DetachOp.NAME)  # these pass no gradient
+_EXTREMES = ("arith.minimumf", "arith.maximumf")
+_CHOICES = ("arith.select", *_EXTREMES, AddGradientOp.NAME)
 _FINITE = ("arith.addf", "arith.subf", "arith.negf", "arith.mulf", "math.fma", "math.tanh")
 
 
@@ -90,7 +97,7 @@ def _gradient(score: ir.Block, product: Val, seed: Val, *indices: Val) -> Val:
             if read := WatchedReadOp.match(operation):
                 AccumulateOp.create([adjoint, read.tensor, *forward.each(read.indices)], output=read.output)
                 continue
-            for position, x in enumerate(inputs):
+            for position, x in enumerate(inputs[:2] if AddGradientOp.match(operation) else inputs):
                 if x in active and x.is_float:
                     values = forward.each([*inputs, result])
                     slope = None if operation.name == "arith.select" else _slope(operation, position, values)
@@ -108,10 +115,25 @@ def _gradient(score: ir.Block, product: Val, seed: Val, *indices: Val) -> Val:
 
 
 def _slope(operation: ir.Operation, position: int, values: list[Val]) -> Val | float:
-    if operation.name not in PARTIALS:
+    if operation.name in _EXTREMES:
+        slope: Val | float = _share(operation, position, *values[:2])
+    elif operation.name in PARTIALS:
+        slope = PARTIALS[operation.name][position](*values)
+    else:
         raise error_at(operation, "score_mod uses this on a value that needs a gradient, and it has no derivative")
-    slope = PARTIALS[operation.name][position](*values)
-    return slope if isinstance(slope, float) else slope.to("f64")
+    if isinstance(slope, float):
+        return slope
+    if WIDE in operation.attributes:
+        _keep_wide(slope, values)
+    return slope.to("f64")
+
+
+def _keep_wide(slope: Val, given: list[Val]) -> None:
+    """The derivative of an op in f64, such as the cosine of a large angle, needs f64 as much as the op does."""
+    if slope not in given and slope.constant is None and (operation := slope.owner) is not None:
+        operation.attributes[WIDE] = ir.BoolAttr.get(True)
+        for x in operands(operation):
+            _keep_wide(x, given)
 
 
 def _is_shared(operation: ir.Operation, position: int, varying: set[Val]) -> bool:

@@ -13,12 +13,13 @@ from attncc.dialects.control import operands, results
 from attncc.dialects.op import walk
 from attncc.dialects.values import Val, fma
 
+from . import exact_maths
 from .cpu import avx512
 from .cpu.fp8 import widen_through_f16
 from .cpu.isa import CpuTarget, Isa
 from .maths import EXPANSIONS
 from .narrow_floats import FRACTION_BITS, narrow, round_to_odd, widen
-from .rewriting import is_elementwise, reapply, replace
+from .rewriting import is_elementwise, is_exact, reapply, replace
 from .target import Target
 
 
@@ -56,6 +57,8 @@ def _widen(x: Val, isa: Isa) -> Val:
 
 
 def _expand_function(operation: ir.Operation, isa: Isa) -> Val | None:
+    if is_exact(operation) and operation.name in exact_maths.EXPANSIONS:
+        return exact_maths.EXPANSIONS[operation.name](*operands(operation))
     if operation.name == "math.exp2" and isa.has_vscalef and avx512.fills_registers(*operands(operation)):
         return avx512.exp2(*operands(operation))
     expansion = EXPANSIONS.get(operation.name)

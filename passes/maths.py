@@ -61,7 +61,7 @@ def _coefficients(series: str, element: str, extra_terms: int = 0) -> list[float
     return _economise(taylor, low, high, (double if element == "f64" else single) + extra_terms)
 
 
-def _horner(coefficients: Sequence[float], x: Val) -> Val:
+def horner(coefficients: Sequence[float], x: Val) -> Val:
     total = constant(coefficients[-1], x.element)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
@@ -69,7 +69,7 @@ def _horner(coefficients: Sequence[float], x: Val) -> Val:
 
 
 def _series(series: str, x: Val) -> Val:
-    return _horner(_coefficients(series, x.element), x)
+    return horner(_coefficients(series, x.element), x)
 
 
 def _clamp(x: Val, low: float, high: float) -> Val:
@@ -78,7 +78,7 @@ def _clamp(x: Val, low: float, high: float) -> Val:
     return where(x > high, high, x)
 
 
-def _abs(x: Val) -> Val:
+def magnitude(x: Val) -> Val:
     return apply("math.absf", x)
 
 
@@ -100,7 +100,7 @@ def _split(x: Val, factor: float) -> tuple[Val, Val]:
 
 def exp2_of_fraction(x: Val, factor: float = 1) -> Val:
     """factor * 2^x, for x from -1/2 to 1/2."""
-    return _horner([factor * c for c in (1, *_coefficients("(2^x - 1) / x", x.element))], x)
+    return horner([factor * c for c in (1, *_coefficients("(2^x - 1) / x", x.element))], x)
 
 
 def exp2(x: Val) -> Val:
@@ -135,13 +135,13 @@ def tanh(x: Val) -> Val:
     x = _clamp(x, -20, 20) * (2 / LN2)
     whole, half_power = _split(x, 1)
     rest = x - whole
-    slope = _horner(_coefficients("(2^x - 1) / x", x.element, extra_terms=1), rest)  # no 1 is added to hide its error
+    slope = horner(_coefficients("(2^x - 1) / x", x.element, extra_terms=1), rest)  # no 1 is added to hide its error
     half = fma(slope, rest * half_power, half_power - 0.5)
     return half / (half + 1)
 
 
-def log(x: Val) -> Val:
-    """With x = 2^n m and m near 1: n log 2 + 2 atanh((m - 1) / (m + 1))."""
+def exponent_and_excess(x: Val) -> tuple[Val, Val]:
+    """(n, f) such that x = 2^n (1 + f), with f as near to 0 as can be."""
     format, element = FORMATS[x.element], x.element
     width, bits = format.fraction_bits, x.bitcast(format.integer)
     # A subnormal's bits count least units. Converting them also works where the processor takes subnormals for zero.
@@ -149,23 +149,31 @@ def log(x: Val) -> Val:
     normal = where(is_subnormal, bits.to(element), x).bitcast(format.integer)
     exponent = binary("shrsi", normal - int((format.bias - 2 + math.sqrt(2)) * 2**width), width)
     excess = (normal - (exponent << width)).bitcast(element) - 1
-    whole = (exponent.to("i32") - where(is_subnormal, format.bias - 1 + width, 0)).to(element)
+    return (exponent.to("i32") - where(is_subnormal, format.bias - 1 + width, 0)).to(element), excess
+
+
+def with_special_logarithms(x: Val, result: Val) -> Val:
+    result = where(_is_negative(x), math.nan, where(x < math.inf, result, x))
+    return where((x.bitcast(FORMATS[x.element].integer) << 1).eq(0), -math.inf, result)
+
+
+def log(x: Val) -> Val:
+    """With x = 2^n m and m near 1: n log 2 + 2 atanh((m - 1) / (m + 1))."""
+    format, (whole, excess) = FORMATS[x.element], exponent_and_excess(x)
     ratio = excess / (excess + 2)
     square = ratio * ratio
     small = fma(ratio, fma(_series("(atanh x - x) / x^3", square), square * 2, -excess), excess)
-    result = fma(whole, format.ln2_high, fma(whole, format.ln2_low, small))
-    result = where(_is_negative(x), math.nan, where(x < math.inf, result, x))
-    return where((bits << 1).eq(0), -math.inf, result)
+    return with_special_logarithms(x, fma(whole, format.ln2_high, fma(whole, format.ln2_low, small)))
 
 
 def log1p(x: Val) -> Val:
     total = x + 1
     lost = (x - (total - 1)) / total
-    return log(total) + where(_abs(lost) < 1, lost, 0)
+    return log(total) + where(magnitude(lost) < 1, lost, 0)
 
 
 def roundeven(x: Val) -> Val:
-    limit, size = 2.0 ** FORMATS[x.element].fraction_bits, _abs(x)
+    limit, size = 2.0 ** FORMATS[x.element].fraction_bits, magnitude(x)
     rounded = where(size < limit, (size + limit) - limit, size)
     return where(_is_negative(x), -rounded, rounded)
 
@@ -181,10 +189,14 @@ def ceil(x: Val) -> Val:
 
 def powf(x: Val, y: Val, wide: str = "f64") -> Val:
     """e^(y log x) in `wide`, whose rounding shows in a result of that type as about |y log x| in the last place."""
-    size = exp(log(_abs(x).to(wide)) * y.to(wide)).to(x.element)
+    return with_special_powers(x, y, exp(log(magnitude(x).to(wide)) * y.to(wide)).to(x.element))
+
+
+def with_special_powers(x: Val, y: Val, size: Val) -> Val:
+    """x^y, given e^(y log |x|)."""
     is_whole = roundeven(y).eq(y)
     is_odd = is_whole & roundeven(y * 0.5).ne(y * 0.5)
-    size = where(y.eq(0) | _abs(x).eq(1) & (is_whole | (x > 0)), 1, size)
+    size = where(y.eq(0) | magnitude(x).eq(1) & (is_whole | (x > 0)), 1, size)
     has_no_root = (x < 0) & (x > -math.inf) & ~is_whole
     return where(has_no_root, math.nan, where(_is_negative(x) & is_odd, -size, size))
 
@@ -242,15 +254,16 @@ def _sine(size: Val, quarter_turns: int) -> Val:
 
 
 def sin(x: Val) -> Val:
-    value = _sine(_abs(x), 0)
+    value = _sine(magnitude(x), 0)
     return where(_is_negative(x), -value, value)
 
 
 def cos(x: Val) -> Val:
-    return _sine(_abs(x), 1)
+    return _sine(magnitude(x), 1)
 
 
 EXPANSIONS: dict[str, Callable[..., Val]] = {
     f"math.{function.__name__}": function
     for function in (exp2, exp, expm1, tanh, log, log1p, roundeven, floor, ceil, powf, sin, cos)
 }
+ROUNDINGS = ("math.floor", "math.ceil", "math.roundeven")  # each is one instruction on NVIDIA's and AMD's chips

@@ -1,7 +1,9 @@
 """narrow-types: takes hooks from f64 and i64 to the types that hardware is fast at.
 
-Floats go to the accumulator's type. An integer op goes to i32 where range analysis shows that nothing overflows, and
-stays in i64 elsewhere, as for i * j over symbolic lengths. Python's division becomes `arith`, and a read's indices
+Floats go to the accumulator's type, unless keep-precision has marked them wide. An integer op goes to i32 where range
+analysis shows that nothing overflows, and stays in i64 elsewhere, as for i * j over symbolic lengths.
+
+Python's division becomes `arith`, and a read's indices
 become i32 and non-negative, which leaves only the upper clamp to tiling.
 """
 
@@ -16,15 +18,17 @@ from iree.compiler import ir
 from attncc.dialects.control import operands, yielded
 from attncc.dialects.flash import AccumulateOp, FlashOp, LengthOp
 from attncc.dialects.graph import DimOp, FloorDivOp, FloorOp, ReadOp
+from attncc.dialects.mods import WIDE, GradientRuleOp
 from attncc.dialects.types import parse_type
 from attncc.dialects.values import Val, apply, binary, constant, maximum, minimum, where
 
 from .hooks import add_hook, empty_twin, hooks_of, index_limits, require_scalar_code
 from .intervals import Interval, Ranges, range_of_type
-from .rewriting import Copier, reapply, replace
+from .rewriting import Copier, is_exact, reapply, replace
 from .target import Target
 
 I32 = range_of_type("i32")
+LOGARITHMS = {"math.log2": 2, "math.log10": 10}
 F32_MAX = (2 - 2**-23) * 2**127
 CASTS = ("arith.extf", "arith.truncf", "arith.sitofp", "arith.uitofp", "arith.fptosi", "arith.extsi", "arith.extui",
          "arith.trunci")  # fmt: skip
@@ -43,7 +47,8 @@ def narrow_types(module: ir.Module, target: Target) -> None:
 
 
 class Narrower(Copier):
-    """The copy of an i64 is an i32 or an i64 of the same value; users convert it to the width they work in."""
+    """The copy of an i64 is an i32 or an i64 of the same value, and that of an f64 is an f32 or an f64. Users convert
+    it to the width they work in."""
 
     def __init__(self, ranges: Ranges, real: str) -> None:
         super().__init__()
@@ -56,29 +61,34 @@ class Narrower(Copier):
     def _width(self, *values: Val) -> str:
         return "i32" if all(self.ranges[x].within(I32) for x in values if x.element == "i64") else "i64"
 
-    def _operand(self, x: Val, width: str) -> Val:
-        return self[x].to(width) if x.element == "i64" else self[x]
+    def _operand(self, x: Val, width: str, real: str | None = None) -> Val:
+        if x.element != "f64":
+            return self[x].to(width) if x.element == "i64" else self[x]
+        if (real or self.real) == "f64":
+            return self[x].to("f64") if x.constant is None else constant(x.constant, "f64")
+        return _to_f32(self[x]) if self[x].element == "f64" else self[x]
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
         if term := AccumulateOp.match(operation):
             indices = [self._index(term.tensor, axis, x) for axis, x in enumerate(term.indices)]
             return AccumulateOp.create([self[term.value], term.tensor, *indices], output=term.output).results
         result, inputs = Val(operation.result), operands(operation)
-        width = self._width(result, *inputs)
-        element = {"f64": self.real, "i64": width}.get(result.element, result.element)
+        if rule := GradientRuleOp.match(operation):
+            return [self[rule.value]]
+        width, real = self._width(result, *inputs), "f64" if WIDE in operation.attributes else self.real
+        element = {"f64": real, "i64": width}.get(result.element, result.element)
         if (number := result.constant) is not None:
             finite = element == "f32" and math.isfinite(number)
             return [constant(min(max(number, -F32_MAX), F32_MAX) if finite else number, element)]
         if read := ReadOp.match(operation):
             indices = [self._index(read.tensor, axis, x) for axis, x in enumerate(read.indices)]
-            value = ReadOp.create([read.tensor, *indices], [result.type]).result
-            return [_to_f32(value) if (result.element, self.real) == ("f64", "f32") else value]
+            return ReadOp.create([read.tensor, *indices], [result.type]).results
         if dim := DimOp.match(operation):
             return [DimOp.create([dim.tensor], [parse_type("i32")], axis=dim.axis).result]
         if length := LengthOp.match(operation):
             return [LengthOp.create([self[length.b]], [parse_type("i32")], axis=length.axis).result]
         if operation.name in CASTS:
-            source = self[inputs[0]]
+            source = self._operand(inputs[0], width, real) if operation.name == "arith.fptosi" else self[inputs[0]]
             if operation.name == "arith.uitofp" and inputs[0].element == "i64":
                 return [apply(operation.name, source.to("i64"), element=element)]
             if source.element == element or (source.is_float and result.is_float) or inputs[0].element == "i64":
@@ -88,7 +98,9 @@ class Narrower(Copier):
             Interval(0, 31)
         ):
             width = "i64"
-        narrowed = [self._operand(x, width) for x in inputs]
+        narrowed = [self._operand(x, width, real) for x in inputs]
+        if not is_exact(operation) and (cheaper := _cheaper_form(operation, narrowed)) is not None:
+            return [cheaper]
         if floor := FloorOp.match(operation):
             a, b = narrowed
             quotient, remainder = _floor_division(a, b, self.ranges[floor.lhs], self.ranges[floor.rhs])
@@ -103,6 +115,16 @@ class Narrower(Copier):
         size = DimOp.create([tensor], [parse_type("i32")], axis=axis).result.to(x.element)
         x = maximum(where(x < 0, x + size, x), 0)
         return x if x.element == "i32" else minimum(x, size).to("i32")
+
+
+def _cheaper_form(operation: ir.Operation, inputs: Sequence[Val]) -> Val | None:
+    """Through the functions that targets are fastest at."""
+    if operation.name in LOGARITHMS:
+        return apply("math.log", inputs[0]) * (1 / math.log(LOGARITHMS[operation.name]))
+    base = operands(operation)[0].constant if operation.name == "math.powf" else None
+    if base is not None and 0 < base < math.inf and base != 1:
+        return apply("math.exp2", inputs[1] * math.log2(base))
+    return None
 
 
 def _to_f32(x: Val) -> Val:

@@ -7,12 +7,17 @@ from collections.abc import Iterable, Sequence
 from iree.compiler import ir
 
 from attncc.dialects.control import arguments, operands, results, yielded
+from attncc.dialects.mods import EXACT
 from attncc.dialects.op import OP_CLASSES, attributes_of, ops_of, walk
 from attncc.dialects.values import Val, apply, binary, compare, predicate_of, where
 
 
 def is_elementwise(operation: ir.Operation) -> bool:
     return operation.name.startswith(("arith.", "math.")) and operation.name != "arith.constant"
+
+
+def is_exact(operation: ir.Operation) -> bool:
+    return EXACT in operation.attributes
 
 
 def is_pure(operation: ir.Operation) -> bool:
@@ -30,6 +35,8 @@ def reapply(operation: ir.Operation, inputs: Sequence[Val], element: str | None 
     name = operation.name
     if name == "arith.select":
         return where(*inputs)
+    if is_exact(operation) and name not in ("arith.cmpf", "arith.fptosi"):
+        return apply(name, *inputs, element=element or Val(operation.result).element, **{EXACT: True})
     if name in ("arith.cmpi", "arith.cmpf"):
         return compare(predicate_of(operation), *inputs)
     if name.startswith("arith.") and len(inputs) == 2:

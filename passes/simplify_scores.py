@@ -5,7 +5,7 @@ After:   score: tanh(fma(s, 0.123, bias) * 1.25)    factor: 0.8
 
 Factors that are the same for the whole head are multiplied together, a product that is only added to becomes a fused
 multiply-add, and the last factor moves to its own hook. Only values that depend on the score are touched: they carry
-rounding already, while a mod may rely on arithmetic over indices being exact, as in floor(i / 3).
+rounding already. An op that keep-precision has marked stays as it is.
 """
 
 from __future__ import annotations
@@ -17,12 +17,15 @@ from iree.compiler import ir
 from attncc.dialects.control import arguments, operands, yielded
 from attncc.dialects.flash import FlashBackwardOp, FlashOp, WatchedReadOp
 from attncc.dialects.graph import YieldOp
+from attncc.dialects.mods import WIDE, GradientRuleOp
 from attncc.dialects.op import ops_of
 from attncc.dialects.values import Val, fma
 
 from .hooks import add_hook, require_scalar_code
-from .rewriting import Copier, backward_slice, dependents, replace
+from .rewriting import Copier, backward_slice, dependents, is_exact, replace
 from .target import Target
+
+_FOLDED = ("arith.mulf", "arith.divf", "arith.addf", "arith.subf")
 
 
 def simplify_scores(module: ir.Module, target: Target) -> None:
@@ -57,13 +60,17 @@ def _simplify(flash: FlashOp) -> None:
 class _Folder(Copier):
     def __init__(self, block: ir.Block, kept_apart: Sequence[Val]) -> None:
         super().__init__()
+        self.is_backward = FlashBackwardOp.match(block.owner.operation) is not None
         s, _, _, i, j = arguments(block)
         self.on_score, self.varying = dependents(block, [s]), dependents(block, [s, i, j, *kept_apart])
         self.scaled: dict[Val, tuple[Val, Val]] = {}  # a new value, as (something, a factor of the whole head)
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
         name = operation.name
-        if name in ("arith.mulf", "arith.divf", "arith.addf", "arith.subf") and Val(operation.result) in self.on_score:
+        if (rule := GradientRuleOp.match(operation)) and not self.is_backward:
+            return [self[rule.value]]
+        is_free = not is_exact(operation) and WIDE not in operation.attributes
+        if name in _FOLDED and is_free and Val(operation.result) in self.on_score:
             x, y = operands(operation)
             if name in ("arith.mulf", "arith.addf") and x not in self.on_score:
                 x, y = y, x

@@ -85,6 +85,7 @@ class Target:
     parallel_programs: int = 128  # enough to keep the device busy; a constant, so that no result depends on the device
     plain_tiling: Tiling = Tiling(32, 32)  # of kernels without matmuls; it has one warp
     merge_tiling: Tiling | None = None  # in its place, for the few rows that split keys leave
+    has_f64: bool = True  # for a mod's own arithmetic, even if q, k and v may not have that type
     max_bindings: int = 16
     has_addresses: bool = True  # so a kernel can reach more buffers than it binds
     max_constants: int = 64

@@ -146,11 +146,6 @@ def test_arrays():
     assert_refused(attncc.attention_backward, qkv() | SAVED, [*BAD_MAIN[:-2], *BAD_SAVED, ("casual", True)])
 
 
-def test_the_backward_of_a_mod_that_detaches():
-    with pytest.raises(attncc.TraceError, match="detaches"):
-        attncc.attention_backward(**qkv(), **SAVED, score_mod=lambda s, b, h, i, j: s - s.detach() / 2)
-
-
 def test_a_kernel():
     kernel, tensors = symbolic_kernel(), qkv() | poisoned_outputs(qkv())
     kernel(**qkv())

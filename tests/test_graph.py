@@ -265,10 +265,3 @@ def test_loading_kernels_needs_neither_the_compiler_nor_pytorch():
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_a_backward_refuses_a_mod_that_detaches():
-    g = attncc.Graph()
-    x, lse = g.tensor("x", (1, 1, 2, 8)), g.tensor("lse", (1, 1, 2))
-    with pytest.raises(attncc.TraceError, match="detaches"):
-        g.sdpa_backward(x, x, x, x, x, lse, score_mod=lambda s, b, h, i, j: s * s.detach())

@@ -120,7 +120,8 @@ def graph_with(mask, length):
     x = g.tensor("x", (1, 3, length, 4))
     dtypes = {"bytes": "u8", "words": "i32", "longs": "i64"}
     tensors = {name: g.tensor(name, TABLES[name].shape, dtype=dtypes[name]) for name in TABLES}
-    g.output(g.sdpa(x, x, x, mask_mod=lambda b, h, i, j: mask(lambda name, at: tensors[name][at], h, i, j)).o, "o")
+    table = lambda name, at: tensors[name][at].astype(np.int64)  # noqa: E731
+    g.output(g.sdpa(x, x, x, mask_mod=lambda b, h, i, j: mask(table, h, i, j)).o, "o")
     return g
 
 

@@ -192,8 +192,11 @@ def rank_fails(everywhere, on_last, lengths=(8, 8)):
     return str(caught.value)
 
 
-def detaching(s, b, h, i, j):
-    return s * s.detach()
+def without_backward(s, b, h, i, j):
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+
+    return Doubled.apply(s)
 
 
 DISAGREEMENTS = [
@@ -208,7 +211,7 @@ DISAGREEMENTS = [
     ({"casual": True}, "did you mean causal"),
 ]
 REFUSALS = [
-    ({"score_mod": detaching, "alibi": True}, "score_mod detaches a value"),
+    ({"score_mod": without_backward, "alibi": True}, "needs Doubled.backward"),
     ({"dropout": 0.1}, "dropout was 0.1"),
     ({"cu_seq_len_q": [0, 3, 8]}, "cu_seq_len_q was given"),
     ({"page_table_k": torch.zeros(2, 1, dtype=torch.int32)}, "page_table_k was given"),

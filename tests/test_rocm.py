@@ -50,6 +50,7 @@ def every_function(graph, batch, queries, keys):
 
     def weight(x):
         terms = np.exp(-x) + np.exp2(-x) + np.expm1(-x) + np.log(x) + np.log1p(x) + np.tanh(x) + np.sin(x) + np.cos(x)
+        terms += np.log2(x) - np.log10(x)
         return terms + np.sqrt(x) + x ** (0.1 * x) + np.floor(x) - np.ceil(x) + np.rint(x) / abs(x)
 
     return {"score_mod": lambda s, b, h, i, j: s * weight(0.25 + i / 8) / 4}

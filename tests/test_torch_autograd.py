@@ -261,7 +261,6 @@ REFUSED = {
     "score_mod was int": lambda: flex_attention(Q, Q, Q, 3),
     "score_mod must take": lambda: flex_attention(Q, Q, Q, causal),
     "branches on a traced value": lambda: flex_attention(Q, Q, Q, lambda s, b, h, i, j: s if i > j else 0),
-    "detaches a value": lambda: flex_attention(Q, Q, Q, lambda s, b, h, i, j: s + GAINS[h].detach()),
     "block_mask was function": lambda: flex_attention(Q, Q, Q, block_mask=causal),
     "KV_LEN = 6, but KV_LEN is 5": lambda: flex_attention(Q, Q, Q, block_mask=create_block_mask(causal, 1, 1, 5, 6)),
     "H = 3, but H is 2": lambda: flex_attention(Q, Q, Q, block_mask=flex.create_block_mask(causal, 1, 3, 5, 5, "cpu")),

@@ -140,7 +140,7 @@ def test_rows_of_pytorch_tensors():
 def test_captures_of_every_type_are_read_by_value(dtype):
     array = np.array([0, 1, 208]).astype(dtype)
     table = attncc.capture(array)
-    np.testing.assert_array_equal(scores(lambda i: table[i] * 2, 3), array.astype(np.float64) * 2)
+    np.testing.assert_array_equal(scores(lambda i: table[i] * 2.0, 3), array.astype(np.float64) * 2)
 
 
 def test_a_capture_is_one_input_and_is_read_at_each_run():

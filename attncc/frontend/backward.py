@@ -13,7 +13,7 @@ from attncc.runtime.autograd import forbid_derivative
 
 from .attention import Request, bind_call
 from .call import Call, describe_given
-from .graph import refuse_detached
+from .graph import require_backward
 from .layouts import ResultLayout
 from .memo import Bound, arrays_in, serve, trace_score_mod
 from .options import Options, parse_options
@@ -68,7 +68,7 @@ def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod
     options, (q, k, v, d_out, out, lse, d_lse) = parse_options(keywords), arrays
     if options.dropout and options.seed is None:
         raise ArgumentError(f"dropout is {options.dropout} and there is no seed; the backward needs the forward's")
-    refuse_detached(mods)
+    require_backward(mods)
     call = _BackwardCall(q, k, v, options, request[2])
     for name, x, like in (("d_out", d_out, "o"), ("out", out, "o"), ("lse", lse, "lse")):
         call.add_saved(name, x, like)

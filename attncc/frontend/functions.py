@@ -1,377 +1,313 @@
-"""What mods may call, under NumPy's and PyTorch's names, each composed from the graph dialect's scalar ops.
-
-An operand is a node or a Python number. Types promote from bool through integer to float. The forms are kept
-simple, because passes bound masks by interval arithmetic over them.
-"""
+"""What mods may call, under NumPy's and PyTorch's names. Each function converts its operands to one type, computes at
+full width with `scalars`, and wraps or rounds the result."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeAlias
+from functools import partial, reduce
+from typing import Any
 
-from attncc import dtypes
+from . import scalars as s
+from .numbers import as_operand
+from .promotion import (
+    ELEMENT_OF,
+    HALVES,
+    Typed,
+    Value,
+    cast,
+    common,
+    convert,
+    default_float,
+    floating,
+    result,
+    rounded,
+    type_of,
+)
+from .scalars import Term, promote
+from .tape import BOOL, INT, REAL, Node, current_tape, refusal
 
-from .tape import ARGUMENT, BOOL, CONSTANT, INT, REAL, Node, record, refusal
-
-Term: TypeAlias = Node | bool | int | float
-
-_ORDER = {BOOL: 0, INT: 1, REAL: 2}
-_LARGEST_CAST = float(2**63 - 2**39)  # the largest f32 that fits an i64, since a pass may narrow the float
-_LARGEST_UNROLLED_POWER = 64
-
-
-def element_of(x: Term) -> str:
-    if isinstance(x, Node):
-        return x.element
-    if not isinstance(x, int | float):
-        raise refusal(f"computes with {x!r:.60}; it can use numbers, traced values and elements of tensors")
-    return BOOL if isinstance(x, bool) else INT if isinstance(x, int) else REAL
-
-
-def _common(a: Term, b: Term, least: str = BOOL) -> str:
-    return max(element_of(a), element_of(b), least, key=_ORDER.__getitem__)
-
-
-def promote(x: Term, element: str) -> Node:
-    """`x` in a type that is at least as wide as its own."""
-    if isinstance(x, Node):
-        if x.element == element:
-            return x
-        name = "arith.extui" if element == INT else "arith.uitofp" if x.element == BOOL else "arith.sitofp"
-        return record(name, element, x)
-    if element_of(x) == INT and not (-(2**63) <= x < 2**63 if element == INT else abs(x) < 2**1023):
-        raise refusal(f"uses an integer of {int(x).bit_length()} bits; it must fit in 64")
-    return record(CONSTANT, element, detail=float(x).hex() if element == REAL else int(x))
+Function = Callable[..., Typed]
 
 
-def _binary(on_bools: str | None, on_integers: str, on_floats: str | None, a: Term, b: Term) -> Node:
-    element = _common(a, b, BOOL if on_bools else INT)
-    name = on_floats if element == REAL else on_integers if element == INT else on_bools
-    if name is None:
-        raise refusal("uses a float in a bit operation; compare it first, or cast it with .astype(int)")
-    return record(name, element, promote(a, element), promote(b, element))
+def _as_is(x: Term, dtype: str) -> Typed:
+    return Typed(promote(x, ELEMENT_OF[dtype]), dtype)
 
 
-def _compare(on_integers: str, on_floats: str, a: Term, b: Term) -> Node:
-    element = _common(a, b, INT)
-    name, predicate = ("arith.cmpf", on_floats) if element == REAL else ("arith.cmpi", on_integers)
-    return record(name, BOOL, promote(a, element), promote(b, element), detail=predicate)
+def _unary(
+    compute: Callable[[Term], Term], finish: Callable[[Term, str], Typed] = result, choose: Callable[..., str] = common
+) -> Function:
+    return lambda input: finish(compute(convert(input, dtype := choose(input))), dtype)
 
 
-def _real(name: str, x: Term) -> Node:
-    return record(name, REAL, promote(x, REAL))
+def _binary(
+    compute: Callable[[Term, Term], Term],
+    finish: Callable[[Term, str], Typed] = result,
+    choose: Callable[..., str] = common,
+) -> Function:
+    def function(input: Value, other: Value) -> Typed:
+        dtype = choose(input, other)
+        return finish(compute(convert(input, dtype), convert(other, dtype)), dtype)
+
+    return function
 
 
-def _rounding(name: str, x: Term) -> Term:
-    return _real(name, x) if element_of(x) == REAL else x
+def _numeric(*values: Value) -> str:
+    """Between bools, PyTorch refuses these functions and NumPy gives an i8."""
+    return "i64" if (dtype := common(*values)) == "bool" else dtype
 
 
-add = partial(_binary, "arith.ori", "arith.addi", "arith.addf")
-subtract = partial(_binary, None, "arith.subi", "arith.subf")
-multiply = partial(_binary, "arith.andi", "arith.muli", "arith.mulf")
-minimum = partial(_binary, "arith.andi", "arith.minsi", "arith.minimumf")
-maximum = partial(_binary, "arith.ori", "arith.maxsi", "arith.maximumf")
-bitwise_and = partial(_binary, "arith.andi", "arith.andi", None)
-bitwise_or = partial(_binary, "arith.ori", "arith.ori", None)
-bitwise_xor = partial(_binary, "arith.xori", "arith.xori", None)
-equal, not_equal = partial(_compare, "eq", "oeq"), partial(_compare, "ne", "une")
-less, less_equal = partial(_compare, "slt", "olt"), partial(_compare, "sle", "ole")
-greater, greater_equal = partial(_compare, "sgt", "ogt"), partial(_compare, "sge", "oge")
-exp, exp2, expm1 = partial(_real, "math.exp"), partial(_real, "math.exp2"), partial(_real, "math.expm1")
-log, log1p, sqrt = partial(_real, "math.log"), partial(_real, "math.log1p"), partial(_real, "math.sqrt")
-tanh, sin, cos = partial(_real, "math.tanh"), partial(_real, "math.sin"), partial(_real, "math.cos")
-floor, ceil = partial(_rounding, "math.floor"), partial(_rounding, "math.ceil")
-rint = partial(_rounding, "math.roundeven")
+def _as_bool(x: Term, dtype: str) -> Typed:
+    return _as_is(x, "bool")
 
 
-def truth(x: Term) -> Node:
-    return promote(x, BOOL) if element_of(x) == BOOL else not_equal(x, 0)
+def _holding(*values: Value) -> str:
+    """NumPy compares an integer with any Python integer by value."""
+    dtype = common(*values)
+    return "i64" if ELEMENT_OF[dtype] == INT and not current_tape().for_torch else dtype
 
 
-def where(condition: Term, input: Term, other: Term) -> Node:
-    element = _common(input, other)
-    return record("arith.select", element, truth(condition), promote(input, element), promote(other, element))
+def _factor(x: Value, dtype: str, sign_matters: bool = False) -> Term:
+    """PyTorch multiplies or divides a 16-bit float by a Python number without rounding the number to that type."""
+    unrounded = dtype in HALVES and type(x) is not Typed and current_tape().for_torch
+    return convert(x, "f32" if unrounded else dtype, sign_matters)
 
 
-def negative(x: Term) -> Node:
-    return _real("arith.negf", x) if element_of(x) == REAL else subtract(0, x)
+_real = partial(_unary, choose=floating)
+_comparison = partial(_binary, finish=_as_bool, choose=_holding)
+add, subtract = _binary(s.add), _binary(s.subtract, choose=_numeric)
 
 
-def absolute(x: Term) -> Term:
-    element = element_of(x)
-    return _real("math.absf", x) if element == REAL else maximum(x, negative(x)) if element == INT else x
+def multiply(input: Value, other: Value) -> Typed:
+    dtype = common(input, other)
+    return result(s.multiply(_factor(input, dtype), _factor(other, dtype)), dtype)
 
 
-def invert(x: Term) -> Node:
-    return bitwise_xor(x, True if element_of(x) == BOOL else -1)
+def divide(input: Value, other: Value) -> Typed:
+    dtype = dtype if ELEMENT_OF[dtype := common(input, other)] == REAL else default_float()
+    return result(s.divide(convert(input, dtype), _factor(other, dtype)), dtype)
 
 
-def trunc(x: Term) -> Term:
-    return where(less(x, 0), ceil(x), floor(x)) if element_of(x) == REAL else x
+def _number_over(input: Value, other: Value) -> Typed:
+    """What the operator / does with a Python number on its left."""
+    if type(input) is Typed or not current_tape().for_torch:
+        return divide(input, other)
+    return multiply(_reciprocal(other), input)
 
 
-def sign(x: Term) -> Node:
-    return where(greater(x, 0), 1, where(less(x, 0), -1, x))
+def _reciprocal(input: Value) -> Typed:
+    dtype = _numeric(input)
+    if ELEMENT_OF[dtype] == INT and not current_tape().for_torch:
+        return result(s.divide_toward_zero(1, convert(input, dtype)), dtype)
+    return _real(lambda x: s.divide(1, x))(input)
 
 
-def clip(input: Term, min: Term | None = None, max: Term | None = None) -> Term:
-    raised = input if min is None else maximum(input, min)
-    return raised if max is None else minimum(raised, max)
+def floor_divide(input: Value, other: Value) -> Typed:
+    dtype = _numeric(input, other)
+    in_f32 = dtype in HALVES and not (current_tape().for_torch and type(other) is Typed)
+    steps = partial(rounded, dtype="f32" if in_f32 else dtype)
+    return result(s.floor_divide(convert(input, dtype), _factor(other, dtype, sign_matters=True), steps), dtype)
 
 
-def divide(a: Term, b: Term) -> Node:
-    return record("arith.divf", REAL, promote(a, REAL), promote(b, REAL))
-
-
-def floor_divide(a: Term, b: Term) -> Term:
-    if _common(a, b) == REAL:
-        return floor(divide(a, b))
-    return record("attn.floor_div", INT, promote(a, INT), promote(b, INT))
-
-
-def remainder(a: Term, b: Term) -> Node:
-    if _common(a, b) == REAL:
-        return subtract(a, multiply(floor_divide(a, b), b))
-    return record("attn.floor_mod", INT, promote(a, INT), promote(b, INT))
-
-
-def _divide_toward_zero(a: Term, b: Term) -> Term:
-    if _common(a, b) == REAL:
-        return trunc(divide(a, b))
-    return multiply(floor_divide(absolute(a), absolute(b)), multiply(sign(a), sign(b)))
-
-
-def _torch_divide(input: Term, other: Term, *, rounding_mode: str | None = None) -> Term:
-    modes = {None: divide, "floor": floor_divide, "trunc": _divide_toward_zero}
-    if rounding_mode not in modes:
+def _torch_divide(input: Value, other: Value, *, rounding_mode: str | None = None) -> Typed:
+    if rounding_mode not in (None, "floor", "trunc"):
         raise refusal(f'divides with rounding_mode {rounding_mode!r}; it must be None, "floor" or "trunc"')
-    return modes[rounding_mode](input, other)
+    if rounding_mode != "trunc":
+        return divide(input, other) if rounding_mode is None else floor_divide(input, other)
+    dtype = _numeric(input, other)
+    a, b = convert(input, dtype), _factor(other, dtype, sign_matters=True)
+    if ELEMENT_OF[dtype] == INT:
+        return result(s.divide_toward_zero(a, b), dtype)
+    in_f32 = dtype in HALVES and type(other) is not Typed
+    return result(s.trunc(rounded(s.divide(a, b), "f32" if in_f32 else dtype)), dtype)
 
 
-def _shift(name: str, x: Term, count: Term) -> Node:
-    """A count outside 0 to 63 is poison in MLIR. In NumPy it shifts every bit out."""
-    if not isinstance(count, Node) and 0 <= count < 64:
-        return _binary(None, name, None, x, count)
-    fits = bitwise_and(greater_equal(count, 0), less(count, 64))
-    shifted = _binary(None, name, None, x, where(fits, count, 63))
-    return where(fits, shifted, 0) if name == "arith.shli" else shifted
+def _remainder(compute: Callable[[Term, Term], Node]) -> Function:
+    def function(input: Value, other: Value) -> Typed:
+        dtype = _numeric(input, other)
+        found = compute(convert(input, dtype), convert(other, dtype, sign_matters=True))
+        return result(found, dtype) if found.element == REAL else Typed(found, dtype)
+
+    return function
 
 
-def _is_natural_constant(node: Node) -> bool:
-    return node.op == CONSTANT and isinstance(node.detail, int) and node.detail >= 0
+def power(input: Value, exponent: Value) -> Typed:
+    """NumPy refuses an integer to a negative power. As in Python, one that may be negative makes it a float."""
+    dtype = _numeric(input, exponent)
+    if ELEMENT_OF[dtype] == REAL:
+        return result(s.power(convert(input, dtype), convert(exponent, dtype)), dtype)
+    base, times = convert(input, dtype), convert(exponent, dtype, sign_matters=True, most=63)
+    if s.never_negative(times) or (isinstance(times, Node) and (current_tape().for_torch or dtype != "i64")):
+        return result(s.integer_power(base, times), dtype)
+    return result(s.power(base, times), default_float())
 
 
-def _is_natural_closure_value(node: Node) -> bool:
-    """As `numbers.as_operand` records it: a 0-d i32, clamped from below."""
-    if node.op != "arith.maxsi" or not _is_natural_constant(node.operands[1]):
-        return False
-    return node.operands[0].op == "arith.extsi" and not node.operands[0].operands[0].operands
+def where(condition: Value, input: Value, other: Value) -> Typed:
+    dtype = common(input, other)
+    return Typed(s.where(convert(condition, "bool"), convert(input, dtype), convert(other, dtype)), dtype)
 
 
-def _never_negative(x: Term) -> bool:
-    keeps_sign = ("arith.addi", "arith.muli", "arith.minsi", "arith.maxsi", "attn.floor_div", "attn.floor_mod")
-    if not isinstance(x, Node):
-        return x >= 0
-    pending, seen = [x], set()
-    while pending:
-        node = pending.pop()
-        if node in seen or node.op == ARGUMENT or BOOL in (node.element, *(y.element for y in node.operands[-1:])):
-            continue
-        seen.add(node)
-        if _is_natural_closure_value(node):
-            continue
-        if node.op in keeps_sign:
-            pending += node.operands[1:] if node.op == "attn.floor_mod" else node.operands
-        elif not _is_natural_constant(node):
-            return False
-    return True
+def _masked_fill(input: Value, mask: Value, value: Value) -> Typed:
+    return where(mask, Typed(convert(value, dtype := common(input)), dtype), input)
 
 
-def _repeated_product(base: Node, count: int) -> Node:
-    if count <= 1:
-        return base if count else promote(1, base.element)
-    half = _repeated_product(base, count // 2)
-    return multiply(multiply(half, half), base) if count % 2 else multiply(half, half)
+def _clip(input: Value, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Typed:
+    bounds = (a_min if min is None else min, a_max if max is None else max)
+    dtype = common(input, *(x for x in bounds if x is not None))
+    limits = "i64" if ELEMENT_OF[dtype] == INT else dtype  # a bound may lie beyond the type
+    return _as_is(s.clip(convert(input, dtype), *(x if x is None else convert(x, limits) for x in bounds)), dtype)
 
 
-def _integer_power(base: Term, exponent: Term) -> Node:
-    if base == 2:
-        return _shift("arith.shli", 1, exponent)
-    # Past 63 only the bases 0, 1 and -1 do not overflow, and for those the parity decides.
-    exponent = minimum(exponent, add(bitwise_and(exponent, 1), 62))
-    result, square = promote(1, INT), promote(base, INT)
-    for bit in range(6):
-        result = where(bitwise_and(exponent, 1 << bit), multiply(result, square), result)
-        square = multiply(square, square)
-    return result
+def _ignoring_nan(larger: bool, a: Term, b: Term) -> Term:
+    return s.where(s.is_nan(b), a, s.where(s.is_nan(a), b, s.extreme(larger, a, b, tie=1.0)))
 
 
-def power(input: Term, exponent: Term) -> Node:
-    """As in Python, an integer to a power that may be negative is a float."""
-    integers = _common(input, exponent) != REAL and _never_negative(exponent)
-    if not isinstance(exponent, Node):
-        if integers:
-            return _repeated_product(promote(input, INT), int(exponent))
-        if abs(exponent) == 0.5 or (abs(exponent) <= _LARGEST_UNROLLED_POWER and exponent == int(exponent)):
-            x = promote(input, REAL)
-            result = sqrt(x) if abs(exponent) == 0.5 else _repeated_product(x, int(abs(exponent)))
-            return divide(1, result) if exponent < 0 else result
-    if integers:
-        return _integer_power(input, exponent)
-    if not isinstance(input, Node) and 0 < input < math.inf and input != 1:
-        return exp2(exponent if input == 2 else multiply(exponent, math.log2(input)))
-    return record("math.powf", REAL, promote(input, REAL), promote(exponent, REAL))
+def _sign(x: Term) -> Term:
+    """That of NaN is NaN in NumPy, and 0 in PyTorch."""
+    if s.element_of(x) == REAL and current_tape().for_torch:
+        return s.where(s.is_nan(x), 0.0, s.sign(x))
+    return x if s.element_of(x) == BOOL else s.sign(x)
 
 
-def cast(x: Term, dtype: object) -> Node:
-    """Rounds or wraps to `dtype`, and widens again. Floats saturate on the way to an integer, and NaN gives 0."""
-    try:
-        name = dtypes.canonical(dtype)
-    except TypeError:
-        raise refusal(f"casts to {dtypes.spelled(dtype)}; it can cast to {', '.join(dtypes.NUMPY)}") from None
-    element = dtypes.MLIR[name]
-    if element == BOOL:
-        return truth(x)
-    if name in dtypes.FLOATS:
-        wide = promote(x, REAL)
-        return wide if element == REAL else widen(record("arith.truncf", element, wide))
-    if element_of(x) == REAL:
-        x = record("arith.fptosi", INT, where(equal(x, x), clip(x, -_LARGEST_CAST, _LARGEST_CAST), 0.0))
-    wide = promote(x, INT)
-    return wide if element == INT else widen(record("arith.trunci", element, wide))
-
-
-def widen(x: Node) -> Node:
-    """A tensor's element as one of the three types that mods compute in."""
-    if x.element in _ORDER:
-        return x
-    if x.element in ("i8", "i32"):
-        return record("arith.extui" if x.element == "i8" else "arith.extsi", INT, x)
-    return record("arith.extf", REAL, x)
-
-
-def _to(input: Term, *places: object, dtype: object = None, **_where_and_how: object) -> Term:
+def _to(input: Typed, *places: object, dtype: object = None, **_where_and_how: object) -> Typed:
     """PyTorch's `to`, whose arguments are a type, a device or a value to be like."""
     for place in places:
-        if isinstance(place, Node):
-            dtype = dtypes.FROM_MLIR[place.element]
+        if isinstance(place, Typed):
+            dtype = place.dtype
         elif type(place).__name__ != "device" and not isinstance(place, str | int):
             dtype = place
     return input if dtype is None else cast(input, dtype)
 
 
-def _full_like(input: Term, fill_value: Term, dtype: object = None, device: object = None) -> Node:
-    element = element_of(input) if dtype is None else dtypes.MLIR.get(dtypes.canonical(dtype), "")
-    if element in _ORDER and _ORDER[element_of(fill_value)] <= _ORDER[element]:
-        return promote(fill_value, element)
-    return cast(fill_value, dtypes.FROM_MLIR[element])
+def _full_like(input: Value, fill_value: Value, dtype: object = None, device: object = None) -> Typed:
+    return cast(fill_value, type_of(input) if dtype is None else dtype)
 
 
-def _new_full(input: Term, size: Any, fill_value: Term, dtype: object = None, device: object = None) -> Node:
+def _new_full(input: Value, size: Any, fill_value: Value, dtype: object = None, device: object = None) -> Typed:
     if size not in ((), []):
         raise refusal(f"makes a tensor of size {size!r}; a mod computes one element, so the size must be ()")
     return _full_like(input, fill_value, dtype)
 
 
-def _logaddexp(a: Term, b: Term) -> Node:
-    gap = where(equal(a, b), 0.0, absolute(subtract(promote(a, REAL), b)))  # equal infinities have no difference
-    return add(maximum(a, b), log1p(exp(negative(gap))))
+def _logical(combine: Callable[[Term, Term], Node]) -> Function:
+    return _binary(combine, choose=lambda *_: "bool")
 
 
-def _logical(combine: Callable[[Term, Term], Node]) -> Callable[[Term, Term], Node]:
-    return lambda input, other: combine(truth(input), truth(other))
+def _scaling(combine: Function) -> Function:
+    def function(input: Value, other: Value, *, alpha: Value | None = None) -> Typed:
+        if alpha is None:
+            return combine(input, other)
+        dtype = common(input, other)
+        return combine(input, Typed(s.multiply(convert(other, dtype), convert(alpha, dtype)), dtype))
+
+    return function
 
 
-def _scaling(combine: Callable[[Term, Term], Node]) -> Callable[..., Node]:
-    return lambda input, other, *, alpha=None: combine(input, other if alpha is None else multiply(other, alpha))
+def detach(input: Typed) -> Typed:
+    return Typed(s.detach(input.term), input.dtype)
 
 
-def _is_nan(x: Term) -> Node:
-    return not_equal(x, x)
+def total(items: list[Typed], others: list[Typed] | None = None) -> Typed:
+    """The sum of `items`, or of their products with `others`. Both libraries add 16-bit floats up in f32."""
+    dtype = common(*items[:1], *(others or [])[:1])
+    if others is None and ELEMENT_OF[dtype] != REAL:
+        dtype = "i64"
+    terms = [convert(x, dtype) for x in items]
+    if others is not None:
+        terms = [s.multiply(x, convert(y, dtype)) for x, y in zip(terms, others, strict=True)]
+    return result(reduce(s.add, terms), dtype)
 
 
-_BY_NAMES: dict[str, Callable[..., Term]] = {
+def as_index(x: Any) -> Term:
+    return x.term if type(x) is Typed else as_operand(current_tape(), x)
+
+
+_BY_NAMES: dict[str, Function] = {
     "add": _scaling(add),
     "subtract sub": _scaling(subtract),
     "rsub": lambda input, other, *, alpha=None: _scaling(subtract)(other, input, alpha=alpha),
     "multiply mul": multiply,
     "divide true_divide div": _torch_divide,
+    "rdiv": lambda input, other: _number_over(other, input),
     "floor_divide": floor_divide,
-    "remainder mod": remainder,
-    "fmod": lambda a, b: subtract(a, multiply(_divide_toward_zero(a, b), b)),
+    "remainder mod": _remainder(s.remainder),
+    "fmod": _remainder(s.fmod),
     "power pow": power,
-    "float_power": lambda a, b: power(promote(a, REAL), b),
-    "negative neg": negative,
-    "positive clone contiguous copy detach": lambda x: x,
-    "absolute abs fabs": absolute,
-    "sign": sign,
-    "square": lambda x: multiply(x, x),
-    "reciprocal": lambda x: divide(1, x),
-    "minimum min": minimum,
-    "maximum max": maximum,
-    "fmin": lambda a, b: where(_is_nan(a), b, where(_is_nan(b), a, minimum(a, b))),
-    "fmax": lambda a, b: where(_is_nan(a), b, where(_is_nan(b), a, maximum(a, b))),
-    "clip clamp": lambda input, a_min=None, a_max=None, *, min=None, max=None: clip(
-        input, a_min if min is None else min, a_max if max is None else max
-    ),
-    "clamp_min": lambda input, min: maximum(input, min),
-    "clamp_max": lambda input, max: minimum(input, max),
-    "relu": lambda x, inplace=False: maximum(x, 0),
+    "float_power": _binary(s.power, choose=lambda *_: "f64"),
+    "negative neg": _unary(s.negative, choose=_numeric),
+    "positive clone contiguous copy": lambda input: input,
+    "view_as expand_as": lambda input, other: input,
+    "detach": detach,
+    "absolute abs": _unary(s.absolute),
+    "fabs": _real(s.absolute),
+    "sign": _unary(_sign, _as_is),
+    "square": _unary(lambda x: s.multiply(x, x), choose=_numeric),
+    "reciprocal": _reciprocal,
+    "minimum min": _binary(s.minimum, _as_is),
+    "maximum max": _binary(s.maximum, _as_is),
+    "fmin": _binary(partial(_ignoring_nan, False), _as_is),
+    "fmax": _binary(partial(_ignoring_nan, True), _as_is),
+    "clip clamp": _clip,
+    "clamp_min": lambda input, min: _clip(input, min=min),
+    "clamp_max": lambda input, max: _clip(input, max=max),
+    "relu": _unary(lambda x: s.extreme(True, x, False, tie=0.0), _as_is),
     "where": where,
-    "masked_fill": lambda input, mask, value: where(mask, value, input),
-    "equal eq": equal,
-    "not_equal ne": not_equal,
-    "less lt": less,
-    "less_equal le": less_equal,
-    "greater gt": greater,
-    "greater_equal ge": greater_equal,
-    "isnan": _is_nan,
-    "isinf": lambda x: equal(absolute(x), math.inf),
-    "isfinite": lambda x: less(absolute(x), math.inf),
-    "bitwise_and": bitwise_and,
-    "bitwise_or": bitwise_or,
-    "bitwise_xor": bitwise_xor,
-    "invert bitwise_not": invert,
-    "left_shift bitwise_left_shift": partial(_shift, "arith.shli"),
-    "right_shift bitwise_right_shift": partial(_shift, "arith.shrsi"),
-    "logical_and": _logical(bitwise_and),
-    "logical_or": _logical(bitwise_or),
-    "logical_xor": _logical(bitwise_xor),
-    "logical_not": lambda x: invert(truth(x)),
-    "floor": floor,
-    "ceil": ceil,
-    "trunc fix": trunc,
-    "rint round around": rint,
-    "exp": exp,
-    "exp2": exp2,
-    "expm1": expm1,
-    "log": log,
-    "log2": lambda x: divide(log(x), math.log(2)),
-    "log10": lambda x: divide(log(x), math.log(10)),
-    "log1p": log1p,
-    "logaddexp": _logaddexp,
-    "softplus": lambda x: _logaddexp(x, 0.0),
-    "sqrt": sqrt,
-    "rsqrt": lambda x: divide(1, sqrt(x)),
-    "sigmoid expit": lambda x: divide(1, add(1, exp(negative(x)))),
-    "sin": sin,
-    "cos": cos,
-    "tan": lambda x: divide(sin(x), cos(x)),
-    "tanh": tanh,
-    "sinh": lambda x: multiply(subtract(expm1(x), expm1(negative(x))), 0.5),
-    "cosh": lambda x: multiply(add(exp(x), exp(negative(x))), 0.5),
-    "arctanh atanh": lambda x: multiply(subtract(log1p(x), log1p(negative(x))), 0.5),
+    "masked_fill": _masked_fill,
+    "equal eq": _comparison(s.equal),
+    "not_equal ne": _comparison(s.not_equal),
+    "less lt": _comparison(s.less),
+    "less_equal le": _comparison(s.less_equal),
+    "greater gt": _comparison(s.greater),
+    "greater_equal ge": _comparison(s.greater_equal),
+    "isnan": _unary(s.is_nan, _as_bool),
+    "isinf": _unary(lambda x: s.equal(s.absolute(x), math.inf) if s.element_of(x) == REAL else False, _as_bool),
+    "isfinite": _unary(lambda x: s.less(s.absolute(x), math.inf) if s.element_of(x) == REAL else True, _as_bool),
+    "bitwise_and": _binary(s.bitwise_and, _as_is),
+    "bitwise_or": _binary(s.bitwise_or, _as_is),
+    "bitwise_xor": _binary(s.bitwise_xor, _as_is),
+    "invert bitwise_not": _unary(s.invert),
+    "left_shift bitwise_left_shift": _binary(partial(s.shift, "arith.shli"), choose=_numeric),
+    "right_shift bitwise_right_shift": _binary(partial(s.shift, "arith.shrsi"), _as_is, _numeric),
+    "logical_and": _logical(s.bitwise_and),
+    "logical_or": _logical(s.bitwise_or),
+    "logical_xor": _logical(s.bitwise_xor),
+    "logical_not": _unary(s.invert, choose=lambda _: "bool"),
+    "floor": _unary(s.floor, _as_is),
+    "ceil": _unary(s.ceil, _as_is),
+    "trunc fix": _unary(s.trunc, _as_is),
+    "round around": _unary(s.rint, _as_is),
+    "rint": _real(s.rint, _as_is),
+    "exp": _real(s.exp),
+    "exp2": _real(s.exp2),
+    "expm1": _real(s.expm1),
+    "log": _real(s.log),
+    "log2": _real(s.log2),
+    "log10": _real(s.log10),
+    "log1p": _real(s.log1p),
+    "logaddexp": _binary(s.logaddexp, choose=floating),
+    "softplus": _real(lambda x: s.logaddexp(x, 0.0)),
+    "sqrt": _real(s.sqrt),
+    "rsqrt": _real(lambda x: s.divide(1, s.sqrt(x))),
+    "sigmoid expit": _real(lambda x: s.divide(1, s.add(1, s.exp(s.negative(x))))),
+    "sin": _real(s.sin),
+    "cos": _real(s.cos),
+    "tan": _real(lambda x: s.divide(s.sin(x), s.cos(x))),
+    "tanh": _real(s.tanh),
+    "sinh": _real(lambda x: s.multiply(s.subtract(s.expm1(x), s.expm1(s.negative(x))), 0.5)),
+    "cosh": _real(lambda x: s.multiply(s.add(s.exp(x), s.exp(s.negative(x))), 0.5)),
+    "arctanh atanh": _real(lambda x: s.multiply(s.subtract(s.log1p(x), s.log1p(s.negative(x))), 0.5)),
     "astype type": lambda input, dtype, copy=True: cast(input, dtype),
     "to type_as": _to,
-    "double": lambda x: cast(x, "f64"),
-    "float": lambda x: cast(x, "f32"),
-    "half": lambda x: cast(x, "f16"),
-    "bfloat16": lambda x: cast(x, "bf16"),
-    "long": lambda x: cast(x, "i64"),
-    "int": lambda x: cast(x, "i32"),
-    "bool": truth,
+    "double": partial(cast, dtype="f64"),
+    "float": partial(cast, dtype="f32"),
+    "half": partial(cast, dtype="f16"),
+    "bfloat16": partial(cast, dtype="bf16"),
+    "long": partial(cast, dtype="i64"),
+    "int": partial(cast, dtype="i32"),
+    "short": partial(cast, dtype="i16"),
+    "char": partial(cast, dtype="i8"),
+    "byte": partial(cast, dtype="u8"),
+    "bool": partial(cast, dtype="bool"),
     "full_like": _full_like,
     "zeros_like": lambda input, dtype=None, device=None: _full_like(input, False, dtype),
     "ones_like": lambda input, dtype=None, device=None: _full_like(input, True, dtype),

@@ -46,6 +46,7 @@ from .labels import check_label
 from .mlir_text import naming
 from .options import SETTINGS, Options, parse_options
 from .places import user_place
+from .regions import emit_region
 from .tensors import (
     Gradients,
     GraphValue,
@@ -59,7 +60,7 @@ from .tensors import (
     read_node,
 )
 from .traced import Captured
-from .tracer import Mod, emit_region, trace
+from .tracer import Mod, trace
 
 _Reads = list[tuple[Mod, dict[Any, Val]]]  # each mod, with the input behind each of its reads
 
@@ -70,13 +71,10 @@ def _in_context() -> Iterator[None]:
         yield
 
 
-def refuse_detached(mods: Sequence[Mod]) -> None:
-    """A backward differentiates all of a score mod."""
+def require_backward(mods: Sequence[Mod]) -> None:
     for mod in mods:
-        if mod.cut_at and mod.option == "score_mod":
-            raise TraceError(
-                f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it"
-            )
+        if mod.no_backward and mod.option == "score_mod":
+            raise TraceError(mod.no_backward)
 
 
 class Graph:
@@ -176,7 +174,7 @@ class Graph:
         """Adds the backward of the node that has these options. `o` and `lse` hold its results."""
         parsed = parse_options(options)
         main = {"q": q, "k": k, "v": v, "d_o": d_o, "o": o, "lse": lse} | ({} if d_lse is None else {"d_lse": d_lse})
-        refuse_detached(mods := self._trace(q, parsed))
+        require_backward(mods := self._trace(q, parsed))
         return Gradients.from_names(self._add_sdpa_backward(main, parsed, mods))
 
     def matmul(self, a: GraphValue, b: GraphValue) -> Result:

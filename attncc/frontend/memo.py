@@ -149,7 +149,7 @@ def _sources(mods: Sequence[Mod]) -> tuple[list[Any], Hashable]:
     """The arrays that mods read, each once; and the mods' code, with the array that each read is from."""
     found = {id(x): x for mod in mods for x in mod.reads.values()}
     numbers = {identity: n for n, identity in enumerate(found)}
-    code = [(mod.option, mod.structure, not mod.cut_at, *[numbers[id(x)] for x in mod.reads.values()]) for mod in mods]
+    code = [(mod.option, mod.structure, mod.no_backward, *[numbers[id(x)] for x in mod.reads.values()]) for mod in mods]
     return list(found.values()), tuple(code)
 
 

@@ -12,10 +12,11 @@ from attncc.dialects.values import Val
 from attncc.errors import ArgumentError, ArgumentTypeError
 
 from .functions import FUNCTIONS
+from .regions import emit_body
 from .tape import INT, REAL
 from .tensors import GraphValue, Result
 from .traced import Captured, Traced, call, is_array
-from .tracer import emit_body, trace_elements
+from .tracer import trace_elements
 
 if TYPE_CHECKING:
     from .graph import Graph
@@ -74,7 +75,7 @@ def apply(graph: Graph, name: str, operands: Sequence[Any], keywords: Mapping[st
     with graph._building():
         inputs = [_operand(graph, f"an operand of {name}", x) for x in tensors.values()]
         takes = [wide_element(x.element) for x in inputs]
-        code = trace_elements(f"{name} on a graph's tensor", function, takes)
+        code = trace_elements(f"{name} on a graph's tensor", function, [x.element for x in inputs])
         element = dtypes.MLIR[requested] if requested else _result_type(code.result.element, inputs, graph)
         with graph._after_nodes():
             op = PointwiseOp.build(inputs, element)

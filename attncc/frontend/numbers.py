@@ -13,8 +13,8 @@ import numpy as np
 
 from attncc import dtypes
 
-from .functions import maximum, minimum, widen
 from .places import literals_at
+from .scalars import maximum, minimum, widen
 from .tape import READ, Tape, record
 
 MAX_VALUES = 16  # of one mod. A loop over a range can make thousands, and the rest are compiled in
@@ -36,11 +36,12 @@ def as_source(x: Any, element: str) -> Any:
     return np.array(x, dtypes.NUMPY[dtypes.FROM_MLIR[element]]) if type(x) in (bool, int, float) else x
 
 
-def as_operand(tape: Tape, x: Any, sign_matters: bool = False) -> Any:
+def as_operand(tape: Tape, x: Any, sign_matters: bool = False, real: str = "f32", most: int = _SMALL) -> Any:
     """A node that reads `x` at run time, if it is a number that may vary. Anything else stays as it is.
 
     A small integer is clamped to a range that holds it. That changes nothing, but lets passes compute in i32, and
-    bound a quotient if the divisor is positive.
+    bound a quotient if the divisor is positive. The range ends at `most` if it can. A float travels as `real`, or as
+    f64 if the score is that.
     """
     if type(x) in (int, float):
         fits = abs(x) < (2**63 if type(x) is int else _LARGEST_FLOAT)
@@ -52,10 +53,10 @@ def as_operand(tape: Tape, x: Any, sign_matters: bool = False) -> Any:
         is_float = isinstance(x, sys.modules["torch"].SymFloat)
     else:
         return x
-    element = tape.accumulator if is_float else "i32" if -_SMALL <= x <= _SMALL else "i64"
+    element = max(real, tape.accumulator) if is_float else "i32" if -_SMALL <= x <= _SMALL else "i64"
     tape.sources.append(as_source(x, element))
     value = widen(record(READ, element, detail=len(tape.sources) - 1))
     if element != "i32":
         return value
     least = (1 if x > 0 else 0) if sign_matters and x >= 0 else -_SMALL
-    return minimum(maximum(value, least), _SMALL)
+    return minimum(maximum(value, least), most if most == _SMALL or x <= most else _SMALL)

@@ -9,7 +9,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -19,13 +19,17 @@ from attncc.errors import TraceError
 from .places import Place, user_place
 
 BOOL, INT, REAL = "i1", "i64", "f64"
-ARGUMENT, CONSTANT, READ = "argument", "arith.constant", "attn.read"
+ARGUMENT, CONSTANT, READ, DETACH = "argument", "arith.constant", "attn.read", "attn.detach"
+# Notes on a float, which emit nothing unless it matters.
+SINGLE = "single"  # it has type f32, and is rounded to that if it decides something
+DOUBLE = "double"  # it was made f64 on purpose, so what is computed from it stays f64
+SEED = "seed"  # the gradient that a user's backward is given, taken to be 1
 ELEMENT = "element"  # an argument of pointwise code: unlike an index, it may be negative
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """`detail` is an argument's name, a constant (a float in hex), a predicate, or the number of a source."""
+    """`detail` is an argument's name, a constant (a float in hex), a predicate, a source's number, or a tie."""
 
     number: int
     op: str
@@ -51,8 +55,12 @@ class Tape:
     sources: list[object] = field(default_factory=list)  # the tensors and arrays that are read
     place: Place | None = None  # of the user's expression that is being recorded
     spare_values: int = 0  # how many more of the mod's Python numbers may travel with the launch
-    detached: list[tuple[Node, Place]] = field(default_factory=list)  # the operands of .detach()
-    accumulator: str = "f32"  # the type in which a float travels
+    accumulator: str = "f32"  # the score's type
+    for_torch: bool = False  # types promote by PyTorch's rules, and not by NumPy's
+    uses: set[bool] = field(default_factory=set)  # `for_torch`, for each library whose functions or arrays it uses
+    notes: int = 0  # how many of the nodes are SINGLE
+    records_gradients: Callable[[], bool] | None = None  # PyTorch's switch, while a score_mod is traced
+    no_backward: str | None = None  # why it has none
 
     def source_number(self, source: object) -> int:
         for number, known in enumerate(self.sources):
@@ -77,10 +85,20 @@ def record(op: str, element: str, *operands: Node, detail: Hashable = None) -> N
     key = (op, element, detail, *[x.number for x in operands])
     node = tape.nodes.get(key)
     if node is None:
-        if len(tape.nodes) >= MAX_MOD_OPS:
+        if len(tape.nodes) - tape.notes >= MAX_MOD_OPS:
             raise refusal(f"has more than {MAX_MOD_OPS} operations; put long tables in an array and index that")
         node = tape.nodes[key] = Node(len(tape.nodes), op, element, operands, detail, tape.place)
+        tape.notes += op == SINGLE
     return node
+
+
+def needed_by(nodes: Mapping[Hashable, Node], result: Node) -> list[Node]:
+    """What `result` depends on, in order."""
+    needed = {result}
+    for node in reversed(list(nodes.values())):
+        if node in needed:
+            needed.update(node.operands)
+    return [node for node in nodes.values() if node in needed]
 
 
 def refusal(message: str) -> TraceError:

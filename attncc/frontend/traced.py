@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,10 +14,12 @@ from attncc import dtypes
 from attncc.errors import ArgumentTypeError, TraceError
 from attncc.runtime.arrays import is_torch
 
-from .functions import FUNCTIONS, add, element_of, multiply, promote, widen
-from .numbers import as_operand, is_symbolic_number
+from . import scalars
+from .functions import FUNCTIONS, as_index, detach, total
 from .places import user_place
-from .tape import INT, READ, RECORDING, Node, Tape, current_tape, record, refusal
+from .promotion import ELEMENT_OF, Typed, cast, of_numpy
+from .scalars import element_of, promote, widen
+from .tape import INT, READ, REAL, RECORDING, Node, Tape, current_tape, record, refusal
 
 MAX_ROW = 512  # a sum over a row is unrolled
 
@@ -33,7 +35,7 @@ _ONE_WAY = {
     "trunc": "trunc", "round": "rint",
 }  # fmt: skip
 _REDUCTIONS = ("sum", "dot", "matmul", "inner")
-_SIGN_MATTERS = ("floor_divide", "remainder", "mod", "div", "power", "pow")  # that of the second operand
+_TORCH_METHODS = frozenset(name for name in FUNCTIONS if not hasattr(np.ndarray, name))
 
 
 class AttributeTraceError(TraceError, AttributeError):
@@ -46,16 +48,20 @@ class Symbolic:
     __slots__ = ()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **keywords: object) -> Any:
+        if not isinstance(inputs[0], np.generic):  # else this is an operator, and a constant made by NumPy
+            _note_library(for_torch=False)
         return call(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", *inputs, **keywords)
 
     def __array_function__(self, function: Any, types: object, inputs: Sequence[Any], keywords: Any) -> Any:
         if function.__name__ in ("min", "max"):  # NumPy's reduce; PyTorch's take two values
             raise refusal(f"calls np.{function.__name__}; write np.{function.__name__}imum(a, b)")
+        _note_library(for_torch=False)
         return call(function.__name__, *inputs, **keywords)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: object, inputs: Sequence[Any] = (), keywords: Any = None) -> Any:
         name, keywords = function.__name__.removeprefix("special_"), keywords or {}
+        _note_library(for_torch=True)
         if name == "__getitem__":
             return Captured(inputs[0])[inputs[1]]
         if name.startswith("__") and hasattr(Symbolic, name):
@@ -65,6 +71,8 @@ class Symbolic:
         return call(name, *inputs, **keywords)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name in _TORCH_METHODS or name == "astype":
+            _note_library(for_torch=name != "astype")
         if name in FUNCTIONS or name in _REDUCTIONS:
             return partial(call, name, self)
         if RECORDING.get() is None or name.startswith("_"):
@@ -99,10 +107,10 @@ class Symbolic:
             "and cast with .astype(dtype)"
         )
 
-    def __iter__(self) -> NoReturn:
+    def __iter__(self) -> Iterator[Any]:
         raise refusal("loops over a traced value or a tensor; loop over a range and index with that")
 
-    def __len__(self) -> NoReturn:
+    def __len__(self) -> int:
         raise refusal("calls len() on a traced value or a captured tensor; write .shape[0]")
 
     def __hash__(self) -> int:
@@ -112,61 +120,155 @@ class Symbolic:
         raise refusal("calls .item(); use the traced value as it is")
 
 
+def _note_library(*, for_torch: bool) -> None:
+    if (tape := RECORDING.get()) is not None:
+        tape.uses.add(for_torch)
+
+
 def _add_operators() -> None:
     def forward(name: str) -> Callable[..., Any]:
         return lambda *operands: call(name, *operands)
 
     def reflected(name: str) -> Callable[..., Any]:
-        return lambda right, left: call(name, left, right)
+        return lambda right, left: call("rdiv", right, left) if name == "divide" else call(name, left, right)
+
+    def augmented(name: str) -> Callable[..., Any]:
+        def operator(left: Any, right: Any) -> Any:
+            found = call(name, left, right)
+            return _assigned(left, found) if isinstance(found, Computed) and current_tape().for_torch else found
+
+        return operator
 
     for operator, name in (_BINARY | _ONE_WAY).items():
         setattr(Symbolic, f"__{operator}__", forward(name))
     for operator, name in _BINARY.items():
         setattr(Symbolic, f"__r{operator}__", reflected(name))
-        setattr(Symbolic, f"__i{operator}__", forward(name))  # by name too, as in a graph of Dynamo's
+        setattr(Symbolic, f"__i{operator}__", augmented(name))  # by name too, as in a graph of Dynamo's
 
 
 _add_operators()
 
 
-class Traced(Symbolic):
-    """One bool, integer or float."""
+class Computed(Symbolic):
+    """A value or a row that the mod has made, and so may change in place."""
 
-    __slots__ = ("node", "tape")
-    shape, ndim = (), 0
+    __slots__ = ()
 
-    def __init__(self, tape: Tape, node: Node) -> None:
-        self.tape, self.node = tape, node
+    def become(self, other: Any) -> None:
+        raise NotImplementedError
 
     @property
-    def dtype(self) -> object:
-        return self.tape.dtypes[self.node.element]
+    def data(self) -> Any:
+        return call("detach", self)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        """PyTorch's `add_` and its kin change the value in place."""
+        """PyTorch's `add_` and its kin."""
         if not (name.endswith("_") and name[:-1] in FUNCTIONS):
             return super().__getattr__(name)
 
-        def in_place(*operands: object, **keywords: object) -> Traced:
-            self.node = as_term(self.tape, call(name[:-1], self, *operands, **keywords))
+        def in_place(*operands: object, **keywords: object) -> Computed:
+            _note_library(for_torch=True)
+            found = call(name[:-1], self, *operands, **keywords)
+            self.become(found if name == "detach_" else _assigned(self, found))
             return self
 
         return in_place
+
+    def __setitem__(self, mask: object, value: object) -> None:
+        if not isinstance(mask, Computed) or any(x.typed.dtype != "bool" for x in _items(mask)):
+            raise refusal(f"assigns to the element {mask!r:.60}; it can assign only by a condition, as in x[x < 0] = 0")
+        self.become(_assigned(self, call("masked_fill", self, mask, value)))
+
+
+class Traced(Computed):
+    """One bool, integer or float."""
+
+    __slots__ = ("tape", "typed")
+    shape, ndim = (), 0
+
+    def __init__(self, tape: Tape, typed: Typed) -> None:
+        self.tape, self.typed = tape, typed
+
+    @property
+    def dtype(self) -> object:
+        return self.tape.dtypes[self.typed.dtype]
+
+    def become(self, other: Any) -> None:
+        if not isinstance(typed := as_term(self.tape, other), Typed):
+            raise refusal("changes one value in place by a row; sum the row first")
+        self.typed = typed
 
     def __hash__(self) -> int:
         raise refusal("looks a traced value up in a dict or set; index attncc.capture(array), or use np.where")
 
     def __repr__(self) -> str:
-        return f"<traced {dtypes.FROM_MLIR[self.node.element]}>"
+        return f"<traced {self.typed.dtype}>"
 
 
-class Row(Symbolic):
-    """Elementwise results along one axis of a tensor, on their way to a sum."""
+class Row(Computed):
+    """Elementwise results along one axis of a tensor, on their way to a sum or an index."""
 
     __slots__ = ("items",)
+    ndim = 1
 
     def __init__(self, items: list[Traced]) -> None:
         self.items = items
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self.items),)
+
+    @property
+    def dtype(self) -> object:
+        return self.items[0].dtype
+
+    def become(self, other: Any) -> None:
+        self.items = _items(other)
+
+    def __getitem__(self, key: Any) -> Any:
+        keys = [x for x in (key if isinstance(key, tuple) else [key]) if x is not Ellipsis] or [slice(None)]
+        if len(keys) > 1 or not isinstance(keys[0], int | np.integer | slice):
+            raise refusal(f"indexes a computed row with {key!r:.60}; use an integer or a slice, or index its tensors")
+        if isinstance(keys[0], slice) and (items := self.items[keys[0]]):
+            return Row(items)
+        if isinstance(keys[0], slice) or not -len(self.items) <= keys[0] < len(self.items):
+            raise refusal(f"takes {keys[0]} of a row of {len(self.items)} elements; it must lie within them")
+        return call("clone", self.items[keys[0]])
+
+    def __iter__(self) -> Iterator[Traced]:
+        return iter(self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __repr__(self) -> str:
+        return f"<row of {len(self.items)} traced values>"
+
+
+def _items(x: Computed) -> list[Traced]:
+    if isinstance(x, Row):
+        return x.items
+    assert isinstance(x, Traced)
+    return [x]
+
+
+def _assigned(target: Any, value: Computed) -> Computed:
+    """What PyTorch leaves in `target` when it writes `value` there: the type stays, and under no_grad the gradient."""
+    tape = current_tape()
+    olds = as_term(tape, target)
+    olds = [x.typed for x in olds.items] if isinstance(olds, Row) else [olds] * len(_items(value))
+    items = []
+    for old, new in zip(olds, (x.typed for x in _items(value)), strict=True):
+        if isinstance(old, Typed) and ELEMENT_OF[old.dtype] == ELEMENT_OF[new.dtype]:
+            new = cast(new, old.dtype)
+            if isinstance(old.term, Node) and old.term.element == REAL and not _records_gradients(tape):
+                new = Typed(scalars.add_gradient(new.term, old.term, 1.0), new.dtype)
+        items.append(Traced(tape, new))
+    return Row(items) if isinstance(value, Row) else items[0]
+
+
+def _records_gradients(tape: Tape) -> bool:
+    return tape.records_gradients is None or tape.records_gradients()
 
 
 class Indexable(Symbolic):
@@ -182,8 +284,6 @@ class Indexable(Symbolic):
         tape.place = user_place()
         free = [axis for axis, index in enumerate(view.indices) if index is None]
         keys = list(key) if isinstance(key, tuple) else [key]
-        if tape.spare_values:
-            keys = [as_operand(tape, x) for x in keys]
         if ellipses := [n for n, x in enumerate(keys) if x is Ellipsis]:
             keys[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (len(free) - len(keys) + 1)
         if len(keys) > len(free):
@@ -192,7 +292,7 @@ class Indexable(Symbolic):
         for axis, index in zip(free, keys, strict=False):
             if not (isinstance(index, slice) and index.start is index.stop is index.step is None):
                 indices[axis] = _index(tape, index)
-        view = View(view.source, view.sizes, view.element, indices)
+        view = View(view.source, view.sizes, view.element, indices, view.detached or not _records_gradients(tape))
         return view if any(index is None for index in indices) else Traced(tape, view.read(tape))
 
     def __eq__(self, other: object) -> Any:
@@ -208,10 +308,12 @@ class Indexable(Symbolic):
 
 
 class View(Indexable):
-    __slots__ = ("element", "indices", "sizes", "source")
+    __slots__ = ("detached", "element", "indices", "sizes", "source")
 
-    def __init__(self, source: object, sizes: Sequence[int | str], element: str, indices: Sequence[Any]) -> None:
-        self.source, self.sizes, self.element, self.indices = source, sizes, element, indices
+    def __init__(
+        self, source: object, sizes: Sequence[int | str], element: str, indices: Sequence[Any], detached: bool = False
+    ) -> None:
+        self.source, self.sizes, self.element, self.indices, self.detached = source, sizes, element, indices, detached
 
     def view(self) -> View:
         return self
@@ -220,13 +322,16 @@ class View(Indexable):
     def shape(self) -> tuple[int | str, ...]:
         return tuple(size for size, index in zip(self.sizes, self.indices, strict=True) if index is None)
 
-    def at(self, tape: Tape, number: int) -> Node:
+    def at(self, tape: Tape, number: int) -> Typed:
         """The element whose free indices all equal `number`."""
         indices = [promote(number, INT) if index is None else index for index in self.indices]
-        return View(self.source, self.sizes, self.element, indices).read(tape)
+        return View(self.source, self.sizes, self.element, indices, self.detached).read(tape)
 
-    def read(self, tape: Tape) -> Node:
-        return widen(record(READ, self.element, *self.indices, detail=tape.source_number(self.source)))
+    def read(self, tape: Tape) -> Typed:
+        if (self.indices and isinstance(self.source, np.ndarray)) or is_torch(self.source):
+            tape.uses.add(not isinstance(self.source, np.ndarray))
+        node = widen(record(READ, self.element, *self.indices, detail=tape.source_number(self.source)))
+        return Typed(scalars.detach(node) if self.detached else node, dtypes.FROM_MLIR[self.element])
 
 
 class Captured(Indexable):
@@ -257,7 +362,7 @@ def capture(array: Any) -> Captured:
 
 
 def _index(tape: Tape, index: object) -> Node:
-    term = as_term(tape, index)
+    term = as_index(as_term(tape, index))
     if not isinstance(term, Node | int | float):
         raise refusal(f"uses {index!r:.60} as an index; it can use integers, traced integers and `:`")
     if element_of(term) != INT:
@@ -266,21 +371,23 @@ def _index(tape: Tape, index: object) -> Node:
 
 
 def as_term(tape: Tape, x: Any) -> Any:
-    """A node or number for one value, a `Row` for several, and anything else (a type, a device) as it is."""
+    """A typed value or a number for one value, a `Row` for several, and anything else (a type, a device) as it is."""
     if type(x) is Traced:
         if x.tape is not tape:
             raise refusal("uses a traced value from another call of a mod; compute it again from the arguments")
-        return x.node
+        return x.typed
     if type(x) in (int, float):
         return x
+    if type(x) is Row and len(x.items) == 1:
+        return as_term(tape, x.items[0])
     if isinstance(x, np.generic | np.ndarray):
         if x.ndim:
             raise refusal(f"computes with a whole array of shape {x.shape}; write attncc.capture(array)[index]")
-        return x.item()
+        return of_numpy(x)
     if is_torch(x):
         x = Captured(x)
     if not isinstance(x, Indexable):
-        return as_operand(tape, x) if is_symbolic_number(x) else x
+        return x
     view = x.view()
     if all(size == 1 for size in view.shape):
         return view.at(tape, 0)
@@ -296,12 +403,21 @@ def _what_can_be_called() -> str:
     return f"mods can use operators and these, from NumPy or PyTorch: {', '.join(sorted([*FUNCTIONS, *_REDUCTIONS]))}"
 
 
-def _sum(tape: Tape, terms: Sequence[Any], keywords: Mapping[str, object]) -> Traced:
-    row, *axes = terms
-    if keywords.keys() - {"axis", "dim"} or any(axis not in (0, -1, None) for axis in [*axes, *keywords.values()]):
+def _sum(tape: Tape, name: str, terms: Sequence[Any], keywords: Mapping[str, object]) -> Typed:
+    """Of one row, or of the products of two."""
+    count = 1 if name == "sum" else 2
+    axes = [*terms[count:], *keywords.values()]
+    if len(terms) < count or keywords.keys() - {"axis", "dim"} or any(axis not in (0, -1, None) for axis in axes):
         raise refusal("sums with options; it can sum the one axis that is left, as in (a[i] * b[j]).sum()")
-    items = [as_term(tape, x) for x in row.items] if isinstance(row, Row) else [row]
-    return Traced(tape, reduce(add, items[1:], multiply(items[0], 1) if element_of(items[0]) == "i1" else items[0]))
+    columns = [[as_term(tape, x) for x in column] for column in _columns(terms[:count])]
+    return total(*map(list, zip(*columns, strict=True)))
+
+
+def _columns(terms: Sequence[Any]) -> list[list[Any]]:
+    lengths = {len(x.items) for x in terms if isinstance(x, Row)} or {1}
+    if len(lengths) > 1:
+        raise refusal(f"combines rows of lengths {sorted(lengths)}; they must match")
+    return [[x.items[n] if isinstance(x, Row) else x for x in terms] for n in range(lengths.pop())]
 
 
 def call(name: str, /, *operands: object, **keywords: object) -> Any:
@@ -316,32 +432,31 @@ def call(name: str, /, *operands: object, **keywords: object) -> Any:
     tape = current_tape()
     tape.place = user_place()
     function = FUNCTIONS.get(name)
-    if function is None:
+    if function is None and name not in _REDUCTIONS:
         if name == "divmod":
             return call("floor_divide", *operands), call("remainder", *operands)
-        if name not in _REDUCTIONS:
-            raise refusal(f"calls {name}; {_what_can_be_called()}")
-        summed = operands if name == "sum" else [call("multiply", *operands)]
-        return _sum(tape, [as_term(tape, x) for x in summed], keywords)
+        raise refusal(f"calls {name}; {_what_can_be_called()}")
+    if name == "detach" and isinstance(operands[0], Indexable):
+        view = operands[0].view()
+        return View(view.source, view.sizes, view.element, view.indices, detached=True)
+    if keywords.pop("inplace", False) and isinstance(operands[0], Computed):
+        return getattr(operands[0], f"{name}_")(*operands[1:], **keywords)
     terms = [as_term(tape, x) for x in operands]
     if keywords:
         keywords = {key: as_term(tape, x) for key, x in keywords.items()}
-    if tape.spare_values and name != "to":  # whose integer is a device
-        terms = [as_operand(tape, x, name in _SIGN_MATTERS and n > 0) for n, x in enumerate(terms)]
-        keywords = {key: as_operand(tape, x) for key, x in keywords.items()}
-    if name == "detach" and isinstance(terms[0], Node):
-        tape.detached.append((terms[0], tape.place))
-    if Row in map(type, terms):
-        lengths = {len(x.items) for x in terms if isinstance(x, Row)}
-        if len(lengths) > 1:
-            raise refusal(f"combines rows of lengths {sorted(lengths)}; they must match")
-        columns = ([x.items[n] if isinstance(x, Row) else x for x in terms] for n in range(lengths.pop()))
-        return Row([call(name, *column, **keywords) for column in columns])
-    try:
-        result = function(*terms, **keywords)
-    except TypeError as error:
-        if isinstance(error, TraceError):
-            raise
-        takes = ", ".join(inspect.signature(function).parameters)
-        raise refusal(f"calls {name} with arguments that it cannot use; here it takes ({takes})") from error
-    return Traced(tape, result if isinstance(result, Node) else promote(result, element_of(result)))
+    if function is None:
+        result = _sum(tape, name, terms, keywords)
+    elif Row in map(type, terms):
+        return Row([call(name, *column, **keywords) for column in _columns(terms)])
+    else:
+        try:
+            result = function(*terms, **keywords)
+        except TypeError as error:
+            if isinstance(error, TraceError):
+                raise
+            takes = ", ".join(inspect.signature(function).parameters)
+            raise refusal(f"calls {name} with arguments that it cannot use; here it takes ({takes})") from error
+        for x in operands:
+            if type(x) is not Traced and getattr(x, "shape", None) == (1,):  # a row of one, which may be indexed
+                return Row([Traced(tape, result if _records_gradients(tape) else detach(result))])
+    return Traced(tape, result if _records_gradients(tape) else detach(result))

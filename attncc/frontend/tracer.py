@@ -1,4 +1,4 @@
-"""Runs a mod on traced values, and later writes what it did into a region."""
+"""Runs a mod on traced values."""
 
 from __future__ import annotations
 
@@ -7,22 +7,19 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from types import CodeType
 from typing import Any
-
-from iree.compiler import ir
+from weakref import WeakSet
 
 from attncc import dtypes
-from attncc.dialects.control import arguments
-from attncc.dialects.graph import SdpaOp, YieldOp
-from attncc.dialects.types import parse_type
-from attncc.dialects.values import FLOAT_PREDICATES, INTEGER_PREDICATES, Val, constant, emit
 from attncc.errors import ArgumentTypeError, TraceError
 from attncc.runtime.arrays import is_torch
 
-from .functions import element_of, promote
-from .numbers import MAX_VALUES, as_source
-from .places import Place
-from .tape import ARGUMENT, BOOL, CONSTANT, ELEMENT, INT, READ, REAL, RECORDING, Node, Tape, current_tape, record
+from .gradient_rules import following_autograd
+from .numbers import MAX_VALUES, as_source, is_symbolic_number
+from .promotion import ELEMENT_OF, TYPES, Typed, convert, rounded, type_of
+from .scalars import promote
+from .tape import ARGUMENT, BOOL, ELEMENT, INT, READ, REAL, RECORDING, Node, Tape, current_tape, needed_by, record
 from .traced import Row, Traced, as_term
 
 _INDICES = dict.fromkeys("bhij", INT)
@@ -31,6 +28,7 @@ _ARGUMENTS: dict[str, dict[Hashable, Node]] = {
     option: {name: Node(n, ARGUMENT, element, (), name, None) for n, (name, element) in enumerate(takes.items())}
     for option, takes in _TAKES.items()
 }
+_FOREIGN: WeakSet[CodeType] = WeakSet()  # mods last found to be written in another library than that of q
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +39,7 @@ class Mod:
     nodes: Mapping[Hashable, Node]
     result: Node
     reads: Mapping[Node, Any]
-    cut_at: Place | None = None  # where it detaches a value that has a gradient, which no kernel can do
+    no_backward: str | None = None  # why it has none
 
     @property
     def structure(self) -> Hashable:
@@ -57,26 +55,32 @@ class Mod:
     def reading(self, replace: Callable[[Any], Any]) -> Mod:
         """The same code, over `replace(x)` in place of each tensor `x`. A Python number stands for a 0-d array."""
         reads = {read: as_source(replace(x), read.element) for read, x in self.reads.items()}
-        return Mod(self.option, self.nodes, self.result, reads, self.cut_at)
+        return Mod(self.option, self.nodes, self.result, reads, self.no_backward)
 
     def __call__(self, *given: Any) -> Traced:
         """Inside another mod, does again what the function did when it was traced."""
         tape, takes = current_tape(), _ARGUMENTS[self.option].values()
-        values = {x: promote(as_term(tape, y), x.element) for x, y in zip(takes, given, strict=True)}
-        for node in _needed(self.nodes, self.result):
+        values = {x: _as_node(as_term(tape, y), x.element) for x, y in zip(takes, given, strict=True)}
+        for node in needed_by(self.nodes, self.result):
             if node not in values:
                 tape.place = node.place
                 detail = tape.source_number(self.reads[node]) if node.op == READ else node.detail
                 values[node] = record(node.op, node.element, *[values[x] for x in node.operands], detail=detail)
-        if self.cut_at:
-            tape.detached.append((values[self.result], self.cut_at))
-        return Traced(tape, values[self.result])
+        tape.no_backward = tape.no_backward or self.no_backward
+        return _traced(tape, values[self.result])
+
+
+def _traced(tape: Tape, node: Node) -> Traced:
+    return Traced(tape, Typed(node, {BOOL: "bool", INT: "i64", REAL: tape.accumulator}[node.element]))
+
+
+def _as_node(x: Any, element: str) -> Node:
+    return promote(x.term if type(x) is Typed else x, element)
 
 
 @cache
-def _library_types(real: str, for_torch: bool) -> dict[str, object]:
-    types = {BOOL: dtypes.NUMPY["bool"], INT: dtypes.NUMPY["i64"], REAL: dtypes.NUMPY[real]}
-    return {key: getattr(sys.modules["torch"], x.name) if for_torch else x for key, x in types.items()}
+def _library_types(for_torch: bool) -> dict[str, object]:
+    return {name: getattr(sys.modules["torch"], x.name) if for_torch else x for name, x in TYPES.items()}
 
 
 def _defined_at(function: object) -> str:
@@ -105,55 +109,69 @@ def check_function(option: str, function: Any) -> None:
 
 
 def trace(option: str, function: Any, accumulator: str, like: Any = None, *, fold: bool = True) -> Mod:
-    """A float's `.dtype` will be `accumulator`. If `like` is a PyTorch tensor, types and devices are PyTorch's.
+    """The score's `.dtype` will be `accumulator`. If `like` is a PyTorch tensor, types and devices are PyTorch's.
 
-    Without `fold`, only literals are compiled in, and other Python numbers are read like 0-d arrays.
+    Types promote as in the library of `like`, unless the mod uses only the other's functions and arrays. That shows
+    only once it has run, so it may run twice. Without `fold`, only literals are compiled in, and other Python numbers
+    are read like 0-d arrays.
     """
     if type(function) is Mod and function.option == option:
         return function
     _check_callable(option, function)
-    for_torch = is_torch(like)
-    device = like.device if for_torch else "cpu"
-    tape = Tape(option, _library_types(accumulator, for_torch), device, _ARGUMENTS[option].copy())
-    tape.spare_values, tape.accumulator = 0 if fold else MAX_VALUES, accumulator
-    token = RECORDING.set(tape)
-    try:
-        inputs = [Traced(tape, node) for node in tape.nodes.values()]
+    native, code = is_torch(like), getattr(function, "__code__", None)
+    was_foreign = bool(_FOREIGN) and code is not None and code in _FOREIGN
+    for is_last, for_torch in enumerate((native != was_foreign, native == was_foreign)):
+        tape = Tape(option, _library_types(native), like.device if native else "cpu", _ARGUMENTS[option].copy())
+        tape.spare_values, tape.accumulator, tape.for_torch = 0 if fold else MAX_VALUES, accumulator, for_torch
         try:
-            returned = function(*inputs)
-        except TypeError:
+            result = _run(tape, function)
+        except Exception:  # which the wrong library's types may have caused
+            if is_last or was_foreign == (tape.uses == {not native}):
+                raise
+        else:
+            if is_last or was_foreign == (tape.uses == {not native}):
+                break
+        if code is not None:
+            (_FOREIGN.discard if was_foreign else _FOREIGN.add)(code)
+    reads: dict[Node, Any] = {}
+    if tape.sources:
+        for node in needed_by(tape.nodes, result):
+            if node.op == READ:
+                assert isinstance(node.detail, int)
+                reads[node] = tape.sources[node.detail]
+    return Mod(option, tape.nodes, result, reads, tape.no_backward)
+
+
+def _run(tape: Tape, function: Any) -> Node:
+    option, token = tape.option, RECORDING.set(tape)
+    try:
+        inputs = [_traced(tape, node) for node in tape.nodes.values()]
+        try:
+            returned = following_autograd(tape, function, inputs) if option == "score_mod" else function(*inputs)
+        except TypeError as error:
             _check_signature(option, function)
-            raise
+            if f"'{Traced.__name__}' object is not subscriptable" not in str(error):
+                raise
+            raise TraceError(f"{_defined_at(function)}{option} indexes one value; it has no axes") from error
         except RuntimeError as error:
             if Traced.__name__ not in str(error):  # torch.tensor and its kin ask nothing of their argument
                 raise
             advice = "makes a tensor of a traced value; use the value as it is, or cast it with .to(dtype)"
             raise TraceError(f"{_defined_at(function)}{option} {advice}") from error
-        is_whole = any(size != 1 for size in getattr(returned, "shape", ()))
+        is_whole = type(returned) is not Row and any(size != 1 for size in getattr(returned, "shape", ()))
         term = None if is_whole else as_term(tape, returned)
-        if not isinstance(term, Node | int | float) or (option == "mask_mod" and element_of(term) != BOOL):
+        term = convert(term, "f64") if is_symbolic_number(term) else term
+        if not isinstance(term, Typed | Node | int | float) or (option == "mask_mod" and not _is_bool(term)):
             shown = "a row that was never summed" if isinstance(term, Row) else f"{returned!r:.60}"
             needed = "a bool, such as a comparison" if option == "mask_mod" else "a score"
             raise TraceError(f"{_defined_at(function)}{option} returned {shown}; it must return {needed}")
-        result = promote(term, BOOL if option == "mask_mod" else REAL)
+        return _as_node(term, BOOL if option == "mask_mod" else REAL)
     finally:
         RECORDING.reset(token)
-    reads: dict[Node, Any] = {}
-    if tape.sources:
-        for node in _needed(tape.nodes, result):
-            if node.op == READ:
-                assert isinstance(node.detail, int)
-                reads[node] = tape.sources[node.detail]
-    cuts = [place for node, place in tape.detached if _has_gradient(tape, node)]
-    return Mod(option, tape.nodes, result, reads, cuts[0] if cuts else None)
 
 
-def _has_gradient(tape: Tape, value: Node) -> bool:
-    def is_learned(x: Node) -> bool:
-        return isinstance(x.detail, int) and getattr(tape.sources[x.detail], "requires_grad", False)
-
-    leaves = _needed(tape.nodes, value) if tape.option == "score_mod" and value.element == REAL else []
-    return any(x.argument == "score" or (x.op == READ and is_learned(x)) for x in leaves)
+def _is_bool(x: Any) -> bool:
+    return not isinstance(x, Node) and type_of(x) == "bool"
 
 
 def mod_to_data(mod: Mod) -> dict[str, Any]:
@@ -161,59 +179,36 @@ def mod_to_data(mod: Mod) -> dict[str, Any]:
     steps = [(x.op, x.element, x.detail, [y.number for y in x.operands]) for x in mod.nodes.values()]
     reads = [(read.number, x) for read, x in mod.reads.items()]
     del steps[: len(_TAKES[mod.option])]
-    return {"option": mod.option, "steps": steps, "result": mod.result.number, "reads": reads}
+    data = {"option": mod.option, "steps": steps, "result": mod.result.number, "reads": reads}
+    return data | ({"no_backward": mod.no_backward.partition(": ")[2]} if mod.no_backward else {})
 
 
-def mod_from_data(option: str, steps: Sequence[Any], result: int, reads: Sequence[Any]) -> Mod:
+def mod_from_data(
+    option: str, steps: Sequence[Any], result: int, reads: Sequence[Any], no_backward: str | None = None
+) -> Mod:
     nodes = _ARGUMENTS[option].copy()
     listed = list(nodes.values())
     for op, element, detail, operands in steps:
         listed.append(Node(len(listed), op, element, tuple(listed[n] for n in operands), detail, None))
         nodes[op, element, detail, *operands] = listed[-1]
-    return Mod(option, nodes, listed[result], {listed[n]: as_source(x, listed[n].element) for n, x in reads})
+    sources = {listed[n]: as_source(x, listed[n].element) for n, x in reads}
+    return Mod(option, nodes, listed[result], sources, no_backward)
 
 
 def trace_elements(option: str, function: Callable[..., Traced], takes: Sequence[str]) -> Mod:
-    """For a function of one element of each of some tensors."""
-    nodes: dict[Hashable, Node] = {n: Node(n, ELEMENT, x, (), n, None) for n, x in enumerate(takes)}
-    tape = Tape(option, _library_types("f32", False), "cpu", nodes)
+    """For a function of one element of each of some tensors, whose MLIR types are `takes`. Integers count as i64, and
+    floats as f32 at least."""
+    kinds = [ELEMENT_OF[dtypes.FROM_MLIR[x]] for x in takes]
+    nodes: dict[Hashable, Node] = {n: Node(n, ELEMENT, x, (), n, None) for n, x in enumerate(kinds)}
+    tape = Tape(option, _library_types(False), "cpu", nodes)
     token = RECORDING.set(tape)
     try:
-        return Mod(option, nodes, function(*[Traced(tape, node) for node in nodes.values()]).node, {})
+        inputs = [_traced(tape, node) for node in nodes.values()]
+        for x, element, kind in zip(inputs, takes, kinds, strict=True):
+            if kind == REAL:
+                dtype = "f64" if element == "f64" else "f32"
+                x.typed = Typed(rounded(_as_node(x.typed, REAL), dtype), dtype)
+        found = function(*inputs).typed
+        return Mod(option, nodes, _as_node(found, ELEMENT_OF[found.dtype]), {})
     finally:
         RECORDING.reset(token)
-
-
-def _needed(nodes: Mapping[Hashable, Node], result: Node) -> list[Node]:
-    """What `result` depends on, in order."""
-    needed = {result}
-    for node in reversed(list(nodes.values())):
-        if node in needed:
-            needed.update(node.operands)
-    return [node for node in nodes.values() if node in needed]
-
-
-def _emit_node(node: Node, inputs: list[Val]) -> Val:
-    detail: Any = node.detail
-    if node.op == CONSTANT:
-        return constant(float.fromhex(detail) if node.element == REAL else detail, node.element)
-    predicates = {"arith.cmpi": INTEGER_PREDICATES, "arith.cmpf": FLOAT_PREDICATES}.get(node.op)
-    attributes = {"predicate": predicates.index(detail)} if predicates else {}
-    return emit(node.op, inputs, [parse_type(node.element)], **attributes)[0]
-
-
-def emit_region(sdpa: SdpaOp, mod: Mod, tensors: Mapping[Node, Val]) -> None:
-    """Fills the mod's region of `sdpa`. `tensors` gives the input that each read is from."""
-    block = sdpa.add_block(mod.option, [parse_type(element) for element in _TAKES[mod.option].values()])
-    emit_body(block, mod, tensors)
-
-
-def emit_body(block: ir.Block, mod: Mod, tensors: Mapping[Node, Val]) -> None:
-    values = dict(zip(mod.nodes.values(), arguments(block), strict=False))
-    with ir.InsertionPoint(block):
-        for node in _needed(mod.nodes, mod.result):
-            if node not in values:
-                inputs = [tensors[node]] if node.op == READ else []
-                with node.place.location() if node.place else block.owner.location:
-                    values[node] = _emit_node(node, inputs + [values[x] for x in node.operands])
-        YieldOp.create([values[mod.result]])

@@ -26,10 +26,11 @@ _APPLICATION, _INSTANCE = (0, 48), (1, 64)
 _PROPERTIES, _PROPERTIES_1_1, _SIZE_CONTROL = (1000059001, 840), (50, 112), (1000225000, 32)
 _FLOAT_CONTROLS, _MATRIX = (1000197000, 88), (1000506001, 56)
 _FEATURES, _FEATURES_1_1, _FEATURES_1_2 = (1000059000, 240), (49, 64), (51, 208)
+FLOAT64 = 10
 # SPIR-V's optional capabilities: the flag that grants each, and the structure and offset where that lies.
 _CAPABILITIES = {
     9: ("shaderFloat16", _FEATURES_1_2, 44),
-    10: ("shaderFloat64", _FEATURES, 172),
+    FLOAT64: ("shaderFloat64", _FEATURES, 172),
     11: ("shaderInt64", _FEATURES, 176),
     22: ("shaderInt16", _FEATURES, 180),
     39: ("shaderInt8", _FEATURES_1_2, 48),

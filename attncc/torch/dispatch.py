@@ -76,8 +76,8 @@ def check_tensors(**named: object) -> None:
 
 def check_differentiable(options: Options) -> None:
     """For options whose mods are traced."""
-    if (mod := options.get("score_mod")) is not None and mod.cut_at:
-        raise TraceError(f"{mod.cut_at}: score_mod detaches a value that has a gradient; detach a tensor outside it")
+    if (mod := options.get("score_mod")) is not None and mod.no_backward:
+        raise TraceError(mod.no_backward)
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,10 +125,12 @@ def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: R
 def _attend_in_dynamo(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
     q, k, v, real = _settle(q, k, v, options)
     given = {name: x.array if isinstance(x, Captured) else x for name, x in options.items() if x is not None}
-    mods = {}
+    mods, like = {}, q
+    for x in (k, given.get("bias")):
+        like = x if isinstance(x, Tensor) and x.requires_grad else like
     for name in MODS:
         if name in given:
-            mods[name] = capture_mod(name, given.pop(name), torch.float64 if real == "f64" else torch.float32, q)
+            mods[name] = capture_mod(name, given.pop(name), torch.float64 if real == "f64" else torch.float32, like)
             if mods[name][0] is None:
                 return _attend_eagerly(q, k, v, options, layout)
     return _attend_in_graph(q, k, v, given, mods, real, layout)

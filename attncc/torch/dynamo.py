@@ -75,6 +75,8 @@ def _call_with_indexing(function: Callable[..., Any], arguments: Sequence[Tensor
 def capture_mod(name: str, function: Callable[..., Any], real: torch.dtype, like: Tensor) -> tuple[Any, list[Tensor]]:
     """To Dynamo, the mod's result, or None if it gave up; in the graph, a `Subgraph`. Then the arguments' stand-ins."""
     stand_ins = [like.new_empty((), dtype=x) for x in [real] * (name == "score_mod") + [torch.int64] * 4]
+    if name == "score_mod" and like.requires_grad:  # else Dynamo drops the backward of an autograd.Function
+        stand_ins[0] = like[None][:0].sum().to(real)
 
     def body() -> Tensor:
         arguments = [x.clone() for x in stand_ins]  # which `score += ...` may change

@@ -15,12 +15,13 @@ from iree.compiler import ir
 
 from attncc.dialects.control import arguments, operands, yielded
 from attncc.dialects.graph import ReadOp
+from attncc.dialects.mods import tie_of
 from attncc.dialects.op import ops_of
 from attncc.dialects.values import Val
 from attncc.graph_signature import name_of
-from attncc.scalar_ops import DTYPES, Array, function_of
+from attncc.scalar_ops import Array
 
-from .mods import places, reader
+from .mods import element_types, narrowed, places, reader, scalar_function
 
 # From the result y and the operands, the derivative by each operand. An op that is not here passes no gradient.
 _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -32,13 +33,17 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "arith.extf": lambda y, a: (1,),
     "arith.truncf": lambda y, a: (1,),
     "arith.select": lambda y, condition, a, b: (0, 1, 1),
-    "arith.minimumf": lambda y, a, b: (np.where(a == b, 0.5, 1),) * 2,
-    "arith.maximumf": lambda y, a, b: (np.where(a == b, 0.5, 1),) * 2,
+    "arith.minimumf": lambda y, a, b: (1, 1),
+    "arith.maximumf": lambda y, a, b: (1, 1),
+    "arith.remf": lambda y, a, b: (1, np.rint((y - a) / b)),
+    "attn.add_gradient": lambda y, value, source, slope: (1, slope, 0),
     "math.absf": lambda y, a: (np.sign(a),),
     "math.exp": lambda y, a: (y,),
     "math.exp2": lambda y, a: (y * math.log(2),),
     "math.expm1": lambda y, a: (np.exp(a),),
     "math.log": lambda y, a: (1 / a,),
+    "math.log2": lambda y, a: (1 / (a * math.log(2)),),
+    "math.log10": lambda y, a: (1 / (a * math.log(10)),),
     "math.log1p": lambda y, a: (1 / (1 + a),),
     "math.tanh": lambda y, a: (1 - y * y,),
     "math.sin": lambda y, a: (np.cos(a),),
@@ -46,11 +51,12 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "math.sqrt": lambda y, a: (0.5 / y,),
     "math.powf": lambda y, a, b: (np.where(b == 0, 0, b * a ** (b - 1)), np.where(y == 0, 0, y * np.log(a))),
 }
-# Of the ops that choose, the places where each operand is taken.
+# Of the ops that choose, each operand's share. `tie` is the first one's where the two are equal.
 _TAKEN: dict[str, Callable[..., tuple[Any, ...]]] = {
-    "arith.select": lambda condition, a, b: (False, condition, ~condition),
-    "arith.minimumf": lambda a, b: (~(a > b), ~(b > a)),
-    "arith.maximumf": lambda a, b: (~(a < b), ~(b < a)),
+    "arith.select": lambda tie, condition, a, b: (False, condition, ~condition),
+    "arith.minimumf": lambda tie, a, b: (np.where(a == b, tie, ~(a > b)), np.where(a == b, 1 - tie, ~(b > a))),
+    "arith.maximumf": lambda tie, a, b: (np.where(a == b, tie, ~(a < b)), np.where(a == b, 1 - tie, ~(b < a))),
+    "attn.add_gradient": lambda tie, value, source, slope: (True, slope != 0, False),
 }
 
 
@@ -67,6 +73,7 @@ class _Step(NamedTuple):
     function: Callable[..., Array]
     inputs: list[int]
     capture: int | None
+    tie: float
 
 
 class Differentiated:
@@ -74,16 +81,17 @@ class Differentiated:
 
     def __init__(self, block: ir.Block, tensors: Mapping[Val, Array], captures: list[Val], real: np.dtype[Any]) -> None:
         self.real, self.shapes = real, [tensors[x].shape for x in captures]
-        slots = {x: n for n, x in enumerate(arguments(block))}
+        slots, types = {x: n for n, x in enumerate(arguments(block))}, element_types(block, real)
         self.steps: dict[int, _Step] = {}
         for operation in ops_of(block)[:-1]:
             capture = None
             if read := ReadOp.match(operation):
-                function, inputs = reader(name_of(read.tensor), tensors[read.tensor], real), read.indices
+                function, inputs = reader(name_of(read.tensor), tensors[read.tensor]), read.indices
                 capture = captures.index(read.tensor) if read.tensor.is_float else None
             else:
-                function, inputs = function_of(operation, DTYPES | {"f64": real}), operands(operation)
-            self.steps[len(slots)] = _Step(operation.name, function, [slots[x] for x in inputs], capture)
+                function, inputs = scalar_function(operation, types(operation)), operands(operation)
+            numbers = [slots[x] for x in inputs]
+            self.steps[len(slots)] = _Step(operation.name, function, numbers, capture, tie_of(operation))
             slots[Val(operation.result)] = len(slots)
         self.result = slots[yielded(block)[0]]
 
@@ -91,6 +99,7 @@ class Differentiated:
         values = list(given)
         for step in self.steps.values():
             values.append(step.function(*(values[slot] for slot in step.inputs)))
+        values[self.result] = narrowed(values[self.result], self.real)
         return values
 
     def pull_back(self, values: list[Array], adjoint: Array, live: Array) -> tuple[Array, list[Share]]:
@@ -103,9 +112,9 @@ class Differentiated:
             if step.capture is not None:
                 shares.append(Share(step.capture, places(inputs, self.shapes[step.capture]), outer))
             elif step.op in _PARTIALS:
-                taken = _TAKEN[step.op](*inputs) if step.op in _TAKEN else (True,) * len(inputs)
-                for n, partial, used in zip(step.inputs, _PARTIALS[step.op](values[slot], *inputs), taken, strict=True):
-                    total, reached = adjoints.get(n, (0, False))
-                    inner = np.where(alive & used, outer * np.asarray(partial, self.real), 0)
-                    adjoints[n] = total + inner, reached | (alive & used)
+                taken = _TAKEN[step.op](step.tie, *inputs) if step.op in _TAKEN else (True,) * len(inputs)
+                for n, partial, part in zip(step.inputs, _PARTIALS[step.op](values[slot], *inputs), taken, strict=True):
+                    (total, reached), used = adjoints.get(n, (0, False)), alive & (part != 0)
+                    inner = np.where(used, outer * np.asarray(partial * part, self.real), 0)
+                    adjoints[n] = total + inner, reached | used
         return adjoints[0][0] if 0 in adjoints else np.zeros_like(adjoint), shares

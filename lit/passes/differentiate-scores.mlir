@@ -164,7 +164,7 @@ module @no_derivative {
     %lse = "attn.tensor"() {name = "lse", shape = [1, 1, 128]} : () -> !lse
     %dq = "attn.flash_backward"(%x, %x, %x, %x, %x, %lse) ({
     ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
-      %r = arith.remf %s, %s : f64
+      %r = math.atan %s : f64
       "attn.yield"(%r) : (f64) -> ()
     }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, !lse) -> !x

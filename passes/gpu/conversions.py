@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from attncc.dialects.values import Val
 
+from ..narrow_floats import round_to_odd
 from .fragments import in_groups, is_fp8, is_packed, per_entry
 from .thread import Thread
 
@@ -24,7 +25,7 @@ def convert(
         row = [x for word in row for x in thread.widen(word, source)][:count]
     if not is_packed(result):
         return [x.to(result) for x in row]
-    size, singles = per_entry(result), [x.to("f32") for x in row]
+    size, singles = per_entry(result), [round_to_odd(x) if x.element == "f64" else x for x in row]
     groups = in_groups(singles + singles[-1:] * (-len(row) % size), size)
     if is_fp8(result):
         return [(thread.round_operand if operand else thread.narrow_fp8)(values, result) for values in groups]

@@ -12,10 +12,14 @@ from attncc.dialects.op import error_at
 from attncc.dialects.types import FLOAT_BITS
 from attncc.dialects.values import Val, apply, binary, predicate_of, where
 
+from .. import exact_maths, maths
+from ..maths import ROUNDINGS
+from ..rewriting import is_exact
 from .conversions import convert
 from .fragments import Fragment, each
 from .index_bits import masked_identity, shifted_identity
 from .ramps import WORD, Bits, Ramp
+from .thread import Thread
 from .walker import Walker
 
 _IDENTITIES: dict[str, Callable[[Val, int], Hashable]] = {
@@ -45,12 +49,24 @@ def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | Ramp | Bi
         if operation.name == "arith.select" and isinstance(flags := walker.lowered[inputs[0]], Bits):
             # Only where each test stands beside its choice does ptxas test seven bits in one instruction.
             return flags.written_out(walker.thread.test_bit, where, *map(walker.fragment, inputs[1:]))
-        return each(lambda *xs: walker.thread.elementwise(operation, xs), *map(walker.fragment, inputs))
+        return each(lambda *xs: _on_scalars(walker.thread, operation, xs), *map(walker.fragment, inputs))
     if operation.name not in ("arith.extf", "arith.truncf"):
         raise error_at(operation, f"a GPU kernel only converts narrow floats; this takes {source} to {result.element}")
     count = len(walker.layout.offsets(1, result.shape[1])) if result.shape else 1
     rows, operand = walker.whole(inputs[0]).rows, is_rounded_operand(result)
     return Fragment([convert(walker.thread, row, source, result.element, count, operand) for row in rows])
+
+
+def _on_scalars(thread: Thread, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
+    """A target's own functions are for f32 that decides nothing."""
+    name = operation.name
+    if is_exact(operation) and name in exact_maths.EXPANSIONS and name not in ROUNDINGS:
+        return exact_maths.EXPANSIONS[name](*inputs)
+    if is_exact(operation) and name in ("arith.mulf", "arith.divf", "math.sqrt"):
+        return thread.correctly_rounded(operation, inputs)
+    if inputs[-1].element == "f64" and name in maths.EXPANSIONS and name not in ROUNDINGS:
+        return maths.EXPANSIONS[name](*inputs)
+    return thread.elementwise(operation, inputs)
 
 
 def _inside_abs(x: Val) -> Val | None:

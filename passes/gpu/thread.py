@@ -157,6 +157,10 @@ class Thread:
         """One `arith` or `math` op on scalars. A target swaps in its fast forms here."""
         return reapply(operation, inputs)
 
+    def correctly_rounded(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
+        """A product, a quotient or a square root as IEEE 754 defines it, which no later sum may be fused with."""
+        return reapply(operation, inputs)
+
     def test_bit(self, word: Val, bit: int) -> Val:
         return (word & 1 << bit).ne(0)
 

@@ -17,12 +17,11 @@ from attncc.passes.gpu.fragments import Fragment, in_groups, is_packed
 from attncc.passes.gpu.memory import SharedTile
 from attncc.passes.gpu.target import GpuTarget
 from attncc.passes.gpu.thread import Thread
-from attncc.passes.maths import EXPANSIONS
+from attncc.passes.maths import EXPANSIONS, ROUNDINGS
 
 from .units import MatrixUnit
 
 LOG2_E = math.log2(math.e)
-_ROUNDINGS = ("math.floor", "math.ceil", "math.roundeven")  # each is one instruction
 
 
 def _cheap_tanh(x: Val) -> Val:
@@ -74,7 +73,7 @@ class RocmThread(Thread):
                     return _cheap_tanh(x)
                 if name == "arith.divf" and inputs[0].constant == 1:
                     return apply("rocdl.rcp", x)
-        if name in EXPANSIONS and name not in _ROUNDINGS:  # IREE's own lose infinities and NaN
+        if name in EXPANSIONS and name not in ROUNDINGS:  # IREE's own lose infinities and NaN
             return EXPANSIONS[name](*inputs)
         return super().elementwise(operation, inputs)
 

@@ -10,7 +10,7 @@ from attncc.dialects.types import itemsize
 from attncc.passes.gpu.target import ELEMENTS, GpuTarget, operand_of
 from attncc.passes.gpu.thread import Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
-from attncc.runtime.vulkan_device import QUAD, Device, Shape, find_device
+from attncc.runtime.vulkan_device import FLOAT64, QUAD, Device, Shape, find_device
 
 from .cooperative import RUN, CooperativeThread, narrowest_passage, scratch_size
 from .policy import PLAIN_THREADS, SUBGROUPS, matrix_rules, plain_rules
@@ -71,7 +71,12 @@ def _powers(limit: int) -> list[int]:
 
 
 def make_target(
-    name: str, shared_bytes: int, matrix: Shape | None = None, subgroup: int = QUAD, max_threads: int = PLAIN_THREADS
+    name: str,
+    shared_bytes: int,
+    matrix: Shape | None = None,
+    subgroup: int = QUAD,
+    max_threads: int = PLAIN_THREADS,
+    has_f64: bool = True,
 ) -> VulkanTarget:
     # IREE knows no Intel chip, so the device is spelled out. A module asks only for the types that it uses.
     features = "spirv:v1.6,cap:Shader" + (",cap:CooperativeMatrixKHR,ext:SPV_KHR_cooperative_matrix" if matrix else "")
@@ -95,6 +100,7 @@ def make_target(
         plain_tiling=Tiling(rows=max(subgroup // QUAD * 2, 4), keys=32),
         max_bindings=32,  # IREE's limit for a dispatch; the device's own is checked on loading
         has_addresses=False,
+        has_f64=has_f64,  # a kernel that uses it is refused on loading by a device without it
         max_constants=32,
         max_buffer_bytes=2**31 - 16,
         max_blocks=65535,
@@ -111,7 +117,7 @@ def make_target(
 
 
 TARGETS = {
-    "intel-xe": make_target("vulkan:intel-xe", 64 * KIB, (8, 8, 16), subgroup=8, max_threads=512),
+    "intel-xe": make_target("vulkan:intel-xe", 64 * KIB, (8, 8, 16), subgroup=8, max_threads=512, has_f64=False),
     "intel-xe2": make_target("vulkan:intel-xe2", 64 * KIB, (8, 16, 16), subgroup=16, max_threads=512),
     "generic": make_target("vulkan:generic", 32 * KIB),
 }
@@ -119,11 +125,12 @@ TARGETS = {
 
 def target_for(device: Device) -> VulkanTarget:
     """Vulkan does not say which subgroup size a matrix belongs to. Intel's belong to its narrowest."""
+    has_f64 = FLOAT64 not in device.lacks
     for shape in _SHAPES:
         sizes = [size for size in SUBGROUPS[shape[0]] if size in device.subgroups]
         if shape in device.matrices and sizes:
-            return make_target("vulkan", device.shared_bytes, shape, sizes[0], device.max_threads)
-    return make_target("vulkan", device.shared_bytes)
+            return make_target("vulkan", device.shared_bytes, shape, sizes[0], device.max_threads, has_f64)
+    return make_target("vulkan", device.shared_bytes, has_f64=has_f64)
 
 
 def present_target() -> VulkanTarget:

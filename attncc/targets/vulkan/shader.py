@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 
@@ -11,7 +11,7 @@ from attncc.dialects import scheduled, tile
 from attncc.dialects.layouts import CHUNK
 from attncc.dialects.types import parse_type, vector_type
 from attncc.dialects.values import Val, apply, emit, pack, unpack, where
-from attncc.passes import maths
+from attncc.passes import exact_maths, maths
 from attncc.passes.gpu.fma_matmul import fma_matmul
 from attncc.passes.gpu.fragments import Fragment, is_packed
 from attncc.passes.gpu.memory import GlobalMemory, Memory, SharedTile
@@ -61,6 +61,12 @@ class ShaderThread(Thread):
         if expansion := maths.EXPANSIONS.get(name):
             return expansion(*inputs)
         return super().elementwise(operation, inputs)
+
+    def correctly_rounded(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
+        """Vulkan's division is good to 2.5 ulp, and its square root to less."""
+        refined = {"arith.divf": exact_maths.divide, "math.sqrt": exact_maths.sqrt}
+        function: Callable[..., Val] | None = refined.get(operation.name)
+        return function(*inputs) if function else super().correctly_rounded(operation, inputs)
 
     def _quick_tanh(self, x: Val) -> Val:
         """Near 0 the quotient cancels, and a large cap would magnify what that loses."""

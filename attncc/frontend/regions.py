@@ -1,0 +1,72 @@
+"""Writes a traced mod into a region."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from attncc.dialects.control import arguments
+from attncc.dialects.graph import SdpaOp, YieldOp
+from attncc.dialects.mods import STEPS, TIE, WIDE, AddGradientOp
+from attncc.dialects.types import parse_type
+from attncc.dialects.values import FLOAT_PREDICATES, INTEGER_PREDICATES, Val, constant, emit
+
+from .promotion import nearest_of
+from .tape import ARGUMENT, CONSTANT, DOUBLE, READ, REAL, SEED, SINGLE, Node, needed_by
+from .tracer import Mod
+
+
+def emit_region(sdpa: SdpaOp, mod: Mod, tensors: Mapping[Node, Val]) -> None:
+    """Fills the mod's region of `sdpa`. `tensors` gives the input that each read is from."""
+    types = [parse_type(node.element) for node in mod.nodes.values() if node.op == ARGUMENT]
+    emit_body(sdpa.add_block(mod.option, types), mod, tensors)
+
+
+def emit_body(block: ir.Block, mod: Mod, tensors: Mapping[Node, Val]) -> None:
+    values = dict(zip(mod.nodes.values(), arguments(block), strict=False))
+    nodes = needed_by(mod.nodes, mod.result)
+    deciding, doubles = _deciding(nodes), set[Node]()
+    with ir.InsertionPoint(block):
+        for node in nodes:
+            if node not in values:
+                inputs = [tensors[node]] if node.op == READ else []
+                takes_double = node.element == REAL and not doubles.isdisjoint(node.operands)
+                if node.op == DOUBLE or (takes_double and node.op.startswith("attn.")):
+                    doubles.add(node)
+                with node.place.location() if node.place else block.owner.location:
+                    inputs += [values[x] for x in node.operands]
+                    values[node] = _emit_node(node, inputs, node in deciding, takes_double and node not in doubles)
+        YieldOp.create([values[mod.result]])
+
+
+def _deciding(nodes: Sequence[Node]) -> set[Node]:
+    """The floats that reach a comparison, a rounding or an integer."""
+    found = set[Node]()
+    for node in reversed(nodes):
+        tests_for_nan = node.op == "arith.cmpf" and node.operands[0] is node.operands[1]
+        rounds = node.op == "arith.truncf" and node.element != "f32"
+        if node in found or rounds or (node.op in STEPS and not tests_for_nan):
+            inputs = node.operands[:1] if node.op == AddGradientOp.NAME else node.operands
+            found.update(x for x in inputs if x.element.startswith(("f", "b")))
+    return found
+
+
+def _emit_node(node: Node, inputs: list[Val], decides: bool, is_wide: bool) -> Val:
+    detail: Any = node.detail
+    if node.op == SINGLE and (decides or node.operands[0].op == "arith.sitofp"):
+        number = inputs[0].constant
+        return inputs[0].to("f32").to(REAL) if number is None else constant(nearest_of(number, "f32"), REAL)
+    if node.op in (SINGLE, DOUBLE):
+        return inputs[0]
+    if node.op == SEED:
+        return constant(1.0, REAL)
+    if node.op == CONSTANT:
+        return constant(float.fromhex(detail) if node.element == REAL else detail, node.element)
+    attributes: dict[str, Any] = {WIDE: True} if is_wide else {}
+    if predicates := {"arith.cmpi": INTEGER_PREDICATES, "arith.cmpf": FLOAT_PREDICATES}.get(node.op):
+        attributes["predicate"] = predicates.index(detail)
+    elif node.op in ("arith.minimumf", "arith.maximumf") and detail is not None:
+        attributes[TIE] = detail
+    return emit(node.op, inputs, [parse_type(node.element)], **attributes)[0]
