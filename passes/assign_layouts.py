@@ -101,12 +101,13 @@ class _Assignment:
         for load in tile.LoadOp.all_in(kernel.body):
             if self._stages_box(load):
                 user = next(op for op in ops_of(load.operation.block) if load.result in uses_of(op))
-                if not in_loop(load.operation):  # every step fetches it, and only those that take the branch read it
-                    load.operation.move_before(load.operation.parent)
-                if load.result.shape[0] == 1:  # it takes few registers, so it is read where it stands
+                if load.result.shape[0] == 1:  # it is small, so it is fetched and read where it stands
                     staged = self._stage(load, load.result)
                     self._read(staged, ir.InsertionPoint.after(staged.owner))
-                elif dense_source(load):
+                    continue
+                if not in_loop(load.operation):  # every step fetches it, and only those that take the branch read it
+                    load.operation.move_before(load.operation.parent)
+                if dense_source(load):
                     self._read(self._stage(load, load.result), ir.InsertionPoint(user))
                 else:
                     self._stage_transposed(load, ir.InsertionPoint(user))

@@ -15,7 +15,7 @@ from attncc.dialects.values import Val, apply, broadcast, constant, fma, where
 from .inlining import Positions, Term
 from .node import Program, round_up
 from .row_terms import RowTerms
-from .scores import hide, matmul, operand_of
+from .scores import hide, matmul, operand_of, sign_and_unit
 from .softmax import LOG2_E
 from .tensors import Buffer
 
@@ -51,6 +51,10 @@ class Derivatives:
         self.rows = Positions.starting_at(block.first_row, 0, node.tiling.rows)
         self.factor, self.gain = factors_of(program)
         self.has_large_rows = row_terms.has_large_rows(node.kernel, *row_terms.origin(program, constant(0), 1)[:2])
+        # In such a head, the multiply-add that every step has only takes off the row max. A second one then scales.
+        sign, unit = sign_and_unit(self.factor)
+        self.first_factor = where(self.has_large_rows, sign, row_terms.in_base(self.factor))
+        self.late_factor = row_terms.in_base(unit)
         pairs = [("q", "k"), ("d_o", "v")][: 1 + pulls]
         self.pairs = [pair[::-1] if self.by_keys else pair for pair in pairs]
         self.own = {
@@ -95,18 +99,14 @@ class Derivatives:
 
         offset = offset if offset is not None else load(row_terms.offsets)
         s = broadcast(program.on_tile(flash.score, self.rows, columns, products[0]), products[0].info)
-
-        def scaled(s: Val, factor: Val) -> list[Val]:
-            return [fma(s, factor * LOG2_E, offset) if row_terms.base_2 else fma(s, factor, offset) * LOG2_E]
-
-        def shifted() -> list[Val]:
-            """The maximum is of what `Scores` gives. A row without one keeps the bits that it has in other heads."""
-            shifts = row_terms.gather_shifts(program, *queries)
-            late = (self.factor > 0.0) | shifts.eq(0.0)
-            return scaled(s * where(late, 1.0, self.factor) - shifts, where(late, self.factor, 1.0))
-
-        (exponent,) = branch(self.has_large_rows, shifted, lambda: scaled(s, self.factor))
-        p = apply("math.exp2", hide(program, program.hooks, self.rows, columns, exponent, covered))
+        exponent = fma(s, self.first_factor, offset)
+        (exponent,) = branch(
+            self.has_large_rows,
+            lambda: [fma(exponent, self.late_factor, load(row_terms.late_offsets))],
+            lambda: [exponent],
+        )
+        exponent = hide(program, program.hooks, self.rows, columns, exponent, covered)
+        p = apply("math.exp2", exponent if row_terms.base_2 else exponent * LOG2_E)
         keep = program.on_tile(flash.weight, self.rows, columns) if flash.weight is not None else constant(True, "i1")
         terms: list[Term] = []
         assert flash.gradient is not None

@@ -71,7 +71,10 @@ def _rewrite_terms(terms: RowTerms, program: Program) -> None:
 
         origin, kernel = terms.origin(program, block.first_row, rows), program.node.kernel
         offset = where(is_large, log_weight(m), terms.offset_of(lse))
-        rewritten = {terms.offsets: terms.in_base(offset), terms.shifts: where(is_large, finite_or_zero(shift), 0.0)}
+        rewritten = {
+            terms.offsets: where(is_large, -finite_or_zero(shift), 0.0),
+            terms.late_offsets: terms.in_base(offset),
+        }
         if terms.sink_terms and sink is not None:
             delta = tile.LoadOp.build(kernel.buffer(terms.deltas), origin, (2, tile.NO_AXIS), (rows, 1))
             rewritten[terms.sink_terms] = exp(log_weight(sink)) * delta

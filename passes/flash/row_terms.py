@@ -3,8 +3,8 @@
     offset = -lse, so that exp(s + offset) is a weight        delta = d_lse - d_out . out
 
 A row that is padding or sees no key gets an offset of -inf, and so weights of 0. A head with a large lse is flagged,
-and `renormalise` rewrites its terms. Each head's rows are padded to whole tiles, which lets either loop order load them
-without a bounds check.
+and `renormalise` splits its offsets in two. Each head's rows are padded to whole tiles, which lets either loop order
+load them without a bounds check.
 """
 
 from __future__ import annotations
@@ -38,7 +38,9 @@ class RowTerms:
         plain = kernels.target.plain_tiling
         self.flash, self.base_2 = flash, base_2
         self.blocking = Tiling(math.lcm(granule, plain.rows, plain.keys), plain.keys)
-        self.offsets, self.deltas, self.shifts = (kernels.allocate(flash.accumulator, self._shape) for _ in range(3))
+        self.offsets, self.deltas, self.late_offsets = (
+            kernels.allocate(flash.accumulator, self._shape) for _ in range(3)
+        )
         self.large_heads = kernels.allocate("i32", lambda kernel: self._shape(kernel)[:2])
         self.sink_terms = kernels.allocate(flash.accumulator, self._shape) if "dsinks" in flash.outputs else None
         self.depth = round_up(flash.q.shape[-1], kernels.target.head_multiple)
@@ -88,7 +90,7 @@ class RowTerms:
             lse = self.lse_of(program, rows)
             # An lse of NaN reaches the visible keys through their weights. In delta, it would reach hidden ones too.
             delta, offset = where(apply("math.absf", lse) < math.inf, delta, 0.0), self.offset_of(lse)
-            terms = {self.offsets: self.in_base(offset), self.deltas: delta, self.shifts: filled(0.0, real, rows, 1)}
+            terms = {self.offsets: self.in_base(offset), self.deltas: delta}
             if self.sink_terms and flash.sink is not None:
                 terms[self.sink_terms] = exp(program.hooks.of_head(flash.sink)[0] + offset) * delta
             self.store(kernel, terms, origin)
@@ -183,9 +185,3 @@ class RowTerms:
             return tile.LoadOp.build(kernel.buffer(buffer), origin, (2, tile.NO_AXIS), (count, 1))
         origin = [*origin[:2], origin[2] // count, constant(0)]
         return tile.LoadOp.build(kernel.buffer(buffer, columns=count), origin, (tile.NO_AXIS, 3), (1, count))
-
-    def gather_shifts(self, program: Program, first: Val, count: int) -> Val:
-        """As `load` gives them, but with no ring in shared memory for what is so seldom needed."""
-        batch, h, start = self.origin(program, first, count)
-        queries = start + tile.IotaOp.build(int(program.node.tiling.by_keys), count)
-        return tile.GatherOp.build(program.node.kernel.buffer(self.shifts), [batch, h, queries])

@@ -65,6 +65,12 @@ def matmul(flash: FlashOp, lhs: Val, rhs: Val, *accumulator: Val, transposed: bo
     ).result
 
 
+def sign_and_unit(factor: Val) -> tuple[Val, Val]:
+    """Two numbers whose product is `factor`: 1, -1, 0 or NaN, which multiplies a score exactly, and a positive one."""
+    sign = where(factor > 0.0, 1.0, where(factor < 0.0, -1.0, factor))
+    return sign, where(factor > 0.0, factor, where(factor < 0.0, -factor, 1.0))
+
+
 class Scores:
     """Making one loads the block's queries. The true scores are `unit`, which is positive, times those it gives."""
 
@@ -78,7 +84,7 @@ class Scores:
         self.factor = (
             program.hooks.of_head(flash.factor)[0] if flash.factor is not None else constant(1.0, flash.accumulator)
         )
-        self.unit = where(self.factor > 0.0, self.factor, 1.0)
+        self.sign, self.unit = sign_and_unit(self.factor)
         box = node.blocks.box(node.kernel.input(flash.q), block, constant(0))
         self.q = tile.LoadOp.build(*box, (node.tiling.rows, self.depth)).to(self.operand)
 
@@ -102,7 +108,7 @@ class Scores:
         product = matmul(self.flash, self.q, self.load("k", keys, constant(0), self.depth), transposed=True)
         s = broadcast(self.hooks.on_tile(self.flash.score, self.queries, keys, product), product.info)
         # Only a positive factor keeps the order of the scores, and so can wait until the maximum is known.
-        (scaled,) = branch(~(self.factor > 0.0), lambda: [s * self.factor], lambda: [s])
+        (scaled,) = branch(~(self.factor > 0.0), lambda: [s * self.sign], lambda: [s])
         return hide(self.program, self.hooks, self.queries, keys, scaled, covered)
 
 
