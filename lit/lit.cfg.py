@@ -14,3 +14,4 @@ config.test_exec_root = tempfile.mkdtemp(prefix="attncc-lit-")
 config.environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 config.environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
 config.substitutions.append(("FileCheck", "filecheck"))
+config.substitutions += [(path, f'"{path}"') for path in ("%s", "%S", "%t")]  # lit splits them at spaces
