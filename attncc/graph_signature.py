@@ -13,6 +13,7 @@ from attncc.dialects.graph import (
     NodeOp,
     OutputOp,
     ReadOp,
+    SdpaOp,
     TensorOp,
     shape_of,
 )
@@ -47,7 +48,17 @@ def node_spec(node: AttentionOp) -> NodeSpec:
     indexed = [name for option, name in given.items() if option in (*LIKE_SCORES, "block_mask")]
     reads = [*indexed, *(name_of(op.tensor) for op in ReadOp.all_in(node.operation) if _in_memory(op.tensor))]
     q, k, v = map(name_of, (node.q, node.k, node.v))
-    return NodeSpec(q, k, v, node.score_shape, tuple(dict.fromkeys(reads)), tuple(given), tuple(given.values()))
+    window = node.window if isinstance(node, SdpaOp) else ()
+    return NodeSpec(
+        q,
+        k,
+        v,
+        node.score_shape,
+        tuple(dict.fromkeys(reads)),
+        tuple(given),
+        tuple(given.values()),
+        tuple(x if isinstance(x, int) else name_of(node.tensors[x]) for x in window),
+    )
 
 
 def results_of(graph: GraphOp) -> Results:

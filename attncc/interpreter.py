@@ -68,9 +68,15 @@ def interpret(graph: Graph, target: Target | str, inputs: Mapping[str, Any]) -> 
 def run_module(module: ir.Module, arrays: Mapping[str, Array], dims: Mapping[str, int], processors: int = 1) -> None:
     """Runs each `tile.kernel` on NumPy arrays, by name; outputs are written in place. Call it inside `ir_context()`."""
     workspace: dict[int, Array] = {}
+    kernels = tile.KernelOp.all_in(module.operation)
+    faults, status = [fault for kernel in kernels for fault in kernel.faults], np.zeros(2, np.uint32)
+    if faults:
+        workspace[0] = status.view(np.uint8)
     with np.errstate(all="ignore"):
-        for kernel in tile.KernelOp.all_in(module.operation):
+        for kernel in kernels:
             _Interpreter(arrays, dims, processors, workspace).block(kernel.body)()
+    if status[0]:
+        raise ArgumentError(f"{faults[status[0] - 1]}; that axis has the size {status[1]}")
 
 
 def _unwritten(shape: Sequence[int], strides: Sequence[int | str] | None, dtype: np.dtype[Any]) -> Array:
@@ -116,7 +122,8 @@ def _pieces(
         rows = max(min(int(left), run), 0)
         part = _inside(op, memory.op.axes, memory.memory, indices, (rows, shape[1]))
         op.require(len(part) == rows, f"its view has {left} rows left, but the tensor has {len(part)}")
-        yield first, part
+        skipped = 0 if memory.op.first is None else max(int(origin[memory.op.first] - origin[op.axes[0]]) - first, 0)
+        yield first + skipped, part[skipped:]
         if rows < run:
             break
 

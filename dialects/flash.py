@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from .backward import SAVED, GradientsOp
 from .control import arguments
-from .graph import AttentionOp, ReadOp
+from .graph import AttentionOp, Dim, ReadOp
 from .op import Attr, Op, Operand, Operands, OptionalRegion, Region
+from .values import Val
 
 # What each hook takes and gives. "s" is a real number, "keep" a boolean, and any other name an index.
 SIGNATURES = {
@@ -19,6 +20,7 @@ SIGNATURES = {
     "weight": ("b h i j", "keep"),
     "gains": ("", "s s"),
     "gradient": ("s s b h i j", "s"),
+    "possible": ("b h i j", "keep keep"),
 }
 ADDRESSING = ("seq_len_q", "seq_len_kv", "cu_seq_len_q", "cu_seq_len_kv", "page_table_k", "page_table_v")
 
@@ -38,6 +40,9 @@ class FlashOp(AttentionOp):
 
     Its extra inputs say where sequences lie (ADDRESSING). `spanning` names tensors that have an element for every
     query and key within the lengths. With `banded`, the keys in `key_range` are hidden only along its edges.
+
+    `window` is there if some keys may lie outside the window of every query, and so must not be loaded. It holds the
+    left bound, the right one and the alignment, each as a number or as the name of an input.
     """
 
     NAME = "attn.flash"
@@ -52,6 +57,7 @@ class FlashOp(AttentionOp):
     gains = OptionalRegion()
     spanning = Attr[tuple[str, ...]](tuple, (), items=(str,))
     banded = Attr[bool](bool, False)
+    window = Attr[tuple[int | str, ...]](tuple, (), items=(int, str))
 
     @property
     def narrowed(self) -> bool:
@@ -59,12 +65,14 @@ class FlashOp(AttentionOp):
         return [x.element for x in arguments(self.score)[1:2]] == ["i32"]
 
     def takes(self, name: str) -> bool:
-        return name in ADDRESSING
+        return name in ADDRESSING or name in self.window
 
     def verify(self) -> None:
         super().verify()
         for name in self.inputs:
             self.require(self.takes(name), f"has the input {name!r}; it takes {', '.join(ADDRESSING)}")
+        named = all(isinstance(x, int) or x in self.inputs for x in self.window)
+        self.require(len(self.window) in (0, 3) and named, "window must hold three numbers or names of inputs")
         types = (self.accumulator, "i32") if self.narrowed else ("f64", "i64")
         for name, (takes, gives) in SIGNATURES.items():
             self.verify_region(name, getattr(self, name, None), hook_types(takes, *types), hook_types(gives, *types))
@@ -81,7 +89,34 @@ class FlashBackwardOp(GradientsOp, FlashOp):
     gradient = OptionalRegion()
 
     def takes(self, name: str) -> bool:
-        return name in (*ADDRESSING, *SAVED) or f"d{name}" in self.outputs
+        return super().takes(name) or name in SAVED or f"d{name}" in self.outputs
+
+
+class CheckReadsOp(FlashOp):
+    """Looks for reads out of range in the mods of the node before it, whose results are among its inputs.
+
+    score      gives 0, or the number from 1 of an entry of `faults` that happens at this place
+    mask       is false only where the score is 0, whatever the product
+    possible   takes the last index of each axis. It tells whether any fault can happen, and any that depends on h
+
+    `sizes` has the size of the axis that each of `faults` speaks of.
+    """
+
+    NAME, RESULTS = "attn.check_reads", 0
+    possible = Region()
+    faults = Attr[tuple[str, ...]](tuple, items=(str,))
+    sizes = Attr[tuple[Dim, ...]](tuple, items=(int, str))
+
+    @property
+    def checked(self) -> dict[str, Val]:
+        return {name: x for name, x in self.tensors.items() if not FlashOp.takes(self, name)}
+
+    def takes(self, name: str) -> bool:
+        return True
+
+    def verify(self) -> None:
+        super().verify()
+        self.require(len(self.faults) == len(self.sizes), "needs a size for each fault")
 
 
 class WatchedReadOp(ReadOp):

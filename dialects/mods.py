@@ -63,7 +63,7 @@ class YieldOp(Op):
 
 
 class ReadOp(Op):
-    """One element of a tensor. A negative index counts from the end; one still out of range is clamped."""
+    """One element of a tensor. A negative index counts from the end; one still out of range is an error."""
 
     NAME, PURE = "attn.read", True
     tensor = Operand()

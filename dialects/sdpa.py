@@ -53,6 +53,16 @@ class SdpaOp(AttentionOp):
         """The extra inputs that are options."""
         return self.tensors
 
+    @property
+    def window(self) -> tuple[int | str, ...]:
+        """Left, right and align, each a number or the name of an input, if that may hide keys from every query."""
+        fixed = {"left": self.left, "right": self.right, "align": ALIGNMENTS.index(self.align)}
+        left, right, align = (name if name in self.inputs else number for name, number in fixed.items())
+        right, (queries, keys) = 0 if self.causal else right, self.score_shape[2:]
+        no_spare_keys = queries >= keys if isinstance(queries, int) and isinstance(keys, int) else queries == keys
+        hides = (left != -1 and align != 0) or (right != -1 and align != 1)
+        return (left, right, align) if hides and (self.has_lengths or not no_spare_keys) else ()
+
     def verify(self) -> None:
         super().verify()
         for name, tensor in self.options.items():

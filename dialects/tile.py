@@ -34,6 +34,7 @@ class KernelOp(Op):
 
     `tiling` is the target's choice of sizes (a `Tiling`). Once scheduled, `layouts` defines the names in tile types,
     and on a GPU `schedule` names the way that copies overlap with work, within `shared_limit` bytes of shared memory.
+    A CPU kernel may report one of its `faults`, in the first word of the workspace (see `attncc.runtime.plan`).
     """
 
     NAME, RESULTS = "tile.kernel", 0
@@ -43,6 +44,7 @@ class KernelOp(Op):
     layouts = Attr[dict[str, dict[str, Any]]](dict, {})
     schedule = Attr[str | None](str, None)
     shared_limit = Attr[int](int, 0)
+    faults = Attr[tuple[str, ...]](tuple, (), items=(str,))
 
     def verify(self) -> None:
         if layouts := self.layouts:
@@ -132,6 +134,9 @@ class ViewOp(Op):
     the view ends, and then the element's indices in `tensor`, which are in range even when no row is left.
     Columns run along the tensor's axes[1]. Within each aligned group of `run` rows, or anywhere if there is no `run`,
     rows run along its axes[0]. So a box needs `locate` once for each run.
+
+    With `first`, a load gives zeros for the rows before the one that this index of the view names. That is row 0, or
+    one that comes before the view's end.
     """
 
     NAME, PURE = "tile.view", True
@@ -139,6 +144,7 @@ class ViewOp(Op):
     locate = Region()
     axes = Attr[tuple[int, ...]](tuple, items=(int,))
     run = Attr[int | None](int, None)
+    first = Attr[int | None](int, None)
 
     @classmethod
     def build(cls, tensor: Val, rank: int, locate: Callable[..., Sequence[Val]], **attributes: Any) -> Val:
@@ -158,6 +164,7 @@ class ViewOp(Op):
         fits = len(self.axes) == 2 and 0 <= self.axes[0] < rank and NO_AXIS <= self.axes[1] < rank
         self.require(fits, f"axes is {self.axes}; it must name the tensor's axis of rows and of columns")
         self.require(self.run is None or self.run.bit_count() == 1, f"run is {self.run}; it must be a power of two")
+        self.require(self.first in (None, *range(len(takes))), f"first is {self.first}; it must be an axis of the view")
 
 
 class YieldOp(Op):

@@ -21,7 +21,7 @@ def train() -> tuple[list[float], np.ndarray]:
     by_distance, by_head = attncc.capture(table), attncc.capture(sharpness)  # not copies: each call sees the updates
 
     def learned(score, b, h, i, j):
-        return score * by_head[h] + 4 * by_distance[h, i - j]  # an index past the table's end is clamped
+        return score * by_head[h] + 4 * by_distance[h, np.minimum(i - j, REACH - 1)]  # far keys share a number
 
     weights, losses = [*projections, sharpness, table], []
     moments = np.zeros((len(weights), 2)).tolist()

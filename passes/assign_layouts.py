@@ -9,6 +9,8 @@ is staged in shared memory. So is a box that a mod reads on every step, if a cop
 
 from __future__ import annotations
 
+from itertools import dropwhile
+
 from iree.compiler import ir
 
 from attncc.dialects import scheduled, tile
@@ -112,7 +114,8 @@ class _Assignment:
                 else:
                     self._stage_transposed(load, ir.InsertionPoint(user))
         # Elements that are fetched one by one are all in flight at once, and need the registers more.
-        fetches = [*tile.LoadOp.all_in(kernel.body), *tile.GatherOp.all_in(kernel.body)]
+        later = dropwhile(lambda operation: not scheduled.StageOp.match(operation), walk(kernel.body))
+        fetches = [*tile.LoadOp.all_in(kernel.body), *filter(None, map(tile.GatherOp.match, later))]
         if self.tiling.lhs_in_registers and not any(op.result.shape[1:] > (1,) for op in fetches):
             for staged in staged_lhs:
                 self._read(staged, ir.InsertionPoint.after(staged.owner))

@@ -47,6 +47,7 @@ _TABLE_TYPE = "memref<?xi32, #hal.descriptor_type<storage_buffer>>"
 
 def build_launch(module: ir.Module, target: Target) -> None:
     steps, kernels = Steps(), KernelOp.all_in(module.operation)
+    faults = [fault for kernel in kernels for fault in kernel.faults]
     builders = {kernel.operation: _Builder(number, kernel, target) for number, kernel in enumerate(kernels)}
     calls = _take_calls(module, builders, steps)
     needs = sorted({call.workspace_bytes for call in calls}) or [steps.add("constant", 64, 0)]
@@ -60,6 +61,7 @@ def build_launch(module: ir.Module, target: Target) -> None:
         workspace = _with(steps, "muli", _with(steps, "addi", _table_start(steps, workspace), table_words), 4)
     buffers = _bindings(_merged(x for launch in launches for x in launch["bindings"] + launch["unbound"]))
     plan = {"buffers": buffers, "launches": launches, "workspace_bytes": workspace}
+    plan |= {"faults": faults} if faults else {}
     with ir.InsertionPoint(module.body):
         emit_host_function(steps, buffers, launches)
     attributes = module.operation.attributes

@@ -47,7 +47,7 @@ def require_scalar_code(flash: FlashOp) -> None:
 
 
 def depends_on(flash: FlashOp, hook: str, argument: str) -> bool:
-    """Whether the result of a hook, if there is one, depends on "b", "h", "i" or "j"."""
+    """Whether the result of a hook, if there is one, depends on "s", "b", "h", "i" or "j"."""
     if (block := getattr(flash, hook)) is None:
         return False
     roots = [x for name, x in zip(SIGNATURES[hook][0].split(), arguments(block), strict=True) if name == argument]

@@ -77,7 +77,7 @@ def _inputs(operation: ir.Operation) -> list[Val]:
     """The floats that its value is made of."""
     if rule := AddGradientOp.match(operation):
         return [rule.value]
-    return [] if ReadOp.match(operation) else [x for x in operands(operation) if x.is_float]
+    return [x for x in operands(operation) if x.is_float and not x.is_tile]
 
 
 class Precision:

@@ -18,8 +18,9 @@ Word: TypeAlias = tuple[int, int]  # a step, and 0 for its low 32 bits or 1 for 
 INTERRUPT_STEP = ("constant", 64, 0, "interrupt")  # only the host function ever gives it another value
 
 _BINARY = ("addi", "subi", "muli", "divui", "remui", "minsi", "maxsi", "minui", "maxui", "andi", "ori", "xori", "shli",
-           "shrui")  # fmt: skip
+           "shrui", "shrsi", "divsi", "remsi")  # fmt: skip
 _CASTS = ("extsi", "extui", "trunci")
+HOST_OPS = frozenset(f"arith.{name}" for name in ("constant", "cmpi", "select", *_BINARY, *_CASTS))
 
 
 class Steps:
@@ -67,7 +68,7 @@ class Steps:
         operation = value.owner
         assert operation is not None, "a kernel's block has no arguments"
         name = operation.name.removeprefix("arith.")
-        allowed = ArgumentOp.match(operation) or name in ("constant", "cmpi", "select", *_BINARY, *_CASTS)
+        allowed = ArgumentOp.match(operation) or operation.name in HOST_OPS
         if not allowed or str(value.type) not in ("i1", "i32", "i64"):
             raise error_at(
                 operation, "the host cannot compute this; launch.shape takes integer arithmetic on arguments"

@@ -59,7 +59,7 @@ class Narrower(Copier):
         return [self._operand(x, "i32") for x in yielded(block)]
 
     def _width(self, *values: Val) -> str:
-        return "i32" if all(self.ranges[x].within(I32) for x in values if x.element == "i64") else "i64"
+        return "i32" if all(self.ranges[x].within(I32) for x in values if str(x.type) == "i64") else "i64"
 
     def _operand(self, x: Val, width: str, real: str | None = None) -> Val:
         if x.element != "f64":

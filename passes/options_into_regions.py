@@ -3,8 +3,8 @@
 Before:  sdpa(q, k, v, bias) {scale = 0.5, causal}
 After:   flash(q, k, v)  score: s * 0.5 + bias[b, h, i, j]  mask: j <= i
 
-Only lengths and page tables stay operands, since they decide addresses. Results that nothing uses are dropped, and so
-is a node left with none.
+Only lengths, page tables and the window stay, since they decide what is loaded. Results that nothing uses are dropped,
+and so is a node left with none. One whose mods may read out of range is followed by a check (see `read_checks.py`).
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from attncc.variant import MAX_DIM
 
 from . import philox
 from .hooks import MAX_TILE, add_hook
+from .read_checks import ReadChecks
 from .rewriting import Copier
 from .target import Target
 
@@ -35,9 +36,11 @@ def options_into_regions(module: ir.Module, target: Target) -> None:
     for sdpa in SdpaOp.all_in(module.operation):
         used = {output: result for output, result in zip(sdpa.outputs, sdpa.results, strict=True) if result.users}
         if used:
-            flash = _Options(sdpa).build(used)
+            options = _Options(sdpa)
+            flash = options.build(used)
             for old, new in zip(used.values(), flash.results, strict=True):
                 old.value.replace_all_uses_with(new.value)
+            ReadChecks(sdpa, flash, options.allowed, target).add()
         sdpa.operation.erase()
 
 
@@ -73,7 +76,8 @@ class _Options:
 
     def build(self, outputs: dict[str, Val]) -> FlashOp:
         sdpa = self.sdpa
-        kept = {name: x for name, x in self.tensors.items() if name in ADDRESSING + SAVED or f"d{name}" in outputs}
+        operands = (*ADDRESSING, *sdpa.window, *SAVED)
+        kept = {name: x for name, x in self.tensors.items() if name in operands or f"d{name}" in outputs}
         spanning = sdpa.spanning(lambda size: GraphOp(sdpa.operation.parent).range_of(size)[0])
         with ir.InsertionPoint(sdpa.operation), sdpa.operation.location:
             flash = (FlashBackwardOp if self.is_backward else FlashOp).create(
@@ -82,6 +86,7 @@ class _Options:
                 inputs=tuple(kept) or None,
                 outputs=tuple(outputs),
                 spanning=[source.name for x in spanning if (source := TensorOp.match(x.owner))] or None,
+                window=sdpa.window or None,
                 **{name: getattr(sdpa, name) for name in ("name", "compute_dtype", "mma_dtype", "implementation")},
                 deterministic=sdpa.deterministic or None,
                 unordered=(isinstance(sdpa, SdpaBackwardOp) and sdpa.unordered) or None,
@@ -152,6 +157,12 @@ class _Options:
         return side in self.tensors or getattr(self.sdpa, side) >= 0 or (side == "right" and self.sdpa.causal)
 
     def _mask(self, b: Val, h: Val, i: Val, j: Val) -> Val:
+        keep = self.allowed(b, h, i, j)
+        return keep if self.sdpa.mask_mod is None else keep & Copier().inline(self.sdpa.mask_mod, [b, h, i, j])[0]
+
+    def allowed(self, b: Val, h: Val, i: Val, j: Val) -> Val:
+        """The mask of all options but the mask_mod."""
+
         def reach(side: str) -> Val:
             bound = self._number(side, -1, "i64")
             return where(bound < 0, UNBOUNDED, minimum(maximum(bound, 0), UNBOUNDED))
@@ -171,7 +182,7 @@ class _Options:
             row, column = binary("shrsi", i, BLOCK_BITS), binary("shrsi", j, BLOCK_BITS)
             byte = _read(self.tensors["block_mask"], b, h, row, binary("shrsi", column, 3)).to("i64")
             keep &= (binary("shrsi", byte, column & 7) & 1).ne(0)
-        return keep if self.sdpa.mask_mod is None else keep & Copier().inline(self.sdpa.mask_mod, [b, h, i, j])[0]
+        return keep
 
     def _sink(self, b: Val, h: Val) -> Val:
         sinks = self.tensors["sinks"]

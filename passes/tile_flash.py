@@ -10,15 +10,18 @@ from __future__ import annotations
 from iree.compiler import ir
 
 from attncc.dialects import graph
-from attncc.dialects.flash import FlashBackwardOp, FlashOp
+from attncc.dialects.flash import CheckReadsOp, FlashBackwardOp, FlashOp
 from attncc.dialects.nodes import ArrayOp
 from attncc.dialects.op import error_at
 
+from .cpu.isa import CpuTarget
 from .flash.backward import Backward
+from .flash.faults import check_reads
 from .flash.forward import Forward
 from .flash.homes import bound_behind
 from .flash.policy import backward_tiling, choose_tiling
 from .flash.range_check import range_check_for
+from .flash.sequence_checks import check_sequences
 from .flash.serial_backward import SerialBackward, suits_one_core
 from .flash.tensors import Kernels
 from .flash.weight_dump import dump_weights
@@ -34,9 +37,13 @@ def tile_flash(module: ir.Module, target: Target) -> None:
         raise error_at(sdpa.operation, "still has options; run options-into-regions before tile-flash")
     for source in graph.GraphOp.all_in(module.operation):
         kernels = Kernels(source.operation, target)
+        if isinstance(target, CpuTarget) and CheckReadsOp.all_in(source.body):
+            kernels.status()
         for node in graph.NodeOp.all_in(source.body):
             with node.operation.location:
-                if isinstance(node, FlashOp):
+                if isinstance(node, CheckReadsOp):
+                    check_reads(kernels, node)
+                elif isinstance(node, FlashOp):
                     _build_attention(kernels, node)
                 elif isinstance(node, ArrayOp):
                     build_unfused(kernels, node)
@@ -60,6 +67,7 @@ def _build_attention(kernels: Kernels, flash: FlashOp) -> None:
                 _build_programs(kernels, flash)
         else:
             _build_programs(kernels, flash)
+        check_sequences(kernels, flash)
     if "rng_dump" in flash.outputs:
         dump_weights(kernels, flash, flash.results[flash.outputs.index("rng_dump")])
 

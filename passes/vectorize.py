@@ -94,7 +94,7 @@ class _Vectorizer(Copier):
             program.tensors[tensor.result] = self._tensor(tensor)
         elif view := ViewOp.match(operation):
             program.views[view.result] = View(
-                program.tensors[view.tensor], view.axes, view.run, partial(self.inline, view.locate)
+                program.tensors[view.tensor], view.axes, view.run, partial(self.inline, view.locate), view.first
             )
         elif workspace := WorkspaceOp.match(operation):
             self.workspace_bytes = self[workspace.size]

@@ -18,8 +18,8 @@ LEARNED = {
     "scalar": ([()], "s * capture0[()]"),
     "per-head": ([(8,), (8,)], "capture0[h] * np.tanh(s) + 0.02 * capture1[h] * (j - i)"),
     "relative": ([(3, 17)], "s + capture0[h % 3, np.clip(j - i, -8, 8) + 8]"),
-    "two-reads": ([(50,)], "s + 0.5 * capture0[i] * capture0[j] + capture0[-3] * np.sin(s)"),
-    "guarded": ([(4,)], "np.where(j < i, s + capture0[b] * np.log(i - j), s * capture0[2])"),
+    "two-reads": ([(50,)], "s + 0.5 * capture0[i % 50] * capture0[j % 100 - 50] + capture0[-3] * np.sin(s)"),
+    "guarded": ([(4,)], "np.where(j < i, s + capture0[b % 4] * np.log(i - j), s * capture0[2])"),
 }
 
 

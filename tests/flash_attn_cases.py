@@ -208,3 +208,33 @@ def check_cache(given, call=None):
     assert out.is_contiguous()
     assert_accurate({"out": out, "lse": lse} | {x: given[x] for x in ("k_cache", "v_cache")}, exact, plain)
     assert all(torch.equal(x, given[name]) for name, x in kept.items())
+
+
+# For two sequences that append a key to caches with room for 16: arguments of which the second's is out of range.
+BAD_CACHES = {
+    "a negative length": {"cache_seqlens": [3, -1]},
+    "a full cache": {"cache_seqlens": [3, 16]},
+    "a negative row": {"cache_seqlens": [3, 3], "cache_batch_idx": [0, -1]},
+    "padding past the length": {"cache_seqlens": [3, 3], "cache_leftpad": [1, 4]},
+    "a negative block": {"cache_seqlens": [3, 3], "block_table": [[0], [-1]]},
+    "past the rotary table": {"cache_seqlens": [3, 8], "rotary_cos": None, "rotary_sin": None},
+}
+
+
+def bad_cache_call(name, device, dtype, sequences=slice(None)):
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    given = {x: normal(2, 1, 2, 16)[sequences] for x in "qkv"} | {f"{x}_cache": normal(2, 16, 2, 16) for x in "kv"}
+    for option, x in BAD_CACHES[name].items():
+        given[option] = normal(8, 4) if x is None else torch.tensor(x, dtype=torch.int32, device=device)[sequences]
+    return given
+
+
+def assert_only_its_sequence_fails(name, device, dtype):
+    both, first = (bad_cache_call(name, device, dtype, sequences) for sequences in (slice(None), slice(1)))
+    found, expected = (flash_attn.flash_attn_with_kvcache(**given) for given in (both, first))
+    assert found[1].isnan().all() and torch.equal(found[:1], expected)
+    assert all(torch.equal(both[cache], first[cache]) for cache in ("k_cache", "v_cache"))

@@ -133,7 +133,7 @@ def test_gathers_and_vectors_in_a_mod():
         by_row, by_key = graph.tensor("by_row", ("Sq",), dtype="f64"), graph.tensor("by_key", ("Skv",), dtype="i64")
         turned = graph.tensor("turned", ("Skv", "Sq"), dtype="f16")
         return {
-            "score_mod": lambda s, b, h, i, j: s * np.cos(by_row[i]) + table[h, (i - j) // 3] + turned[j, i],
+            "score_mod": lambda s, b, h, i, j: s * np.cos(by_row[i]) + table[h, (i - j) // 16] + turned[j, i],
             "mask_mod": lambda b, h, i, j: (by_key[j] + i) % 5 != 2,
         }
 

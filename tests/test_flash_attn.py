@@ -9,7 +9,7 @@ import attncc
 
 torch = pytest.importorskip("torch")
 
-from flash_attn_cases import Draw, cache_arguments, check_cache, check_padded, check_varlen  # noqa: E402
+from flash_attn_cases import BAD_CACHES, Draw, bad_cache_call, cache_arguments, check_cache, check_padded, check_varlen  # noqa: E402
 
 from attncc import flash_attn  # noqa: E402
 
@@ -245,3 +245,29 @@ def test_other_refusals():
     ]:
         with pytest.raises(attncc.Error, match=re.escape(message)):
             getattr(flash_attn, f"flash_attn_{function}")(*arguments)
+
+
+@pytest.mark.parametrize("name", BAD_CACHES)
+@pytest.mark.sampled(2)
+def test_a_bad_place_that_the_adapter_cannot_read_is_left_to_attention(name, monkeypatch):
+    """As under torch.compile. Only the other sequence is appended to."""
+    both, first = (bad_cache_call(name, "cpu", torch.float32, sequences) for sequences in (slice(None), slice(1)))
+    with pytest.raises(attncc.ArgumentError, match=r"cache_|block_table|rotary_cos"):
+        flash_attn.flash_attn_with_kvcache(**both)
+    flash_attn.flash_attn_with_kvcache(**first)
+    monkeypatch.setattr(flash_attn.kv_cache, "is_readable", lambda x: False)
+    with pytest.raises(attncc.ArgumentError, match="gives sequence 1 the length -1"):
+        flash_attn.flash_attn_with_kvcache(**both)
+    assert all(torch.equal(both[cache], first[cache]) for cache in ("k_cache", "v_cache"))
+
+
+def test_blocks_that_have_left_the_window_may_be_freed():
+    torch.manual_seed(0)
+    (q, k, v), caches = torch.randn(3, 1, 1, 2, 16), torch.randn(2, 4, 8, 2, 16)
+    options = {"k": k, "v": v, "cache_seqlens": 27, "window_size": (9, 0)}
+    expected = flash_attn.flash_attn_with_kvcache(q, *caches, block_table=integers([0, 1, 2, 3]), **options)
+    caches[:, :2] = caches[:, 2, :2] = torch.nan
+    found = flash_attn.flash_attn_with_kvcache(q, *caches, block_table=integers([-1, 99, 2, 3]), **options)
+    assert torch.equal(found, expected)
+    with pytest.raises(attncc.ArgumentError, match="block_table holds -1"):
+        flash_attn.flash_attn_with_kvcache(q, *caches, block_table=integers([0, 1, -1, 3]), **options)

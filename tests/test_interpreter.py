@@ -37,7 +37,7 @@ def graph_of(dtype, strides=None, **options):
 
 def relative_bias(graph):
     table = graph.tensor("table", (4, 7))
-    return lambda s, b, h, i, j: s + table[h, i - j]
+    return lambda s, b, h, i, j: s + table[h, np.clip(i - j, -7, 6)]
 
 
 OPTIONS = {

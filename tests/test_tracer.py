@@ -106,9 +106,9 @@ def test_a_cast_to_an_integer_is_defined_for_every_float():
     assert scores(lambda i: np.clip(table[i].astype(int), -9, 9), 5).tolist() == [0, 9, -9, 9, -2]
 
 
-def test_indices_count_from_the_end_and_are_then_clamped():
+def test_indices_count_from_the_end():
     table = attncc.capture(np.array([10.0, 20, 30]))
-    assert scores(lambda i: table[i - 5], 10).tolist() == [10, 10, 10, 20, 30, 10, 20, 30, 30, 30]
+    assert scores(lambda i: table[i - 3], 6).tolist() == [10, 20, 30, 10, 20, 30]
 
 
 def test_ways_to_index():

@@ -55,7 +55,7 @@ class Blocks:
                 options[name] = _shifted(x, block)
             elif name in ("seq_len_q", "seq_len_kv"):
                 span = block.queries if name == "seq_len_q" else block.keys
-                options[name] = (x - span.start).clamp_(0, span.size)
+                options[name] = torch.where(x < 0, x, (x - span.start).clamp_(0, span.size))  # a bad one stays bad
         return options
 
     def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -123,7 +123,7 @@ def _lengths(name: str, given: Any, q: torch.Tensor, room: int) -> torch.Tensor:
         raise ArgumentError(f"{name} has shape {tuple(lengths.shape)}; it must be ({batch},)")
     if lengths.is_cpu and (wrong := (lengths < 0) | (lengths > room)).any():
         raise ArgumentError(f"{name} holds {lengths[wrong][0].item()}; it must be from 0 to {room}, the whole length")
-    return lengths.flatten().to(q.device)
+    return (lengths if lengths.is_cpu else lengths.masked_fill(lengths > room, -1)).flatten().to(q.device)
 
 
 def _slopes(alibi: Any, q: torch.Tensor) -> torch.Tensor:
@@ -153,10 +153,11 @@ def _with_alibi(slopes: torch.Tensor, diagonal: int, softcap: Any, options: Opti
 
 
 def _with_tile_bits(bits: torch.Tensor, mask_mod: Any) -> Any:
-    """A block need not start where a tile does. An index past the end is clamped, so axes of one element broadcast."""
+    """A block need not start where a tile does. Axes of one element broadcast."""
+    by_batch, by_head = (size > 1 for size in bits.shape[:2])
 
     def keep(b: Any, h: Any, i: Any, j: Any) -> Any:
-        kept = ((bits[b, h, i // 128, j // 1024] >> (j // 128 % 8)) & 1) == 1
-        return kept if mask_mod is None else kept & mask_mod(b, h, i, j)
+        kept = ((bits[b if by_batch else 0, h if by_head else 0, i // 128, j // 1024] >> (j // 128 % 8)) & 1) == 1
+        return kept if mask_mod is None else np.where(kept, mask_mod(b, h, i, j), False)
 
     return keep

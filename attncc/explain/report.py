@@ -113,7 +113,7 @@ def _work(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> Work:
     for product in MatmulOp.all_in(module.operation):
         sizes = (*shape_of(product.result), shape_of(product.a)[-1])
         operations += 2 * math.prod(size_of(size, dims) for size in sizes)
-    for flash in FlashOp.all_in(module.operation):
+    for flash in (node for node in FlashOp.all_in(module.operation) if node.results):
         tiling = choose_tiling(flash, builder.target, *greatest_sizes(flash)[2:])
         counted.append(counts := count_tiles(flash, tiling, dims))
         scores = math.prod(size_of(x, dims) for x in flash.score_shape) if isinstance(counts, str) else counts.scores

@@ -24,7 +24,7 @@ from .checks import (
     is_readable,
 )
 from .conventions import attend, check_slopes, score_options
-from .rotary import angles_at, rotated
+from .rotary import angles_at, check_tables, rotated
 
 _P = ParamSpec("_P")
 LARGEST_PAGE = 128  # a page's size is compiled in, so caches of any capacity share a few
@@ -36,6 +36,7 @@ class _Cache:
     def __init__(self, q: torch.Tensor, k: Any, v: Any, rows: Any, starts: Any, table: Any) -> None:
         self.q, self.k, self.v, self.rows, self.starts, self.table = q, k, v, rows, starts, table
         self.batch = q.shape[0]
+        self.valid: torch.Tensor | None = None  # of each sequence, as far as the host could not tell
         check_keys(q, ("k_cache", "v_cache"), k, v, PADDED[:2] if table is None else ("blocks", "block_size"))
         self.capacity = k.shape[1]
         for name, x in (("cache_batch_idx", rows), ("cache_leftpad", starts)):
@@ -50,41 +51,84 @@ class _Cache:
             raise ArgumentError(f"k_cache has {k.shape[0]} rows; without cache_batch_idx it needs q's {self.batch}")
         elif rows is not None and is_readable(rows):
             check_range("cache_batch_idx", rows, k.shape[0] - 1, "a row of k_cache")
+        elif rows is not None:
+            if self.batch and not k.shape[0]:
+                raise ArgumentError("k_cache has no rows; cache_batch_idx must name one")
+            self.rows = self._within(rows, k.shape[0] - 1)
 
-    def checked_ends(self, lengths: Any, added: int) -> torch.Tensor:
-        """`cache_seqlens` as a tensor. On the host, all that the call will touch is checked before any is written."""
-        why = f"since the cache has room for {self.capacity} keys and {added} are new"
+    def _within(self, x: torch.Tensor, greatest: Any) -> torch.Tensor:
+        """For values that the host cannot see: a safe stand-in. A sequence with a value out of range is marked."""
+        safe = x.clamp(0, greatest) if not isinstance(greatest, torch.Tensor) else x.clamp(min=0).minimum(greatest)
+        fits = safe == x if x.ndim == 1 else (safe == x).all(1)
+        self.valid = fits if self.valid is None else self.valid & fits
+        return safe
+
+    def checked_ends(self, lengths: Any, added: int, behind: int | None) -> torch.Tensor:
+        """`cache_seqlens` as a tensor. On the host, all that the call will touch is checked before any is written.
+
+        `behind` is how many of the old keys, at most, are in a query's window.
+        """
+        why, greatest = f"since the cache has room for {self.capacity} keys and {added} are new", self.capacity - added
         if isinstance(lengths, torch.Tensor):
             check_indices(self.q, "cache_seqlens", lengths, self.batch)
+            if not is_readable(lengths) and (added or self.starts is not None):  # else the kernel checks them
+                if greatest < 0:
+                    raise ArgumentError(f"k has {added} keys; the cache has room for only {self.capacity}")
+                lengths = self._within(lengths, greatest)
         else:
             check_count("cache_seqlens", lengths)
-            if lengths + added > self.capacity:
-                raise ArgumentError(f"cache_seqlens was {lengths}; it must be at most {self.capacity - added}, {why}")
+            if lengths > greatest:
+                raise ArgumentError(f"cache_seqlens was {lengths}; it must be at most {greatest}, {why}")
             lengths = torch.full((self.batch,), lengths, dtype=torch.int32, device=self.q.device)
         if is_readable(lengths):
-            check_range("cache_seqlens", lengths, self.capacity - added, why)
+            check_range("cache_seqlens", lengths, greatest, why)
             if self.table is not None:
-                used = torch.arange(self.table.shape[1]) * self.k.shape[1] < lengths[:, None] + added
+                firsts, ends = torch.arange(self.table.shape[1]) * self.k.shape[1], lengths[:, None]
+                used = firsts < ends + added
+                used &= True if behind is None else firsts + self.k.shape[1] > ends - behind
                 check_range("block_table", self.table[used], self.k.shape[0] - 1, "a block of k_cache")
             if self.starts is not None and (wrong := (self.starts < 0) | (self.starts > lengths)).any():
                 start, end = self.starts[wrong][0].item(), lengths[wrong][0].item()
                 raise ArgumentError(f"cache_leftpad holds {start}; it must be from 0 to its cache_seqlens, {end}")
+        elif self.starts is not None:
+            self.starts = self._within(self.starts, lengths)
         return lengths
+
+    def checked_positions(self, positions: torch.Tensor, rows: int) -> torch.Tensor:
+        """Of rotary tables with that many rows."""
+        if not is_readable(positions) and rows:
+            return self._within(positions, rows - 1)
+        if positions.numel() and (not rows or positions.max() >= rows):
+            reach = f"position {positions.max().item()}" if is_readable(positions) else "every new key"
+            raise ArgumentError(f"rotary_cos has {rows} rows; it must reach {reach}")
+        return positions
 
     def _row_column(self) -> torch.Tensor:
         return (torch.arange(self.batch, device=self.q.device) if self.rows is None else self.rows)[:, None]
 
     def write(self, positions: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+        """A sequence that is not valid changes nothing: it repeats a valid one's write, or puts back what is there."""
         if self.table is None:
             places = self._row_column(), positions
         else:
-            places = self.table.gather(1, positions // self.k.shape[1]).long(), positions % self.k.shape[1]
+            blocks = self.table.gather(1, positions // self.k.shape[1]).long()
+            blocks = blocks if is_readable(blocks) else self._within(blocks, self.k.shape[0] - 1)
+            places = blocks, positions % self.k.shape[1]
+        if (valid := self.valid) is not None and self.batch:
+            if self.table is not None or self.rows is not None:  # its safe place may be another's
+                source = torch.where(valid, torch.arange(self.batch, device=valid.device), valid.int().argmax())
+                places, k, v, valid = (places[0][source], places[1][source]), k[source], v[source], valid[source]
+            valid = valid[:, None, None, None]
+            k, v = torch.where(valid, k, self.k[places]), torch.where(valid, v, self.v[places])
         self.k[places] = k
         self.v[places] = v
 
     def keys(self, ends: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         """Views of the caches, and the options by which attention finds each sequence in them."""
-        options = {} if ends is None else {"seq_len_kv": ends if self.starts is None else ends - self.starts}
+        lengths = ends if ends is None or self.starts is None else ends - self.starts
+        if self.valid is not None:  # attention gives NaN for a length out of range
+            lengths = torch.where(self.valid, self.capacity if lengths is None else lengths, -1)
+        options = {} if lengths is None else {"seq_len_kv": lengths}
         if self.table is not None:
             return self.k, self.v, options | {"page_table_k": self.table, "page_table_v": self.table}
         if not self.capacity or not self.batch:
@@ -181,12 +225,15 @@ def flash_attn_with_kvcache(
     if cache_seqlens is None and cache_leftpad is not None:
         cache_seqlens = cache.capacity
     added = 0 if k is None else k.shape[1]
-    ends: Any = None if cache_seqlens is None else cache.checked_ends(cache_seqlens, added)
+    left = options.get("window", (-1, -1))[0]
+    behind = None if left < 0 else max(left + q.shape[1] - added, 0)
+    ends: Any = None if cache_seqlens is None else cache.checked_ends(cache_seqlens, added, behind)
     if k is not None:
         queries = q.shape[1] if causal or "window" in options else 1  # that have a position of their own
         positions = ends[:, None] + torch.arange(max(added, queries), device=q.device)
         if rotary_cos is not None or rotary_sin is not None:
-            cos, sin = angles_at(positions, rotary_cos, rotary_sin, q)
+            check_tables(rotary_cos, rotary_sin, q)
+            cos, sin = angles_at(cache.checked_positions(positions, rotary_cos.shape[0]), rotary_cos, rotary_sin, q)
             q = rotated(q, cos[:, :queries], sin[:, :queries], rotary_interleaved)
             k = rotated(k, cos[:, :added], sin[:, :added], rotary_interleaved)
         cache.write(positions[:, :added], k, v)

@@ -8,19 +8,19 @@ import torch
 
 from attncc.errors import ArgumentError
 
-from .checks import check_beside, is_readable
+from .checks import check_beside
 from .conventions import FLOATS
+
+
+def check_tables(cos: Any, sin: Any, q: torch.Tensor) -> None:
+    check_beside(q, "rotary_cos", cos, ("positions", "rotary_dim / 2"), FLOATS)
+    check_beside(q, "rotary_sin", sin, cos.shape, FLOATS)
+    if 2 * (pairs := cos.shape[1]) > q.shape[-1]:
+        raise ArgumentError(f"rotary_cos has {pairs} columns; it must have at most {q.shape[-1] // 2}, half of q's")
 
 
 def angles_at(positions: torch.Tensor, cos: Any, sin: Any, q: torch.Tensor) -> list[torch.Tensor]:
     """The tables' rows for `rotated`. They are widened so that a result is rounded only once."""
-    check_beside(q, "rotary_cos", cos, ("positions", "rotary_dim / 2"), FLOATS)
-    check_beside(q, "rotary_sin", sin, cos.shape, FLOATS)
-    rows, pairs = cos.shape
-    if 2 * pairs > q.shape[-1]:
-        raise ArgumentError(f"rotary_cos has {pairs} columns; it must have at most {q.shape[-1] // 2}, half of q's")
-    if is_readable(positions) and (positions >= rows).any():
-        raise ArgumentError(f"rotary_cos has {rows} rows; it must reach position {positions.max().item()}")
     real = torch.float64 if q.dtype == torch.float64 else torch.float32
     return [table[positions[:, :, None]].to(real) for table in (cos, sin)]
 

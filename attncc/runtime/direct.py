@@ -39,6 +39,7 @@ class DirectCall:
 
     `places` count the inputs' addresses from the first, and those of `new` from the last, as negative indices.
     `indexed` holds all the inputs, if some are lengths or page numbers whose values the host can check.
+    `values` then has the bits of the by-value tensors, among which a window decides what pages are used.
     """
 
     signature: Signature
@@ -47,6 +48,7 @@ class DirectCall:
     sized: SizedPlan | None
     places: tuple[Place, ...]
     indexed: tuple[Layout, ...]
+    values: tuple[int, ...]
 
     def repeater(self, like: Any) -> Repeat:
         """The result gives new arrays of the kind of `like`, by name. It appends to the list that it is given."""
@@ -77,7 +79,7 @@ class DirectCall:
         def read(name: str) -> Any:
             return Array.view(replace(layouts[name], address=addresses[layouts[name].owner]))
 
-        self.signature.check_indices(layouts, read)
+        self.signature.check_indices(layouts, read, self.values)
 
 
 def _check_new(name: str, new: Any) -> None:

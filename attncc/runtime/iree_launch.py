@@ -39,6 +39,7 @@ _LONG_WORK = 1 << 30  # multiply-adds for each thread. Less ends too soon for Ct
 _LONG_BYTES = 1 << 22  # stands in for that where the work is not known
 _NOTHING = describe("nothing", host_array((BASE_ALIGNMENT,), (1,), "u8"))  # stands in for an empty array
 INLINE_WORK = 1 << 22  # multiply-adds. Less is done sooner by the caller than by waking other threads
+_Status = ctypes.c_uint32 * 2  # see `Plan.faults`
 _timing: ContextVar[tuple[int, list[float]] | None] = ContextVar("timing", default=None)
 
 
@@ -143,7 +144,15 @@ class CpuProgram:
             except IREE_ERRORS as error:
                 raise program._failure(error) from None
 
-        return launch
+        def launch_and_check(addresses: Sequence[int]) -> None:
+            status = _Status.from_address(addresses[places[-1][0]])
+            status[0] = 0
+            launch(addresses)
+            if status[0]:
+                raise ArgumentError(f"{faults[status[0] - 1]}; that axis has the size {status[1]}")
+
+        faults = self.plan.faults
+        return launch_and_check if faults else launch
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Start:
         launch = self.launcher(sized, places_of(layouts))

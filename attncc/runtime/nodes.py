@@ -26,6 +26,7 @@ class NodeSpec:
     """Tensors go by their names. `tensors` stand for `options`, one each, and `reads` are indexed by the scores.
 
     `scores` is (B, Hq, Sq, Skv) as the graph has it. A symbol there that no tensor has gets its value from `sizes`.
+    `window` is empty, or holds left, right and align: each a number, or the name of a tensor.
     """
 
     q: str
@@ -35,6 +36,7 @@ class NodeSpec:
     reads: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     tensors: tuple[str, ...] = ()
+    window: tuple[int | str, ...] = ()
 
     @cached_property
     def given(self) -> dict[str, str]:
@@ -118,7 +120,16 @@ class NodeSpec:
             if option in _LIKE_SCORES or option == "block_mask":
                 self._check_reach(option, shapes[name], [max(each, default=0) for each in lengths])
             elif option.startswith("page_table"):
-                self._check_pages(option, read(name), shapes[self.given[option[-1]]], lengths[1])
+                self._check_pages(option, shapes[self.given[option[-1]]], lengths, read)
+
+    def seen_keys(self, lengths: Sequence[Any], read: Callable[[str], NDArray[Any]]) -> tuple[Any, Any]:
+        """From the lengths of both sides: start and stop of the keys that are in the window of some query."""
+        (queries, keys), unbounded = map(np.asarray, lengths), (-1, -1, 0)
+        left, right, align = (x if isinstance(x, int) else read(x).item() for x in self.window or unbounded)
+        spare = np.maximum(keys - queries, 0)
+        before = np.maximum(spare - left, 0) * (align and left >= 0)
+        after = np.maximum(spare - right, 0) * (not align and right >= 0)
+        return before, np.where(queries > 0, keys - after, 0)
 
     def _lengths(
         self, side: str, room: int, batch: int, packed: bool, read: Callable[[str], NDArray[Any]]
@@ -160,11 +171,15 @@ class NodeSpec:
                 f"or at least the longest length, {tuple(longest)}"
             )
 
-    def _check_pages(self, option: str, table: NDArray[Any], pool: Shape, lengths: list[int]) -> None:
+    def _check_pages(
+        self, option: str, pool: Shape, lengths: list[list[int]], read: Callable[[str], NDArray[Any]]
+    ) -> None:
+        table = read(self.given[option])
         if not table.size or (table.min() >= 0 and table.max() < pool[0]):
             return
-        table = table.reshape(len(lengths), -1)
-        used = np.arange(table.shape[1]) * pool[2] < np.array(lengths)[:, None]
+        table, (first, stop) = table.reshape(len(table), -1), self.seen_keys(lengths, read)
+        starts = np.arange(table.shape[1]) * pool[2]
+        used = (starts < stop[:, None]) & (starts + pool[2] > first[:, None]) & (first < stop)[:, None]
         if (wrong := used & ((table < 0) | (table >= pool[0]))).any():
             b, n = np.argwhere(wrong)[0]
             raise ArgumentError(

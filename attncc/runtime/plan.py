@@ -31,7 +31,9 @@ _UNSIGNED: dict[str, Callable[..., int]] = {
     "ult": operator.lt, "ule": operator.le, "ugt": operator.gt, "uge": operator.ge,
 }  # fmt: skip
 _SIGNED: dict[str, Callable[..., int]] = {
-    "minsi": min, "maxsi": max, "extsi": int,
+    "minsi": min, "maxsi": max, "extsi": int, "shrsi": lambda a, b: a >> (b & 63),
+    "divsi": lambda a, b: abs(a) // max(abs(b), 1) * (-1 if (a < 0) != (b < 0) else 1),
+    "remsi": lambda a, b: abs(a) % max(abs(b), 1) * (-1 if a < 0 else 1),
     "slt": operator.lt, "sle": operator.le, "sgt": operator.gt, "sge": operator.ge,
 }  # fmt: skip
 # While operands and result stay clear of the sign bit, these take their extremes at the ends of their operands' ranges.
@@ -106,13 +108,18 @@ class SizedPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """The host function takes `buffers` and then `arguments`. `workspace_bytes` numbers a step."""
+    """The host function takes `buffers` and then `arguments`. `workspace_bytes` numbers a step.
+
+    If there are `faults`, the workspace starts with two i32 that the caller clears. A kernel may leave there the number
+    of a fault, from 1, and the size of the axis that it speaks of.
+    """
 
     buffers: tuple[Binding, ...]
     arguments: tuple[Argument, ...]
     steps: tuple[Step, ...]
     launches: tuple[Launch, ...]
     workspace_bytes: int
+    faults: tuple[str, ...] = ()
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Plan:
@@ -128,6 +135,7 @@ class Plan:
             tuple(map(tuple, data["steps"])),
             tuple(map(launch, data["launches"])),
             data["workspace_bytes"],
+            tuple(data.get("faults", ())),
         )
 
     def sized(

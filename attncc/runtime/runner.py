@@ -150,7 +150,7 @@ class Runner:
             positions = [*(x.owner for x in layouts), *range(-len(new), 0), -1]  # the last: for no workspace
             places = tuple([(positions[n], arrays[n].offset, arrays[n].buffer_bytes) for n in self._buffers(program)])
         indexed = layouts if self._indexed and device == HOST else ()
-        return DirectCall(self.signature, tuple(new), program, sized, places, indexed)
+        return DirectCall(self.signature, tuple(new), program, sized, places, indexed, values if indexed else ())
 
     def _sorted(self, inputs: Mapping[str, Any]) -> tuple[list[Array], tuple[int, ...]]:
         """The inputs that are in memory, and the bits of those that go by value."""
@@ -184,7 +184,7 @@ class Runner:
         if (self._options or self._indexed) and arrays[0].device == HOST:
             if call is None:  # first the shapes, then the values, and only then is anything compiled
                 self.signature.check(self._named(arrays))
-            self._check_values(arrays)
+            self._check_values(arrays, values)
         call = call or remember(self._calls, key, self._prepare(arrays, values))
         if not fresh_outputs and (addresses := [x.address for x in arrays]) != call.apart:
             self._check_apart(arrays, call.spans)
@@ -202,13 +202,13 @@ class Runner:
             arrays.append(scratch)
             call.start([arrays[n] for n in call.buffers])
 
-    def _check_values(self, arrays: Sequence[Array]) -> None:
+    def _check_values(self, arrays: Sequence[Array], values: Sequence[int]) -> None:
         for n, spec in self._options:
             if arrays[n].size == 1:
                 check_option(spec, arrays[n].item())
         if self._indexed:
             named = self._named(arrays)
-            self.signature.check_indices(named, lambda name: named[name].view())
+            self.signature.check_indices(named, lambda name: named[name].view(), values)
 
     def _prepare(self, arrays: Sequence[Array], values: Sequence[int]) -> _Call:
         repacks, program, sized = self._size(arrays, values)

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.variant import MAX_ALIGNED_STRIDE, MAX_DIM, Variant
 
-from .arrays import Array, dense_strides
+from .arrays import ITEMSIZES, Array, dense_strides
 from .nodes import NodeSpec, Results, Shape, with_results
 from .overlap import overlaps_itself
+from .plan import signed
 
 Dim: TypeAlias = int | str
 _FEW_ROWS = 8
@@ -162,12 +165,22 @@ class Signature:
                     )
         return symbols
 
-    def check_indices(self, arrays: Mapping[str, Array], read: Callable[[str], Any]) -> None:
-        """Lengths and page numbers change from call to call, so nothing about them is remembered."""
+    def check_indices(self, arrays: Mapping[str, Array], read: Callable[[str], Any], values: Sequence[int]) -> None:
+        """Lengths and page numbers change from call to call, so nothing about them is remembered.
+
+        `values` are the bits of the by-value tensors.
+        """
+
+        def read_any(name: str) -> Any:
+            if name in arrays:
+                return read(name)
+            bits = dict(zip((spec for spec in self.tensors if spec.by_value), values, strict=True))
+            return next(np.array(signed(x, 8 * ITEMSIZES[spec.dtype])) for spec, x in bits.items() if spec.name == name)
+
         shapes = self.shapes(arrays)
         for node in self.nodes:
             if node.has_indices:
-                node.check_values(shapes, read)
+                node.check_values(shapes, read_any)
 
     def work(self, arrays: Mapping[str, Array]) -> float:
         """Of a call, in multiply-adds. Reading a key takes about as long as `_FEW_ROWS` queries' work on it."""

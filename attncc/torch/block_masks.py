@@ -137,10 +137,13 @@ def _listed_mod(mask: flex.BlockMask, queries: int, keys: int) -> MaskMod:
         )
     tables = _tables(mask, (keys + width - 1) // width)
 
+    by_batch, by_head = (1 if size > 1 else 0 for size in tables[0].shape[:2])  # an axis of one element broadcasts
+
     def keep(b: Any, h: Any, i: Any, j: Any) -> Any:
-        # An index past the end is clamped, so axes of one element broadcast.
-        tile = (b, h, i // _folded(height), j // _folded(width))
-        partial = tables[0][tile] if mask_mod is flex.noop_mask else tables[0][tile] & mask_mod(b, h, i, j)
+        tile = (b * by_batch, h * by_head, i // _folded(height), j // _folded(width))
+        partial = tables[0][tile]
+        if mask_mod is not flex.noop_mask:  # what it reads in the other tiles does not count
+            partial = torch.where(partial, partial & mask_mod(b, h, i, j), False)
         return partial | tables[1][tile] if len(tables) > 1 else partial
 
     return keep

@@ -22,6 +22,7 @@ from attncc.scalar_ops import Array
 
 from .dropout import draws, threshold
 from .mods import mod_function
+from .read_checks import ReadCheck
 from .storage import Side
 
 _BLOCK_ELEMENTS = 2**21  # scores that one thread holds at a time; smaller products mostly wait for the threads of BLAS
@@ -78,10 +79,12 @@ class Formula:
         self.wanted = {name: x for name, x in zip(node.outputs, node.results, strict=True) if x.users}
         operands = {"q": node.q, "k": node.k, "v": node.v} | node.tensors
         given = self.given = {name: tensors[x] for name, x in operands.items()}
-        self.shape = node_spec(node).sizes({name_of(x): tensors[x].shape for x in operands.values()})
+        spec, named = node_spec(node), {name_of(x): tensors[x] for x in operands.values()}
+        self.shape = spec.sizes({name: x.shape for name, x in named.items()})
         batch, heads, queries, keys = self.shape
         self.has_lengths = node.has_lengths
         self.queries, self.keys = Side("q", given, batch, queries), Side("kv", given, batch, keys)
+        self.keys.seen = spec.seen_keys([self.queries.lengths, self.keys.lengths], named.__getitem__)
         self.numbers: dict[str, Any] = {
             "scale": 1 / math.sqrt(given["q"].shape[-1]),
             "softcap": None,
@@ -95,6 +98,10 @@ class Formula:
         self.slopes = standard_slopes(heads) if node.alibi else given.get("alibi")
         self.score_mod = mod_function(node.score_mod, tensors, arithmetic.real)
         self.mask_mod = mod_function(node.mask_mod, tensors, arithmetic.real)
+        self.check_score_mod, self.check_mask_mod = (
+            None if (mod := getattr(node, name)) is None else ReadCheck(name, mod, tensors)
+            for name in ("score_mod", "mask_mod")
+        )
         rows = given["q"].shape[:-1]
         self.out = np.zeros((*rows, given["v"].shape[-1]), arithmetic.real)
         initial = {"lse": -np.inf, "max": -np.inf, "sum_exp": 0, "amax_s": 0}
@@ -164,7 +171,12 @@ class Formula:
     def _scores(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> Array:
         biased, filled = self._biased(s, b, h, i, j, p)
         s = self._capped(biased)
+        self._check_score_reads(s, filled, b, h, i, j, p)
         return np.where(filled, biased, self.score_mod(s, b, h, i, j) if self.score_mod else s)
+
+    def _check_score_reads(self, s: Array, filled: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> None:
+        if self.check_score_mod:
+            self.check_score_mod(lambda: self._visible(b, h, i, j, p) & ~filled, s, b, h, i, j)
 
     def _biased(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> tuple[Array, Array]:
         """The scores before the cap, and where the bias is a mask's fill."""
@@ -188,6 +200,8 @@ class Formula:
         if "block_mask" in self.given:
             tile = j // MASK_TILE
             visible = visible & (_at(self.given["block_mask"], b, h, i // MASK_TILE, tile // 8) >> tile % 8 & 1 == 1)
+        if self.check_mask_mod:
+            self.check_mask_mod(lambda: visible, b, h, i, j)
         return visible & self.mask_mod(b, h, i, j) if self.mask_mod else visible
 
     def _keep(self, b: Array, h: Array, i: Array, j: Array) -> Array:

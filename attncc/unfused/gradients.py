@@ -103,6 +103,7 @@ class GradientFormula(Formula):
         if j.size:
             biased, filled = self._biased(s, b, h, i, j, p)
             s = capped = self._capped(biased)
+            self._check_score_reads(capped, filled, b, h, i, j, p)
             values = self.mod.values(capped, b, h, i, j) if self.mod else []
             s = np.where(filled, biased, values[self.mod.result] if self.mod else capped)
             live = self._visible(b, h, i, j, p) & (s != -np.inf) & ~np.isinf(lse)

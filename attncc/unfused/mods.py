@@ -19,7 +19,7 @@ from attncc.scalar_ops import DTYPES, Array, function_of
 
 
 def places(indices: Sequence[Array], shape: Sequence[int]) -> tuple[Array, ...]:
-    """A negative index counts from the end, and one still out of range is clamped."""
+    """A negative index counts from the end. One still out of range is clamped here, and judged by `ReadCheck`."""
     return tuple(np.clip(np.where(x < 0, x + n, x), 0, n - 1) for x, n in zip(indices, shape, strict=True))
 
 

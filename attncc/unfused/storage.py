@@ -15,6 +15,7 @@ class Side:
     def __init__(self, side: str, given: Mapping[str, Array], batch: int, room: int) -> None:
         self.given, self.packed = given, given[side[0]].ndim == 3
         self.lengths: list[int] = [room] * batch
+        self.seen: tuple[Array, Array] | None = None  # start and stop of each sequence's keys that a window has
         if f"seq_len_{side}" in given:
             self.lengths = given[f"seq_len_{side}"].ravel().tolist()
         elif f"cu_seq_len_{side}" in given:
@@ -29,10 +30,15 @@ class Side:
         return x[batches, :, : self.lengths[b]]
 
     def keys(self, name: str, batches: slice, heads: Array) -> Array:
-        """Those heads of k or v, as [batch, heads, length, dim]."""
+        """Those heads of k or v, as [batch, heads, length, dim], with zeros for those that are not seen."""
         x, table = self.given[name], self.given.get(f"page_table_{name}")
         if table is None:
-            return self.rows(x, batches)[:, heads]
-        page, place = np.divmod(np.arange(self.lengths[batches.start]), x.shape[2])
-        pages = table.reshape(len(table), -1)[batches, page]
-        return x[pages[:, None], heads[:, None], place]
+            found = self.rows(x, batches)[:, heads]
+        else:
+            page, place = np.divmod(np.arange(self.lengths[batches.start]), x.shape[2])
+            pages = table.reshape(len(table), -1)[batches, page].clip(0, len(x) - 1)  # of keys that are not seen
+            found = x[pages[:, None], heads[:, None], place]
+        if self.seen:
+            first, stop = (ends[batches.start] for ends in self.seen)
+            found[:, :, :first] = found[:, :, stop:] = 0
+        return found

@@ -28,7 +28,7 @@ def transpose(vectors: Sequence[Val]) -> list[Val]:
 
 
 def load_box(box: Box, scratch: Scratch, conversions: Sequence[ir.Operation], lanes: int) -> None:
-    """Fills `scratch`, with zeros past the tensor's end."""
+    """Fills `scratch`, with zeros past the tensor's end and in the rows that are skipped."""
     is_cut = (box.extents[ROWS] < scratch.extents[ROWS]) | (box.extents[COLUMNS] < scratch.extents[COLUMNS])
     if is_cut.constant != 0:
         with when(is_cut):
@@ -39,6 +39,15 @@ def load_box(box: Box, scratch: Scratch, conversions: Sequence[ir.Operation], la
             memory, start = scratch.memory, scratch.start
             repeat(0, stop, length, lambda n: emit("vector.store", [zeros, memory, start + n]), unroll=False)
     _copy(box, scratch, box, scratch, conversions, lanes)
+    if box.skipped.constant != 0:
+        width = math.gcd(lanes, scratch.shape[COLUMNS]) if scratch.vector_side == COLUMNS else 1
+        zero = constant(0, stored_as(scratch.element))
+        zero = from_stored(spread(zero, width) if width > 1 else zero, scratch.element)
+
+        def clear(row: Val) -> None:
+            repeat(0, scratch.extents[COLUMNS], width, lambda column: scratch.store(zero, row, column), unroll=False)
+
+        repeat(0, box.skipped, 1, clear, unroll=False)
 
 
 def store_box(scratch: Scratch, box: Box, conversions: Sequence[ir.Operation], lanes: int) -> None:

@@ -142,6 +142,7 @@ class View:
     axes: Sequence[int]
     run: int | None
     locate: Callable[[Sequence[Val]], Sequence[Val]]
+    first: int | None = None
 
 
 def is_scattered(run: int | None, rows: int) -> bool:
@@ -165,6 +166,7 @@ class Box:
             for axis, size in zip(axes, shape, strict=True)
         )
         self.extents = rows.to("index"), columns.to("index")
+        self.skipped = constant(0, "index")  # of its first rows, which count as zeros
         self.vector_side = ROWS if axes[ROWS] > axes[COLUMNS] else COLUMNS
         self.is_dense = self.strides[self.vector_side].eq(itemsize(tensor.element))
 
@@ -204,6 +206,8 @@ class ViewBox(Box):
         rows_left, *indices = view.locate(origin)
         super().__init__(view.tensor, indices, view.axes, shape, view.axes[:1] if moves else ())
         self.extents = maximum(minimum(rows_left, shape[ROWS]), 0).to("index"), self.extents[COLUMNS]
+        if view.first is not None:
+            self.skipped = minimum(maximum(origin[view.first] - origin[row_axis], 0).to("index"), self.extents[ROWS])
         self.scattered = is_scattered(view.run, shape[ROWS])
         if self.scattered and self.vector_side == ROWS:
             self.is_dense = constant(False, "i1")

@@ -13,7 +13,7 @@ from itertools import product
 from attncc.dialects.control import loop, operands, repeat
 from attncc.dialects.tile import LoadOp, MatmulOp
 from attncc.dialects.types import itemsize
-from attncc.dialects.values import Val, constant, fma, minimum
+from attncc.dialects.values import Val, constant, fma, maximum, minimum
 
 from .isa import CACHE_LINE
 from .memory import COLUMNS, ROWS, Box, Scratch, spread
@@ -47,13 +47,16 @@ def add_to(addends: list[Val], total: Val) -> Val:
 
 
 class _Product:
-    """The loops stop at the end of rhs's tensor, in place of reading zeros past it."""
+    """The loops run over the rows of rhs that exist, in place of reading zeros for the others."""
 
     def __init__(self, program: Program, matmul: MatmulOp, result: Scratch | Box) -> None:
         self.result, self.transposed, self.lanes = result, matmul.transposed, program.lanes
         self.lhs, load = program.scratch_of(matmul.lhs), LoadOp.match(matmul.rhs.owner)
         self.rhs = program.box(load, load.tensor, load.origin, load.result) if load else program.scratch_of(matmul.rhs)
         self.depth, self.live_columns = reversed(self.rhs.extents) if self.transposed else self.rhs.extents
+        zero = constant(0, "index")
+        skipped = self.rhs.skipped if isinstance(self.rhs, Box) else zero
+        self.first_step, self.first_column = (zero, skipped) if self.transposed else (skipped, zero)
         fitting = RUN_BYTES // (program.lanes * program.panel_vectors * itemsize(matmul.result.element))
         # A short tile waits for memory, so it has time to spare for more additions.
         self.run_length = 32 if result.shape[ROWS] <= 16 else min(fitting, LONGEST_RUN)
@@ -76,26 +79,31 @@ class _Product:
             self.result.store(self.result.load(panel.row, column, panel.height) + total, panel.row, column)
 
         def add_run(start: Val) -> None:
-            self._blocks(panel, block_columns, start, minimum(self.depth - start, self.run_length), join_result)
+            length = minimum(self.depth - start, self.run_length)
+            if self.first_step.constant != 0:  # runs keep their places, so that sums round as they would over zeros
+                absent = minimum(maximum(self.first_step - start, 0), length)
+                start, length = start + absent, length - absent
+            self._blocks(panel, block_columns, start, length, join_result)
 
-        def fill(first: Val) -> None:
-            if first.constant != columns and isinstance(self.result, Scratch):
-                repeat(first, columns, 1, partial(join_addends, zero), unroll=False)
+        def fill(first: Val, stop: Val) -> None:
+            if (stop - first).constant != 0 and isinstance(self.result, Scratch):
+                repeat(first, stop, 1, partial(join_addends, zero), unroll=False)
 
-        top = constant(0, "index")
+        top, end = constant(0, "index"), constant(columns, "index")
         if self.lhs.shape[COLUMNS] > self.run_length:
-            fill(top)
+            fill(top, end)
             repeat(0, self.depth, self.run_length, add_run, unroll=False)
         else:
             finish = join_addends if isinstance(self.result, Scratch) else join_result
-            self._blocks(panel, block_columns, top, self.depth, finish)
-            fill(self.live_columns)
+            self._blocks(panel, block_columns, self.first_step, self.depth - self.first_step, finish)
+            fill(top, self.first_column)
+            fill(self.live_columns, end)
 
     def _blocks(self, panel: Panel, most: int, start: Val, length: Val, finish: Callable[[Val, Val], None]) -> None:
         """Blocks of full width, then one for the rest of a whole tile, then single columns for a tile that is cut."""
         columns, registers = self.result.shape[COLUMNS], max(panel.height // self.lanes, 1)
         widest = min(columns, max(most, SUMS_IN_FLIGHT // registers))
-        zero, done = spread(constant(0, self.element), panel.height), constant(0, "index")
+        zero, done = spread(constant(0, self.element), panel.height), self.first_column
 
         def block(width: int, first: Val) -> None:
             if isinstance(box := self.result, Box):  # it arrives while the block is summed
@@ -140,7 +148,8 @@ class _Product:
         stop = start + length
         done = stop - length % stride
         sums = loop(start, done, stride, sums, body, unroll=False)
-        return sums if (self.depth % stride).constant == 0 else loop(done, stop, 1, sums, single, unroll=False)
+        whole = (self.depth % stride).constant == self.first_step.constant == 0
+        return sums if whole else loop(done, stop, 1, sums, single, unroll=False)
 
     def _steps(self, panel: Panel, first: Val, count: int, start: Val, sums: list[Val]) -> list[Val]:
         element, lhs = self.element, self.lhs.shifted(panel.row, start)

@@ -26,7 +26,8 @@ TABLE_BYTES = 8 * math.prod(TABLE_SHAPE)
 
 
 class RightRows(Protocol):
-    count: Val  # of the rows that exist; the others are zeros
+    first: Val  # the rows from this one up to `count` exist, and the others are zeros
+    count: Val
 
     def load(self, row: Val, column: Val, length: int) -> Val: ...
 
@@ -48,7 +49,7 @@ def has_whole_rows(load: LoadOp) -> bool:
 
 
 def right_rows(program: Program, tile: Val, multiple: int) -> RightRows:
-    """Rows past the last may be loaded, up to a multiple of `multiple`. What they give is arbitrary."""
+    """Rows that do not exist may be loaded, up to a multiple of `multiple`. What they give is arbitrary."""
     if ReadOp.match(tile.owner):
         return _InScratch(program.scratch_of(tile))
     source, conversions = before_conversions(tile)
@@ -59,7 +60,7 @@ def right_rows(program: Program, tile: Val, multiple: int) -> RightRows:
 
 class _InScratch:
     def __init__(self, scratch: Scratch) -> None:
-        self.scratch, self.count = scratch, scratch.extents[ROWS]
+        self.scratch, self.first, self.count = scratch, constant(0, "index"), scratch.extents[ROWS]
 
     def load(self, row: Val, column: Val, length: int) -> Val:
         return self.scratch.load(row, column, length)
@@ -73,7 +74,7 @@ class _InPlace:
 
     def __init__(self, box: Box, conversions: Sequence[ir.Operation], table: Scratch, multiple: int) -> None:
         self.box, self.conversions, self.table, self.count = box, conversions, table, box.extents[ROWS]
-        self.itemsize, rows = itemsize(box.tensor.element), box.shape[ROWS]
+        self.first, self.itemsize, rows = box.skipped, itemsize(box.tensor.element), box.shape[ROWS]
         run = math.gcd(box.run or rows, rows, 16)
         steps = counting(constant(0, "i64"), run) * box.strides[ROWS].to("i64")
 

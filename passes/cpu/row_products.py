@@ -68,7 +68,7 @@ class _RowProduct:
             vector = self.rhs.load(n, column, width).to(element)
             return [fma(vector, lhs.load(row, n).to(element), total) for row, total in enumerate(sums)]
 
-        totals = loop(0, self.rhs.count, 1, [self._zeros(width)] * len(rows), step, unroll=False)
+        totals = loop(self.rhs.first, self.rhs.count, 1, [self._zeros(width)] * len(rows), step, unroll=False)
         for row, total in zip(rows, totals, strict=True):
             self._finish(row, total, column)
 
@@ -79,6 +79,8 @@ class _RowProduct:
             for row, total in zip(rows, _sum_lanes(self._dots(rows, first), dots), strict=True):
                 if (live % dots).constant != 0:
                     total = where(counting(first.to("i32"), dots) < live.to("i32"), total, 0.0)
+                if self.rhs.first.constant != 0:
+                    total = where(counting(first.to("i32"), dots) >= self.rhs.first.to("i32"), total, 0.0)
                 self._finish(row, total, first)
 
         def none(first: Val) -> None:

@@ -10,8 +10,8 @@ from functools import partial
 from attncc.dialects import tile
 from attncc.dialects.control import loop, when
 from attncc.dialects.flash import FlashOp
-from attncc.dialects.types import itemsize
-from attncc.dialects.values import Val, constant, where
+from attncc.dialects.types import TypeInfo, itemsize
+from attncc.dialects.values import Val, broadcast, constant, where
 
 from ..hooks import depends_on
 from ..target import Tiling
@@ -24,6 +24,7 @@ from .node import Node, Program, filled, paired, round_up
 from .policy import needs_true_maximum
 from .reductions import Reduction
 from .scores import Scores, matmul
+from .sequence_checks import first_total
 from .softmax import OnlineSoftmax
 from .tensors import Kernel, Kernels, split_number
 from .tile_lists import TileLists, Walk, walk_range
@@ -81,18 +82,20 @@ class Forward:
             block = self.order.block_at(kernel, number, batch, heads, block) if self.order else block
             program = node.program(batch, heads, block)
             walk = self.lists.walk(program, batch, block) if self.lists else walk_range(program)
+            tiles = program.column_tiles()
             if self.splits:
+                tiles = self.splits.share(kernel, split, *tiles)
                 walk = Walk(*self.splits.share(kernel, split, walk.start, walk.stop), walk.tile_at)
             elif self.tiling.skips_maximum and depends_on(self.flash, "score", "j"):
                 # A bias by position mostly peaks on the diagonal, so no maximum need move after that.
                 walk = walk.outwards_from(walk.stop - 1 if self.lists else program.diagonal_tile())
-            sums = self._flash(program, walk, part * self.columns)
+            sums = self._flash(program, walk, part * self.columns, first_total(program, *tiles))
             if self.splits:
                 self._leave(self.splits, program, split, sums, number)
             else:
                 write_outputs(program, sums, self.maxima, number)
 
-    def _flash(self, program: Program, walk: Walk, column: Val) -> Sums:
+    def _flash(self, program: Program, walk: Walk, column: Val, total: Val) -> Sums:
         flash, rows, real, scores = self.flash, self.tiling.rows, self.flash.accumulator, Scores(program)
         softmax = OnlineSoftmax(
             scores.unit,
@@ -102,7 +105,8 @@ class Forward:
             exact=needs_true_maximum(flash),
             lazy=self.tiling.lazy_rescale,
         )
-        statistics = [filled(-math.inf, real, rows, 1), filled(0.0, real, rows, self.tiling.partial_sums)]
+        total = broadcast(total, TypeInfo("tensor", real, (rows, self.tiling.partial_sums)))
+        statistics = [filled(-math.inf, real, rows, 1), total]
         advance: Callable[..., tuple[Val, Callable[[Val], Val], *tuple[Val, ...]]] = softmax.step
         if self.tiling.skips_maximum:
             advance = HopefulSoftmax(softmax, scores.operand).step

@@ -103,9 +103,12 @@ class Scores:
         )
         return box.to(self.operand)
 
+    def product(self, keys: Positions) -> Val:
+        return matmul(self.flash, self.q, self.load("k", keys, constant(0), self.depth), transposed=True)
+
     def at(self, keys: Positions, covered: Val) -> Val:
         """`covered` says that the mask keeps the whole tile."""
-        product = matmul(self.flash, self.q, self.load("k", keys, constant(0), self.depth), transposed=True)
+        product = self.product(keys)
         s = broadcast(self.hooks.on_tile(self.flash.score, self.queries, keys, product), product.info)
         # Only a positive factor keeps the order of the scores, and so can wait until the maximum is known.
         (scaled,) = branch(~(self.factor > 0.0), lambda: [s * self.sign], lambda: [s])

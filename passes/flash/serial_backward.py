@@ -22,7 +22,7 @@ from .backward import Backward
 from .derivatives import Derivatives, Step, factors_of
 from .node import Node, filled, round_up
 from .scores import matmul
-from .sequences import SideTensors
+from .sequences import SideTensors, seen_keys
 from .tensors import Kernel, split_number
 from .tile_lists import TileLists
 
@@ -109,6 +109,10 @@ class SerialBackward(Backward):
         flash, kernel, rows = self.flash, node.kernel, self.by_keys.rows
         origin, sharers = [batch, head, block * rows, constant(0)], node.rows.sharers("k")
         turned_k = tile.LoadOp.build(kernel.input(flash.k), origin, _TURNED, (self.depth, rows)).to(self.real)
+        if flash.window:
+            first, stop = seen_keys(flash, kernel, batch, node.rows.side.storage)
+            keys = block * rows + tile.IotaOp.build(1, rows)
+            turned_k = where((keys >= first) & (keys < stop), turned_k, 0.0)
         is_real = block * rows + tile.IotaOp.build(0, rows) < node.rows.side.storage
 
         def query_head(n: Val, totals: list[Val]) -> list[Val]:

@@ -48,8 +48,16 @@ class Kernels:
         self.before, self.target = before, target
         self.buffers: list[Buffer] = []
         self.virtual: dict[Val, Buffer] = {}  # of the results that are no output
-        self.count = 0
+        self.count = self.fault_count = 0
+        self._status: Buffer | None = None
         self.condition: Callable[[Kernel], Val] | None = None  # of the kernels that are being built
+
+    def status(self) -> Buffer:
+        """The word in which a CPU kernel reports a fault. The host finds it at the start of the workspace."""
+        if self._status is None:
+            assert not self.buffers
+            self._status = self.allocate("i64", lambda kernel: [constant(1)])
+        return self._status
 
     @contextmanager
     def only_if(self, condition: Callable[[Kernel], Val]) -> Iterator[None]:

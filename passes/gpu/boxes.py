@@ -29,6 +29,7 @@ class Box:
         ]
         self.offsets = [layout.offsets(side, size) for side, size in enumerate(shape)]
         self.limits, self.stride = boxes.locate(origin)[0], boxes.strides[1]
+        self.skipped = boxes.skipped(origin)
         # The widest access, in elements: a lane's run, if no run can straddle the tensor's end.
         self.columns = int(self.tensor.sizes[-1].constant or 1) if boxes.dense and shape[1] > 1 else 1
         self.run = math.gcd(self.columns, layout.run, 16 // itemsize(self.tensor.element))
@@ -36,6 +37,8 @@ class Box:
     def _inside(self, side: int, offset: int) -> Val:
         """Whether this thread's row or column at `offset` lies within the tensor."""
         period = self.layout.columns if side else self.shape[0]
+        if not side and self.skipped is not None:
+            return (self.limits[0] - self.starts[0] > offset) & (self.skipped - self.starts[0] <= offset)
         if (self.limits[side].constant or 0) >= min((offset // period + 1) * period, self.shape[side]):
             return constant(True, "i1")
         return self.limits[side] - self.starts[side] > offset

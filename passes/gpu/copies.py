@@ -36,7 +36,7 @@ def start_copy(thread: Thread, slot: SharedTile, origin: Sequence[Val]) -> Calla
 
 
 class BoxCopy:
-    """Thread t of n takes chunks t, t + n, ... of the box, in row-major order. What lies past the tensor is zero."""
+    """Thread t of n takes chunks t, t + n, ... of the box, in row-major order. What lies outside the tensor is zero."""
 
     def __init__(self, thread: Thread, slot: SharedTile, origin: Sequence[Val]) -> None:
         self.thread, self.slot, self.ring, self.tensor = thread, slot, slot.ring, slot.ring.boxes.tensor
@@ -44,6 +44,7 @@ class BoxCopy:
         self.limits, self.row_at = self.boxes.locate(origin)[0], self.boxes.rows_at(origin)
         if self.boxes.view:  # a thread without a chunk loads from the last row, which must lie in this box's page
             self.limits[0] = minimum(self.limits[0], self.ring.shape[0])
+        self.skipped = self.boxes.skipped(origin)
         self.width = CHUNK // itemsize(self.ring.element)  # elements in a chunk
         self.across = self.ring.shape[1] // self.width
         self.chunks = self.ring.shape[0] * self.across
@@ -93,6 +94,9 @@ class BoxCopy:
             chunks.append(_Chunk(row, down, column, self.slot.walker(row, column)(down, 0), exists))
         return chunks
 
+    def _is_kept(self, row: Val, down: int = 0) -> Val:
+        return constant(True, "i1") if self.skipped is None else self.skipped - row <= down
+
     def _source(self, row: Val, column: Val) -> Val:
         return self.row_at(row) + column.to("i64") * self.strides[1]
 
@@ -106,7 +110,9 @@ class BoxCopy:
                 inside = constant(CHUNK)
             onward = self.strides[0] * (chunk.down if even else 0)
             with chunk.guard():
-                valid = where(self.limits[0] - chunk.row > chunk.down, inside, 0)
+                valid = where(
+                    (self.limits[0] - chunk.row > chunk.down) & self._is_kept(chunk.row, chunk.down), inside, 0
+                )
                 self.thread.copy_chunk(self.ring, chunk.to, source, onward, valid)
 
     def _load(self, at: Val) -> list[Val]:
@@ -138,6 +144,7 @@ class BoxCopy:
         def finish() -> None:
             for chunk, words in zip(chunks, loaded, strict=True):
                 inside = (last_row - chunk.row >= chunk.down) & (chunk.column <= last_column)
+                inside &= self._is_kept(chunk.row, chunk.down)
                 with chunk.guard():
                     self.ring.memory.store(chunk.to, self._converted(words, inside))
 
@@ -154,7 +161,8 @@ class BoxCopy:
         for row, column in places:
             at = self._source(minimum(row, self.limits[0] - 1), minimum(column, self.limits[1] - 1))
             (element,) = self.tensor.memory.load(at, *access_of(source, 1))
-            elements.append(where((row < self.limits[0]) & (column < self.limits[1]), element, 0))
+            inside = (row < self.limits[0]) & self._is_kept(row) & (column < self.limits[1])
+            elements.append(where(inside, element, 0))
         elements = convert(self.thread, into_entries(elements, source), source, result, self.width)
         self.ring.memory.store(self.slot.walker(*places[0])(0, 0), self._as_stored(elements))
 
@@ -188,7 +196,9 @@ class TransposingCopy(BoxCopy):
 
         def finish() -> None:
             for skipped, row, column, loaded in rounds:
-                inside = [(last_row - row >= n) & (column <= last_column) for n in range(height)]
+                inside = [
+                    (last_row - row >= n) & self._is_kept(row, n) & (column <= last_column) for n in range(height)
+                ]
                 rows = [self._converted(words, keep) for keep, words in zip(inside, loaded, strict=True)]
                 at = self.slot.walker(row, column)
                 with when(first < blocks - skipped) if skipped + threads > blocks else nullcontext():

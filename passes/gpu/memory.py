@@ -82,6 +82,7 @@ class View:
     axes: tuple[int, ...]
     run: int | None
     locate: Callable[[Sequence[Val]], Sequence[Val]]
+    first: int | None = None
 
 
 class Boxes:
@@ -105,6 +106,16 @@ class Boxes:
             rows_left, *indices = self.view.locate(indices)
         left = [constant(1) if axis == NO_AXIS else self.tensor.sizes[axis] - indices[axis] for axis in self.axes]
         return [rows_left if self.view else left[0], left[1]], indices
+
+    @property
+    def skips(self) -> bool:
+        return self.view is not None and self.view.first is not None
+
+    def skipped(self, origin: Sequence[Val]) -> Val | None:
+        """If a box's first rows may not exist: how many do not, or a negative number."""
+        if self.view is None or self.view.first is None:
+            return None
+        return origin[self.view.first] - origin[self.row_axis]
 
     def rows_at(self, origin: Sequence[Val]) -> Callable[[Val], Val]:
         """From a row of the box, which exists or is the first or lies before it, to the offset of its first element."""

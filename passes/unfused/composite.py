@@ -80,7 +80,7 @@ class Composite(Forward):
         # Past the length too: the product's tiles may be wider than these, and must find zeros there.
         repeat(0, program.node.columns.side.storage, count, step)
 
-    def _flash(self, program: Program, walk: Walk, column: Val) -> Sums:
+    def _flash(self, program: Program, walk: Walk, column: Val, total: Val) -> Sums:
         flash, block, count, weights = self.flash, program.block, self.tiling.keys, self.weights
 
         def step(number: Val, state: list[Val]) -> list[Val]:
@@ -95,7 +95,8 @@ class Composite(Forward):
             (o,) = loop(
                 walk.start, walk.stop, 1, [filled(0.0, flash.accumulator, self.tiling.rows, self.columns)], step
             )
-        return Sums(_load(program, self.highest), _load(program, self.totals) * self.excess, o, column, self.excess)
+        total = _load(program, self.totals) * self.excess + total
+        return Sums(_load(program, self.highest), total, o, column, self.excess)
 
 
 def _load(program: Program, buffer: Buffer, first: Val | None = None) -> Val:

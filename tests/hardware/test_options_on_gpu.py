@@ -5,7 +5,7 @@ import pytest
 from fuzz.memory import on_device
 from fuzz.shapes import Scope
 from fuzz.trial import assert_sound
-from option_cases import assert_rows_ignore_the_batch, nan_past_the_lengths, one_packed_query
+from option_cases import assert_rows_ignore_the_batch, one_packed_query
 from surprising_scores import BIASES, alibi, biased, in_the_products
 
 import attncc
@@ -42,17 +42,6 @@ def test_a_maximum_that_turns_up_late(target, dtype):
 def test_a_walk_from_the_diagonal(target, size):
     for case in (alibi(2500, 2500, size), alibi(700, 2500, size, causal=True, align="bottom_right")):
         case.assert_right(case.attention(tensors_of(case), target=target))
-
-
-def test_bad_lengths_and_pages_are_clamped(target):
-    case = nan_past_the_lengths(16)
-    tensors = tensors_of(case)
-    case.arrays["seq_len_kv"][:] = [0, 70, 96]
-    tensors["seq_len_kv"] = on_device(np.array([-5, 70, 2**31 - 1], np.int32))
-    for table in ("page_table_k", "page_table_v"):
-        tensors[table][2, 5] = 2**31 - 1  # the last page of the pool belongs here
-        tensors[table][0] = -7
-    case.assert_right(case.attention(tensors, target=target))
 
 
 def test_merge(target):

@@ -123,6 +123,8 @@ class HopperThread(AmpereThread):
                 for slot in map(constant, range(ring.slots)):
                     for signal, count in arrivals.items():
                         ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", self._barrier(ring, slot, signal))
+                if ring in mapped and ring.boxes.skips:
+                    RawMemory(self._map_rows_at(ring)).store(constant(0), [constant(ring.boxes.run)])
             ptx.asm("fence.mbarrier_init.release.cluster;")
         self.await_earlier_kernels()
         for n, ring in enumerate(mapped):
@@ -159,7 +161,10 @@ class HopperThread(AmpereThread):
         landing, copied = turning.landing_of(ring).tile(count), self._copied(ring)
         if tma.can_fill(ring):
             with when(self.id.eq(0)):
-                runs = tma.coordinates_of(ring, origin)  # before the wait, which hides the reads that it may take
+                rows = tma.rows_of_map(ring, origin)
+                runs = tma.coordinates_of(ring, origin, rows)  # before the wait, which hides the reads that it may take
+                if rows.constant is None:
+                    self._fit_map(ring, count, rows)
                 self._wait(ring, count, Signal.EMPTY)
                 barrier, once = (
                     self._barrier(ring, count, copied),
@@ -175,6 +180,18 @@ class HopperThread(AmpereThread):
                 self._wait(ring, count, Signal.LANDED)
                 turning.turn(ring.tile(count), self.warp + turning.WARPS, self.lane)
                 self._publish(ring, count, Signal.FULL)
+
+    def _map_rows_at(self, ring: Ring) -> Val:
+        """Behind the barriers, a word for each ring says how long its map's axis of rows is."""
+        return self.barriers + (self.ring_count * len(Signal) * self.most_slots * 8 + ring.number * 4)
+
+    def _fit_map(self, ring: Ring, count: Val, rows: Val) -> None:
+        word = RawMemory(self._map_rows_at(ring))
+        with when(word.load(constant(0), "i32")[0].ne(rows)):
+            for slot in range(ring.slots):  # the last tile of each. Adding two rounds keeps the parity, and the sign
+                self._wait(ring, count + (ring.slots + slot), self._copied(ring))
+            tma.resize_map(self._map(ring), rows)
+            word.store(constant(0), [rows])
 
     def acquire(self, ring: Ring, count: Val) -> None:
         self._wait(ring, count, Signal.FULL)

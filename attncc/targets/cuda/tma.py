@@ -5,6 +5,9 @@ IREE cannot pass a map by value, and nothing may be uploaded for a call, so each
 A view can end at any row, and the engine fills with zeros only past the end of an axis. So a view's map has an axis of
 rows as short as a box, and a box with n real rows starts n before its end. Two more axes add any offset in bytes,
 modulo 2^64, and bring the box to its place. Moving the map's base instead, to before the tensor, faults on an H100.
+
+A box whose first n rows are not to be read starts at -n. If the view also ends within that box, the axis of rows must
+be as short as the view, so the producer changes the map for a sequence that has so few rows.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from collections.abc import Sequence
 from attncc.dialects.control import when
 from attncc.dialects.tile import NO_AXIS
 from attncc.dialects.types import itemsize
-from attncc.dialects.values import Val, constant, maximum, minimum
+from attncc.dialects.values import Val, constant, maximum, minimum, where
 from attncc.passes.gpu.memory import RawMemory, Ring
 
 from . import ptx
@@ -84,14 +87,31 @@ def acquire_map(address: Val) -> None:
     ptx.asm(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {MAP_BYTES};", address)
 
 
-def coordinates_of(ring: Ring, origin: Sequence[Val]) -> list[list[Val]]:
+def rows_of_map(ring: Ring, origin: Sequence[Val]) -> Val:
+    """How long the map's axis of rows must be for this tile. All tiles of a sequence agree."""
+    boxes = ring.boxes
+    if (skipped := boxes.skipped(origin)) is None:
+        return constant(boxes.run)
+    rows = boxes.locate(origin)[0][0] - skipped
+    return where(skipped + origin[boxes.row_axis] > 0, minimum(rows, boxes.run), boxes.run)
+
+
+def resize_map(address: Val, rows: Val) -> None:
+    """By the thread that uses it, when no copy is in flight (PTX ISA, the example of fence.proxy.tensormap)."""
+    ptx.asm("tensormap.replace.tile.global_dim.global.b1024.b32 [$0], 1, $1;", address, rows)
+    ptx.asm("fence.proxy.tensormap::generic.release.gpu;")
+    acquire_map(address)
+
+
+def coordinates_of(ring: Ring, origin: Sequence[Val], map_rows: Val) -> list[list[Val]]:
     """Of each run of a tile's rows, in the map's order."""
-    boxes, found = ring.boxes, []
+    boxes, found, skipped = ring.boxes, [], ring.boxes.skipped(origin)
     for first in range(0, ring.shape[0], boxes.run):
         (rows_left, _), indices = boxes.locate(origin, first)
         found.append([indices[axis] for axis in _axes(ring)])
         if boxes.view:
-            missing = boxes.run - maximum(minimum(rows_left, boxes.run), 0)
+            missing = map_rows - maximum(minimum(rows_left, boxes.run), 0)
+            missing = missing if skipped is None else where(skipped > first, first - skipped, missing)
             start = {boxes.axes[0]: indices[boxes.axes[0]] - missing, boxes.axes[1]: constant(0)}
             offset = boxes.tensor.at([start.get(axis, x) for axis, x in enumerate(indices)]) - boxes.tensor.offset
             found[-1][1:] = missing, *((offset >> shift).to("i32") & _OFFSET_SIZE - 1 for shift in _OFFSET_SHIFTS)
