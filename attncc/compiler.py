@@ -16,6 +16,7 @@ from attncc.passes.bound_masks import bound_masks
 from attncc.passes.buffer_rings import buffer_rings
 from attncc.passes.build_launch import build_launch
 from attncc.passes.clean_up import clean_up
+from attncc.passes.cpu.isa import ScratchError
 from attncc.passes.differentiate_scores import differentiate_scores
 from attncc.passes.distribute import distribute
 from attncc.passes.expand_maths import expand_maths
@@ -25,6 +26,7 @@ from attncc.passes.narrow_types import narrow_types
 from attncc.passes.options_into_regions import options_into_regions
 from attncc.passes.pipeline_copies import pipeline_copies
 from attncc.passes.pipeline_matmuls import pipeline_matmuls
+from attncc.passes.reroll_loops import reroll_loops
 from attncc.passes.simplify_scores import simplify_scores
 from attncc.passes.specialise_warps import specialise_warps
 from attncc.passes.target import Target
@@ -51,6 +53,7 @@ _STAGES: dict[str, tuple[Pass, ...]] = {
         narrow_types,
         tile_flash,
         clean_up,
+        reroll_loops,
     ),
     "scheduled": (assign_scratch, assign_layouts, buffer_rings, pipeline_copies, pipeline_matmuls, specialise_warps),
     "kernel": (vectorize, distribute, expand_maths, build_launch),
@@ -95,7 +98,12 @@ def lower(graph_text: str, target: Target, variant: Variant, stage: str) -> ir.M
     if stage != "graph":
         assume(graph, variant)
     for reached, names in STAGES.items():
-        run_passes(module, names, target)
+        try:
+            run_passes(module, names, target)
+        except ScratchError as error:  # how many tiles a mod keeps is known only once they are assigned
+            if error.smaller is None:
+                raise
+            return lower(graph_text, error.smaller, variant, stage)
         if reached == stage:
             break
     return module

@@ -24,7 +24,7 @@ from attncc.dialects.tile import AnyOp, GridOp, KernelOp, LoadOp, MatmulOp, Redu
 from attncc.dialects.values import Val, constant, emit
 
 from .cpu import amx
-from .cpu.isa import CACHE_LINE, SCRATCH_BYTES, CpuTarget
+from .cpu.isa import CACHE_LINE, SCRATCH_BYTES, CpuTarget, ScratchError
 from .cpu.lifetimes import Lifetimes, Place, before_conversions
 from .cpu.memory import is_scattered
 from .cpu.right_rows import TABLE_BYTES, has_whole_rows
@@ -39,12 +39,12 @@ def assign_scratch(module: ir.Module, target: Target) -> None:
         if not ScratchOp.all_in(grid.body):
             kernel = KernelOp.match(grid.operation.parent)
             row_major = kernel is not None and kernel.tiling.get("row_major", False)
-            _assign(grid, row_major, amx.serves(grid, target.isa, row_major))
+            _assign(grid, target, row_major)
 
 
-def _assign(grid: GridOp, row_major: bool, uses_amx: bool) -> None:
+def _assign(grid: GridOp, target: CpuTarget, row_major: bool) -> None:
     grid.require(not grid.conditions, "takes no conditions on a CPU")
-    lifetimes = Lifetimes(grid.body, row_major)
+    lifetimes, uses_amx = Lifetimes(grid.body, row_major), amx.serves(grid, target.isa, row_major)
     with ir.InsertionPoint(grid.operation), grid.operation.location:
         assigned = GridOp.create([grid.count], run=grid.run)
     body = assigned.add_block("body", [grid.program.type])
@@ -56,7 +56,12 @@ def _assign(grid: GridOp, row_major: bool, uses_amx: bool) -> None:
     sizes = [size_in_bytes(buffer.result) for buffer in ScratchOp.all_in(body)] + [TABLE_BYTES] * row_major
     sizes += amx.scratch_sizes(assigned) if uses_amx else []
     total = sum(size + -size % CACHE_LINE + CACHE_LINE for size in sizes)
-    assigned.require(total <= SCRATCH_BYTES, f"its tiles need {total} bytes of scratch; a CPU has {SCRATCH_BYTES}")
+    if total > SCRATCH_BYTES:
+        message = f"its tiles need {total} bytes of scratch; a CPU has {SCRATCH_BYTES}"
+        error = ScratchError(*error_at(assigned.operation, message).args)
+        smaller = target.with_smaller_tiles((total // SCRATCH_BYTES).bit_length() + 1)  # not all shrinks with them
+        error.smaller = None if smaller == target else smaller
+        raise error
 
 
 def _scalars(values: Iterable[Val]) -> list[Val]:
@@ -73,6 +78,7 @@ class _Assigner(Copier):
         self.lifetimes, self.body, self.uses_amx = lifetimes, body, uses_amx
         self.home: dict[Val, Val] = {}  # the buffer of each kept tile
         self.tenants: dict[Val, list[Val]] = {}  # the tiles that each buffer has held
+        self.last_reads = defaultdict[object, dict[Val, Place]](dict)  # of each buffer's latest tile, by its type
         self.right_operands: dict[Val, Val] = {}
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
@@ -143,12 +149,13 @@ class _Assigner(Copier):
 
     def _free_buffer(self, like: Val, site: Place, taken: Sequence[Val], wanted: Sequence[Val] = ()) -> Val:
         """A buffer that nothing reads after `site`. Best is one that is `wanted`, then one that `site` itself reads."""
+        block = site[:-1]
         free = [
             buffer
-            for buffer, tenants in self.tenants.items()
-            if (buffer.shape, buffer.element) == (like.shape, like.element)
+            for buffer, last in self.last_reads[like.shape, like.element].items()
+            if not (last > site and last[:-1] == block)  # a quick no, since a long mod keeps thousands
             and buffer not in taken
-            and not any(self.lifetimes.is_read_after(tenant, site) for tenant in tenants)
+            and not any(self.lifetimes.is_read_after(tenant, site) for tenant in reversed(self.tenants[buffer]))
         ]
         if not free:
             return self._new_buffer(like)
@@ -157,6 +164,7 @@ class _Assigner(Copier):
     def _house(self, tile: Val, buffer: Val) -> None:
         self.home[tile] = buffer
         self.tenants.setdefault(buffer, []).append(tile)
+        self.last_reads[buffer.shape, buffer.element][buffer] = max(self.lifetimes.readers[tile], default=())
 
     def _read(self, tiles: Iterable[Val]) -> None:
         self.copies |= {tile: ReadOp.build(self.home[tile]) for tile in tiles}

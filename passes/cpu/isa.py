@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from attncc.passes.target import Target
+from attncc.errors import IRError
+from attncc.passes.target import Target, TileRule
 
 CACHE_LINE = 64  # bytes
 SCRATCH_BYTES = 1 << 20  # of one workgroup; the runtime gives each of IREE's workers at least this
+
+
+class ScratchError(IRError):
+    """A program's tiles do not fit. `smaller` is a target whose tiles might, if they can still shrink."""
+
+    smaller: Target | None = None
 
 
 @dataclass(frozen=True)
@@ -34,3 +41,15 @@ class CpuTarget(Target):
     def operand_type(self, element: str, requested: str | None) -> str:
         """As wide as the accumulator: narrower operands would only be widened again. AMX narrows them itself."""
         return "f64" if element == "f64" else "f32"
+
+    def with_smaller_tiles(self, halvings: int) -> CpuTarget:
+        """Rows go first, down to one register of lanes, and then keys."""
+
+        def shrink(rule: TileRule) -> TileRule:
+            rows, keys = rule.tiling.rows, rule.tiling.keys
+            for _ in range(halvings):
+                rows, keys = (rows, keys // 2) if rows <= 16 and keys > 2 else (max(rows // 2, 4), keys)
+            return replace(rule, tiling=replace(rule.tiling, rows=rows, keys=keys))
+
+        rules, backward_rules = (tuple(map(shrink, own)) for own in (self.rules, self.backward_rules))
+        return replace(self, rules=rules, backward_rules=backward_rules)
