@@ -181,11 +181,11 @@ class Program:
             found |= set(earlier.operands) if earlier.name in found else set()
         return found
 
-    def mod(self, choose, device="cpu", learned=()):
+    def mod(self, choose, learned=()):
         """`choose(values, h, i, table)` gives the score. A `learned` leaf has a copy for each head."""
 
         def table(x):
-            return torch.as_tensor(x).to(device) if self.lib is torch else attncc.capture(to_device(x, device))
+            return torch.as_tensor(x) if self.lib is torch else attncc.capture(x)
 
         tables = {name: table(x) for name, x in self.leaves.items() if name not in ("s", "i")}
         tables |= {name: table(self.leaves[name].repeat(len(self.lines), 1)) for name in learned}
@@ -199,8 +199,8 @@ class Program:
 
         return mod
 
-    def graph(self, mod, dtype):
-        g, heads = attncc.Graph(io_dtype=dtype or dtypes.canonical(self.real)), len(self.lines)
+    def graph(self, mod):
+        g, heads = attncc.Graph(io_dtype=dtypes.canonical(self.real)), len(self.lines)
         q = np.zeros((1, heads, ROWS, 1)) + plain(self.leaves["s"])[:, None]
         inputs = {"q": q, "k": np.ones((1, 1, 1, 1)), "v": np.ones((1, 1, 1, 1))}
         inputs = {name: x.astype(dtypes.NUMPY[g.io_dtype]) for name, x in inputs.items()}
@@ -226,7 +226,7 @@ class Program:
     def stacked(self, values):
         return np.stack([plain(values[line.name]).astype(np.float64) for line in self.lines])
 
-    def check_decisions(self, run, device="cpu", dtype=None):
+    def check_decisions(self, run):
         """Inside the mod, each value is compared with the library's. It returns how many were."""
         sure = {name: x.copy() for name, x in self.defined.items()}
         for _ in range(8):
@@ -247,7 +247,7 @@ class Program:
 
             return self.pick(values, h, agrees)
 
-        g, inputs, _, node = self.graph(self.mod(choose, device), dtype)
+        g, inputs, _, node = self.graph(self.mod(choose))
         g.output(node.lse, "lse")
         found, checked = run(g, inputs)["lse"][0], np.stack([sure[line.name] for line in self.lines])
         self.assert_none(checked & ~(abs(found - 1) < 0.01), found, self.stacked(self.values), "the equality")
@@ -266,11 +266,11 @@ class Program:
         usable = np.stack([np.all([moderate[x] for x in self.ancestors(line)], axis=0) for line in self.lines])
         return exact, spread, usable & np.isfinite(spread)
 
-    def check_scores(self, run, device="cpu"):
+    def check_scores(self, run):
         """Each value goes straight into the score, and so may be approximate."""
         expected, spread, usable = self._spread(lambda noise: self.stacked(self.run(self.leaves, noise)))
-        mod = self.mod(lambda values, h, i, table: self.pick(values, h, self.as_score), device)
-        g, inputs, _, node = self.graph(mod, None)
+        mod = self.mod(lambda values, h, i, table: self.pick(values, h, self.as_score))
+        g, inputs, _, node = self.graph(mod)
         g.output(node.lse, "lse")
         found = run(g, inputs)["lse"][0]
         with np.errstate(all="ignore"):
@@ -278,7 +278,7 @@ class Program:
         self.assert_none(usable & ~close, found, expected, "the value")
         return usable.sum()
 
-    def check_gradients(self, run, device="cpu"):
+    def check_gradients(self, run):
         """By the score and by a tensor that the mod reads."""
         learned = ["s", "other"]
         sizes = np.zeros((len(self.lines), ROWS))
@@ -304,10 +304,8 @@ class Program:
         expected, spread, usable = self._spread(gradients)
         usable = usable.all(axis=0) & (abs(self.stacked(self.values)) < 50) & (abs(expected) < 1e3).all(axis=0)
         which = np.where(usable, np.arange(len(self.lines))[:, None], -1)
-        mod = self.mod(
-            lambda values, h, i, table: self.pick(values, table(which)[h, i], self.as_score), device, learned[1:]
-        )
-        g, inputs, tensors, node = self.graph(mod, None)
+        mod = self.mod(lambda values, h, i, table: self.pick(values, table(which)[h, i], self.as_score), learned[1:])
+        g, inputs, tensors, node = self.graph(mod)
         inputs |= {"d_o": np.zeros_like(inputs["q"]), "d_lse": np.ones(sizes.shape, self.real)[None]}
         d_o, d_lse = g.tensor("d_o", inputs["d_o"].shape), g.tensor("d_lse", inputs["d_lse"].shape)
         backward = g.sdpa_backward(d_o, *tensors, node.o, node.lse, d_lse, scale=1.0, score_mod=mod)
@@ -323,7 +321,33 @@ class Program:
         return np.count_nonzero(expected[:, usable])
 
 
-def to_device(x, device):
-    if device == "cpu":
-        return x
-    return torch.tensor(x.astype(np.float32) if name_of(x) == "bfloat16" else x).to(device, getattr(torch, name_of(x)))
+# Lines at or next to a whole number, which an approximation would put on the wrong side. n counts from 1.
+ON_THE_EDGE = [
+    "lib.log2(2.0 ** n)", "lib.log2(n * 8192.0)", "lib.log10(10.0 ** (n % 11))", "10.0 ** (n % 11)", "3.0 ** (n % 16)",
+    "lib.exp2(n - 9.0)", "lib.sqrt(n * n * 49.0)", "(n * n * 1.0) ** 1.5", "(n * n * n * n * 1.0) ** 0.25",
+    "n * 49.0 / 49", "n * 41.0 / (n * 1.0)", "41 / (n * 0.0 + 41) * n", "(n * 0.5) // 0.1", "(n * 0.5) % 0.1 * 10",
+    "(n * 1e30) % 7", "lib.fmod(n * -9e36, 7.7) * 1e4", "lib.log(2.0 ** n) / lib.log(n * 0.0 + 2)",
+    "(n * 0.1 - n / 10) * 1e30", "lib.exp(n * 0.0) * n",
+]  # fmt: skip
+
+
+def check_edges(lib, run, dtype="f32", lines=ON_THE_EDGE):
+    """Each line is rounded down and up. The kernel's weights have type `dtype`, which may allow cheaper maths."""
+
+    def rounded(n):
+        values = (eval(line, {"lib": lib, "n": n}) for line in lines)
+        return [lib.clip(f(x), -1e7, 1e7) for x in values for f in (lib.floor, lib.ceil)]
+
+    def mod(s, b, h, i, j):
+        score = s
+        for number, x in enumerate(rounded(i + 1)):
+            score = lib.where(h == number, x, score)
+        return score - table[h, i]
+
+    expected = lib.asarray(lib.stack(rounded(lib.arange(1, ROWS + 1))), dtype=lib.float32)
+    table = attncc.capture(expected)
+    g, shapes = attncc.Graph(io_dtype=dtype), {"q": (1, len(expected), ROWS, 1), "k": (1, 1, 1, 1), "v": (1, 1, 1, 1)}
+    g.output(g.sdpa(*(g.tensor(name, shape) for name, shape in shapes.items()), score_mod=mod).lse, "lse")
+    errors = run(g, {name: np.zeros(shape, dtypes.NUMPY[dtype]) for name, shape in shapes.items()})["lse"][0]
+    wrong = [(lines[number // 2], int(row) + 1) for number, row in np.argwhere(~(abs(errors) < 0.01))]
+    assert not wrong, wrong

@@ -175,7 +175,8 @@ def test_ops_point_at_the_line_and_column_that_made_them():
     text = graph_of(score_mod=lambda s, b, h, i, j: 1 + np.tanh(s))[0].to_mlir()
     alias = re.search(r"math.tanh .* loc\((#\w+)\)", text)[1]
     file, line, column = re.search(rf'{alias} = loc\("(.*)":(\d+):(\d+)\)', text).groups()
-    assert Path(file).read_text().splitlines()[int(line) - 1][int(column) - 1 :].startswith("np.tanh(s)")
+    assert file == Path(__file__).name
+    assert Path(__file__).read_text().splitlines()[int(line) - 1][int(column) - 1 :].startswith("np.tanh(s)")
 
 
 TABLE = np.arange(4.0)

@@ -62,7 +62,7 @@ def _on_scalars(thread: Thread, operation: ir.Operation, inputs: Sequence[Val]) 
     name = operation.name
     if is_exact(operation) and name in exact_maths.EXPANSIONS and name not in ROUNDINGS:
         return exact_maths.EXPANSIONS[name](*inputs)
-    if is_exact(operation) and name in ("arith.mulf", "arith.divf", "math.sqrt"):
+    if is_exact(operation) and name in ("arith.divf", "math.sqrt"):
         return thread.correctly_rounded(operation, inputs)
     if inputs[-1].element == "f64" and name in maths.EXPANSIONS and name not in ROUNDINGS:
         return maths.EXPANSIONS[name](*inputs)

@@ -158,7 +158,7 @@ class Thread:
         return reapply(operation, inputs)
 
     def correctly_rounded(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
-        """A product, a quotient or a square root as IEEE 754 defines it, which no later sum may be fused with."""
+        """A quotient or a square root as IEEE 754 defines it."""
         return reapply(operation, inputs)
 
     def test_bit(self, word: Val, bit: int) -> Val:

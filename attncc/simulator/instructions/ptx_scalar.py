@@ -85,6 +85,11 @@ def _approximate(ins: Instruction, name: str, flush: str) -> Step:
     return ins.compute((lambda x: flushed(function(flushed(x)))) if flush else function, "f32", "f32")
 
 
+@instruction(r"sqrt\.rn\.f32")
+def _square_root(ins: Instruction) -> Step:
+    return ins.compute(np.sqrt, "f32", "f32")
+
+
 @instruction(r"cvt\.rn\.(bf16|f16)x2\.f32")
 def _convert_pair(ins: Instruction, type: str) -> Step:
     def pack(high: Array, low: Array) -> Array:

@@ -95,6 +95,12 @@ class AmpereThread(Thread):
                     return ptx.unary("rcp.approx.f32", x)
         return super().elementwise(operation, inputs)
 
+    def correctly_rounded(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
+        """libdevice's sqrtf is the approximate instruction."""
+        if operation.name == "math.sqrt" and inputs[0].element == "f32":
+            return ptx.unary("sqrt.rn.f32", inputs[0])
+        return super().correctly_rounded(operation, inputs)
+
     def narrow(self, low: Val, high: Val, element: str) -> Val:
         return ptx.asm(f"cvt.rn.{element}x2.f32 $0, $2, $1;", low, high, gives=["i32"], pure=True)[0]
 
