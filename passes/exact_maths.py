@@ -71,8 +71,8 @@ def _log(x: Val) -> Pair:
     return _sum(high, low + lower + ratio_low * (square * 2 + 2) + whole * format.ln2_low)
 
 
-def _exp(high: Val, low: Val) -> Val:
-    """NaN for an exponent beyond the normal numbers."""
+def _exp(high: Val, low: Val, plain: Val) -> Val:
+    """`plain` is the result for an exponent that is NaN, or far beyond the type's range."""
     format = FORMATS[high.element]
     whole = roundeven(high * (1 / LN2))
     rest, rest_low = _sum(high - whole * format.ln2_high, low - whole * format.ln2_low)
@@ -81,14 +81,16 @@ def _exp(high: Val, low: Val) -> Val:
     total, lost = _sum(constant(1.0, high.element), rest)
     total, more = _sum(total, square * 0.5)
     fraction = total + (tail + (lost + more + square_low * 0.5 + rest_low * total))
-    shifted = whole + (format.rounder + format.bias)
-    power = (shifted.bitcast(format.integer) << format.fraction_bits).bitcast(high.element)
-    return where(magnitude(whole) < format.bias - 1, fraction * power, math.nan)
+    half = roundeven(whole * 0.5)  # 2^whole itself may lie just outside the type
+    for part in (half, whole - half):
+        shifted = part + (format.rounder + format.bias)
+        fraction *= (shifted.bitcast(format.integer) << format.fraction_bits).bitcast(high.element)
+    return where(magnitude(whole) < format.bias * 1.5, fraction, plain)
 
 
 def _or_else(precise: Val, plain: Val) -> Val:
-    """The plain function knows about zeros, infinities and NaN."""
-    return where((magnitude(precise) < math.inf) & (magnitude(plain) < math.inf), precise, plain)
+    """A correction is NaN where the plain result is already right: at zeros and infinities."""
+    return where(magnitude(precise) < math.inf, precise, plain)
 
 
 def _logarithm(ln_base: Decimal) -> Callable[[Val], Val]:
@@ -99,20 +101,23 @@ def _logarithm(ln_base: Decimal) -> Callable[[Val], Val]:
     return logarithm
 
 
+def _beyond(exponent: Val) -> Val:
+    return where(exponent < 0.0, 0.0, exponent * math.inf)
+
+
 def exp(x: Val) -> Val:
-    return _or_else(_exp(x, constant(0.0, x.element)), maths.exp(x))
+    return _exp(x, constant(0.0, x.element), _beyond(x))
 
 
 def exp2(x: Val) -> Val:
-    return _or_else(_exp(*_times((x, constant(0.0, x.element)), _pair_of(_LN2, x))), maths.exp2(x))
+    return _exp(*_times((x, constant(0.0, x.element)), _pair_of(_LN2, x)), _beyond(x))
 
 
 def powf(x: Val, y: Val) -> Val:
-    size = magnitude(x)
-    high, low = _log(size)
-    plain = maths.exp(maths.with_special_logarithms(size, high) * y)
-    precise = _exp(*_times((high, low), (y, constant(0.0, x.element))))
-    return maths.with_special_powers(x, y, _or_else(where(plain > 0.0, precise, plain), plain))
+    high, low = _log(magnitude(x))
+    high = maths.with_special_logarithms(magnitude(x), high)
+    size = _exp(*_times((high, low), (y, constant(0.0, x.element))), _beyond(high * y))
+    return maths.with_special_powers(x, y, size)
 
 
 def divide(a: Val, b: Val) -> Val:

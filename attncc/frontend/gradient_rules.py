@@ -118,7 +118,7 @@ def _output(
 ) -> Any:
     """Output `n`, with the gradient that the backward gives it. A mod whose backward cannot be traced still runs."""
     output = outputs[n]
-    if isinstance(output, Indexable) or (is_torch(output) and output.numel() == 1):
+    if isinstance(output, Indexable | Row) or (is_torch(output) and output.numel() == 1):
         output = term if isinstance(term := as_term(tape, output), Row) else Traced(tape, term)
     learns = learns and not any(outputs[n] is x for x in context._constant)
     if isinstance(output, Row):

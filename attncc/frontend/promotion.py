@@ -115,7 +115,8 @@ def convert(x: Any, dtype: str, sign_matters: bool = False, **limits: int) -> Te
     element = ELEMENT_OF[dtype]
     if type(term) is not Node:
         tape = current_tape()
-        if own == "int" and element == INT and not tape.for_torch and dtype != "i64" and term not in _RANGES[dtype]:
+        limited = own == "int" and element == INT and dtype != "i64" and not tape.for_torch
+        if limited and not _RANGES[dtype].start <= term < _RANGES[dtype].stop:
             raise refusal(f"uses {term} with a value of type {dtype}, which cannot hold it; cast that to int first")
         term = as_operand(tape, term, sign_matters, "f64" if dtype == "f64" else "f32", **limits)
         if type(term) is not Node:

@@ -322,6 +322,10 @@ class View(Indexable):
     def shape(self) -> tuple[int | str, ...]:
         return tuple(size for size, index in zip(self.sizes, self.indices, strict=True) if index is None)
 
+    @property
+    def dtype(self) -> object:
+        return current_tape().dtypes[dtypes.FROM_MLIR[self.element]]
+
     def at(self, tape: Tape, number: int) -> Typed:
         """The element whose free indices all equal `number`."""
         indices = [promote(number, INT) if index is None else index for index in self.indices]

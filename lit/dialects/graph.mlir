@@ -323,6 +323,34 @@
 
 // -----
 
+// CHECK: Error: {{.*}}attn.detach: operands and result must be f64
+"attn.graph"() ({
+  %q = "attn.tensor"() {name = "q", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>
+  %o = "attn.sdpa"(%q, %q, %q) ({
+  ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+    %x = "attn.detach"(%i) : (i64) -> f64
+    "attn.yield"(%x) : (f64) -> ()
+  }, {}) {outputs = ["o"]}
+      : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
+  "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
+}) {io_dtype = "f32", name = "g"} : () -> ()
+
+// -----
+
+// CHECK: Error: {{.*}}attn.tie must be a float
+"attn.graph"() ({
+  %q = "attn.tensor"() {name = "q", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>
+  %o = "attn.sdpa"(%q, %q, %q) ({
+  ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+    %x = arith.maximumf %s, %s {attn.tie = "half"} : f64
+    "attn.yield"(%x) : (f64) -> ()
+  }, {}) {outputs = ["o"]}
+      : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
+  "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
+}) {io_dtype = "f32", name = "g"} : () -> ()
+
+// -----
+
 // CHECK: Error: {{.*}}math.erf: score_mod may not hold this op
 "attn.graph"() ({
   %q = "attn.tensor"() {name = "q", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>

@@ -154,6 +154,56 @@ module @step {
 
 // -----
 
+// The gradient stops at a detach, and follows the slope that is added.
+// CHECK-LABEL: module @own_slope {
+// CHECK: ^bb0(%[[S:arg[0-9]+]]: f64, %[[SEED:arg[0-9]+]]: f64
+// CHECK: %[[SLOPE:[0-9]+]] = math.cos %[[S]]
+// CHECK-NOT: math.tanh
+// CHECK: arith.mulf %[[SEED]], %[[SLOPE]]
+!x = tensor<1x2x64x8xf32>
+module @own_slope {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 2, 64, 8]} : () -> !x
+    %lse = "attn.tensor"() {name = "lse", shape = [1, 2, 64]} : () -> tensor<1x2x64xf32>
+    %o = "attn.flash_backward"(%x, %x, %x, %x, %x, %lse) ({
+    ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+      %t = math.tanh %s : f64
+      %cut = "attn.detach"(%t) : (f64) -> f64
+      %slope = math.cos %s : f64
+      %r = "attn.add_gradient"(%cut, %s, %slope) : (f64, f64, f64) -> f64
+      "attn.yield"(%r) : (f64) -> ()
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+        : (!x, !x, !x, !x, !x, tensor<1x2x64xf32>) -> !x
+    "attn.output"(%o) {name = "o"} : (!x) -> ()
+  }) {io_dtype = "f32", name = "g"} : () -> ()
+}
+
+// -----
+
+// A maximum says who gets the gradient at a tie.
+// CHECK-LABEL: module @tie {
+// CHECK: ^bb0(%[[S:arg[0-9]+]]: f64, %{{arg[0-9]+}}: f64
+// CHECK: %[[TIED:[0-9]+]] = arith.cmpf oeq, %[[S]]
+// CHECK: %[[SHARE:[a-z0-9_]+]] = arith.constant 2.500000e-01
+// CHECK: arith.select %[[TIED]], %[[SHARE]]
+!x = tensor<1x2x64x8xf32>
+module @tie {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 2, 64, 8]} : () -> !x
+    %lse = "attn.tensor"() {name = "lse", shape = [1, 2, 64]} : () -> tensor<1x2x64xf32>
+    %o = "attn.flash_backward"(%x, %x, %x, %x, %x, %lse) ({
+    ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+      %c = arith.constant 0.0 : f64
+      %r = arith.maximumf %s, %c {attn.tie = 0.25} : f64
+      "attn.yield"(%r) : (f64) -> ()
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+        : (!x, !x, !x, !x, !x, tensor<1x2x64xf32>) -> !x
+    "attn.output"(%o) {name = "o"} : (!x) -> ()
+  }) {io_dtype = "f32", name = "g"} : () -> ()
+}
+
+// -----
+
 // CHECK-LABEL: Error:
 // CHECK-SAME: score_mod uses this on a value that needs a gradient, and it has no derivative
 !x = tensor<1x1x128x32xf16>

@@ -267,3 +267,48 @@ module @already_narrow {
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
+
+// -----
+
+// A wide op stays in f64, and so does its constant.
+// CHECK-LABEL: module @wide {
+// CHECK: %[[C:[a-z0-9_-]+]] = arith.constant 1.000000e-01 : f64
+// CHECK: %[[D:[0-9]+]] = arith.subf %{{[0-9]+}}, %[[C]] : f64
+// CHECK: arith.truncf %[[D]] : f64 to f32
+!x = tensor<1x2x64x8xf32>
+module @wide {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 2, 64, 8]} : () -> !x
+    %t = "attn.tensor"() {name = "t", shape = [64]} : () -> tensor<64xf64>
+    %o = "attn.flash"(%x, %x, %x) ({
+    ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+      %ti = "attn.read"(%t, %i) : (tensor<64xf64>, i64) -> f64
+      %c = arith.constant 0.1 : f64
+      %d = arith.subf %ti, %c {attn.wide = true} : f64
+      %r = arith.addf %s, %d : f64
+      "attn.yield"(%r) : (f64) -> ()
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    "attn.output"(%o) {name = "o"} : (!x) -> ()
+  }) {io_dtype = "f32", name = "g"} : () -> ()
+}
+
+// -----
+
+// Only a power that is not exact goes through exp2.
+// CHECK-LABEL: module @powers {
+// CHECK: math.exp2
+// CHECK: math.powf {{.*}} {attn.exact = true} : f32
+!x = tensor<1x2x64x8xf32>
+module @powers {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 2, 64, 8]} : () -> !x
+    %o = "attn.flash"(%x, %x, %x) ({
+    ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+      %c = arith.constant 10.0 : f64
+      %p = math.powf %c, %s : f64
+      %r = math.powf %c, %p {attn.exact = true} : f64
+      "attn.yield"(%r) : (f64) -> ()
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    "attn.output"(%o) {name = "o"} : (!x) -> ()
+  }) {io_dtype = "f32", name = "g"} : () -> ()
+}

@@ -174,3 +174,42 @@ module @score_as_divisor {
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
+
+// -----
+
+// An exact quotient does not become a product.
+// CHECK-LABEL: module @exact {
+// CHECK: arith.divf {{.*}} {attn.exact = true}
+!x = tensor<1x2x64x8xf32>
+module @exact {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 2, 64, 8]} : () -> !x
+    %o = "attn.flash"(%x, %x, %x) ({
+    ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+      %c = arith.constant 49.0 : f64
+      %d = arith.divf %s, %c {attn.exact = true} : f64
+      %r = math.floor %d : f64
+      "attn.yield"(%r) : (f64) -> ()
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    "attn.output"(%o) {name = "o"} : (!x) -> ()
+  }) {io_dtype = "f32", name = "g"} : () -> ()
+}
+
+// -----
+
+// A forward has no use for a gradient's rule.
+// CHECK-LABEL: module @gradient_rule {
+// CHECK: ^bb0(%[[S:arg[0-9]+]]: f64
+// CHECK: "attn.yield"(%[[S]])
+!x = tensor<1x2x64x8xf32>
+module @gradient_rule {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 2, 64, 8]} : () -> !x
+    %o = "attn.flash"(%x, %x, %x) ({
+    ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+      %r = "attn.detach"(%s) : (f64) -> f64
+      "attn.yield"(%r) : (f64) -> ()
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    "attn.output"(%o) {name = "o"} : (!x) -> ()
+  }) {io_dtype = "f32", name = "g"} : () -> ()
+}
