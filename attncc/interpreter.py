@@ -178,7 +178,7 @@ class _Interpreter:
             return lambda terms, memory, *indices: _scatter(scatter, terms, memory, indices)
         if view := tile.ViewOp.match(operation):
             locate = self.block(view.locate)
-            return lambda memory: [_View(view, memory, locate)]
+            return lambda memory, *window: [_View(view, memory, locate)]
         if tile.WorkspaceOp.match(operation):
             return lambda size: []
         function = self._function(operation)

@@ -136,19 +136,24 @@ class ViewOp(Op):
     rows run along its axes[0]. So a box needs `locate` once for each run.
 
     With `first`, a load gives zeros for the rows before the one that this index of the view names. That is row 0, or
-    one that comes before the view's end.
+    one that comes before the view's end. `window`, if given, holds that row and the end, which are then the same for
+    all boxes, and between which the view's rows are the tensor's own.
     """
 
     NAME, PURE = "tile.view", True
     tensor = Operand()
+    window = Operands()
     locate = Region()
     axes = Attr[tuple[int, ...]](tuple, items=(int,))
     run = Attr[int | None](int, None)
     first = Attr[int | None](int, None)
 
     @classmethod
-    def build(cls, tensor: Val, rank: int, locate: Callable[..., Sequence[Val]], **attributes: Any) -> Val:
-        view = cls.create([tensor], [make_type(TypeInfo("memref", tensor.element, (-1,) * rank))], **attributes)
+    def build(
+        cls, tensor: Val, rank: int, locate: Callable[..., Sequence[Val]], window: Sequence[Val] = (), **attributes: Any
+    ) -> Val:
+        type = make_type(TypeInfo("memref", tensor.element, (-1,) * rank))
+        view = cls.create([tensor, *window], [type], **attributes)
         with ir.InsertionPoint(block := view.add_block("locate", [parse_type("i32")] * rank)):
             YieldOp.create(locate(*arguments(block)))
         return view.result
@@ -165,6 +170,7 @@ class ViewOp(Op):
         self.require(fits, f"axes is {self.axes}; it must name the tensor's axis of rows and of columns")
         self.require(self.run is None or self.run.bit_count() == 1, f"run is {self.run}; it must be a power of two")
         self.require(self.first in (None, *range(len(takes))), f"first is {self.first}; it must be an axis of the view")
+        self.require(list(map(is_index, self.window)) in ([], [True] * 2), "its window must be two i32")
 
 
 class YieldOp(Op):

@@ -104,7 +104,7 @@ class _Distributor(Walker):
             self.run(ops_of(op.locate)[:-1])
             return self.scalars(yielded(op.locate))
 
-        return View(self.lowered[op.tensor], op.axes, op.run, locate, op.first)
+        return View(self.lowered[op.tensor], op.axes, op.run, locate, op.first, self.scalars(op.window))
 
     @_ours.register
     def _(self, op: tile.WorkspaceOp) -> None:

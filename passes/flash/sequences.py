@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from attncc.dialects import graph, tile
 from attncc.dialects.flash import FlashOp
@@ -80,6 +81,10 @@ class Side:
         return maximum(minimum(start + minimum(index, self.storage - start), self.storage - 1), 0)
 
 
+def _is_in_memory(tensor: Val) -> bool:
+    return not ((source := graph.TensorOp.match(tensor.owner)) and source.by_value)
+
+
 def seen_keys(flash: FlashOp, kernel: Kernel, b: Val, length: Val) -> tuple[Val, Val]:
     """Start and stop of those among a sequence's `length` keys that are in the window of some query.
 
@@ -93,8 +98,8 @@ def seen_keys(flash: FlashOp, kernel: Kernel, b: Val, length: Val) -> tuple[Val,
         if isinstance(option, int):
             return constant(option, "i64")
         tensor = flash.tensors[option]
-        if (source := graph.TensorOp.match(tensor.owner)) and source.by_value:
-            return kernel.by_value(source)
+        if not _is_in_memory(tensor):
+            return kernel.by_value(graph.TensorOp.defining(tensor))
         return tile.GatherOp.build(kernel.input(tensor), [constant(0)] * len(tensor.shape))
 
     queries, (left, right, align) = Side(flash, "q", kernel).span(b).length, map(value, flash.window)
@@ -148,7 +153,7 @@ class SideTensors:
         origin = [span.start if self.side.packed else b, stop, head, row, column, *[first] * self.cuts_start]
         return tile.LoadOp.build(view, origin, (3, 4), shape)
 
-    def _build_view(self, memory: Val, locate: Callable[..., list[Val]], **attributes: object) -> Val:
+    def _build_view(self, memory: Val, locate: Callable[..., list[Val]], **attributes: Any) -> Val:
         first = 5 if self.cuts_start else None
         return tile.ViewOp.build(memory, 5 + self.cuts_start, lambda *at: locate(*at[:5]), first=first, **attributes)
 
@@ -159,7 +164,12 @@ class SideTensors:
             where = [side.row(place, row), head] if side.packed else [place, head, side.row(constant(0), row)]
             return [stop - row, *where, column]
 
-        return self._build_view(memory, locate, axes=(0, 2) if side.packed else (2, 3))
+        flash, window = self.flash, tuple[Val, ...]()
+        if not flash.has_lengths and not any(
+            _is_in_memory(flash.tensors[x]) for x in self.window if isinstance(x, str)
+        ):
+            window = seen_keys(flash, self.kernel, constant(0), side.storage)
+        return self._build_view(memory, locate, window=window, axes=(0, 2) if side.packed else (2, 3))
 
     def _pages(self, name: str) -> Val:
         table = PageTable(self.kernel, self.tensors[name], self.tensors[f"page_table_{name}"])

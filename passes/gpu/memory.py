@@ -83,6 +83,7 @@ class View:
     run: int | None
     locate: Callable[[Sequence[Val]], Sequence[Val]]
     first: int | None = None
+    window: Sequence[Val] = ()
 
 
 class Boxes:

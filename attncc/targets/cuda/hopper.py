@@ -123,7 +123,7 @@ class HopperThread(AmpereThread):
                 for slot in map(constant, range(ring.slots)):
                     for signal, count in arrivals.items():
                         ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", self._barrier(ring, slot, signal))
-                if ring in mapped and ring.boxes.skips:
+                if ring in mapped and tma.is_resized(ring):
                     RawMemory(self._map_rows_at(ring)).store(constant(0), [constant(ring.boxes.run)])
             ptx.asm("fence.mbarrier_init.release.cluster;")
         self.await_earlier_kernels()
@@ -163,7 +163,7 @@ class HopperThread(AmpereThread):
             with when(self.id.eq(0)):
                 rows = tma.rows_of_map(ring, origin)
                 runs = tma.coordinates_of(ring, origin, rows)  # before the wait, which hides the reads that it may take
-                if rows.constant is None:
+                if tma.is_resized(ring):
                     self._fit_map(ring, count, rows)
                 self._wait(ring, count, Signal.EMPTY)
                 barrier, once = (

@@ -7,7 +7,8 @@ rows as short as a box, and a box with n real rows starts n before its end. Two 
 modulo 2^64, and bring the box to its place. Moving the map's base instead, to before the tensor, faults on an H100.
 
 A box whose first n rows are not to be read starts at -n. If the view also ends within that box, the axis of rows must
-be as short as the view, so the producer changes the map for a sequence that has so few rows.
+be as short as the view, so the producer changes the map for a sequence that has so few rows. A view that is only
+a window on its tensor needs none of this: its map has just those rows.
 """
 
 from __future__ import annotations
@@ -31,11 +32,20 @@ _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _OFFSET_SHIFTS, _OFFSET_SIZE = (4, 34), 1 << 30  # of those two axes: the log2 of their strides, and their size
 
 
+def _is_offset(ring: Ring) -> bool:
+    """Whether boxes are brought to their places by the two axes of offsets."""
+    return ring.boxes.view is not None and not ring.boxes.view.window
+
+
+def is_resized(ring: Ring) -> bool:
+    return _is_offset(ring) and ring.boxes.skips
+
+
 def _axes(ring: Ring) -> list[int]:
     """The tensor's axes in the map's order: the box's columns, its rows, then the others."""
     boxes = ring.boxes
     others = [axis for axis, size in enumerate(boxes.tensor.sizes) if axis not in boxes.axes and size.constant != 1]
-    return [*(axis for axis in boxes.axes[::-1] if axis != NO_AXIS), *([] if boxes.view else others[::-1])]
+    return [*(axis for axis in boxes.axes[::-1] if axis != NO_AXIS), *([] if _is_offset(ring) else others[::-1])]
 
 
 def can_fill(ring: Ring) -> bool:
@@ -48,7 +58,11 @@ def draft_map(ring: Ring, draft: Val, lane: Val) -> None:
     """By one whole warp, in shared memory."""
     boxes, tensor, axes, size = ring.boxes, ring.boxes.tensor, _axes(ring), itemsize(ring.element)
     sizes, strides = [maximum(tensor.sizes[axis], 1) for axis in axes], [tensor.strides[axis] for axis in axes]
-    if boxes.view:
+    address = base_of(tensor.memory) + tensor.offset
+    if boxes.view and boxes.view.window:
+        first, stop = boxes.view.window
+        sizes[1], address = maximum(stop - first, 1), address + first.to("i64") * strides[1]
+    elif boxes.view:
         sizes[1:] = map(constant, (boxes.run, _OFFSET_SIZE, _OFFSET_SIZE))
         strides += [constant(1 << shift, "i64") for shift in _OFFSET_SHIFTS]
 
@@ -63,7 +77,7 @@ def draft_map(ring: Ring, draft: Val, lane: Val) -> None:
     RawMemory(draft).store(lane * 4, [constant(0)])
     ptx.asm("bar.warp.sync -1;")
     with when(lane.eq(0)):
-        replace("global_address", base_of(tensor.memory) + tensor.offset)
+        replace("global_address", address)
         replace("rank", len(sizes) - 1)
         replace("elemtype", _UNSIGNED_TYPES[size])
         replace("swizzle_mode", _SWIZZLES[ring.layout.row_bytes] if ring.layout.swizzled else 0)
@@ -90,7 +104,7 @@ def acquire_map(address: Val) -> None:
 def rows_of_map(ring: Ring, origin: Sequence[Val]) -> Val:
     """How long the map's axis of rows must be for this tile. All tiles of a sequence agree."""
     boxes = ring.boxes
-    if (skipped := boxes.skipped(origin)) is None:
+    if not is_resized(ring) or (skipped := boxes.skipped(origin)) is None:
         return constant(boxes.run)
     rows = boxes.locate(origin)[0][0] - skipped
     return where(skipped + origin[boxes.row_axis] > 0, minimum(rows, boxes.run), boxes.run)
@@ -109,7 +123,9 @@ def coordinates_of(ring: Ring, origin: Sequence[Val], map_rows: Val) -> list[lis
     for first in range(0, ring.shape[0], boxes.run):
         (rows_left, _), indices = boxes.locate(origin, first)
         found.append([indices[axis] for axis in _axes(ring)])
-        if boxes.view:
+        if boxes.view and boxes.view.window:
+            found[-1][1] = origin[boxes.row_axis] + first - boxes.view.window[0]
+        elif boxes.view:
             missing = map_rows - maximum(minimum(rows_left, boxes.run), 0)
             missing = missing if skipped is None else where(skipped > first, first - skipped, missing)
             start = {boxes.axes[0]: indices[boxes.axes[0]] - missing, boxes.axes[1]: constant(0)}
