@@ -27,6 +27,7 @@ from attncc.passes.options_into_regions import options_into_regions
 from attncc.passes.pipeline_copies import pipeline_copies
 from attncc.passes.pipeline_matmuls import pipeline_matmuls
 from attncc.passes.reroll_loops import reroll_loops
+from attncc.passes.share_kernels import share_kernels
 from attncc.passes.simplify_scores import simplify_scores
 from attncc.passes.specialise_warps import specialise_warps
 from attncc.passes.target import Target
@@ -55,7 +56,15 @@ _STAGES: dict[str, tuple[Pass, ...]] = {
         clean_up,
         reroll_loops,
     ),
-    "scheduled": (assign_scratch, assign_layouts, buffer_rings, pipeline_copies, pipeline_matmuls, specialise_warps),
+    "scheduled": (
+        share_kernels,
+        assign_scratch,
+        assign_layouts,
+        buffer_rings,
+        pipeline_copies,
+        pipeline_matmuls,
+        specialise_warps,
+    ),
     "kernel": (vectorize, distribute, expand_maths, build_launch),
 }
 

@@ -107,6 +107,17 @@ def test_the_plan_is_launched_on_the_current_stream_of_the_arrays_device(mock, t
     assert (mock["loads"].value, mock["depth"].value) == (2 * len(plan.launches), 0)
 
 
+def test_launches_that_share_a_kernel_load_it_once_and_bind_their_own_buffers(mock):
+    g = attncc.Graph()
+    for n in range(3):
+        g.output(g.tensor(f"x{n}", (2, 8)) * 2, f"y{n}")
+    arrays = {x.name: replace(describe(x.name, torch.zeros(x.shape)), device="cuda:0") for x in g.tensors}
+    attncc.compile(g, "cuda:sm_80").execute(arrays)
+    names = {x.address: name for name, x in arrays.items()}
+    bound = [{names[number] for number in line if number in names} for line in taken(mock["log"])]
+    assert bound == [{f"x{n}", f"y{n}"} for n in range(3)] and mock["loads"].value == 1
+
+
 def test_buffers_past_the_limit_are_handed_to_set_up_kernels(mock):
     graph = many_buffers_graph("f16", 40)
     kernel = attncc.compile(graph, "cuda:sm_90a")

@@ -1,10 +1,13 @@
 """The work for a graph grows with its size, and no faster."""
 
+import itertools
 import sys
 
 import pytest
 
 import attncc
+from attncc.building import Builder
+from attncc.targets import find_target
 
 
 def pointwise_chain(g, count):
@@ -28,13 +31,13 @@ def many_tensors(g, count):
 
 def calls_made_by(function, *arguments):
     """A measure of work that no other process disturbs."""
-    events = []
-    sys.setprofile(lambda *_: events.append(None))
+    events = itertools.count()
+    sys.setprofile(lambda *_: next(events))
     try:
         function(*arguments)
     finally:
         sys.setprofile(None)
-    return len(events)
+    return next(events)
 
 
 @pytest.mark.parametrize("build", [pointwise_chain, attention_chain, many_tensors])
@@ -43,6 +46,16 @@ def test_building_and_loading_are_linear(build):
     assert calls_made_by(build, large, 160) < 8.5 * calls_made_by(build, small, 20)
     loads = [calls_made_by(attncc.Graph.from_mlir, g.to_mlir()) for g in (small, large)]
     assert loads[1] < 8.5 * loads[0]
+
+
+def test_lowering_is_linear():
+    def lower(count):
+        pointwise_chain(g := attncc.Graph(), count)
+        builder = Builder(g.to_mlir(), find_target("cpu"))
+        builder.text(builder.variants[0], "kernel")
+
+    lower(1)  # imports the passes
+    assert calls_made_by(lower, 48) < 6 * calls_made_by(lower, 8)
 
 
 def test_a_refusal_frees_the_names_and_uids_that_it_took():

@@ -133,7 +133,7 @@ def explain(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> dict
     """Facts by heading. Those about the amount of work need every symbolic dimension in `dims`."""
     target = builder.target
     # The other launches only store arguments that do not fit among the push constants.
-    launches = [launch for launch in builder.plan(variant).launches if launch.symbol.startswith("attncc_kernel")]
+    launches = {x.symbol: x for x in builder.plan(variant).launches if x.symbol.startswith("attncc_kernel")}.values()
     registers = {} if isinstance(target, CpuTarget) else registers_of(builder, variant)
     sections, others = {target.name: _variant_facts(builder, variant)}, []
     with process_lock(ir_context), ir_context():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import reduce
+from functools import lru_cache, partial, reduce
 
 from iree.compiler import ir
 
@@ -72,7 +73,7 @@ class Kernels:
 
     def allocate_like(self, element: str, shape: Sequence[graph.Dim]) -> Buffer:
         padded = len(shape) > 1 and shape[-1] != 1
-        self.buffers.append(Buffer(element, lambda kernel: [kernel.size(size) for size in shape], padded))
+        self.buffers.append(Buffer(element, _sizes_of(tuple(shape)), padded))
         return self.buffers[-1]
 
     @contextmanager
@@ -222,9 +223,19 @@ class Kernel:
     def offset_of(self, number: int) -> Val:
         """The bytes of the workspace that the buffers before this one take."""
         offset = constant(0, "i64")
-        for buffer in self.kernels.buffers[:number]:
-            offset += _align(buffer.spans(self)[0])
+        # Equal buffers are counted, or each kernel of a deep graph would hold a sum as long as the graph.
+        for kind, count in Counter((x.element, x.shape, x.padded) for x in self.kernels.buffers[:number]).items():
+            offset += self.once(kind, partial(self._bytes_of, Buffer(*kind))) * count
         return offset
+
+    def _bytes_of(self, buffer: Buffer) -> Val:
+        return _align(buffer.spans(self)[0])
+
+
+@lru_cache(maxsize=1024)
+def _sizes_of(shape: tuple[graph.Dim, ...]) -> Callable[[Kernel], Sequence[Val]]:
+    """Equal shapes get the same function."""
+    return lambda kernel: [kernel.size(size) for size in shape]
 
 
 def _align(size: Val) -> Val:
