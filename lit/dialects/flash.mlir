@@ -108,3 +108,32 @@ func.func @f(%b: i64) {
   %0 = "attn.length"(%b) {axis = 2} : (i64) -> f32
   return
 }
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: attn.flash: window must hold three numbers or names of inputs
+"attn.graph"() ({
+  %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 16]} : () -> tensor<1x2x?x16xf16>
+  %o = "attn.flash"(%x, %x, %x) ({
+  ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+    "attn.yield"(%s) : (f64) -> ()
+  }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], window = ["left", 0, 1]}
+      : (tensor<1x2x?x16xf16>, tensor<1x2x?x16xf16>, tensor<1x2x?x16xf16>) -> tensor<1x2x?x16xf16>
+}) {io_dtype = "f16", name = "g"} : () -> ()
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: attn.check_reads: needs a size for each fault
+"attn.graph"() ({
+  %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 16]} : () -> tensor<1x2x?x16xf16>
+  "attn.check_reads"(%x, %x, %x) ({
+  ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+    "attn.yield"(%s) : (f64) -> ()
+  }, {}, {}, {}, {}, {}, {}, {}, {}, {
+  ^bb0(%b: i64, %h: i64, %i: i64, %j: i64):
+    %true = arith.constant true
+    "attn.yield"(%true, %true) : (i1, i1) -> ()
+  }) {outputs = [], faults = ["a fault"], sizes = []} : (tensor<1x2x?x16xf16>, tensor<1x2x?x16xf16>, tensor<1x2x?x16xf16>) -> ()
+}) {io_dtype = "f16", name = "g"} : () -> ()

@@ -364,6 +364,32 @@ func.func @f(%o: i64, %n: i32) {
 // -----
 
 // CHECK-LABEL: Error:
+// CHECK-SAME: tile.view: first is 2; it must be an axis of the view
+func.func @f(%o: i64, %n: i32) {
+  %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x"} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
+  %view = "tile.view"(%x) ({
+  ^bb0(%row: i32, %column: i32):
+    "tile.yield"(%n, %row, %column) : (i32, i32, i32) -> ()
+  }) {axes = [0, 1], first = 2} : (memref<?x?xf32>) -> memref<?x?xf32>
+  return
+}
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: tile.view: its window must be two i32
+func.func @f(%o: i64, %n: i32) {
+  %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x"} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
+  %view = "tile.view"(%x, %n) ({
+  ^bb0(%row: i32, %column: i32):
+    "tile.yield"(%n, %row, %column) : (i32, i32, i32) -> ()
+  }) {axes = [0, 1]} : (memref<?x?xf32>, i32) -> memref<?x?xf32>
+  return
+}
+
+// -----
+
+// CHECK-LABEL: Error:
 // CHECK-SAME: tile.view: run is 12; it must be a power of two
 func.func @f(%o: i64, %n: i32) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x"} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
