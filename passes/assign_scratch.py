@@ -26,8 +26,9 @@ from attncc.dialects.values import Val, constant, emit
 from .cpu import amx
 from .cpu.isa import CACHE_LINE, SCRATCH_BYTES, CpuTarget, ScratchError
 from .cpu.lifetimes import Lifetimes, Place, before_conversions
-from .cpu.memory import is_scattered
+from .cpu.memory import is_scattered, slack_for
 from .cpu.right_rows import TABLE_BYTES, has_whole_rows
+from .cpu.subnormals import STATE_BYTES
 from .rewriting import Copier
 from .target import Target
 
@@ -53,9 +54,11 @@ def _assign(grid: GridOp, target: CpuTarget, row_major: bool) -> None:
     with ir.InsertionPoint(body):
         assigner.copy(ops_of(grid.body))
     grid.operation.erase()
-    sizes = [size_in_bytes(buffer.result) for buffer in ScratchOp.all_in(body)] + [TABLE_BYTES] * row_major
+    sizes = (
+        [size_in_bytes(buffer.result) for buffer in ScratchOp.all_in(body)] + [STATE_BYTES] + [TABLE_BYTES] * row_major
+    )
     sizes += amx.scratch_sizes(assigned) if uses_amx else []
-    total = sum(size + -size % CACHE_LINE + CACHE_LINE for size in sizes)
+    total = sum(size + -size % CACHE_LINE + slack_for(size) for size in sizes)
     if total > SCRATCH_BYTES:
         message = f"its tiles need {total} bytes of scratch; a CPU has {SCRATCH_BYTES}"
         error = ScratchError(*error_at(assigned.operation, message).args)

@@ -14,7 +14,7 @@ from functools import partial, reduce
 
 from iree.compiler import ir
 
-from attncc.dialects.control import operands, results, when
+from attncc.dialects.control import branch, operands, results, when
 from attncc.dialects.launch import BufferOp, ShapeOp
 from attncc.dialects.op import blocks_of, error_at, ops_of, walk
 from attncc.dialects.scratch import ReadOp, ScratchOp, WriteOp
@@ -45,6 +45,7 @@ from .cpu.panels import Program
 from .cpu.products import multiply
 from .cpu.right_rows import TABLE_SHAPE, has_whole_rows
 from .cpu.row_products import multiply_rows
+from .cpu.subnormals import Subnormals
 from .cpu.sweeps import scatter, sweep
 from .rewriting import Copier, backward_slice, is_pure, uses_of
 from .target import Target
@@ -82,6 +83,7 @@ class _Vectorizer(Copier):
         self.isa, self.program = isa, Program(self.copies, lanes, isa.panel_vectors)
         self.workspace_bytes = constant(0, "i64")
         self.unit: amx.MatrixUnit | None = None
+        self.subnormals: Subnormals  # once the grid is reached
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
         program = self.program
@@ -111,8 +113,10 @@ class _Vectorizer(Copier):
                 program.row_table = Scratch(TABLE_SHAPE, "i64", 1, row_major=True)
                 program.live_rows = self._live_rows(grid)
             with when(may_go_on()):
-                self.unit = amx.MatrixUnit(program) if amx.serves(grid, self.isa, self.row_major) else None
-                self.copy(ops_of(grid.body))
+                self.subnormals = Subnormals(grid, self.isa)
+                if amx.serves(grid, self.isa, self.row_major):
+                    self.unit = amx.MatrixUnit(program, self.subnormals)
+                self.subnormals.run(lambda: self.copy(ops_of(grid.body)))
                 if self.unit:
                     self.unit.release()
         elif write := WriteOp.match(operation):
@@ -158,8 +162,17 @@ class _Vectorizer(Copier):
         return Tensor(BufferOp.build(op.name, op.written), element, self[op.offset], self.each(op.sizes), strides)
 
     def _multiply(self, matmul: MatmulOp, result: Scratch | Box) -> None:
-        if not (self.unit and self.unit.multiply(matmul, result)):
+        def on_vectors() -> list[Val]:
             multiply(self.program, matmul, result, self.isa.block_columns)
+            return []
+
+        def on_amx() -> list[Val]:
+            return [] if self.unit and self.unit.multiply(matmul, result) else on_vectors()
+
+        if self.unit and amx.fits(matmul):  # AMX always flushes
+            branch(self.subnormals.flushes, on_amx, on_vectors)
+        else:
+            on_vectors()
 
     def _store(self, store: StoreOp) -> None:
         program, (source, conversions) = self.program, before_conversions(store.tile)
@@ -169,6 +182,7 @@ class _Vectorizer(Copier):
         else:
             store.require(ReadOp.match(source.owner) is not None, UNSCHEDULED)
             scratch = program.scratch_of(source)
+            self.subnormals.check(store, scratch, box.extents[ROWS], unflagged=self.unit is not None)
             store_box(scratch, box, conversions, program.copy_lanes(scratch))
 
     def _write(self, write: WriteOp) -> None:

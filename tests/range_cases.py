@@ -4,6 +4,7 @@ import numpy as np
 from option_cases import plain_case
 
 import attncc
+from attncc import dtypes
 from attncc.random_inputs import random_inputs
 
 
@@ -84,3 +85,17 @@ def extreme_f32(name):
 
 
 EXTREME_F32 = ("infinite-keys", "infinite-query", "infinite-values", "largest-keys", "largest-value")
+
+
+def scaled(dtype, queries=20, **powers):
+    """Each named tensor is multiplied by that power of two."""
+    case = plain_case((1, 2, queries, 32), (1, 1, 40, 32), (1, 1, 40, 32), dtype)
+    for name in powers.keys() & case.arrays.keys():
+        case.arrays[name] = np.ldexp(case.arrays[name].astype(np.float64), powers[name]).astype(dtypes.NUMPY[dtype])
+    return case
+
+
+def assert_close_however_small(case, found, tolerance):
+    """Relative to each output's largest value."""
+    for name, exact in attncc.reference(case.graph(), **case.arrays).items():
+        assert np.abs(found[name].astype(np.float64) - exact).max() <= tolerance * np.abs(exact).max(), name

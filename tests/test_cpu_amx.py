@@ -10,6 +10,7 @@ import backward_cases
 import numpy as np
 import pytest
 from option_cases import plain_case
+from range_cases import assert_close_however_small, scaled
 from test_cpu_backward import on_cores
 
 import attncc
@@ -88,3 +89,10 @@ def test_only_a_kernel_with_bf16_needs_amx(dtype):
 def test_what_takes_amx(shape, dtype, options, uses):
     builder = Builder(plain_case(*[shape] * 3, dtype, **options).graph().to_mlir(), cpu_target(AMX))
     assert ("tdpbf16ps" in builder.text(builder.variants[0], "kernel")) == uses
+
+
+def test_subnormal_operands_are_left_to_the_vector_units(target):
+    kernel = attncc.compile(scaled("bf16").graph(), target, lazy=True)
+    for powers in ({"v": -126}, {"q": -127, "k": 125}, {"q": 125, "k": -127}, {}):
+        case = scaled("bf16", **powers)
+        assert_close_however_small(case, kernel(**case.arrays), 0.02)

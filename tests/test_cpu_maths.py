@@ -110,7 +110,6 @@ def test_conversions_of_narrow_floats_are_exact(isa):
         for wide in (np.float32, np.float64):
             ties = (values + unit / 2).astype(wide)
             near = np.concatenate([np.nextafter(ties, wide(-np.inf)), ties, np.nextafter(ties, wide(np.inf))])
-            near[np.abs(near) < np.finfo(np.float32).tiny] = 1e30  # IREE's threads flush subnormals to zero
             inputs.append(near.reshape(-1, 16))
             expected.append(round_to(inputs[-1], dtype))
             functions.append(converter(len(functions), dtypes.MLIR[name]))

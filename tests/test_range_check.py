@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from backward_cases import backward_of
 from option_cases import nan_past_the_lengths, plain_case
-from range_cases import EXTREME_F32, LARGE_SCORES, extreme_f32, large_scores, ordinary_fp8
+from range_cases import EXTREME_F32, LARGE_SCORES, extreme_f32, large_scores, ordinary_fp8, scaled
 
-from attncc import accuracy, dtypes
+from attncc import accuracy
 from attncc.building import Builder
 from attncc.interpreter import interpret
 from attncc.passes.flash.range_check import CoarseSums
@@ -50,14 +50,6 @@ def test_ordinary_inputs_stay_in_fp8_whatever_lies_outside_the_window(size):
     )
     inputs["k"][:, :, :256] = 448
     np.testing.assert_array_equal(interpret(graph, HOPPER, inputs)["o"], found)
-
-
-def scaled(dtype, **powers):
-    """Each named tensor is multiplied by that power of two."""
-    case = plain_case((1, 2, 20, 32), (1, 1, 40, 32), (1, 1, 40, 32), dtype)
-    for name in powers.keys() & case.arrays.keys():
-        case.arrays[name] = np.ldexp(case.arrays[name].astype(np.float64), powers[name]).astype(dtypes.NUMPY[dtype])
-    return case
 
 
 @pytest.mark.parametrize(

@@ -246,7 +246,7 @@ func.func @computed_rhs(%n: i32, %o: i64) {
 
 // -----
 
-// CHECK: tile.grid: its tiles need 2097216 bytes of scratch; a CPU has 1048576
+// CHECK: tile.grid: its tiles need 2097280 bytes of scratch; a CPU has 1048576
 func.func @too_large(%n: i32, %o: i64) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
   "tile.grid"(%n) ({

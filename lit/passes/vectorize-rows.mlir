@@ -45,8 +45,8 @@
 
 // -----
 
-// CHECK: %[[FIRST:.*]] = memref.load
-// CHECK: %[[SECOND:.*]] = memref.load
+// CHECK: %[[FIRST:.*]] = memref.load {{.*}}xf32,
+// CHECK: %[[SECOND:.*]] = memref.load {{.*}}xf32,
 // CHECK-NEXT: %[[MOST:.*]] = arith.maxnumf %[[FIRST]], %[[SECOND]] : f32
 // CHECK: %[[BYTES:.*]] = llvm.bitcast %[[MOST]] : f32 to vector<4xi8>
 // CHECK: vector.store %[[BYTES]]
@@ -69,7 +69,7 @@
 // -----
 
 // CHECK: arith.extf %{{.*}} : vector<16xbf16> to vector<16xf32>
-// CHECK: memref.load {{.*}}memref<32xf32
+// CHECK: memref.load {{.*}}memref<16xf32
 // CHECK-NEXT: %[[P:.*]] = vector.broadcast
 // CHECK-NEXT: math.fma %{{.*}}, %[[P]]
 // CHECK-LABEL: name = "product_multiplies_rows_of_rhs_by_scalars"

@@ -10,23 +10,26 @@ import math
 from functools import partial
 from itertools import product
 
-from attncc.dialects.control import repeat
+from attncc.dialects.control import loop, repeat, when
 from attncc.dialects.scratch import ReadOp
 from attncc.dialects.tile import GridOp, LoadOp, MatmulOp
-from attncc.dialects.values import Val, apply, constant, minimum, pack, where
+from attncc.dialects.types import parse_type
+from attncc.dialects.values import Val, apply, constant, emit, minimum, pack, where
 
 from .avx512 import LANES, intrinsic
 from .copies import transpose
 from .isa import Isa
-from .memory import COLUMNS, ROWS, Box, Scratch, shuffle
+from .memory import COLUMNS, ROWS, Box, Scratch, shuffle, spread, to_stored
 from .panels import Panel, Program, each_panel
 from .products import add_to, addends_of
+from .subnormals import Subnormals
 
 BLOCK = 32  # rows, columns and terms of a step: 2 x 2 registers of sums, and two of each operand
 _DEEPEST, _LARGEST_RHS, _TALLEST = 256, 256 * 128, 64
 _WORDS = (_TALLEST * _DEEPEST // 2, _LARGEST_RHS // 2, BLOCK * _TALLEST)  # of packed lhs, packed rhs and sums
 # Intel's manual, LDTILECFG: palette 1; from byte 16, each register's bytes in a row; from byte 48, its rows.
 _CONFIGURATION = (1, 0, 0, 0, *[0x00400040] * 4, 0, 0, 0, 0, 0x10101010, 0x10101010, 0, 0)
+_TINY_BF16 = 127 - 90 << 7  # the bits of 2^-90
 _A, _B = 4, 6  # the first registers of the operands; those before hold sums
 
 
@@ -79,6 +82,23 @@ def _pack(lhs: Scratch, row: Val, packed: Scratch) -> None:
     repeat(0, constant(lhs.shape[COLUMNS], "index"), 2, pack_terms, unroll=False)
 
 
+def _has_tiny_terms(rhs: tuple[Scratch, int], first: Val) -> Val:
+    """In a block of columns: any that AMX takes for zero, or whose products it may. It raises no flag for those."""
+    packed, pitch = rhs
+    length = 2 * LANES if packed.element == "bf16" else LANES
+
+    def step(at: Val, least: list[Val]) -> list[Val]:
+        for n in range(4):
+            (terms,) = emit("llvm.bitcast", [to_stored(packed.load(0, at + n * length, length))], [least[0].type])
+            least = [apply("arith.minui", least[0], terms + terms - 1)]  # without the sign, and with 0 as the largest
+        return least
+
+    start = spread(constant(-1, "i16"), 2 * LANES)
+    (least,) = loop(first * pitch, (first + BLOCK) * pitch, 4 * length, [start], step, unroll=False)
+    (tiny,) = emit("llvm.bitcast", [(least >= 0) & (least < 2 * _TINY_BF16)], [parse_type("i32")])
+    return tiny.ne(0)
+
+
 def _on_registers(name: str, *registers: int, memory: tuple[Val, int] | None = None) -> None:
     """`memory` is a pointer, and the bytes from one row to the next."""
     place = [memory[0], constant(memory[1], "i64")] if memory else []
@@ -88,8 +108,8 @@ def _on_registers(name: str, *registers: int, memory: tuple[Val, int] | None = N
 class MatrixUnit:
     """Making one configures the registers for the workgroup, which must end with `release`."""
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.packed = program, dict[Val, Scratch]()
+    def __init__(self, program: Program, subnormals: Subnormals) -> None:
+        self.program, self.subnormals, self.packed = program, subnormals, dict[Val, Scratch]()
         self.lhs, self.rhs, self.sums = (
             Scratch((1, words), element, 1, row_major=True)
             for words, element in zip(_WORDS, ("i32", "i32", "f32"), strict=True)
@@ -167,6 +187,9 @@ class MatrixUnit:
         def block(first: Val) -> None:
             for row in range(0, height, BLOCK):
                 self._sum(lhs.shifted(0, row), rhs, first, height, depth)
+                if row == 0:  # the vector units are idle until the sums arrive
+                    with when(panel.row.eq(0)):
+                        self.subnormals.run_again_if(_has_tiny_terms(rhs, first))
                 for number, (column, lane) in enumerate(product((0, LANES), (row, row + LANES))):
                     place = self.sums.pointer(0, column * height + lane)
                     if direct and isinstance(result, Scratch):

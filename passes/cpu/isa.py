@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from dataclasses import dataclass, replace
 
 from attncc.errors import IRError
@@ -32,6 +33,10 @@ class Isa:
     has_vscalef: bool = False  # AVX-512's instructions that split off and apply a power of two
     has_amx: bool = False  # Intel's matrix unit, for bf16
     llvm_triple: str | None = None  # None: the host's
+
+    @property
+    def architecture(self) -> str:
+        return (self.llvm_triple or platform.machine()).partition("-")[0]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -235,6 +235,11 @@ def _inside(size: Val, origin: Val, wanted: int) -> Val:
     return minimum(size - origin, wanted)
 
 
+def slack_for(size: int) -> int:
+    """The bytes that a buffer gets for aligning itself. The longest mods keep thousands that are too small to gain."""
+    return CACHE_LINE if size > CACHE_LINE else 0
+
+
 class Scratch:
     """A tile as [panel][column][row in the panel], so that a matmul reads a panel of its lhs from start to end.
 
@@ -246,12 +251,13 @@ class Scratch:
         self.row_major, self.vector_side = row_major, COLUMNS if row_major else ROWS
         self.extents = constant(shape[ROWS], "index"), constant(shape[COLUMNS], "index")
         self.is_dense, size = constant(True, "i1"), itemsize(element)
-        length = math.prod(shape) + CACHE_LINE // size
+        slack = slack_for(math.prod(shape) * size)
+        length = math.prod(shape) + slack // size
         type = parse_type(f"memref<{length}x{stored_as(element)}, #iree_codegen.workgroup_local>")
         no_operands = ir.DenseI32ArrayAttr.get([0, 0])
         (self.memory,) = emit("memref.alloc", [], [type], alignment=CACHE_LINE, operandSegmentSizes=no_operands)
         # IREE's driver for the calling thread aligns it to less, and vectors that straddle lines cost a fifth more.
-        self.start = (-_address_of(self.memory) & CACHE_LINE - 1) // size
+        self.start = (-_address_of(self.memory) & CACHE_LINE - 1) // size if slack else constant(0, "index")
 
     def _position(self, row: Like, column: Like) -> Val:
         row = as_val(row, "index")

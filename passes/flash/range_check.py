@@ -160,7 +160,7 @@ class FlushedOperands(RangeCheck):
         if self.operand == "f16":
             faint = (total > 0.0) & (largest * (self.ROUNDING / 2) < self.LEAST_NORMAL["f16"])
         else:  # the scores' gradients, which are lifted only in f16, are far smaller than d_out and v
-            faint = (largest > 0.0) & (largest < 2.0**-40)
+            faint = (largest > 0.0) & (largest < 2.0**-80)
         return [largest, total, where(faint, constant(1.0, "f32"), 0.0)]
 
     def allows(self, slope: Val, largest: Mapping[str, list[Val]]) -> Val:
