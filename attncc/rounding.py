@@ -21,6 +21,7 @@ from attncc import dtypes
 LIFTS = {"f8e4m3": 2.0**8, "f8e5m2": 2.0**15}
 _RSS_FACTOR = 3
 _DOT_ROUNDOFFS = 4  # of |a| |b|: a sum in any order stays within that, as do three tf32 products
+_LSE_ROUNDOFFS = 64  # of a score: the most error with which it still accounts for a given lse
 _LSE_LIMIT = 2.0**-10  # however large a row's scores are, its recomputed weights must sum to 1 within this
 
 
@@ -29,9 +30,9 @@ def unit_roundoff(dtype: str) -> float:
 
 
 def _underflow(dtype: str) -> float:
-    """The error of a value too small for the type. Only f16 and fp8 have subnormals that every chip keeps."""
+    """The error of a value too small for the type. Near the end of f32's range, a kernel may flush any term to 0."""
     info = ml_dtypes.finfo(dtypes.NUMPY["f32" if dtype == "tf32" else dtype])
-    return float(info.smallest_subnormal) / 2 if info.minexp > -100 else float(info.smallest_normal)
+    return float(info.smallest_subnormal) / 2 if info.minexp > -100 else float(info.smallest_normal) * 2**10
 
 
 def stored(xp: ModuleType, exact: Any, error: Any, dtype: str) -> Any:
@@ -121,7 +122,8 @@ class Rounding:
         """The errors of scores, weights and lse. A weight near 1 hardly moves: the row's sum moves with it."""
         xp = self.xp
         norms = (_norms(x.q) * abs(x.scale)) * _norms(x.k).swapaxes(-1, -2)
-        scores = xp.where(x.weights > 0, self.dot(norms + 1, x.scores), 0)
+        absorbs = abs(x.scores) * unit_roundoff(self.accumulator) > norms + 1  # a fill that any product leaves as it is
+        scores = xp.where(x.weights > 0, self.dot(norms + 1, xp.where(absorbs, 0, x.scores)), 0)
         moved = (xp.minimum(x.weights, abs(1 - x.weights)) * xp.expm1(scores.clip(max=700))).clip(max=1)
         moved = moved + x.weights.clip(max=_underflow(self.accumulator))
         shares = x.weights * scores
@@ -147,7 +149,9 @@ class Rounding:
         """
         xp, weights, live = self.xp, x.weights, x.weights > 0
         scores, moved, lse = self._softmax(x)
-        moved = moved + weights * (scores + lse).clip(max=_LSE_LIMIT)
+        # A large lse is computed again, unless the products cancel so far that they seem to be other keys' scores.
+        restored = scores <= _LSE_ROUNDOFFS * unit_roundoff(self.accumulator) * abs(x.scores)
+        moved = moved + weights * xp.where(restored, (scores + lse).clip(max=_LSE_LIMIT), (scores + lse).clip(max=1))
         delta_error = self.dot(_norms(d_out) * _norms(out), delta)
         if out_error is not None:
             delta_error = delta_error + 2 * _norms(d_out * out_error)
