@@ -6,14 +6,17 @@ from click.testing import CliRunner
 from fuzz.campaign import main
 from fuzz.options import Drawing
 from fuzz.shapes import Scope
+from fuzz.torch_calls import ENTRIES, Call
 from fuzz.trial import assert_sound, judge
 from xetla_cases import require
 
 import attncc
+import attncc.torch
 from attncc.targets import TARGET_NAMES
 
 GPUS = [name for name in TARGET_NAMES if name != "cpu"]
 FORWARD_GRAPH = 16  # a seed that draws one, with the output o
+FORWARD_FLEX = 0  # one that draws a forward of flex_attention, with a block mask
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -33,6 +36,29 @@ def test_in_the_simulator(seed, target):
 def test_on_vulkan(seed, target):
     require(target)
     assert_sound(Scope(target, small=True), seed, range(4))
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.sampled(1)
+def test_through_pytorch(seed):
+    assert_sound(Scope(torch=True), seed, range(3))
+
+
+def test_calls_through_pytorch_often_have_a_neighbourhood_of_run_time_width_over_many_keys():
+    calls = [Call(Scope(torch=True, heads=(8,)), seed, 0) for seed in range(40)]
+    masks = [x.sources.get("mask", "") for x in calls if x.shape[3] > 512 and x.entry != "sdpa"]
+    assert sum("// width" in mask and "% width" in mask for mask in masks) >= 5
+    assert {x.entry for x in calls} == set(ENTRIES)
+
+
+def test_a_visible_tile_that_is_taken_for_empty_is_found(monkeypatch):
+    create = attncc.torch.create_block_mask
+
+    def faulty(mod, *sizes, **keywords):
+        return create(lambda b, h, i, j: mod(b, h, i, j) & (j // 64 != 1 + i // 64), *sizes, **keywords)
+
+    monkeypatch.setattr(attncc.torch, "create_block_mask", faulty)
+    assert "out is off by" in "; ".join(judge(Scope(torch=True), False, FORWARD_FLEX, 0).faults)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -16,7 +16,7 @@ from attncc.targets import TARGET_NAMES
 
 from .options import STEPS
 from .shapes import Scope
-from .trial import Trial, Verdict, judge
+from .trial import Verdict, draw, judge
 
 HUNG_SECONDS = 300
 
@@ -134,6 +134,7 @@ def listed(kind):
 @click.command()
 @click.argument("targets", nargs=-1)
 @click.option("--simulate", is_flag=True, help="Run in the simulator; without TARGETS, for every GPU target.")
+@click.option("--torch", is_flag=True, help="Call the public PyTorch functions, on the CPU's or CUDA's tensors.")
 @click.option("--seeds", type=span, default="0:20", metavar="FIRST[:STOP]", help="Each seed is a kernel.")
 @click.option("--cases", type=span, default="0:20", metavar="FIRST[:STOP]", help="The cases to run for each kernel.")
 @click.option("--workers", type=click.IntRange(1), default=1, help="Processes.")
@@ -146,16 +147,18 @@ def listed(kind):
 @click.option(
     "--without",
     default="",
-    callback=listed(click.Choice([*STEPS, "lengths", "pages", "misalignment"])),
+    callback=listed(click.Choice([*STEPS, "lengths", "pages", "misalignment", "huge_scores"])),
     help="Options to leave out, to shrink a failure, as in bias,lengths,pages,misalignment.",
 )
 @click.option("--show", is_flag=True, help="Print each kernel's first case.")
 def main(targets, simulate, seeds, cases, workers, seconds, small, show, **narrowed):
     """Checks random cases against the reference. Seeds take TARGETS in turn; the default is the CPU."""
+    if narrowed["torch"] and (simulate or small or narrowed["without"]):
+        raise click.UsageError("--simulate, --small and --without are for graphs; they do not go with --torch")
     targets = targets or [name for name in TARGET_NAMES if (name != "cpu") == simulate]
     scopes = [replace(Scope(name, small or simulate), **narrowed) for name in targets]
     for seed in seeds if show else ():
-        click.echo(Trial(scopes[seed % len(scopes)], simulate, seed, cases.start))
+        click.echo(draw(scopes[seed % len(scopes)], simulate, seed, cases.start))
     campaign = Campaign(scopes, simulate, seeds, cases)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -1,7 +1,6 @@
 """A case's options, on top of its shapes. Whatever pads a float tensor holds NaN."""
 
-import re
-
+import ml_dtypes
 import numpy as np
 from backward_cases import backward_of
 
@@ -34,6 +33,9 @@ class Drawing(Shapes):
         for name, symbols in self.mods.reads.items():
             self.enter(name)
             self.add_read(name, symbols)
+        self.enter("huge scores")
+        if self.varied.chance(0.1) and "huge_scores" not in scope.without:
+            self.huge_scores()
         self.enter("outputs")
         self.outputs()
 
@@ -76,7 +78,8 @@ class Drawing(Shapes):
         def make(shape):
             x = self.varied.normal(shape, dtype)
             if self.varied.chance(0.3):
-                x[~self.keeps(shape)] = -np.inf
+                fills = -np.inf, -np.inf, -1e4, max(-1e9, lowest := float(ml_dtypes.finfo(x.dtype).min)), lowest
+                x[~self.keeps(shape)] = self.varied.pick(*fills)
             return x
 
         self.like_scores("bias", make, np.nan)
@@ -94,11 +97,7 @@ class Drawing(Shapes):
             self.options["softcap"] = self.fixed.pick(0.1, 0.8, 2.0, 5.0, 30.0, 50.0)
 
     def score_mod(self):
-        self.options["score_mod"] = mod = self.mods.score(self.fixed)
-        if self.backward and "bias" in self.case.arrays and not re.fullmatch(r"s [+-] (?!.*\bs\b).*", mod.body):
-            # The mod might make a NaN of minus infinity, and a backward may spread that.
-            bias = self.case.arrays["bias"]
-            bias[bias == -np.inf] = -8
+        self.options["score_mod"] = self.mods.score(self.fixed)
 
     def sinks(self):
         heads, rng, symbols = self.heads[0], self.varied.rng, self.fixed.pick(("Hq",), (1, "Hq", 1, 1))
@@ -162,6 +161,12 @@ class Drawing(Shapes):
     def implementation(self):
         has_offsets = any(name.startswith("cu_") for name in self.case.arrays)
         self.options["implementation"] = "unified" if has_offsets else "composite"
+
+    def huge_scores(self):
+        """A random function of such a score would be ill conditioned."""
+        if "score_mod" not in self.options and (q := self.case.arrays["q"]).flags.writeable:
+            self.tags.add("with huge scores")
+            q[...] = q.astype(np.float64) * self.varied.pick(*(16, 64) if self.is_fp8 else (32, 256, 4096))
 
     def add_read(self, name, symbols):
         shape, rng = [(self.sizes | {"tokens": max(self.room)}).get(x, x) for x in symbols], self.varied.rng

@@ -33,10 +33,12 @@ class Scope:
     heads: tuple = ()
     without: tuple = ()
     keys_over: int = 0
+    torch: bool = False  # calls of the public PyTorch functions, in place of graphs
 
     def command(self, simulated, seed, number):
         """That runs one case again."""
         words = ["scripts/fuzz", self.target, *["--simulate" if simulated else "--small"] * self.small]
+        words += ["--torch"] * self.torch
         words += [f"--direction {self.direction}"] * bool(self.direction)
         words += [f"--keys-over {self.keys_over}"] * bool(self.keys_over)
         lists = {"types": self.types, "heads": self.heads, "without": self.without}

@@ -137,8 +137,17 @@ class Trial:
         return self.place(np.full(size, NAN, np.uint8), Layout((1,), 513, 512), GUARD)
 
 
+def draw(scope, simulated, seed, number):
+    if not scope.torch:
+        return Trial(scope, simulated, seed, number)
+    from .torch_calls import Call  # PyTorch takes seconds to import
+
+    return Call(scope, seed, number)
+
+
 def judge(scope, simulated, seed, number):
-    verdict = Trial(scope, simulated, seed, number).run()
+    case = draw(scope, simulated, seed, number)
+    verdict = Verdict(str(seed), {f"of {case.entry}"}, case.measure()) if scope.torch else case.run()
     verdict.faults += verdict.misses
     return verdict
 

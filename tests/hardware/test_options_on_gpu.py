@@ -23,6 +23,12 @@ def test_a_slice_of_the_fuzzer(target, seed):
     assert_sound(Scope(target), seed, range(10))
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_a_slice_of_the_fuzzer_through_pytorch(seed):
+    """Only `attncc.torch.attention` takes a target; the other functions use the card's own."""
+    assert_sound(Scope(("cuda:sm_90a", "cuda:sm_80")[seed % 2], torch=True), seed, range(8))
+
+
 def test_a_deterministic_row_does_not_depend_on_the_batch(target):
     def attention(q, k, v, seq_len_kv, **options):
         q, k, v, seq_len_kv = map(on_device, (q, k, v, seq_len_kv))
