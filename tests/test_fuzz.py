@@ -16,7 +16,7 @@ from attncc.targets import TARGET_NAMES
 
 GPUS = [name for name in TARGET_NAMES if name != "cpu"]
 FORWARD_GRAPH = 16  # a seed that draws one, with the output o
-FORWARD_FLEX = 0  # one that draws a forward of flex_attention, with a block mask
+FORWARD_FLEX = 11  # one that draws a forward of flex_attention, with a block mask
 
 
 @pytest.mark.parametrize("seed", range(24))

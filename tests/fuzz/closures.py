@@ -21,6 +21,8 @@ NUMBERS = {
     "gain": (0.5, 1.5, -0.75),
     "slope": (0.004, 0.02, 0.05),
 }
+# LLVM joins comparisons with one literal into chains of min and max, which ptxas has miscompiled.
+_IN_CLOSURE = {"width": 0.85, "radius": 0.2}
 ROW, COLUMN = "abs(i // {width} - j // {width})", "abs(i % {width} - j % {width})"
 NEIGHBOURHOODS = (
     f"({ROW} <= {{radius}}) & ({COLUMN} <= {{radius}})",
@@ -66,7 +68,7 @@ class Closures:
     def __init__(self, fixed, varied):
         self.dice, self.spellings, self.variables = fixed, {}, {}
         for name, choices in NUMBERS.items():
-            literal, is_variable = fixed.pick(*choices), fixed.chance(0.85 if name == "width" else 0.4)
+            literal, is_variable = fixed.pick(*choices), fixed.chance(_IN_CLOSURE.get(name, 0.4))
             self.spellings[name] = name if is_variable else f"({literal})"
             self.variables |= {name: varied.pick(*choices)} if is_variable else {}
 

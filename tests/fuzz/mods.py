@@ -36,6 +36,7 @@ INTEGERS = (
     "(I + I)", "(I - I)", "(I + N)", "(I - N)", "I * K", "(I // K)", "(I % K)", "(I // N * N)", "abs(I)", "(-I)",
     "np.minimum(I, I)", "np.maximum(I, N)", "(I & N)", "(I ^ I)", "(I | N)", "(I >> 2)", "(I << 1)",
     "np.where(C, I, I)", "(I * 2**31 // 2**30)", "(I * 1000003 * 8191 % 251)", "(I // (h % 3 + 1))",
+    "((I).astype(np.int32) * 1103515245 >> 24).astype(np.int64)", "((I).astype(np.uint8) * 7 + 200).astype(np.int64)",
 )  # fmt: skip
 CONDITIONS = (
     "(j <= I)", "(j > I)", "(I < I)", "(I >= I)", "(I != I)", "(I % N != 1)", "(I // N == I // N)", "(j <= i)",

@@ -36,6 +36,9 @@ class Drawing(Shapes):
         self.enter("huge scores")
         if self.varied.chance(0.1) and "huge_scores" not in scope.without:
             self.huge_scores()
+        self.enter("unseen keys")
+        if self.varied.chance(0.5):
+            self.spoil_unseen_keys()
         self.enter("outputs")
         self.outputs()
 
@@ -167,6 +170,26 @@ class Drawing(Shapes):
         if "score_mod" not in self.options and (q := self.case.arrays["q"]).flags.writeable:
             self.tags.add("with huge scores")
             q[...] = q.astype(np.float64) * self.varied.pick(*(16, 64) if self.is_fp8 else (32, 256, 4096))
+
+    def spoil_unseen_keys(self):
+        """Keys outside every query's window may hold NaN, unless another sequence shares their page."""
+        given, (queries, keys) = self.case.arrays | self.options, self.lengths
+        defaults = {"left": -1, "right": -1, "align": 0}
+        left, right, align = (np.asarray(given.get(name, x)).item() for name, x in defaults.items())
+        j, first = np.arange(self.room[1]), ((keys - queries) * align)[:, None]
+        right = 0 if "causal" in given else right
+        seen = ((left < 0) | (j >= first - left)) & ((right < 0) | (j < first + queries[:, None] + right))
+        b, j = np.nonzero(~seen & (j < keys[:, None]))
+        for name in (name for name in "kv" if given[name].flags.writeable):
+            if name in self.paged:
+                table = given[f"page_table_{name}"].reshape(self.batch, -1)
+                pages = table[b, j // self.page]
+                alone = (table.ravel() == pages[:, None]).sum(1) == 1
+                given[name][pages[alone], :, j[alone] % self.page] = np.nan
+            elif self.packed[1]:
+                given[name][(np.cumsum(keys) - keys)[b] + j] = np.nan
+            else:
+                given[name][b, :, j] = np.nan
 
     def add_read(self, name, symbols):
         shape, rng = [(self.sizes | {"tokens": max(self.room)}).get(x, x) for x in symbols], self.varied.rng
