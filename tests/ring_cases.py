@@ -42,6 +42,13 @@ def with_lengths(draw, queries, keys):
     return options | {name: torch.tensor(x, device=draw(0).device) for name, x in sizes.items()}, learned
 
 
+def with_filled_rows(draw, queries, keys):
+    """Their `lse` is the fill itself, whichever keys it counts."""
+    bias = draw(queries, keys)
+    bias[2::5], bias[3::5] = -1e30, torch.finfo(torch.float32).min
+    return {"bias": bias}, {}
+
+
 def with_dropout_mask(draw, queries, keys):
     return {"dropout_mask": draw(queries, keys) > -0.5, "dropout_scale": 1.4, "scale": 0.3 + 0 * draw(1)}, {}
 

@@ -62,6 +62,12 @@ def test_partial_results_in_bf16_are_as_accurate_as_one_call(ranks):
     ranks.run(check_ring, "zigzag", 64, dtype=torch.bfloat16, causal=True)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sampled(1)
+def test_a_row_that_a_fill_hides_wholly_weighs_all_its_keys_alike(ranks, layout):
+    ranks.run(check_ring, layout, extras=ring_cases.with_filled_rows, causal=True)
+
+
 def test_uneven_and_empty_shards(ranks):
     ranks.run(check_ring, "contiguous", cuts=[5, 5, 40][: ranks.size - 1], causal=True)
 

@@ -26,20 +26,22 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: circuits.Route, recipe: Options, out_dtype: torch.dtype, *inputs: Tensor) -> Any:
         q, k, v, *tensors = inputs
-        out, lse = circuits.forward(route, q, k, v, join(recipe, tensors))
+        out, statistics = circuits.forward(route, q, k, v, join(recipe, tensors))
         if out_dtype.itemsize == 1:  # rounding to fp8 saturates
             out.clamp_(-torch.finfo(out_dtype).max, torch.finfo(out_dtype).max)
         out = out.to(out_dtype)
-        ctx.route, ctx.recipe = route, recipe
-        ctx.save_for_backward(out, lse, *inputs)
+        ctx.route, ctx.recipe, ctx.inputs = route, recipe, len(inputs)
+        ctx.save_for_backward(out, *inputs, *[x for pair in statistics for x in pair])
         ctx.set_materialize_grads(False)
-        return out, lse
+        return out, statistics[0].lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         ring, names = ctx.route.ring, wanted_names(ctx.recipe, ctx.needs_input_grad[3:])
         with ring.attempt():
-            out, lse, *inputs = ctx.saved_tensors
+            out, *saved = ctx.saved_tensors
+            inputs, pairs = saved[: ctx.inputs], saved[ctx.inputs :]
+            statistics = list(map(circuits.RowStatistics, pairs[::2], pairs[1::2]))
             d_out, d_lse = stored(d_out), stored(d_lse)
             d_out = torch.zeros_like(out) if d_out is None else d_out
             d_out = d_out if d_out.stride(-1) == 1 else d_out.contiguous()  # as after out.sum(); far slower to read
@@ -47,7 +49,8 @@ class _RingAttention(torch.autograd.Function):
         q, k, v, *tensors = inputs
         wanted = {name: x for name, x in zip(names, inputs, strict=True) if name}
         with torch.no_grad():
-            found = circuits.backward(ctx.route, (d_out, d_lse, q, out, lse), k, v, join(ctx.recipe, tensors), wanted)
+            options = join(ctx.recipe, tensors)
+            found = circuits.backward(ctx.route, (d_out, d_lse, q, out), statistics, k, v, options, wanted)
         return None, None, None, *spread(last_derivative([found[x] for x in wanted], d_out, d_lse, *inputs), names)
 
 

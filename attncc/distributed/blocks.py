@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attncc.dialects.graph import LIKE_SCORES
-from attncc.frontend.attention import UNROUNDED, attend
+from attncc.frontend.attention import UNROUNDED, results
 from attncc.frontend.backward import gradients
 from attncc.frontend.traced import capture
 from attncc.frontend.tracer import Mod
@@ -19,6 +19,7 @@ from attncc.torch.recipes import Options
 from .schedule import Block
 
 MAX_TOKENS = 2**28  # so that a position, and the distance between two, are known to fit in 32 bits
+_PARTIAL = frozenset(("out", "max", "sum_exp"))
 
 
 def part_of(x: Tensor, block: Block) -> Tensor:
@@ -58,19 +59,20 @@ class Blocks:
                 options[name] = torch.where(x < 0, x, (x - span.start).clamp_(0, span.size))  # a bad one stays bad
         return options
 
-    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """`out`, in at least f32, and `lse`. The tensors are whole shards."""
-        options = self._options_of(block) | {"return_lse": True}
+    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`out`, in at least f32, and each row's `max` and `sum_exp`. The tensors are whole shards."""
+        options = self._options_of(block)
         if q.dtype not in (torch.float32, torch.float64):
             options["out_dtype"] = "f32"
         rows, columns = block.queries.places, block.keys.places
-        return attend(q[:, :, rows], k[:, :, columns], v[:, :, columns], options, "dense", self.target)
+        found = results(q[:, :, rows], k[:, :, columns], v[:, :, columns], options, _PARTIAL, "dense", self.target)
+        return found["out"], found["max"], found["sum_exp"]
 
     def backward(
         self, block: Block, by_query: Sequence[Any], k: Tensor, v: Tensor, wanted: list[str]
     ) -> dict[str, Tensor]:
-        """`by_query` is d_out, d_lse, q, out and lse. With those of all the keys, a block gives its part of a sum."""
-        d_out, d_lse, q, out, lse = (None if x is None else x[:, :, block.queries.places] for x in by_query)
+        """The block's part of each sum. `by_query` is d_out, d_lse, q, out and lse, for the block's rows."""
+        d_out, d_lse, q, out, lse = by_query
         k, v, names = k[:, :, block.keys.places], v[:, :, block.keys.places], frozenset((*wanted, UNROUNDED))
         options = self._options_of(block)
         if torch.are_deterministic_algorithms_enabled():

@@ -34,7 +34,7 @@ UNROUNDED = "unrounded"  # among a backward's wanted outputs: all of them in at 
 MAX_KERNELS = 256  # kept in memory; one that is dropped comes back from the disk cache
 _COMPILED_IN = ("softcap", "alibi", "dropout", "out_dtype", "compute_dtype", "mma_dtype", "deterministic",
                 "unordered", "implementation")  # fmt: skip
-_RESULTS = {"out": "o", "lse": "lse", "max": "max"}  # the call's names, and the node's
+_RESULTS = {"out": "o", "lse": "lse", "max": "max", "sum_exp": "sum_exp"}  # the call's names, and the node's
 _OUT, _OUT_AND_LSE = frozenset(("out",)), frozenset(("out", "lse"))
 _SAVED = {"d_o": "d_out", "o": "out", "lse": "lse", "d_lse": "d_lse"}  # the backward node's names, and the call's
 
@@ -177,7 +177,7 @@ def results(
     layout: ResultLayout = "dense",
     target: str | None = None,
 ) -> dict[str, Any]:
-    """For adapters: those of "out", "lse" and "max" that are `wanted`, or else those that `attention` would give."""
+    """For adapters: those of "out", "lse", "max" and "sum_exp" that are `wanted`, or else what `attention` gives."""
     if "dropout" in options and draws_seed(options):  # before the memo is asked, since it must not be remembered
         options = {**options, "seed": secrets.randbits(63)}
     return serve(_bind, (q, k, v), options, (layout, target, wanted))

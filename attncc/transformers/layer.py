@@ -71,6 +71,8 @@ def attention_forward(
         options["softcap"] = softcap
         if "bias" in options:  # Transformers adds after the cap, and `bias` before it
             options["score_mod"] = _adding(options.pop("bias"))
+    if scaling is None and hasattr(module, "scale_attn_by_inverse_layer_idx"):
+        scaling = _gpt2_scaling(module, value.shape[-1])
     if scaling is not None:
         options["scale"] = scaling
     if s_aux is not None:
@@ -87,6 +89,12 @@ def attention_forward(
     return out.transpose(1, 2).contiguous(), None
 
 
+def _gpt2_scaling(module: Any, head_size: int) -> float:
+    """In early versions of Transformers 5, GPT-2 and its copies pass none, and scale inside their eager attention."""
+    scaling = head_size**-0.5 if module.scale_attn_weights else 1.0
+    return scaling / (module.layer_idx + 1) if module.scale_attn_by_inverse_layer_idx else scaling
+
+
 def _reads_text(module: Any) -> bool:
     """A vision tower is handed the text's keywords too, which do not describe its patches."""
     return not hasattr(module, "config") or hasattr(module.config, "vocab_size")
@@ -97,10 +105,11 @@ def _packed(module: Any, mask: Mask, offsets_q: Any, offsets_k: Any, position_id
     if offsets_q is None:
         if position_ids is None or packing.tokens == 1:
             return mask
-        is_self = packing.is_causal or (key.shape[2] == packing.tokens and not getattr(module, "is_cross_attention", 0))
-        if not is_self or position_ids.ndim != 2 or position_ids.shape[0] not in (1, key.shape[0]):
+        if position_ids.shape not in ((1, packing.tokens), (key.shape[0], packing.tokens)):
             return mask
-        if position_ids.shape[1] != packing.tokens:
+        # Of an encoder's inputs, only one flattened row counts as packed, as with FlashAttention.
+        is_flattened = key.shape[0] == 1 and key.shape[2] == packing.tokens
+        if not packing.is_causal and (not is_flattened or getattr(module, "is_cross_attention", False)):
             return mask
     if not (packing.is_causal or _reads_text(module)):
         return mask
