@@ -4,10 +4,10 @@ import math
 
 import torch
 import torch.distributed as dist
-from flash_attn_cases import assert_accurate
 
 import attncc
 import attncc.torch
+from attncc.accuracy import measure
 from attncc.distributed import ring_attention, shard, unshard
 
 BATCH, HEADS = 2, 4
@@ -107,4 +107,9 @@ def check_ring(
     for name in ("q", "k", "v", *learned):  # each rank has its share
         found[name] = found[name].contiguous()
         dist.all_reduce(found[name], group=group)
-    assert_accurate(found, exact, results(whole, dtype))
+    plain = results(whole, dtype)
+    for name, x in found.items():
+        assert x.shape == exact[name].shape, name
+        rows = (y.detach().double().cpu().numpy() for y in (x, exact[name], plain[name]))
+        accuracy = measure(*(y[..., None] if name == "lse" else y for y in rows))
+        assert accuracy.passes, f"{name}: {accuracy}"

@@ -157,7 +157,7 @@ def test_a_batch_of_one_shares_the_kernel_of_a_block_mask():
     for batch, built_for in ((1, 1), (3, 3), (3, 1), (2, 2)):
         mask = attncc.block_mask(lambda b, h, i, j: j < limit[b], built_for, None, 5, 7)
         q, k, v = qkv(batch).values()
-        weights = np.exp(q @ k.repeat(2, 1).swapaxes(2, 3)) * (np.arange(7) < limit.array[:built_for, None, None, None])
+        weights = np.exp(q @ k.repeat(2, 1).swapaxes(2, 3)) * (np.arange(7) < limit.array[:batch, None, None, None])
         expected = weights / weights.sum(3, keepdims=True) @ v.repeat(2, 1)
         np.testing.assert_allclose(attncc.attention(q, k, v, block_mask=mask, scale=1), expected, atol=1e-5)
         counts.add(_kernel_for.cache_info().misses)

@@ -162,7 +162,7 @@ def test_a_block_mask_means_its_mod():
     def mod(b, h, i, j):
         return (j + h) % 7 != b + i % 2
 
-    case = plain_case(*SHAPES, mask_mod=lambda b, h, i, j: mod(0, h, i, j) & (j < 60))
+    case = plain_case(*SHAPES, mask_mod=lambda b, h, i, j: mod(b, h, i, j) & (j < 60))
     mask = attncc.block_mask(mod, None, 2, 70, 70)
     case.assert_right(case.attention(block_mask=mask, mask_mod=lambda b, h, i, j: j < 60))
     with pytest.raises(attncc.ArgumentError, match="built for Skv = 71, but Skv is 70"):

@@ -1,6 +1,8 @@
 """What mods mean under `attncc.torch`, eagerly and through Dynamo. The reference stands in for the kernels."""
 
 import math
+import pickle
+import re
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from attncc.frontend.tracer import trace
 torch = pytest.importorskip("torch")
 
 from test_tracer import TORCH_EXPRESSIONS  # noqa: E402
+from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.nn.attention import flex_attention as flex  # noqa: E402
 from torch_cases import assert_same, causal, draw, on_grid, shifted, well_known, written_out  # noqa: E402
 
@@ -229,6 +232,118 @@ def test_a_changed_capture_is_read_under_the_same_mask():
     for _ in range(2):
         assert_same(flex_attention(Q, K, V, block_mask=mask), written_out(Q, K, V, None, mask.mask_mod)[0])
         offset += 9
+
+
+def ours(mod):
+    return attncc.block_mask(mod, None, None, 24, 24)
+
+
+def ours_for_pytorch(mod):
+    return create_block_mask(mod, None, None, 24, 24, "cpu", 8)
+
+
+@pytest.mark.parametrize("sizes", [(None, None), (1, 1)], ids=str)
+def test_a_mask_for_any_batch_and_heads_gives_its_mod_the_real_ones(sizes):
+    def mod(b, h, i, j):
+        return j <= i + 3 * h - b
+
+    found = attention(Q, K, V, block_mask=attncc.block_mask(mod, *sizes, 24, 24))
+    assert_same(found, written_out(Q, K, V, None, mod)[0])
+
+
+class Window:
+    size = 0
+
+    def __call__(self, b, h, i, j):
+        return i - j < self.size
+
+
+WIDTH = 0
+
+
+def mods_in_a_loop(name):
+    """The same function twice. In between, something that it refers to changes."""
+    global WIDTH
+    window, settings = Window(), {}
+    mods = {
+        "w": lambda b, h, i, j: i - j < w,
+        "WIDTH": lambda b, h, i, j: i - j < WIDTH,
+        "window.size": lambda b, h, i, j: i - j < window.size,
+        "self.size": window,
+        "settings['w']": lambda b, h, i, j: i - j < settings["w"],
+        "document": lambda b, h, i, j: document.long()[i] == document[j],
+        "its code": lambda b, h, i, j: inner(b, h, i, j),
+        "mask_mods[1], w": flex.and_masks(causal, lambda b, h, i, j: i - j < w),
+    }
+    for w in (3, 9):
+        WIDTH = window.size = settings["w"] = w
+        document, inner = torch.arange(24) // w, causal if w == 3 else flex.noop_mask
+        yield mods[name]
+
+
+CHANGES = ["w", "WIDTH", "window.size", "self.size", "settings['w']", "document", "its code", "mask_mods[1], w"]
+
+
+@pytest.mark.parametrize("create", [ours, ours_for_pytorch])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_mask_whose_mod_has_changed_is_refused(create, name):
+    (first, _), (last, mod) = [(create(mod), mod) for mod in mods_in_a_loop(name)]
+    assert_same(attention(Q, K, V, block_mask=last), written_out(Q, K, V, None, mod)[0])
+    for function in (attention, attncc.attention) if create is ours else (attention,):
+        with pytest.raises(attncc.Error, match=f"changed since the mask was made: .*{re.escape(name)} "):
+            function(Q, K, V, block_mask=first)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.sampled(2)
+def test_compiled_code_refuses_a_changed_mask_too(name):
+    (first, _), (last, mod) = [(ours_for_pytorch(mod), mod) for mod in mods_in_a_loop(name)]
+    assert_same(run_as("compiled", flex_attention)(Q, K, V, block_mask=last), written_out(Q, K, V, None, mod)[0])
+    with pytest.raises(attncc.Error, match="changed since the mask was made"):
+        torch.compile(flex_attention, backend="aot_eager")(Q, K, V, block_mask=first)
+
+
+def test_masks_of_one_mod_share_a_compiled_graph():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(flex_attention, fullgraph=True, backend=counter)
+    for n in range(3):
+        mod = shifted(causal, torch.tensor(n))
+        create = run_as("compiled", create_block_mask) if n == 2 else create_block_mask
+        assert_same(compiled(Q, K, V, block_mask=create(mod, 1, 1, 24, 24)), written_out(Q, K, V, None, mod)[0])
+        assert counter.frame_count == 1 + (n == 2)
+
+
+def test_a_mods_tensor_may_be_copied_or_cast_and_its_mask_pickled():
+    document = torch.arange(24) // 5
+    mask = ours_for_pytorch(lambda b, h, i, j: document[i] == document[j])
+    expected = flex_attention(Q, K, V, block_mask=mask)
+    for document in (document.clone(), document.int()):  # noqa: B007, B020
+        assert_same(flex_attention(Q, K, V, block_mask=mask), expected)
+    copy = pickle.loads(pickle.dumps(ours_for_pytorch(causal)))
+    assert_same(flex_attention(Q, K, V, block_mask=copy), written_out(Q, K, V, None, causal)[0])
+
+
+@both_ways
+@pytest.mark.parametrize("edit", ["in place", "through NumPy", "replaced"])
+def test_edits_to_a_masks_lists_mean_what_they_do_in_pytorch(way, edit):
+    mask, places = ours_for_pytorch(causal), torch.arange(24)
+    if edit == "replaced":
+        mask.full_kv_num_blocks = torch.zeros_like(mask.full_kv_num_blocks)
+    else:
+        (mask.full_kv_num_blocks if edit == "in place" else mask.full_kv_num_blocks.numpy())[:] = 0
+    expected = written_out(Q, K, V, None, causal, keep=places[:, None] // 8 == places // 8)[0]
+    assert_same(run_as(way, flex_attention)(Q, K, V, block_mask=mask), expected)
+    assert_same(flex_attention(Q, K, V, block_mask=mask.to("cpu")), expected)
+
+
+@both_ways
+def test_lists_that_were_only_read_follow_the_mods_tensors(way):
+    offset = torch.tensor(0)
+    mask = ours_for_pytorch(shifted(causal, offset))
+    before = mask.sparsity()
+    offset += 24
+    assert_same(run_as(way, flex_attention)(Q, K, V, block_mask=mask), written_out(Q, K, V)[0])
+    assert mask.sparsity() == 0 < before
 
 
 def test_a_traced_mod_can_be_called_inside_another():

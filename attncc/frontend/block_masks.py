@@ -6,16 +6,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.variant import MAX_DIM
 
+from .bindings import Bindings, bindings_of
 from .traced import Indexable, capture, is_array
 from .tracer import check_function
 
 SIZE_NAMES = ("B", "H", "Sq", "Skv")
-_FACTORS = [[capture(np.array(factor, np.int32)) for factor in (0, 1)] for _ in "BH"]
 
 
 class BlockMask:
@@ -32,29 +30,20 @@ class BlockMask:
 
 
 class ModMask(BlockMask):
-    """It holds no tiles: a kernel finds the empty and the full ones of any mod as it runs. None is any size.
+    """It holds no tiles: a kernel finds the empty and the full ones of any mod as it runs. None is any size."""
 
-    `ones` holds those of the axes B and H that were given as 1, and not as None.
-    """
+    def __init__(
+        self, mask_mod: Callable[..., Any], sizes: tuple[int | None, ...], bindings: Bindings | None = None
+    ) -> None:
+        self.bits, self.mask_mod, self.sizes, self.bindings = None, mask_mod, sizes, bindings
 
-    def __init__(self, mask_mod: Callable[..., Any], sizes: tuple[int | None, ...], ones: tuple[int, ...] = ()) -> None:
-        self.bits, self.mask_mod, self.sizes, self.ones = None, mask_mod, sizes, ones
-
-    def joined(self, other: Any, by_value: bool = False) -> Callable[..., Any]:
-        """The mod that keeps what both this mask and the mod `other`, if there is one, keep.
-
-        With `by_value`, a mask that was built for a B or H of 1 has the same code as one for any other number.
-        """
+    def joined(self, other: Any) -> Callable[..., Any]:
+        """The mod that keeps what both this mask and the mod `other`, if there is one, keep."""
         if other is not None:
             check_function("mask_mod", other)
 
-        def index(axis: int, x: Any) -> Any:
-            if by_value and (self.sizes[axis] is not None or axis in self.ones):
-                return x * _FACTORS[axis][axis not in self.ones][()]
-            return x if self.sizes[axis] else x * 0
-
         def keep(b: Any, h: Any, i: Any, j: Any) -> Any:
-            kept = self.mask_mod(index(0, b), index(1, h), i, j)
+            kept = self.mask_mod(b, h, i, j)
             return kept if other is None else kept & other(b, h, i, j)
 
         return keep
@@ -79,7 +68,7 @@ def _is_index(x: Any) -> bool:
 
 
 def block_mask(mask_mod: Callable[..., Any], B: int | None, H: int | None, Sq: int, Skv: int) -> BlockMask:
-    """A `BlockMask` that means exactly `mask_mod`. With a `B` or `H` of 1 or None, the mod is given 0 for it."""
+    """A `BlockMask` that means exactly `mask_mod`. A `B` or `H` of 1 or None fits any number, as in PyTorch."""
     check_function("mask_mod", mask_mod)
     sizes: list[int | None] = []
     for name, size in zip(SIZE_NAMES, (B, H, Sq, Skv), strict=True):
@@ -90,7 +79,7 @@ def block_mask(mask_mod: Callable[..., Any], B: int | None, H: int | None, Sq: i
             if size is None or not 0 <= size <= MAX_DIM:
                 raise ArgumentError(f"{name} was {size}; it must be from 0 to {MAX_DIM}")
         sizes.append(None if size is None or (broadcasts and size == 1) else int(size))
-    return ModMask(mask_mod, tuple(sizes), tuple(axis for axis, size in enumerate((B, H)) if size == 1))
+    return ModMask(mask_mod, tuple(sizes), bindings_of(mask_mod))
 
 
 def bits_of(mask: BlockMask) -> Any:

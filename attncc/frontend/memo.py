@@ -122,8 +122,7 @@ def _traced(q: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Mo
     if (mask := parsed.mod_mask or parsed.block_mask) is not None:
         others["block_mask"] = mask.array if isinstance(mask, Captured) else mask
     real = parsed.accumulator(describe("q", q).dtype)
-    mask_mod = parsed.mod_mask.joined(given.get("mask_mod"), by_value=True) if parsed.mod_mask else parsed.mask_mod
-    functions = (("score_mod", parsed.score_mod), ("mask_mod", mask_mod))
+    functions = (("score_mod", parsed.score_mod), ("mask_mod", parsed.mask_mod))
     return others, [trace(name, f, real, like=q) for name, f in functions if f is not None]
 
 

@@ -29,6 +29,7 @@ from attncc.runtime.arrays import Array
 from attncc.runtime.replay import apply
 from attncc.variant import MAX_DIM
 
+from .bindings import check_bindings
 from .block_masks import BlockMask, ModMask, bits_of
 from .labels import check_label
 from .traced import Indexable, capture, is_array
@@ -240,6 +241,7 @@ def parse_options(keywords: Mapping[str, Any]) -> Options:
             setattr(options, name, _KEYWORDS[name](name, value))
     options.unordered = keywords.get("deterministic") is not None and not options.deterministic
     if isinstance(mask := options.block_mask, ModMask):
+        check_bindings(mask.mask_mod, mask.bindings)
         options.block_mask, options.mod_mask, options.mask_mod = None, mask, mask.joined(options.mask_mod)
     if options.padding_mask is not None:
         lengths = [name for name in LENGTHS if getattr(options, name) is not None]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +13,7 @@ from torch.nn.attention import flex_attention as flex
 from attncc.dialects.attention import score_shape
 from attncc.dialects.graph import LENGTHS, PAGE_TABLES
 from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.frontend.bindings import Bindings, bindings_of, check_bindings
 from attncc.frontend.block_masks import BlockMask, ModMask
 from attncc.frontend.numbers import Constant
 from attncc.variant import MAX_DIM
@@ -27,37 +27,107 @@ _TILE_FIELDS = frozenset(flex.BlockMask.__annotations__) - {"seq_lengths", "BLOC
 _TABLES: WeakKeyDictionary[flex.BlockMask, tuple[Any, list[Any], list[Tensor]]] = WeakKeyDictionary()
 
 
+def _lists_of(mask: flex.BlockMask) -> list[Tensor]:
+    return [x for x in (getattr(mask, name) for name in _LISTS) if x is not None]
+
+
+def _versions(values: Iterable[Any]) -> list[int]:
+    return [x._version for x in values if isinstance(x, Tensor) and not x.is_inference()]
+
+
+class _Listing(NamedTuple):
+    """PyTorch's mask for a mod, with a copy of its lists, their versions and those of the mod's tensors."""
+
+    mask: flex.BlockMask
+    copies: list[Tensor]
+    versions: list[int]
+    mod_versions: list[int]
+
+
 class LazyBlockMask(flex.BlockMask):
-    """A mod and its sizes: a kernel finds the tiles as it runs. PyTorch lists them if anyone asks to see them."""
+    """A mod and its sizes: a kernel finds the tiles as it runs. PyTorch lists them if anyone asks to see them.
+
+    Once those lists are edited, it means what any of PyTorch's masks does.
+    """
 
     from_kv_blocks = flex.BlockMask.from_kv_blocks
+    _listed: _Listing | None = None
 
     def __init__(
-        self, mask_mod: MaskMod, sizes: tuple[int, ...], block_size: tuple[int, int], device: Any, listing: Options
+        self,
+        mask_mod: MaskMod,
+        sizes: tuple[int, ...],
+        block_size: tuple[int, int],
+        device: Any,
+        listing: Options,
+        bindings: Bindings | None,
     ) -> None:
         self.mask_mod, self.seq_lengths, self.BLOCK_SIZE = mask_mod, sizes[2:], block_size
         self._batch, self._device, self._listing = sizes[:2], device, listing
+        self._bindings = bindings
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self._batch, *self.seq_lengths)
 
-    def to(self, device: Any) -> LazyBlockMask:
-        return LazyBlockMask(self.mask_mod, self.shape, self.BLOCK_SIZE, device, self._listing)
+    def check_mod(self) -> None:
+        check_bindings(self.mask_mod, self._bindings)
 
-    def _adjust(self, new_q_len: int, new_kv_len: int) -> LazyBlockMask:
-        sizes = (*self._batch, new_q_len, new_kv_len)
-        return LazyBlockMask(self.mask_mod, sizes, self.BLOCK_SIZE, self._device, self._listing)
+    def _mod_versions(self) -> list[int]:
+        return _versions(self._bindings.values.values()) if self._bindings else []
 
-    @cached_property
-    def _listed(self) -> flex.BlockMask:
+    def may_be_edited(self) -> bool:
+        """Under torch.compile, only the device can tell whether lists that were handed out have changed."""
+        if any(name in self.__dict__ for name in _LISTS):
+            return True
+        if self._listed is None or torch.compiler.is_compiling():
+            return self._listed is not None
+        lists = _lists_of(self._listed.mask)
+        if lists[0].is_cpu:  # NumPy may share them, and counts no versions
+            return not all(map(torch.equal, lists, self._listed.copies))
+        return _versions(lists) != self._listed.versions
+
+    def is_unedited(self) -> Tensor | None:
+        """One bool on the device, or None if a list has been replaced."""
+        if self._listed is None or any(name in self.__dict__ for name in _LISTS):
+            return None
+        pairs = zip(_lists_of(self._listed.mask), self._listed.copies, strict=True)
+        return torch.stack([(now == then).all() for now, then in pairs]).all()
+
+    def _remade(self, lengths: tuple[int, ...], device: Any) -> LazyBlockMask:
+        sizes = (*self._batch, *lengths)
+        return LazyBlockMask(self.mask_mod, sizes, self.BLOCK_SIZE, device, self._listing, self._bindings)
+
+    def to(self, device: Any) -> flex.BlockMask:
+        return super().to(device) if self.may_be_edited() else self._remade(self.seq_lengths, device)
+
+    def _adjust(self, new_q_len: int, new_kv_len: int) -> flex.BlockMask:
+        if self.may_be_edited():
+            return super()._adjust(new_q_len, new_kv_len)
+        return self._remade((new_q_len, new_kv_len), self._device)
+
+    def _list(self) -> _Listing:
+        self.check_mod()
         device = self._device if self._device is not None else torch.accelerator.current_accelerator(True) or "cpu"
-        return flex.create_block_mask(self.mask_mod, *self.shape, device, self.BLOCK_SIZE, **self._listing)
+        arguments = (self.mask_mod, *self.shape, device, self.BLOCK_SIZE)
+        if torch.compiler.is_compiling():
+            mask = flex.create_block_mask(*arguments, **self._listing)
+            return _Listing(mask, [x.clone() for x in _lists_of(mask)], [0] * len(_lists_of(mask)), [])
+        with torch.inference_mode(False), torch.no_grad():  # so that the lists count their versions
+            lists = _lists_of(mask := flex.create_block_mask(*arguments, **self._listing))
+            return _Listing(mask, [x.clone() for x in lists], _versions(lists), self._mod_versions())
+
+    def _is_stale(self, listed: _Listing) -> bool:
+        if torch.compiler.is_compiling() or self._mod_versions() == listed.mod_versions:
+            return False
+        return not self.may_be_edited()
 
     def __getattr__(self, name: str) -> Any:
         if name not in _TILE_FIELDS:
             raise AttributeError(f"'BlockMask' object has no attribute {name!r}")
-        return getattr(self._listed, name)
+        if self._listed is None or self._is_stale(self._listed):
+            self._listed = self._list()
+        return getattr(self._listed.mask, name)
 
 
 def _size(name: str, x: Any, least: int) -> int:
@@ -65,7 +135,7 @@ def _size(name: str, x: Any, least: int) -> int:
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be an integer")
     if not least <= x <= MAX_DIM:
         raise ArgumentError(f"{name} was {x}; it must be from {least} to {MAX_DIM}")
-    return x if isinstance(x, int | torch.SymInt) else int(x)
+    return x if isinstance(x, (int, torch.SymInt)) else int(x)
 
 
 def create_block_mask(
@@ -87,7 +157,7 @@ def create_block_mask(
     """
     if not callable(mask_mod):
         raise ArgumentTypeError(f"mask_mod was {type(mask_mod).__name__}; it must be a function of (b, h, i, j)")
-    pair = BLOCK_SIZE if isinstance(BLOCK_SIZE, tuple | list) else (BLOCK_SIZE, BLOCK_SIZE)
+    pair = BLOCK_SIZE if isinstance(BLOCK_SIZE, (tuple, list)) else (BLOCK_SIZE, BLOCK_SIZE)
     if len(pair) != 2:
         raise ArgumentError(f"BLOCK_SIZE was {BLOCK_SIZE!r:.60}; it must be an integer or a pair of them")
     batch = (1 if B is None else _size("B", B, 0), 1 if H is None else _size("H", H, 0))
@@ -99,7 +169,7 @@ def create_block_mask(
     if compute_dq_write_order:
         listing.update(compute_dq_write_order=True, dq_kv_order=dq_kv_order)
     block_size = (_size("BLOCK_SIZE", pair[0], 1), _size("BLOCK_SIZE", pair[1], 1))
-    return LazyBlockMask(mask_mod, sizes, block_size, device, listing)
+    return LazyBlockMask(mask_mod, sizes, block_size, device, listing, bindings_of(mask_mod))
 
 
 def _table(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
@@ -112,10 +182,11 @@ def _table(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
 
 def _tables(mask: flex.BlockMask, columns: int) -> list[Tensor]:
     """The partial tiles, and the full ones if it lists any. They are kept for as long as its lists stay the same."""
-    lists = [x for x in (getattr(mask, name) for name in _LISTS) if x is not None]
+    lists = _lists_of(mask)
     unseen_changes = (
         torch.compiler.is_compiling()
         or any(type(x) is not Tensor or x.is_inference() for x in lists)
+        or lists[0].is_cpu  # NumPy may share them, and counts no versions
         or (lists[0].is_cuda and torch.cuda.is_current_stream_capturing())
     )
     if unseen_changes:
@@ -149,6 +220,17 @@ def _listed_mod(mask: flex.BlockMask, queries: int, keys: int) -> MaskMod:
     return keep
 
 
+def _lazy_mod(mask: LazyBlockMask, queries: int, keys: int) -> MaskMod:
+    mask.check_mod()
+    if not mask.may_be_edited():
+        return mask.mask_mod
+    mask_mod, listed = mask.mask_mod, _listed_mod(mask, queries, keys)
+    is_unedited = mask.is_unedited() if torch.compiler.is_compiling() else None
+    if is_unedited is None:
+        return listed
+    return lambda b, h, i, j: torch.where(is_unedited, mask_mod(b, h, i, j), listed(b, h, i, j))
+
+
 def _folded(size: int) -> Any:
     return size if torch.compiler.is_dynamo_compiling() else Constant(size)
 
@@ -166,7 +248,7 @@ def _score_shape(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Any
     shapes = {"q": tuple(q.shape), "k": tuple(k.shape), "v": tuple(v.shape)}
     for name in LENGTHS + PAGE_TABLES:
         if (x := options.get(name)) is not None:
-            shapes[name] = (len(x),) if isinstance(x, tuple | list) else tuple(x.shape)
+            shapes[name] = (len(x),) if isinstance(x, (tuple, list)) else tuple(x.shape)
     for name, x, side in (("q", q, "q"), ("k", k, "kv"), ("v", v, "kv")):
         if x.ndim != 4 and (x.ndim != 3 or f"cu_seq_len_{side}" not in shapes):
             forms = f"[batch, heads, seq, dim], or [tokens, heads, dim] with cu_seq_len_{side}"
@@ -179,20 +261,14 @@ def lower_block_mask(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     mask = options["block_mask"]
     if isinstance(mask, ModMask):
         _check_sizes(mask.built_for(q.ndim == 3, k.ndim == 3), _score_shape(q, k, v, options))
-        # A size of 1 gives the mod 0, by a run-time factor: another size then needs no new kernel.
-        factors = [_folded(0) if size is None else 1 for size in mask.sizes[:2]]
-        for axis in mask.ones:
-            factors[axis] = 0
-
-        def keep(b: Any, h: Any, i: Any, j: Any) -> Any:
-            return mask.mask_mod(b * factors[0], h * factors[1], i, j)
-
+        check_bindings(mask.mask_mod, mask.bindings)
+        keep = mask.mask_mod
     elif isinstance(mask, flex.BlockMask):
         scores, shape = _score_shape(q, k, v, options), (1, 1, *mask.shape)[-4:]
         has_lengths = mask.BLOCK_SIZE[0] != _ANY_LENGTH
         binding = (shape[0] != 1, shape[1] != 1, has_lengths and q.ndim == 4, has_lengths and k.ndim == 4)
         _check_sizes({axis: shape[axis] for axis in range(4) if binding[axis]}, scores)
-        keep = mask.mask_mod if isinstance(mask, LazyBlockMask) else _listed_mod(mask, *scores[2:])
+        keep = (_lazy_mod if isinstance(mask, LazyBlockMask) else _listed_mod)(mask, *scores[2:])
     else:
         options["block_mask"] = mask.bits if isinstance(mask, BlockMask) else mask
         return
