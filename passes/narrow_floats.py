@@ -22,16 +22,20 @@ def _limits(element: str) -> tuple[int, int]:
 
 def widen(x: Val) -> Val:
     """The same number as an f32."""
-    width, fraction = BITS[x.element], FRACTION_BITS[x.element]
-    bits = apply("arith.extui", x.bitcast(f"i{width}"), element="i32")
-    if x.element == "bf16":
+    return widen_bits(apply("arith.extui", x.bitcast(f"i{BITS[x.element]}"), element="i32"), x.element)
+
+
+def widen_bits(bits: Val, element: str) -> Val:
+    """The same, from the low bits of an i32."""
+    width, fraction = BITS[element], FRACTION_BITS[element]
+    if element == "bf16":
         return (bits << 16).bitcast("f32")
-    all_ones, bias = _limits(x.element)
+    all_ones, bias = _limits(element)
     size = bits & all_ones
     moved = size << 23 - fraction
     wide = (moved + (127 - bias << 23)).bitcast("f32")
     wide = where(size < 1 << fraction, size.to("f32") * 2.0 ** (1 - bias - fraction), wide)
-    if x.element == "f8E4M3FN":  # it has one NaN and no infinity
+    if element == "f8E4M3FN":  # it has one NaN and no infinity
         wide = where(size.eq(all_ones), math.nan, wide)
     else:
         wide = where(size >= all_ones >> fraction << fraction, (moved | F32_INFINITY).bitcast("f32"), wide)

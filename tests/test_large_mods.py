@@ -10,6 +10,7 @@ from attncc.building import Builder
 from attncc.interpreter import interpret
 from attncc.simulator import simulate
 from attncc.targets import find_target
+from attncc.targets.cpu import host_target
 
 LARGE = {"deberta": lambda: deberta(64, causal=True), "fire": lambda: fire(32), "deep": lambda: deep(70)}
 
@@ -69,3 +70,9 @@ def test_terms_that_differ_in_more_than_their_places_stay_apart():
     case = plain_case(*[(1, 1, 20, 16)] * 3, score_mod=mod)
     case.add("capture0", np.random.default_rng(0).standard_normal((20, 42), np.float32))
     case.assert_right(interpret(case.graph(), "cpu", case.arrays))
+
+
+def test_the_smallest_tiles_are_right():
+    """The longest mods get them."""
+    case = fire(2, 21, causal=True)
+    case.assert_right(attncc.compile(case.graph(), host_target().with_smaller_tiles(20), lazy=True)(**case.arrays))

@@ -144,7 +144,7 @@ def test_a_device_refuses_what_it_lacks_by_name():
         replace(ARC, subgroups=(1,)).check_target("generic", 0, ())
     with pytest.raises(DeviceError, match="40000 bytes of shared memory; lavapipe has 32768"):
         LAVAPIPE.check_shaders([], 40000)
-    shaders = valid_shaders(graph("f16", 128, 256, 32, more=capped), "vulkan:generic")
+    shaders = valid_shaders(graph("f16", 128, 256, 32, more=capped), "vulkan:intel-xe2")
     replace(ARC, lacks=(10,)).check_shaders(shaders, 0)
     with pytest.raises(DeviceError, match="needs shaderFloat16, which Arc lacks"):
         replace(ARC, lacks=(9, 10)).check_shaders(shaders, 0)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mod_cases import EXPRESSIONS, operands, value_of
+from range_cases import scaled
 from vulkan_cases import assert_accurate, capped, gathered, graph, masked
 
 import attncc
@@ -136,3 +137,10 @@ def test_a_call_can_be_repeated_without_its_copies():
         check(graph("f16", 40, 48, 16, more=capped), GENERIC)
     check(graph("f16", 40, 48, 16, more=capped), GENERIC)
     assert len(seconds) == 3
+
+
+@pytest.mark.parametrize("name", ["vulkan", "vulkan:generic"])
+@pytest.mark.sampled(1)
+def test_subnormal_f16_is_kept(name):
+    case = scaled("f16", q=-14, k=13, v=-15)
+    case.assert_right(attncc.compile(case.graph(), name, lazy=True)(**case.arrays))

@@ -16,6 +16,7 @@ from .process import once_per_process
 
 Shape = tuple[int, int, int]
 QUAD = 4  # lanes: the least subgroup that any kernel runs on
+KEEPS_SUBNORMAL_F16 = 4464  # SPIR-V's capability DenormPreserve, which is asked for only for f16
 
 _LOADER = "vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1"
 _VERSION_1_3 = 1 << 22 | 3 << 12
@@ -36,6 +37,7 @@ _CAPABILITIES = {
     39: ("shaderInt8", _FEATURES_1_2, 48),
     4433: ("storageBuffer16BitAccess", _FEATURES_1_1, 16),
     4448: ("storageBuffer8BitAccess", _FEATURES_1_2, 24),
+    KEEPS_SUBNORMAL_F16: ("shaderDenormPreserveFloat16", _FLOAT_CONTROLS, 36),
     4466: ("shaderSignedZeroInfNanPreserveFloat32", _FLOAT_CONTROLS, 28),
     4467: ("shaderRoundingModeRTEFloat16", _FLOAT_CONTROLS, 60),
 }

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from fuzz.memory import on_device
 from known_faults import on_host
-from range_cases import EXTREME_F32, LARGE_SCORES, extreme_f32, large_scores, ordinary_fp8
+from range_cases import EXTREME_F32, LARGE_SCORES, extreme_f32, large_scores, ordinary_fp8, scaled
 from xetla_cases import require
 
 import attncc
@@ -38,3 +38,18 @@ def test_ordinary_inputs_stay_in_fp8(queries, size):
 def test_f32_infinities_and_largest_numbers(target, name):
     graph, inputs = extreme_f32(name)
     run(graph, target, inputs)
+
+
+@pytest.mark.parametrize(("cap", "power"), [(50.0, 2), (1000.0, 4)])
+def test_the_approximate_tanh_under_a_large_cap(target, cap, power):
+    case = scaled("f16", 200, q=power, k=power)
+    case.options["softcap"] = cap
+    run(case.graph(), target, case.arrays)
+
+
+@pytest.mark.parametrize("powers", [{"v": -15}, {"q": -14, "k": 13}])
+@pytest.mark.parametrize("name", [HOPPER, "cuda:sm_80", "vulkan", "vulkan:generic"])
+def test_subnormal_f16(name, powers):
+    require(name)
+    case = scaled("f16", **powers)
+    case.assert_right(attncc.compile(case.graph(), name, lazy=True)(**case.arrays))

@@ -10,7 +10,7 @@ from attncc.dialects.types import itemsize
 from attncc.passes.gpu.target import ELEMENTS, GpuTarget, operand_of
 from attncc.passes.gpu.thread import Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
-from attncc.runtime.vulkan_device import FLOAT64, QUAD, Device, Shape, find_device
+from attncc.runtime.vulkan_device import FLOAT64, KEEPS_SUBNORMAL_F16, QUAD, Device, Shape, find_device
 
 from .cooperative import RUN, CooperativeThread, narrowest_passage, scratch_size
 from .policy import PLAIN_THREADS, SUBGROUPS, matrix_rules, plain_rules
@@ -27,6 +27,7 @@ class VulkanTarget(GpuTarget):
     """Without a matrix, a "warp" is four neighbouring lanes of a subgroup, whose true size is left to the driver."""
 
     matrix: Shape | None  # rows, columns and depth of a product of f16 that is summed in f32
+    keeps_subnormals: bool  # of f16, when asked to; without that promise, threads convert f16 by its bits
 
     def operand_type(self, element: str, requested: str | None) -> str:
         """IREE's matrices take no bf16, and f16 would overflow, so bf16 is widened unless the user says otherwise."""
@@ -53,10 +54,10 @@ class VulkanTarget(GpuTarget):
         return scratch_size(unit, narrowest_passage(unit, self.subgroup)) if unit else 0
 
     def thread(self, kernel: tile.KernelOp) -> Thread:
-        return (CooperativeThread if operand_of(kernel) == "f16" else ShaderThread)(self, kernel)
+        return (CooperativeThread if operand_of(kernel) == "f16" else ShaderThread)(self, kernel, self.keeps_subnormals)
 
     def repair(self, text: str) -> str:
-        return repair(text)
+        return repair(text, self.keeps_subnormals)
 
     def has_room(self, rule: TileRule, max_threads: int) -> bool:
         tiling, operand = rule.tiling, "f16" if rule.itemsize == 2 else "f32"
@@ -77,6 +78,7 @@ def make_target(
     subgroup: int = QUAD,
     max_threads: int = PLAIN_THREADS,
     has_f64: bool = True,
+    keeps_subnormals: bool = True,
 ) -> VulkanTarget:
     # IREE knows no Intel chip, so the device is spelled out. A module asks only for the types that it uses.
     features = "spirv:v1.6,cap:Shader" + (",cap:CooperativeMatrixKHR,ext:SPV_KHR_cooperative_matrix" if matrix else "")
@@ -112,6 +114,7 @@ def make_target(
         subgroup=subgroup,
         shared_bytes=shared_bytes,
         matrix=matrix,
+        keeps_subnormals=keeps_subnormals,
     )
     return replace(target, rules=tuple(rule for rule in target.rules if target.has_room(rule, max_threads)))
 
@@ -119,18 +122,18 @@ def make_target(
 TARGETS = {
     "intel-xe": make_target("vulkan:intel-xe", 64 * KIB, (8, 8, 16), subgroup=8, max_threads=512, has_f64=False),
     "intel-xe2": make_target("vulkan:intel-xe2", 64 * KIB, (8, 16, 16), subgroup=16, max_threads=512),
-    "generic": make_target("vulkan:generic", 32 * KIB),
+    "generic": make_target("vulkan:generic", 32 * KIB, keeps_subnormals=False),
 }
 
 
 def target_for(device: Device) -> VulkanTarget:
     """Vulkan does not say which subgroup size a matrix belongs to. Intel's belong to its narrowest."""
-    has_f64 = FLOAT64 not in device.lacks
+    has_f64, keeps = FLOAT64 not in device.lacks, KEEPS_SUBNORMAL_F16 not in device.lacks
     for shape in _SHAPES:
         sizes = [size for size in SUBGROUPS[shape[0]] if size in device.subgroups]
         if shape in device.matrices and sizes:
-            return make_target("vulkan", device.shared_bytes, shape, sizes[0], device.max_threads, has_f64)
-    return make_target("vulkan", device.shared_bytes, has_f64=has_f64)
+            return make_target("vulkan", device.shared_bytes, shape, sizes[0], device.max_threads, has_f64, keeps)
+    return make_target("vulkan", device.shared_bytes, has_f64=has_f64, keeps_subnormals=keeps)
 
 
 def present_target() -> VulkanTarget:

@@ -57,8 +57,8 @@ def _place(memory: Memory, at: Val) -> list[Val]:
 
 
 class CooperativeThread(ShaderThread):
-    def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
-        super().__init__(target, kernel)
+    def __init__(self, target: GpuTarget, kernel: tile.KernelOp, keeps_subnormals: bool) -> None:
+        super().__init__(target, kernel, keeps_subnormals)
         assert self.matrices is not None
         unit = self.unit = self.matrices
         self.left_type = parse_type(f'!gpu.mma_matrix<{unit.rows}x{unit.depth}xf16, "AOp">')

@@ -8,18 +8,20 @@ _HEADER = re.compile(r"GLSL450 requires #spirv\.vce<v1\.\d, \[(.*?)\], \[(.*?)\]
 _MODULE = re.compile(r"^( *)spirv\.module .*?^\1}", re.MULTILINE | re.DOTALL)
 
 
-def repair(text: str) -> str:
-    text, count = _MODULE.subn(lambda found: _repair_module(found[0]), text)
+def repair(text: str, keeps_subnormals: bool) -> str:
+    text, count = _MODULE.subn(lambda found: _repair_module(found[0], keeps_subnormals), text)
     assert count or "hal.executable.variant" not in text, "IREE made no SPIR-V module"
     return text
 
 
-def _repair_module(text: str) -> str:
+def _repair_module(text: str, keeps_subnormals: bool) -> str:
     header = _HEADER.search(text)
     assert header, "the SPIR-V module has an unknown header"
     capabilities, model = header[1].split(", "), "GLSL450"
     # Left to itself, a driver may assume that there are no infinities, round f16 toward zero and regroup sums.
     modes = {"SignedZeroInfNanPreserve": 32} | ({"RoundingModeRTE": 16} if "Float16" in capabilities else {})
+    if keeps_subnormals and "Float16" in capabilities:
+        modes["DenormPreserve"] = 16
     capabilities = list(dict.fromkeys([*capabilities, *modes, "GroupNonUniform"]))  # the last is for the built-ins
     text = re.sub(
         r'( *spirv\.ExecutionMode @\w+ )"LocalSize".*\n',

@@ -17,6 +17,7 @@ from attncc.passes.gpu.fragments import Fragment, is_packed
 from attncc.passes.gpu.memory import GlobalMemory, Memory, SharedTile
 from attncc.passes.gpu.target import GpuTarget
 from attncc.passes.gpu.thread import Thread
+from attncc.passes.narrow_floats import narrow_bits, widen_bits
 
 from .memory import CHUNK_TYPE, BufferMemory, SharedMemory, allocate_shared
 
@@ -33,8 +34,9 @@ def _exp2(x: Val) -> Val:
 
 
 class ShaderThread(Thread):
-    def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
+    def __init__(self, target: GpuTarget, kernel: tile.KernelOp, keeps_subnormals: bool) -> None:
         super().__init__(target, kernel)
+        self.keeps_subnormals = keeps_subnormals
         # Vulkan does not say which invocations share a subgroup, so threads are numbered by their subgroups.
         self.id = _builtin("gpu.subgroup_id") * _builtin("gpu.subgroup_size") + _builtin("gpu.lane_id")
         self.lane, self.warp = self.id % target.subgroup, self.id // target.subgroup
@@ -81,11 +83,15 @@ class ShaderThread(Thread):
     def narrow(self, low: Val, high: Val, element: str) -> Val:
         if element != "f16":
             return super().narrow(low, high, element)
+        if not self.keeps_subnormals:
+            return narrow_bits(low, "f16") | narrow_bits(high, "f16") << 16
         return unpack(emit("vector.bitcast", [pack([low, high]).to("f16")], [vector_type(1, "i32")])[0])[0]
 
     def widen(self, word: Val, element: str) -> list[Val]:
         if element != "f16":
             return super().widen(word, element)
+        if not self.keeps_subnormals:
+            return [widen_bits(half, "f16") for half in (word & 0xFFFF, word >> 16)]
         return unpack(emit("vector.bitcast", [pack([word])], [vector_type(2, "f16")])[0].to("f32"))
 
     def matmul(
