@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import groupby
 from typing import Any, TypeAlias
 
 from iree.compiler import ir
@@ -43,15 +44,16 @@ def emit_host_function(steps: Steps, buffers: Sequence[dict[str, Any]], launches
         # A kernel has no buffers when all that it would add is known to be 0.
         launches = [launch for launch in launches if launch["bindings"] and values[launch["blocks"]].constant != 0]
         # An empty grid is an error on GPUs, and a command buffer has no branches. One for all saves a wait for each.
-        runs = [values[launch["blocks"]].ne(0) for launch in launches]
-        all_run = reduce(operator.and_, runs, constant(bool(runs), "i1"))
+        groups = [(blocks, list(group)) for blocks, group in groupby(launches, operator.itemgetter("blocks"))]
+        runs = {blocks: values[blocks].ne(0) for blocks in dict(groups)}
+        all_run = reduce(operator.and_, runs.values(), constant(bool(runs), "i1"))
         if all_run.constant != 0:
             with when(all_run):
                 _submit(launches, values, memory)
-        for launch, wanted in zip(launches, runs, strict=True):
-            if len(launches) > 1 and all_run.constant is None:
-                with when(wanted & ~all_run):
-                    _submit([launch], values, memory)
+        for blocks, group in groups:
+            if len(groups) > 1 and all_run.constant is None:
+                with when(runs[blocks] & ~all_run):
+                    _submit(group, values, memory)
         emit("util.return", [given[n] for n in outputs])
 
 
@@ -110,7 +112,8 @@ def _submit(launches: Sequence[dict[str, Any]], values: Sequence[Val], memory: M
         emit("stream.yield")
     (fence,) = emit("stream.timepoint.export", [Val(execute.result)], [parse_type("!hal.fence")])
     (status,) = emit("hal.fence.await", [constant(-1), fence], [parse_type("i32")], flags=0)  # -1: no time limit
-    emit("util.status.check_ok", [status], message=f"{' or '.join(launch['symbol'] for launch in launches)} failed")
+    symbols = dict.fromkeys(launch["symbol"] for launch in launches)
+    emit("util.status.check_ok", [status], message=f"{' or '.join(symbols)} failed")
 
 
 def _grid_and_constants(launch: dict[str, Any], values: Sequence[Val]) -> list[Val]:
