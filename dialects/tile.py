@@ -63,7 +63,7 @@ class ArgumentOp(Op):
     """
 
     NAME, PURE = "tile.argument", True
-    KINDS = ("dim", "stride", "offset", "value", "processors")
+    KINDS: tuple[str, ...] = ("dim", "stride", "offset", "value", "processors")
     kind = Attr[str](str)
     name = Attr[str](str, "")
     axis = Attr[int | None](int, None)
