@@ -86,7 +86,9 @@ def leaves(lib, rng, real):
         "small": rng.integers(-9, 10, ROWS), "time": 1.7e9 + rng.integers(0, 99, ROWS) / 4,
     }  # fmt: skip
     found = {name: lib.asarray(x) for name, x in found.items()}
-    return found | {"s": floats(real), "other": floats("float32")} | {name: floats(name) for name in FLOATS}
+    score = floats("float16")  # which any target's matmul gives exactly
+    found["s"] = score.to(getattr(torch, real)) if lib is torch else score.astype(real)
+    return found | {"other": floats("float32")} | {name: floats(name) for name in FLOATS}
 
 
 @dataclass
@@ -144,8 +146,12 @@ class Program:
         bools = {name_of(self.values[x]) for x in line.operands} == {"bool"} and (
             "int8" in types or "round" in line.text
         )
-        unsupported = self.lib is np and types == {"bfloat16", "float32"} and "clip" in line.text  # by ml_dtypes
-        return "uint64" in types or bools or unsupported or (wide and (meets_score or not self.has_f64))
+        # ml_dtypes has types of its own for two functions, and np.where alone wraps a number that the others refuse.
+        quirk = "bfloat16" in types and re.search("clip|float_power", line.text)
+        quirk = quirk or (
+            types & {"uint8", "int8", "uint16", "uint32"} and re.search(r"where.*\((-3|300)\)", line.text)
+        )
+        return "uint64" in types or bools or (quirk and self.lib is np) or (wide and (meets_score or not self.has_f64))
 
     def _defined(self, line, value):
         """C leaves open the cast of a float to an integer too small for it, and libraries differ on a zero's sign."""
@@ -156,6 +162,8 @@ class Program:
         if re.search(r"/|reciprocal|rsqrt|\*\*|power|div", line.text):
             for x in set(line.operands) - set(self.leaves):
                 defined &= (plain(self.values[x]) != 0) | np.isfinite(plain(value))
+        if re.search("sinh|cosh|sigmoid", line.text):  # PyTorch's own exp overflows before these do
+            defined &= (abs(plain(first).astype(float)) < 85) | (abs(plain(first).astype(float)) > 750)
         if "reciprocal" in line.text and "int" in name_of(value):
             defined &= plain(first) != 0
         return defined

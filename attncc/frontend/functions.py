@@ -62,7 +62,7 @@ def _as_bool(x: Term, dtype: str) -> Typed:
 
 
 def _holding(*values: Value) -> str:
-    """NumPy compares an integer with any Python integer by value."""
+    """NumPy compares an integer with any Python integer by value, where PyTorch wraps the number first."""
     dtype = common(*values)
     return "i64" if ELEMENT_OF[dtype] == INT and not current_tape().for_torch else dtype
 
@@ -154,7 +154,7 @@ def _masked_fill(input: Value, mask: Value, value: Value) -> Typed:
 def _clip(input: Value, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Typed:
     bounds = (a_min if min is None else min, a_max if max is None else max)
     dtype = common(input, *(x for x in bounds if x is not None))
-    limits = "i64" if ELEMENT_OF[dtype] == INT else dtype  # a bound may lie beyond the type
+    limits = _holding(Typed(0, dtype))
     return _as_is(s.clip(convert(input, dtype), *(x if x is None else convert(x, limits) for x in bounds)), dtype)
 
 

@@ -36,7 +36,7 @@ def as_source(x: Any, element: str) -> Any:
     return np.array(x, dtypes.NUMPY[dtypes.FROM_MLIR[element]]) if type(x) in (bool, int, float) else x
 
 
-def as_operand(tape: Tape, x: Any, sign_matters: bool = False, real: str = "f32", most: int = _SMALL) -> Any:
+def as_operand(tape: Tape, x: Any, sign_matters: bool = False, real: str = "f32", most: int | None = None) -> Any:
     """A node that reads `x` at run time, if it is a number that may vary. Anything else stays as it is.
 
     A small integer is clamped to a range that holds it. That changes nothing, but lets passes compute in i32, and
@@ -59,4 +59,4 @@ def as_operand(tape: Tape, x: Any, sign_matters: bool = False, real: str = "f32"
     if element != "i32":
         return value
     least = (1 if x > 0 else 0) if sign_matters and x >= 0 else -_SMALL
-    return minimum(maximum(value, least), most if most == _SMALL or x <= most else _SMALL)
+    return minimum(maximum(value, least), most if most is not None and x <= most else _SMALL)

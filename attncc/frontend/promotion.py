@@ -8,8 +8,9 @@ A node holds a bool, an i64 or an f64. A value of a narrower type is one that ha
 from __future__ import annotations
 
 import sys
-from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -30,7 +31,8 @@ HALVES = ("f16", "bf16")
 _PYTHON = {bool: "bool", int: "int", float: "float"}  # the last two take the other operand's type if they can
 
 
-class Typed(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Typed:
     """A node, or one of NumPy's scalars as a Python number."""
 
     term: Term
@@ -73,6 +75,7 @@ def default_float() -> str:
     return "f32" if torch is None or (dtype := torch.get_default_dtype()) is torch.float32 else named(dtype)
 
 
+@cache
 def _kind(dtype: str) -> int:
     return 0 if dtype == "bool" else 1 if dtype == "int" or dtype in _RANGES else 2
 
@@ -89,10 +92,11 @@ def _promoted(a: str, b: str, for_torch: bool) -> str:
 
 def common(*values: Any) -> str:
     """The type in which an operation takes its operands."""
-    for_torch, dtype, number = current_tape().for_torch, "bool", "bool"
+    dtype = number = "bool"
     for x in values:
-        if (own := type_of(x)) in TYPES:
-            dtype = _promoted(dtype, own, for_torch)
+        if (own := x.dtype if type(x) is Typed else type_of(x)) in TYPES:
+            same = dtype in (own, "bool") and own[:2] != "f8"
+            dtype = own if same else _promoted(dtype, own, current_tape().for_torch)
         elif number != "float":
             number = own
     if number == "bool" or _kind(number) <= _kind(dtype):
@@ -109,16 +113,19 @@ def floating(*values: Any) -> str:
     return common(Typed(0, "f16"), *(x for x in values if type(x) is Typed)) if dtype != "i64" else "f64"
 
 
-def convert(x: Any, dtype: str, sign_matters: bool = False, **limits: int) -> Term:
+def convert(x: Any, dtype: str, sign_matters: bool = False, most: int | None = None) -> Term:
     """An operand, for an operation in `dtype`. A number stays one if it can."""
-    term, own = x if type(x) is Typed else (x, type_of(x))
+    term, own = (x.term, x.dtype) if type(x) is Typed else (x, type_of(x))
+    if own == dtype and type(term) is Node:
+        return term
     element = ELEMENT_OF[dtype]
     if type(term) is not Node:
         tape = current_tape()
         limited = own == "int" and element == INT and dtype != "i64" and not tape.for_torch
         if limited and not _RANGES[dtype].start <= term < _RANGES[dtype].stop:
             raise refusal(f"uses {term} with a value of type {dtype}, which cannot hold it; cast that to int first")
-        term = as_operand(tape, term, sign_matters, "f64" if dtype == "f64" else "f32", **limits)
+        if tape.spare_values or type(term) not in _PYTHON:
+            term = as_operand(tape, term, sign_matters, "f64" if dtype == "f64" else "f32", most)
         if type(term) is not Node:
             return _number(term, dtype)
         own = "i32" if own == "int" and term.op == "arith.minsi" else "f32" if term.op == "arith.extf" else ""
@@ -149,7 +156,7 @@ def _number(x: bool | int | float, dtype: str) -> Term:
             return wrapped(scalars.to_integer(x), dtype)
         values = _RANGES[dtype]
         return int(x) if dtype == "i64" else (int(x) - values.start) % len(values) + values.start
-    if abs(x) <= 16 and x == int(x):  # which every type holds
+    if abs(x) <= (2**24 if dtype == "f32" else 8) and x == int(x):  # which the type holds
         return float(x)
     if isinstance(x, int) and abs(x) >= 2**1023:
         promote(x, REAL)  # refuses it
@@ -158,9 +165,14 @@ def _number(x: bool | int | float, dtype: str) -> Term:
     return rounded(promote(x, REAL), dtype) if dtype == "f32" else nearest
 
 
+@lru_cache(maxsize=1024)
 @np.errstate(all="ignore")
+def _nearest(spelling: str, dtype: str) -> float:
+    return float(TYPES[dtype].type(float.fromhex(spelling)))
+
+
 def nearest_of(x: float, dtype: str) -> float:
-    return float(TYPES[dtype].type(x))
+    return _nearest(x.hex(), dtype)
 
 
 def wrapped(x: Term, dtype: str) -> Node:
@@ -188,8 +200,10 @@ def rounded(x: Node, dtype: str, source: str = "") -> Node:
 def result(x: Term, dtype: str) -> Typed:
     """What an operation has computed at full width, as a value of `dtype`."""
     element = ELEMENT_OF[dtype]
-    x = promote(x, element)
-    return Typed(x if element == BOOL else wrapped(x, dtype) if element == INT else rounded(x, dtype), dtype)
+    node = x if type(x) is Node and x.element == element else promote(x, element)
+    if dtype in ("bool", "i64", "f64"):
+        return Typed(node, dtype)
+    return Typed(wrapped(node, dtype) if element == INT else rounded(node, dtype), dtype)
 
 
 def cast(x: Any, dtype: object) -> Typed:

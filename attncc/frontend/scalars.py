@@ -14,7 +14,6 @@ from .tape import ARGUMENT, BOOL, CONSTANT, DETACH, INT, REAL, Node, record, ref
 
 Term: TypeAlias = Node | bool | int | float
 
-_ORDER = {BOOL: 0, INT: 1, REAL: 2}
 _LARGEST_CAST = float(2**63 - 2**39)  # the largest f32 that fits an i64, since a pass may narrow the float
 _LARGEST_UNROLLED_POWER = 64
 
@@ -28,7 +27,8 @@ def element_of(x: Term) -> str:
 
 
 def _common(a: Term, b: Term, least: str = BOOL) -> str:
-    return max(element_of(a), element_of(b), least, key=_ORDER.__getitem__)
+    kinds = (a.element if type(a) is Node else element_of(a), b.element if type(b) is Node else element_of(b), least)
+    return REAL if REAL in kinds else INT if INT in kinds else BOOL
 
 
 def promote(x: Term, element: str) -> Node:
@@ -254,7 +254,7 @@ def to_integer(x: Term) -> Node:
 
 def widen(x: Node) -> Node:
     """A tensor's element as one of the three types that mods compute in."""
-    if x.element in _ORDER:
+    if x.element in (BOOL, INT, REAL):
         return x
     if x.element in ("i8", "i32"):
         return record("arith.extui" if x.element == "i8" else "arith.extsi", INT, x)

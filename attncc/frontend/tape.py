@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from attncc.dialects.graph import MAX_MOD_OPS
 from attncc.errors import TraceError
@@ -70,6 +71,7 @@ class Tape:
         return len(self.sources) - 1
 
 
+_NUMBER = attrgetter("number")
 RECORDING: ContextVar[Tape | None] = ContextVar("tape", default=None)
 
 
@@ -81,8 +83,8 @@ def current_tape() -> Tape:
 
 
 def record(op: str, element: str, *operands: Node, detail: Hashable = None) -> Node:
-    tape = current_tape()
-    key = (op, element, detail, *[x.number for x in operands])
+    tape = RECORDING.get() or current_tape()
+    key = (op, element, detail, *map(_NUMBER, operands))
     node = tape.nodes.get(key)
     if node is None:
         if len(tape.nodes) - tape.notes >= MAX_MOD_OPS:

@@ -443,7 +443,7 @@ def call(name: str, /, *operands: object, **keywords: object) -> Any:
     if name == "detach" and isinstance(operands[0], Indexable):
         view = operands[0].view()
         return View(view.source, view.sizes, view.element, view.indices, detached=True)
-    if keywords.pop("inplace", False) and isinstance(operands[0], Computed):
+    if keywords and keywords.pop("inplace", False) and isinstance(operands[0], Computed):
         return getattr(operands[0], f"{name}_")(*operands[1:], **keywords)
     terms = [as_term(tape, x) for x in operands]
     if keywords:
@@ -461,6 +461,6 @@ def call(name: str, /, *operands: object, **keywords: object) -> Any:
             takes = ", ".join(inspect.signature(function).parameters)
             raise refusal(f"calls {name} with arguments that it cannot use; here it takes ({takes})") from error
         for x in operands:
-            if type(x) is not Traced and getattr(x, "shape", None) == (1,):  # a row of one, which may be indexed
+            if type(x) not in (Traced, int, float) and getattr(x, "shape", None) == (1,):  # a row of one
                 return Row([Traced(tape, result if _records_gradients(tape) else detach(result))])
     return Traced(tape, result if _records_gradients(tape) else detach(result))

@@ -49,7 +49,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "math.sin": lambda y, a: (np.cos(a),),
     "math.cos": lambda y, a: (-np.sin(a),),
     "math.sqrt": lambda y, a: (0.5 / y,),
-    "math.powf": lambda y, a, b: (np.where(b == 0, 0, b * a ** (b - 1)), np.where(y == 0, 0, y * np.log(a))),
+    "math.powf": lambda y, a, b: (np.where(b == 0, 0, b * a ** (b - 1)), np.where(a == 0, 0, y * np.log(a))),
 }
 # Of the ops that choose, each operand's share. `tie` is the first one's where the two are equal.
 _TAKEN: dict[str, Callable[..., tuple[Any, ...]]] = {
