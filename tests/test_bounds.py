@@ -177,3 +177,14 @@ def test_keys_outside_every_window_reach_no_gradient(window, storage, target):
 def test_a_tensor_map_follows_windows_that_start_and_end_in_one_box():
     case, garbage = windowed("narrow", "padded")
     case.assert_right(simulate(garbage.graph(), HOPPER, garbage.arrays, processors=1))
+
+
+def test_a_fault_names_its_own_layer():
+    g = attncc.Graph(io_dtype="f32")
+    x = g.tensor("x", (1, 1, 8, 16))
+    for name in ("first", "second"):
+        table = g.tensor(name, (f"{name}.size",))
+        x = g.sdpa(x, x, x, score_mod=lambda s, b, h, i, j, table=table: s + table[j]).o
+    g.output(x, "o")
+    with pytest.raises(attncc.ArgumentError, match="axis 0 of second out of range; that axis has the size 7"):
+        attncc.compile(g, "cpu", lazy=True)(x=floats(1, 1, 8, 16), first=floats(8), second=floats(7))
