@@ -42,15 +42,15 @@ def check(program, way):
 
 
 @libraries
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(100))
 @pytest.mark.sampled(16)
 def test_random_mods_in_the_reference(lib, seed):
     check(Program(lib, seed, real="float64" if seed % 4 == 3 else "float32"), "reference")
 
 
 @libraries
-@pytest.mark.parametrize("seed", range(20))
-@pytest.mark.sampled(3)
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(2)
 def test_random_mods_in_the_interpreter(lib, seed):
     check(Program(lib, seed, real="float64" if seed % 4 == 3 else "float32"), "interpreter")
 

@@ -119,14 +119,14 @@ def convert(x: Any, dtype: str, sign_matters: bool = False, most: int | None = N
     if own == dtype and type(term) is Node:
         return term
     element = ELEMENT_OF[dtype]
-    if type(term) is not Node:
+    if not isinstance(term, Node):
         tape = current_tape()
         limited = own == "int" and element == INT and dtype != "i64" and not tape.for_torch
         if limited and not _RANGES[dtype].start <= term < _RANGES[dtype].stop:
             raise refusal(f"uses {term} with a value of type {dtype}, which cannot hold it; cast that to int first")
         if tape.spare_values or type(term) not in _PYTHON:
             term = as_operand(tape, term, sign_matters, "f64" if dtype == "f64" else "f32", most)
-        if type(term) is not Node:
+        if not isinstance(term, Node):
             return _number(term, dtype)
         own = "i32" if own == "int" and term.op == "arith.minsi" else "f32" if term.op == "arith.extf" else ""
     if own == dtype:

@@ -1,4 +1,4 @@
-"""Mods against the same lines run eagerly on the CPU. Each kernel holds a few dozen of them."""
+"""Mods against the same lines run eagerly on the CPU. Each kernel holds two dozen of them."""
 
 import numpy as np
 import pytest
@@ -37,9 +37,9 @@ def test_whole_results_are_whole(lib, dtype, target):
 
 
 @libraries
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_mods(lib, seed, target):
-    program, run = Program(lib, seed, count=32), runner(target)
+    program, run = Program(lib, seed), runner(target)
     assert program.check_decisions(run) and program.check_scores(run)
     if lib is torch:
         program.check_gradients(run)

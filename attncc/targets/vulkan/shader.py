@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from iree.compiler import ir
 
@@ -66,9 +66,7 @@ class ShaderThread(Thread):
 
     def correctly_rounded(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
         """Vulkan's division is good to 2.5 ulp, and its square root to less."""
-        refined = {"arith.divf": exact_maths.divide, "math.sqrt": exact_maths.sqrt}
-        function: Callable[..., Val] | None = refined.get(operation.name)
-        return function(*inputs) if function else super().correctly_rounded(operation, inputs)
+        return exact_maths.divide(*inputs) if operation.name == "arith.divf" else exact_maths.sqrt(inputs[0])
 
     def _quick_tanh(self, x: Val) -> Val:
         """Near 0 the quotient cancels, and a large cap would magnify what that loses."""
