@@ -232,8 +232,8 @@ def flash_attn_with_kvcache(
         queries = q.shape[1] if causal or "window" in options else 1  # that have a position of their own
         positions = ends[:, None] + torch.arange(max(added, queries), device=q.device)
         if rotary_cos is not None or rotary_sin is not None:
-            check_tables(rotary_cos, rotary_sin, q)
-            cos, sin = angles_at(cache.checked_positions(positions, rotary_cos.shape[0]), rotary_cos, rotary_sin, q)
+            rows = check_tables(rotary_cos, rotary_sin, q)
+            cos, sin = angles_at(cache.checked_positions(positions, rows), rotary_cos, rotary_sin, q)
             q = rotated(q, cos[:, :queries], sin[:, :queries], rotary_interleaved)
             k = rotated(k, cos[:, :added], sin[:, :added], rotary_interleaved)
         cache.write(positions[:, :added], k, v)

@@ -12,11 +12,13 @@ from .checks import check_beside
 from .conventions import FLOATS
 
 
-def check_tables(cos: Any, sin: Any, q: torch.Tensor) -> None:
+def check_tables(cos: Any, sin: Any, q: torch.Tensor) -> int:
+    """Returns how many positions they have."""
     check_beside(q, "rotary_cos", cos, ("positions", "rotary_dim / 2"), FLOATS)
     check_beside(q, "rotary_sin", sin, cos.shape, FLOATS)
     if 2 * (pairs := cos.shape[1]) > q.shape[-1]:
         raise ArgumentError(f"rotary_cos has {pairs} columns; it must have at most {q.shape[-1] // 2}, half of q's")
+    return cos.shape[0]
 
 
 def angles_at(positions: torch.Tensor, cos: Any, sin: Any, q: torch.Tensor) -> list[torch.Tensor]:
