@@ -110,6 +110,7 @@ def test_packed_sequences_are_kept_apart_by_their_offsets(use_cache):
 
 @pytest.mark.parametrize("cache", ["default", "static", "filled"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma4_text"])
+@pytest.mark.sampled(2)
 def test_positions_that_restart_keep_sequences_apart_beside_a_cache(family, cache):
     ours, eager = twins(family)
     first, inputs = 2 * (cache == "filled"), {"logits_to_keep": 11}

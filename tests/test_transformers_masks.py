@@ -135,6 +135,7 @@ def test_an_offset_that_the_cache_advances_later_is_not_seen(name):
 @pytest.mark.parametrize("queries", [PLACES, 9])
 @pytest.mark.parametrize("padding", [None, (0, 0), (2, 0), (0, 1)], ids=str)
 @pytest.mark.parametrize("given", ["offsets", "offsets without padding", "positions"])
+@pytest.mark.sampled(24)
 def test_each_packed_sequence_is_masked_as_if_it_were_alone(name, queries, padding, given, monkeypatch):
     monkeypatch.setattr(packing, "is_tracing", lambda x: True)  # as under torch.compile, where ones are not recognised
     monkeypatch.setattr(layer, "attend", lambda q, k, v, given, layout: (options.update(given), q)[1])

@@ -15,20 +15,15 @@ def tracked(values: Iterable[object]) -> list[Any]:
     if (torch := sys.modules.get("torch")) is None:
         return []
     forward_ad, records = torch.autograd.forward_ad, torch.is_grad_enabled()
-    has_tangents = forward_ad._current_level >= 0
-    if not (records or has_tangents):
-        return []
-    return [
-        x
-        for x in values
-        if isinstance(x, torch.Tensor)
-        and ((records and x.requires_grad) or (has_tangents and forward_ad.unpack_dual(x).tangent is not None))
-    ]
+    if forward_ad._current_level >= 0:
+        tensors = [x for x in values if isinstance(x, torch.Tensor)]
+        return [x for x in tensors if (records and x.requires_grad) or forward_ad.unpack_dual(x).tangent is not None]
+    return [x for x in values if getattr(x, "requires_grad", 0) and isinstance(x, torch.Tensor)] if records else []
 
 
 @cache
 def _refusing_function() -> Any:
-    class NoDerivative(sys.modules["torch"].autograd.Function):  # type: ignore[misc,name-defined]
+    class NoDerivative(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(ctx: Any, why: str, results: Sequence[Any], *sources: Any) -> tuple[Any, ...]:
             ctx.why = why

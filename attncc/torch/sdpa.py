@@ -143,13 +143,17 @@ def _attend_jagged(query: Tensor, key: Tensor, value: Tensor, mask: Any, options
                 f"an input is nested, so {name} must be [batch, heads, jagged, dim], in torch.jagged without gaps"
             )
         packed.append(x.transpose(1, 2).values())
-    is_readable = key.is_cpu and not torch.compiler.is_compiling()  # reading a device's offsets would wait for it
-    if is_readable and key.offsets() is not value.offsets() and not torch.equal(key.offsets(), value.offsets()):
-        raise ArgumentError("key and value are nested with different lengths; they must match")
+    offsets, of_values = key.offsets(), value.offsets()
+    if offsets is not of_values:
+        is_readable = key.is_cpu and not torch.compiler.is_compiling()  # reading a device's would wait for it
+        if offsets.shape != of_values.shape or (is_readable and not torch.equal(offsets, of_values)):
+            raise ArgumentError("key and value are nested with different lengths; they must match")
+        if not is_readable:
+            offsets = torch.where(offsets == of_values, offsets, -1)  # out of range, which attention reports
     if mask is not None:
         raise ArgumentError("attn_mask is given with nested tensors; it must be None")
     if not enable_gqa and key.shape[1] != query.shape[1]:
         raise ArgumentError(f"query has {query.shape[1]} heads and key has {key.shape[1]}; set enable_gqa")
-    options.update(cu_seq_len_q=query.offsets(), cu_seq_len_kv=key.offsets())
+    options.update(cu_seq_len_q=query.offsets(), cu_seq_len_kv=offsets)
     out = attend(packed[0], packed[1], packed[2], options, "dense")
     return torch.nested.nested_tensor_from_jagged(out, query.offsets()).transpose(1, 2)

@@ -1,13 +1,15 @@
 """Dropout's seed, from PyTorch's generator. It stays on the device, so each replay of a CUDA graph draws anew.
 
-To save memory, `torch.compile` may run any op of the forward again in the backward. It restores the generator for that
-only if the op is marked as recomputed, as those in a checkpoint are. So in a graph the draw is marked.
+To save memory, `torch.compile` may run any op of the forward again in the backward, without restoring the generator.
+So in a graph the draw is marked to be saved. A memory budget of 0 saves nothing: there it is marked as recomputed, like
+the ops in a checkpoint, for which the generator is restored.
 """
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch._functorch import config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -30,7 +32,8 @@ def _marked_seed(like: Tensor) -> Tensor:
     seed = _random_seed_op(torch.empty((), device=like.device))  # CSE merges equal ops, but never two of `empty`
     if (mode := get_proxy_mode()) is not None:
         draw = next(x for x in reversed(mode.tracer.graph.nodes) if x.target is torch.ops.attncc.random_seed.default)
-        draw.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=2**62)  # after every checkpoint
+        policy = CheckpointPolicy.MUST_SAVE if config.activation_memory_budget else CheckpointPolicy.MUST_RECOMPUTE
+        draw.meta.update(recompute=policy, ac_graph_id=2**62)  # no later checkpoint has it as an input to save
     return seed
 
 

@@ -11,6 +11,7 @@ from torch.nn.attention import flex_attention as flex  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import assert_accurate, draw, well_known, with_gradients, written_out  # noqa: E402
 
+import attncc  # noqa: E402
 from attncc.torch import create_block_mask, flex_attention  # noqa: E402
 from attncc.torch import scaled_dot_product_attention as sdpa  # noqa: E402
 
@@ -162,3 +163,47 @@ def test_compiled_into_cuda_graphs():
         for seed in range(4):
             inputs = qkv(seed=seed)
             torch.testing.assert_close(compiled(*inputs, is_causal=True), sdpa(*inputs, is_causal=True))
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize("budget", [0, 0.5, 1])
+def test_compiled_dropout_keeps_its_mask_at_any_memory_budget(budget, mode):
+    """With an identity for v, the result is the weights that were kept."""
+    torch._dynamo.reset()
+    q, k, _ = qkv(length=64)
+    v, outs = torch.eye(64, dtype=q.dtype, device="cuda").repeat(2, 4, 1, 1).requires_grad_(), []
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        layer = torch.compile(lambda q, k, v: sdpa(q / 2, k / 2, v * 2, dropout_p=0.5) / 2, fullgraph=True, mode=mode)
+        for _ in range(4):
+            torch.compiler.cudagraph_mark_step_begin()
+            out = layer(q, k, v)
+            outs.append(out.detach().float())
+            (dv,) = torch.autograd.grad(out.sum(), v)
+            torch.testing.assert_close(dv[..., 0].float(), outs[-1].sum(2), rtol=2**-6, atol=0)  # two bf16 roundings
+    assert not torch.equal(outs[-1], outs[-2])
+
+
+def test_attention_and_merge_give_gradients():
+    q, k, v = inputs = qkv(torch.float32)
+    halves = (slice(200), slice(200, None))
+    parts = [attncc.attention(q, k[:, :, x], v[:, :, x], return_lse=True) for x in halves]
+    found = with_gradients(attncc.merge(*zip(*parts, strict=True))[0], inputs)
+    assert_accurate(found, *(with_gradients(written_out(*x)[0], x) for x in (widened(inputs), inputs)))
+
+
+def test_edits_to_a_block_masks_lists_are_seen():
+    inputs, places = [x.detach() for x in qkv()], torch.arange(LENGTH, device="cuda")
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, LENGTH, LENGTH)
+    mask.full_kv_num_blocks.zero_()
+    keep = (places[:, None] >= places) & (places[:, None] // 128 == places // 128)
+    exact, plain = (written_out(*x, keep=keep)[:1] for x in (widened(inputs), inputs))
+    assert_accurate([flex_attention(*inputs, block_mask=mask)], exact, plain)
+
+
+def test_nested_keys_and_values_of_different_lengths_give_nan():
+    x = torch.randn(8, 4, 64, dtype=torch.bfloat16, device="cuda")
+    q, k, v = (
+        torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, n, 8], device="cuda")).transpose(1, 2)
+        for n in (3, 3, 5)
+    )
+    assert sdpa(q, k, v).transpose(1, 2).values().isnan().all()
