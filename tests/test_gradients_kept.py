@@ -191,6 +191,14 @@ def test_dropout_keeps_its_mask_when_the_compiler_recomputes(budget, form, backe
         assert_the_backward_drops_the_same_weights(torch.compile(run, fullgraph=True, backend=backend))
 
 
+def test_dropout_keeps_its_mask_in_a_region_that_saves_nothing():
+    def run(*x):
+        with torch.autograd.graph.region_activation_memory_budget(0.0):
+            return TwoLayers()(*x)
+
+    assert_the_backward_drops_the_same_weights(torch.compile(run, fullgraph=True, backend="aot_eager"))
+
+
 def test_compiled_dropout_needs_no_gradient_of_its_own():
     (x,), (weight,) = draw(SHAPE, grad=False), draw(())
     out = torch.compile(lambda: sdpa(x, x, x, dropout_p=0.5) * weight, fullgraph=True, backend="aot_eager")()

@@ -32,7 +32,8 @@ def _marked_seed(like: Tensor) -> Tensor:
     seed = _random_seed_op(torch.empty((), device=like.device))  # CSE merges equal ops, but never two of `empty`
     if (mode := get_proxy_mode()) is not None:
         draw = next(x for x in reversed(mode.tracer.graph.nodes) if x.target is torch.ops.attncc.random_seed.default)
-        policy = CheckpointPolicy.MUST_SAVE if config.activation_memory_budget else CheckpointPolicy.MUST_RECOMPUTE
+        budget = draw.meta.get("custom", {}).get("_region_activation_memory_budget", config.activation_memory_budget)
+        policy = CheckpointPolicy.MUST_SAVE if budget else CheckpointPolicy.MUST_RECOMPUTE
         draw.meta.update(recompute=policy, ac_graph_id=2**62)  # no later checkpoint has it as an input to save
     return seed
 
