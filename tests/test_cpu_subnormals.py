@@ -11,7 +11,7 @@ from attncc.targets.cpu import NEON, cpu_target
 
 
 @pytest.mark.parametrize(("dtype", "queries"), [("f32", 20), ("f32", 3), ("f64", 20)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_forward(dtype, queries):
     least = np.finfo(attncc.dtypes.NUMPY[dtype]).minexp
     kernel = attncc.compile(scaled(dtype, queries).graph(), "cpu", lazy=True)

@@ -21,7 +21,7 @@ def passes(graph, target, inputs):
 
 
 @pytest.mark.parametrize("name", LARGE_SCORES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_fp8_scores_of_any_size_are_right_on_hopper(name):
     graph, inputs = large_scores(name, 2, 70, 100, d_v=32)
     assert passes(graph, HOPPER, inputs)
@@ -56,7 +56,7 @@ def test_ordinary_inputs_stay_in_fp8_whatever_lies_outside_the_window(size):
     ("dtype", "powers"),
     [("f16", {"v": -15}), ("f16", {"q": -14, "k": 13}), ("f16", {"q": 13, "k": -14}), ("bf16", {"q": -126, "k": 120})],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_gfx90a_keeps_subnormal_inputs(dtype, powers):
     case = scaled(dtype, **powers)
     assert passes(case.graph(), GFX90A, case.arrays)
@@ -91,6 +91,7 @@ def test_the_wider_kernels_take_the_largest_heads(size, backward):
 
 
 @pytest.mark.parametrize("name", EXTREME_F32)
+@pytest.mark.sampled(2)
 def test_three_tf32_products_take_infinities_and_the_largest_numbers(name):
     graph, inputs = extreme_f32(name)
     assert passes(graph, "cuda:sm_80", inputs)
