@@ -183,7 +183,8 @@ class Expected:
                 measured[name] = _measure(found, largest, allowed.max(keepdims=True))
             elif found.size:
                 exact = self._exact[name].astype(np.float64, copy=False)
-                measured[name] = _measure(*(_as_rows(self._results[name], x) for x in (found, exact)), allowed)
+                rows = partial(_as_rows, self._results[name])
+                measured[name] = _measure(rows(found), rows(exact), allowed)
             else:
                 measured[name] = Accuracy(0.0, 0.0)
         return measured

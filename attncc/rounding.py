@@ -21,6 +21,7 @@ from attncc import dtypes
 LIFTS = {"f8e4m3": 2.0**8, "f8e5m2": 2.0**15}
 _RSS_FACTOR = 3
 _DOT_ROUNDOFFS = 4  # of |a| |b|: a sum in any order stays within that, as do three tf32 products
+_NEGLIGIBLE_WEIGHT = {"f32": 2.0**-110, "f64": 2.0**-1000}  # near the end of the range, exp may flush to 0
 _LSE_ROUNDOFFS = 64  # of a score: the most error with which it still accounts for a given lse
 _LSE_LIMIT = 2.0**-10  # however large a row's scores are, its recomputed weights must sum to 1 within this
 
@@ -30,9 +31,8 @@ def unit_roundoff(dtype: str) -> float:
 
 
 def _underflow(dtype: str) -> float:
-    """The error of a value too small for the type. Near the end of f32's range, a kernel may flush any term to 0."""
-    info = ml_dtypes.finfo(dtypes.NUMPY["f32" if dtype == "tf32" else dtype])
-    return float(info.smallest_subnormal) / 2 if info.minexp > -100 else float(info.smallest_normal) * 2**10
+    """The error of a value too small for the type."""
+    return float(ml_dtypes.finfo(dtypes.NUMPY["f32" if dtype == "tf32" else dtype]).smallest_subnormal) / 2
 
 
 def stored(xp: ModuleType, exact: Any, error: Any, dtype: str) -> Any:
@@ -125,7 +125,7 @@ class Rounding:
         absorbs = abs(x.scores) * unit_roundoff(self.accumulator) > norms + 1  # a fill that any product leaves as it is
         scores = xp.where(x.weights > 0, self.dot(norms + 1, xp.where(absorbs, 0, x.scores)), 0)
         moved = (xp.minimum(x.weights, abs(1 - x.weights)) * xp.expm1(scores.clip(max=700))).clip(max=1)
-        moved = moved + x.weights.clip(max=_underflow(self.accumulator))
+        moved = moved + x.weights.clip(max=_NEGLIGIBLE_WEIGHT[self.accumulator])
         shares = x.weights * scores
         return scores, moved, ErrorSum(shares.sum(-1)[..., None], (shares * shares).sum(-1)[..., None]).bound
 

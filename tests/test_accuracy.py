@@ -4,11 +4,16 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from backward_cases import backward_of
 from option_cases import plain_case
 
 from attncc.accuracy import Expected, measure, plain
+from attncc.bench.cases import Case
+from attncc.bench.check import Check
+from attncc.bench.race import random_inputs
 from attncc.interpreter import interpret
+from attncc.tuning.trials import agrees
 
 LENGTH = 512
 
@@ -103,11 +108,30 @@ def test_arrays_without_bounds_are_judged_by_blocks_too(name):
         assert not measure(with_fault(outputs, name, rows, 1.03)[name], exact, baseline).passes
 
 
+def test_the_bench_and_the_tuner_judge_a_small_head_alone():
+    case = Case("bf16", 1, 2, 64, 64, 64)
+    inputs = random_inputs(case, "cpu")
+    inputs["v"][:, 1] /= 1024
+    out = torch.nn.functional.scaled_dot_product_attention(*(inputs[name].double() for name in "qkv")).bfloat16()
+    spoilt, check = out * torch.tensor([1, 0])[:, None, None], Check(case, inputs)
+    lse = (inputs["q"].double() @ inputs["k"].double().mT / 8).logsumexp(-1)
+    assert [check({"o": x, "stats": lse})["o"].passes for x in (out, spoilt)] == [True, False]
+    assert [agrees(x, out, 2**-7) for x in (out * 1.005, spoilt)] == [True, False]
+
+
 def test_a_row_under_the_lowest_float_is_judged():
     case = plain_case(*[(1, 1, 20, 16)] * 3)
     case.add("bias", np.where(np.arange(20)[:, None] == 3, np.finfo(np.float32).min, np.zeros((20, 20), np.float32)))
     expected, outputs = judged(case)
     assert failures(expected, with_fault(outputs, "o", np.s_[0, 0, 3], 1.001)) == {"o"}
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_flushed_subnormal_values_fail(dtype):
+    case = plain_case(*[(1, 1, 20, 16)] * 3, dtype)
+    case.arrays["v"][...] = case.arrays["v"].astype(np.float64) * 2.0**-128
+    expected, outputs = judged(case)
+    assert failures(expected, with_fault(outputs, "o", np.s_[...], 0)) == {"o"}
 
 
 def test_huge_scores_do_not_excuse_a_lost_gradient():

@@ -5,6 +5,7 @@ A forward is checked on some rows of those heads. A key's gradient sums over eve
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any, TypeAlias
@@ -134,7 +135,7 @@ class Check:
             bounds.append(formula.bounds)
         return self._by_name(results), self._by_name(bounds)
 
-    def _by_name(self, heads: list[Arrays]) -> Heads:
+    def _by_name(self, heads: Sequence[Arrays]) -> Heads:
         found = {}
         for name in self._case.results:
             parts = [head[name] for head in heads if name in head]
