@@ -51,7 +51,7 @@ class Mask:
         if offsets_q is not None:
             mod = by_offsets(self.packing, mod, offsets_q, offsets_k, key)
         else:
-            mod = by_positions(self.packing, mod, position_ids, key) or mod
+            mod = by_positions(self.packing, mod, position_ids, key)
         options = self.options if mod is None else self.options | {"mask_mod": mod}
         mask = Mask(self.shape, options, self.rows, self.packing)
         if is_eager:

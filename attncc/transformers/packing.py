@@ -60,16 +60,16 @@ def by_offsets(packing: Packing, mask_mod: Any, offsets_q: Any, offsets_k: Any, 
     return _within_sequences(packing, mask_mod, of_query, of_key, shifts)
 
 
-def by_positions(packing: Packing, mask_mod: Any, position_ids: Any, key: Any) -> Callable[..., Any] | None:
-    """As with FlashAttention, a sequence starts at each token with the row's least position. None if there is one.
+def by_positions(packing: Packing, mask_mod: Any, position_ids: Any, key: Any) -> Any:
+    """As with FlashAttention, a sequence starts at each token with the row's least position.
 
-    The first continues whatever the cache holds.
+    The first continues whatever the cache holds. If it is the only one, the result is `mask_mod` itself.
     """
     real = packing.real_among(packing.cached, (key.shape[0], packing.tokens), key.device)
     positions = torch.where(real, position_ids.to(key.device).long(), 2**62)
     starts = real & (positions == positions.amin(1, keepdim=True)) & (real.cumsum(1) > 1)
     if is_readable(starts) and not starts.any():
-        return None
+        return mask_mod
     of_query = starts.cumsum(1)
     tokens = torch.arange(key.shape[2], device=key.device) + (packing.first_key - packing.cached)
     tokens = tokens.clamp(0, packing.tokens - 1)
