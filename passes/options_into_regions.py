@@ -10,7 +10,8 @@ and so is a node left with none. One whose mods may read out of range is followe
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 
@@ -167,15 +168,18 @@ class _Options:
             bound = self._number(side, -1, "i64")
             return where(bound < 0, UNBOUNDED, minimum(maximum(bound, 0), UNBOUNDED))
 
-        def edge(offset: Val) -> Val:
-            # Clamped once a row, so that the comparison with each key needs only 32 bits.
-            return i + offset if offset.constant == 0 else maximum(minimum(i + offset, MAX_DIM), -1)
+        def bounded(offset: Val) -> Val:
+            # Past any distance between two positions, and within 32 bits, whichever of i and j lies along the lanes.
+            return maximum(minimum(offset, MAX_DIM + 2 * MAX_TILE), -MAX_DIM - 2 * MAX_TILE)
+
+        def within(offset: Val, holds: Callable[[Val, Val], Val]) -> Val:
+            return holds(j, i) if offset.constant == 0 else holds(j - i, bounded(offset))
 
         keep, diagonal = constant(True, "i1"), self._diagonal(b)
         if self._has_band("left"):
-            keep &= j >= edge(diagonal - reach("left"))
+            keep &= within(diagonal - reach("left"), operator.ge)
         if self._has_band("right"):
-            keep &= j <= edge(diagonal if self.sdpa.causal else diagonal + reach("right"))
+            keep &= within(diagonal if self.sdpa.causal else diagonal + reach("right"), operator.le)
         if "mask" in self.tensors:
             keep &= _read(self.tensors["mask"], b, h, i, j)
         if "block_mask" in self.tensors:
