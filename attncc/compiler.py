@@ -26,6 +26,7 @@ from attncc.passes.narrow_types import narrow_types
 from attncc.passes.options_into_regions import options_into_regions
 from attncc.passes.pipeline_copies import pipeline_copies
 from attncc.passes.pipeline_matmuls import pipeline_matmuls
+from attncc.passes.precompute_scalars import precompute_scalars
 from attncc.passes.reroll_loops import reroll_loops
 from attncc.passes.share_kernels import share_kernels
 from attncc.passes.simplify_scores import simplify_scores
@@ -65,7 +66,7 @@ _STAGES: dict[str, tuple[Pass, ...]] = {
         pipeline_matmuls,
         specialise_warps,
     ),
-    "kernel": (vectorize, distribute, expand_maths, build_launch),
+    "kernel": (vectorize, distribute, expand_maths, precompute_scalars, build_launch),
 }
 
 

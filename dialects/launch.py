@@ -29,6 +29,17 @@ class BufferOp(Op):
         self.require(self.result.info.kind == "memref" and self.result.shape == (-1,), "gives a flat memref")
 
 
+class PrecomputedOp(Op):
+    """`source`, which depends only on arguments. The host computes it, and passes it as it does those."""
+
+    NAME, PURE = "launch.precomputed", True
+    source = Operand()
+
+    def verify(self) -> None:
+        fits = str(self.source.type) in ("i32", "i64") and self.result.type == self.source.type
+        self.require(fits, "takes an i32 or an i64, and gives the same type")
+
+
 class ShapeOp(Op):
     """How the kernel is launched. The host computes both operands, so they depend only on arguments.
 

@@ -24,13 +24,14 @@ from iree.compiler import ir
 
 from attncc.dialects.calls import CallOp
 from attncc.dialects.control import results
-from attncc.dialects.launch import BufferOp, ShapeOp
-from attncc.dialects.op import OP_CLASSES, error_at, ops_of, walk
+from attncc.dialects.launch import BufferOp, PrecomputedOp, ShapeOp
+from attncc.dialects.op import OP_CLASSES, Op, error_at, ops_of, walk
 from attncc.dialects.tile import ArgumentOp, KernelOp
 from attncc.dialects.types import BITS, itemsize, parse_type, to_attribute, type_info
 from attncc.dialects.values import Val, apply, constant, emit
 from attncc.errors import ArgumentError
 
+from .clean_up import erase_unused
 from .gpu.memory import RawMemory
 from .launch_calls import WHOLE_WORKSPACE, Call, Template
 from .launch_executable import Executable
@@ -41,6 +42,7 @@ from .target import Target
 
 Written: TypeAlias = dict[str | None, bool]  # by buffer, where None is the workspace: whether it is written
 
+_LOWERED = (ArgumentOp, BufferOp, PrecomputedOp, ShapeOp)
 PLAN_ATTRIBUTE = "attn.launch_plan"
 _TABLE_TYPE = "memref<?xi32, #hal.descriptor_type<storage_buffer>>"
 
@@ -111,7 +113,7 @@ def _bindings(written: Written) -> list[dict[str, Any]]:
 def _take_shape(kernel: KernelOp, steps: Steps) -> dict[str, Any]:
     """Moves the kernel's `launch.shape`, and all that only it needs, into the plan."""
     for operation in walk(kernel.operation):
-        if operation.name in OP_CLASSES and not any(kind.match(operation) for kind in (ArgumentOp, BufferOp, ShapeOp)):
+        if operation.name in OP_CLASSES and not any(kind.match(operation) for kind in _LOWERED):
             raise error_at(operation, "is not lowered yet; build-launch takes one thread's program")
     shapes = [shape for operation in ops_of(kernel.body) if (shape := ShapeOp.match(operation))]
     kernel.require(len(shapes) == len(ShapeOp.all_in(kernel.body)) == 1, "needs one launch.shape, at its top level")
@@ -130,6 +132,22 @@ def _take_shape(kernel: KernelOp, steps: Steps) -> dict[str, Any]:
         if not argument.result.users:
             argument.operation.erase()
     return size
+
+
+def _take_arguments(kernel: KernelOp, steps: Steps) -> list[tuple[Op, list[Word]]]:
+    """The ops whose values the launch passes, with their words. What only the host needs leaves the kernel."""
+    known = dict[Val, int]()
+    words = {op.result: steps.words(steps.record(op.source, known)) for op in PrecomputedOp.all_in(kernel.body)}
+    for x in words:
+        assert x.owner is not None
+        with ir.InsertionPoint(x.owner), x.owner.location:
+            x.owner.operands[0] = constant(0, x.element).value
+    if words:
+        erase_unused(kernel.body)
+    arguments: list[tuple[Op, list[Word]]] = [
+        (op, steps.words(steps.argument(op))) for op in ArgumentOp.all_in(kernel.body)
+    ]
+    return arguments + [(op, words[op.result]) for op in PrecomputedOp.all_in(kernel.body)]
 
 
 def _allocated_shared_bytes(kernel: KernelOp) -> int:
@@ -159,7 +177,7 @@ class _Builder:
 
     def build(self) -> None:
         number, kernel, size, steps, target = self.number, self.kernel, self.size, self.steps, self.target
-        arguments = [(op, steps.words(steps.argument(op))) for op in ArgumentOp.all_in(kernel.body)]
+        arguments = _take_arguments(kernel, steps)
         pushed, surplus = list(dict.fromkeys(word for _, words in arguments for word in words)), list[Word]()
         buffers, unbound = BufferOp.all_in(kernel.body), Written()
         bound = _merged({"name": buffer.name, "written": buffer.written} for buffer in buffers)

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 from attncc.dialects.control import operands
+from attncc.dialects.launch import PrecomputedOp
 from attncc.dialects.op import error_at
 from attncc.dialects.tile import ArgumentOp
 from attncc.dialects.types import BITS
@@ -62,11 +63,13 @@ class Steps:
         return [(step, word) for word in range(self.steps[step][1] // 32)]
 
     def record(self, value: Val, known: dict[Val, int]) -> int:
-        """The step that computes `value`, a value of a kernel's top-level block."""
+        """The step that computes `value`, from a kernel's arguments."""
         if value in known:
             return known[value]
         operation = value.owner
         assert operation is not None, "a kernel's block has no arguments"
+        if precomputed := PrecomputedOp.match(operation):
+            return self.record(precomputed.source, known)
         name = operation.name.removeprefix("arith.")
         allowed = ArgumentOp.match(operation) or operation.name in HOST_OPS
         if not allowed or str(value.type) not in ("i1", "i32", "i64"):

@@ -89,6 +89,7 @@ class Target:
     max_bindings: int = 16
     has_addresses: bool = True  # so a kernel can reach more buffers than it binds
     max_constants: int = 64
+    precomputes_scalars: bool = False  # the host does, for a dKdV kernel, which is short of uniform registers
     max_buffer_bytes: int = 2**48  # what its indices reach: 2**31 - 16 where they are 32 bits wide, as in SPIR-V
     pins_subgroup: bool = True  # else a launch's subgroup is only the least that its kernel runs on
     # How IREE is told about the device: flags for its compiler, or else the module's `hal.device.targets` attribute.

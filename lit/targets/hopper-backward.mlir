@@ -12,7 +12,7 @@
 // TILE: %[[DQ:[0-9]+]] = "tile.matmul"(%[[DS:[0-9]+]], %{{[0-9]+}}) {across_rows = true}
 // TILE-NEXT: "tile.matmul"(%[[DS]],
 // TILE: "tile.add"(%[[DQ]], %[[SUMS]],
-// TILE: name = "backward_keys1", tiling = {adds_dq = true
+// TILE: name = "backward_keys2", tiling = {adds_dq = true
 // TILE-NOT: "tile.matmul"
 // TILE: name = "finish_dq2"
 // TILE-NOT: "tile.kernel"

@@ -14,6 +14,7 @@ from attncc.dialects import graph, tile
 from attncc.dialects.nodes import NEW_AXIS, RearrangeOp
 from attncc.dialects.types import itemsize, parse_type
 from attncc.dialects.values import Val, ceil_div, constant, minimum
+from attncc.runtime.arrays import BASE_ALIGNMENT
 
 from ..target import Target, Tiling
 from .homes import home_of
@@ -187,9 +188,10 @@ class Kernel:
                 return constant(fixed * itemsize(element), "i64") * has_elements()
             return tile.ArgumentOp.build("stride", "i64", bound.name, axis)
 
+        starts_buffer = bound.aligned and self.target.alignment % BASE_ALIGNMENT == 0
         return tile.TensorOp.build(
             element,
-            tile.ArgumentOp.build("offset", "i64", bound.name),
+            constant(0, "i64") if starts_buffer else tile.ArgumentOp.build("offset", "i64", bound.name),
             [self.size(size) for size in shape],
             [stride(axis) for axis in range(len(shape))],
             name=bound.name,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from iree.compiler import ir
@@ -67,20 +67,31 @@ class Walker:
 
     # Control flow
 
-    def cursors_in(self, operation: ir.Operation) -> list[Cursor]:
+    def cursors_in(self, operation: ir.Operation) -> list[list[Cursor]]:
+        """Those that the op moves. Rings that are released in step form a group, which needs only one register."""
         kinds = (scheduled.FillOp, scheduled.FinishFillOp, scheduled.ReleaseOp)
-        users = [user for inner in walk(operation) if isinstance(user := Op.match(inner), kinds)]
-        return list(dict.fromkeys((user.ring, isinstance(user, scheduled.ReleaseOp)) for user in users))
+        moves: dict[Cursor, list[ir.Block]] = {}
+        for inner in walk(operation):
+            if isinstance(user := Op.match(inner), kinds):
+                moves.setdefault((user.ring, isinstance(user, scheduled.ReleaseOp)), []).append(inner.block)
+        groups: dict[Hashable, list[Cursor]] = {}
+        for cursor, blocks in moves.items():
+            start = self.cursors[cursor]
+            key = (start if start.constant is None else start.constant, *blocks) if cursor[1] else cursor
+            groups.setdefault(key, []).append(cursor)
+        return list(groups.values())
 
-    def flatten(self, values: Sequence[Val], cursors: Sequence[Cursor]) -> list[Val]:
-        return [entry for x in values for entry in self.whole(x).flat()] + [self.cursors[c] for c in cursors]
+    def flatten(self, values: Sequence[Val], cursors: Sequence[list[Cursor]]) -> list[Val]:
+        return [entry for x in values for entry in self.whole(x).flat()] + [self.cursors[c[0]] for c in cursors]
 
-    def unflatten(self, values: Sequence[Val], cursors: Sequence[Cursor], entries: Sequence[Val]) -> list[Fragment]:
+    def unflatten(
+        self, values: Sequence[Val], cursors: Sequence[list[Cursor]], entries: Sequence[Val]
+    ) -> list[Fragment]:
         fragments = []
         for rows, columns in map(self._extent, values):
             fragments.append(Fragment(in_groups(entries[: rows * columns], columns)))
             entries = entries[rows * columns :]
-        self.cursors.update(zip(cursors, entries, strict=True))
+        self.cursors.update((c, entry) for group, entry in zip(cursors, entries, strict=True) for c in group)
         return fragments
 
     def _loop(self, operation: ir.Operation) -> list[Fragment]:

@@ -91,6 +91,7 @@ def _target(
         assembly_suffix=".ptx",
         subgroup=32,
         stages_transposed=bool(specialised),
+        precomputes_scalars=bool(specialised),
         overlaps_launches=bool(specialised),
         shared_bytes=for_rings,
     )
