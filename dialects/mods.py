@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from iree.compiler import ir
 
 from .bound import ELEMENTS, NodeOp, is_graph_tensor
 from .control import arguments, operands, results
 from .op import Attr, Op, Operand, Operands, error_at, ops_of
+from .values import Val
 
 MAX_MOD_OPS = 10_000
 
@@ -55,6 +58,26 @@ def verify_mod(node: NodeOp, name: str, block: ir.Block) -> None:
 
 def tie_of(operation: ir.Operation) -> float:
     return float(operation.attributes[TIE].value) if TIE in operation.attributes else 0.5
+
+
+class Guard(NamedTuple):
+    condition: Val
+    holds: bool
+
+
+def guards_of(operation: ir.Operation, indexed: set[Val]) -> dict[int, Guard]:
+    """By position, the operands that reach the result only while a condition has a value.
+
+    `&` and `|` guard their right side by their left. They also guard the left by the right, unless that is `indexed`:
+    made from a read that may itself be out of range.
+    """
+    inputs = operands(operation)
+    if operation.name == "arith.select":
+        return {1: Guard(inputs[0], True), 2: Guard(inputs[0], False)}
+    if operation.name not in ("arith.andi", "arith.ori") or inputs[0].element != "i1" or inputs[0] == inputs[1]:
+        return {}
+    holds = operation.name == "arith.andi"
+    return {1: Guard(inputs[0], holds)} | ({} if inputs[1] in indexed else {0: Guard(inputs[1], holds)})
 
 
 class YieldOp(Op):

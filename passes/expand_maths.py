@@ -77,4 +77,7 @@ def _keep_rounded(operation: ir.Operation, isa: Isa) -> Val | None:
 
     LLVM folds this form back into a product, and without that permission.
     """
-    return fma(*operands(operation), -0.0) if operation.name == "arith.mulf" and isa.has_fma else None
+    if operation.name != "arith.mulf" or not isa.has_fma:
+        return None
+    factor, other = operands(operation)
+    return fma(factor, other, -0.0)

@@ -3,9 +3,9 @@
 Before:  flash  score: s + table[i - j]  mask: j <= i
 After:   the same flash, and then  check_reads  mask: j <= i and i - j is not in [-len(table), len(table))
 
-A read counts unless its place is hidden, or a `where` leaves its value out. A mask_mod hides places from the
-score_mod, but not from itself. An index that is in range for all sizes needs no check, and one whose range follows
-from the sizes of a call is checked by the host, which then launches nothing.
+A read counts unless its place is hidden, or a `where`, `&` or `|` leaves its value out. A mask_mod hides places
+from the score_mod. An index that is in range for all sizes needs no check, and one whose range follows from the sizes
+of a call is checked by the host, which then launches nothing.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from iree.compiler import ir
 from attncc.dialects.control import arguments, operands, terminator, yielded
 from attncc.dialects.flash import ADDRESSING, CheckReadsOp, FlashOp
 from attncc.dialects.graph import LIKE_SCORES, MASK_TILE, Dim, DimOp, FloorOp, ReadOp, SdpaOp, TensorOp, shape_of
+from attncc.dialects.mods import guards_of
 from attncc.dialects.op import ops_of
 from attncc.dialects.types import parse_type
 from attncc.dialects.values import Val, as_val, constant, where
@@ -83,13 +84,14 @@ class _Mod:
         """Whether each value reaches the result. A choice that the score decides may take either side."""
         used = {yielded(self.block)[0]: constant(True, "i1")}
         wanted = dependents(self.block, [value for value, _, _ in self.indices])
+        indexed = dependents(self.block, [read.result for read in ReadOp.all_in(self.block) if read.indices])
         for operation in reversed(ops_of(self.block)[:-1]):
             inputs, result = operands(operation), Val(operation.result)
-            chooses = operation.name == "arith.select" and inputs[0] not in self.on_score
+            guards = guards_of(operation, indexed)
             for position, x in enumerate(inputs):
                 if x in wanted and (reaches := used.get(result)) is not None:
-                    if chooses and position:
-                        reaches &= copies[inputs[0]] if position == 1 else ~copies[inputs[0]]
+                    if (guard := guards.get(position)) and guard.condition not in self.on_score:
+                        reaches &= copies[guard.condition] if guard.holds else ~copies[guard.condition]
                     used[x] = used[x] | reaches if used.get(x, reaches) != reaches else reaches
         return used
 
@@ -222,7 +224,7 @@ class ReadChecks:
         hidden_by_head = self.allowed(b, h, i, j) in dependents(h.value.owner, [h])
         for mod in self.mods:
             on_h = dependents(mod.block, arguments(mod.block)[-3:-2])
-            choices = (operands(op)[0] for op in ops_of(mod.block) if op.name == "arith.select")
+            choices = (guard.condition for op in ops_of(mod.block) for guard in guards_of(op, set()).values())
             hidden_by_head = hidden_by_head or not on_h.isdisjoint(choices)
             pairs = zip(mod.possible(lasts), mod.indices, strict=True)
             found += [(possible, hidden_by_head or index in on_h) for possible, (_, index, _) in pairs]

@@ -1,5 +1,7 @@
 """An index out of range is an error on the CPU and NaN on a GPU, and keys outside every window reach no result."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from backward_cases import backward_of
@@ -16,7 +18,7 @@ from bounds_cases import (
     windowed,
     with_mod,
 )
-from option_cases import score_mod
+from option_cases import Source, plain_case, score_mod
 from vulkan_cases import TARGETS
 
 import attncc
@@ -188,3 +190,22 @@ def test_a_fault_names_its_own_layer():
     g.output(x, "o")
     with pytest.raises(attncc.ArgumentError, match="axis 0 of second out of range; that axis has the size 7"):
         attncc.compile(g, "cpu", lazy=True)(x=floats(1, 1, 8, 16), first=floats(8), second=floats(7))
+
+
+@pytest.mark.parametrize(
+    ("body", "counts"),
+    [
+        ("(j < 8) & (table[j] > 0)", False),
+        ("(table[j] > 0) | (j >= table[0] + 7)", True),
+        ("(table[j] > 0) | (j >= 8)", False),
+        ("(j < table[0] + 7) & (table[j] > 0)", False),
+        ("(j < 9) & (table[j] > 0)", True),
+        ("(table[j] < 0) & (table[j + 1] < 0)", True),
+    ],
+)
+@pytest.mark.sampled(3)
+def test_a_read_behind_a_guard_cannot_reach_the_result(body, counts):
+    case = plain_case(*[(1, 1, 16, 8)] * 3, mask_mod=Source("b, h, i, j", body), table=[1] * 8)
+    for run in (case.attention, lambda: attncc.reference(case.graph(), **case.arrays)):
+        with pytest.raises(attncc.ArgumentError, match="out of range") if counts else nullcontext():
+            assert np.isfinite(run()["o"]).all()

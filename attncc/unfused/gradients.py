@@ -105,7 +105,7 @@ class GradientFormula(Formula):
             s = capped = self._capped(biased)
             self._check_score_reads(capped, filled, b, h, i, j, p)
             values = self.mod.values(capped, b, h, i, j) if self.mod else []
-            s = np.where(filled, biased, values[self.mod.result] if self.mod else capped)
+            s = np.asarray(np.where(filled, biased, values[self.mod.result] if self.mod else capped))
             live = self._visible(b, h, i, j, p) & (s != -np.inf) & ~np.isinf(lse)
         sink = self.given["sinks"].ravel().astype(real)[h] if "sinks" in self.given else real.type(-np.inf)
         highest, rest = self._split_lse(lse, np.where(live, s, -np.inf), sink)

@@ -11,6 +11,7 @@ from iree.compiler import ir
 
 from attncc.dialects.control import arguments, operands, yielded
 from attncc.dialects.graph import ReadOp, TensorOp
+from attncc.dialects.mods import guards_of
 from attncc.dialects.values import Val
 from attncc.errors import ArgumentError
 from attncc.passes.rewriting import backward_slice, dependents
@@ -24,7 +25,7 @@ class _Step(NamedTuple):
 
     compute: Callable[..., Array] | None
     inputs: list[int]
-    chooses: bool
+    guards: dict[int, tuple[int, bool]]  # by position: a condition's slot, and the value that lets that input through
     axes: list[tuple[int, int]]  # a fault's number, and the size
 
 
@@ -40,9 +41,16 @@ class ReadCheck:
         reads = [read for read in map(ReadOp.match, body) if read and read.indices]
         marked, on_score = dependents(block, [x.result for x in reads]), dependents(block, arguments(block)[:-4])
         # The score may take either side of a choice, whatever it is in this call.
-        selects = [op for op in body if op.name == "arith.select" and not marked.isdisjoint(operands(op)[1:])]
-        choices = {op: operands(op)[0] for op in selects if operands(op)[0] not in on_score}
-        needed = set(backward_slice(block, [*choices.values(), *(x for read in reads for x in read.indices)]))
+        guards = {
+            op: {
+                n: x
+                for n, x in guards_of(op, marked).items()
+                if x.condition not in on_score and operands(op)[n] in marked
+            }
+            for op in body
+        }
+        conditions = [guard.condition for found in guards.values() for guard in found.values()]
+        needed = set(backward_slice(block, [*conditions, *(x for read in reads for x in read.indices)]))
         slots, self.steps = {x: n for n, x in enumerate(arguments(block))}, list[_Step]()
         for operation in body if reads else ():
             axes, inputs = [], operands(operation)
@@ -55,17 +63,19 @@ class ReadCheck:
                         f"{option} indexes axis {axis} of {name} out of range; that axis has the size {size}"
                     )
             compute = None if operation not in needed else partial(_read, array) if read else function_of(operation)
-            self.steps.append(_Step(compute, [slots[x] for x in inputs], operation in choices, axes))
+            guarded = {n: (slots[guard.condition], guard.holds) for n, guard in guards[operation].items()}
+            self.steps.append(_Step(compute, [slots[x] for x in inputs], guarded, axes))
             slots[Val(operation.result)] = len(slots)
 
     def __call__(self, counts: Callable[[], Array], *given: Array) -> None:
         """Raises if the mod's result is marked at a place that counts."""
         values, marks = list(given), dict[int, Array]()
         for step in self.steps:
-            inputs, found = [values[n] for n in step.inputs], [marks[n] for n in step.inputs if n in marks]
-            if step.chooses and found:
-                condition, yes, no = (marks.get(n, 0) for n in step.inputs)
-                found = [condition, np.where(inputs[0], yes, no)]
+            inputs, found = [values[n] for n in step.inputs], []
+            for position, n in enumerate(step.inputs):
+                if n in marks:
+                    guard = step.guards.get(position)
+                    found.append(np.where(values[guard[0]] == guard[1], marks[n], 0) if guard else marks[n])
             for index, (number, size) in zip(inputs, step.axes, strict=False):
                 if np.any(outside := (np.int64(-size) > index) | (index >= np.int64(size))):
                     found.append(np.where(outside, number, 0))

@@ -104,7 +104,9 @@ module @causal {
 // CHECK: %[[QUERIES:[a-z0-9_-]+]] = "attn.length"(%[[B]]) {axis = 2
 // CHECK: %[[KEYS:[a-z0-9_-]+]] = "attn.length"(%[[B]]) {axis = 3
 // CHECK: %[[SHIFT:[a-z0-9_-]+]] = arith.subi %[[KEYS]], %[[QUERIES]]
-// CHECK: arith.addi %[[I]], %[[SHIFT]]
+// CHECK: %[[DISTANCE:[a-z0-9_-]+]] = arith.subi %[[J]], %[[I]]
+// CHECK: arith.minsi %[[SHIFT]],
+// CHECK: arith.cmpi sle, %[[DISTANCE]],
 module @bottom_right {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>
@@ -120,9 +122,9 @@ module @bottom_right {
 // CHECK-LABEL: module @left_window {
 // CHECK: "attn.yield"
 // CHECK: ^bb0(%[[B:arg[0-9]+]]: i64, %[[H:arg[0-9]+]]: i64, %[[I:arg[0-9]+]]: i64, %[[J:arg[0-9]+]]: i64):
+// CHECK: %[[DISTANCE:[a-z0-9_-]+]] = arith.subi %[[J]], %[[I]]
 // CHECK: %[[REACH:[a-z0-9_-]+]] = arith.constant -3 : i64
-// CHECK: arith.addi %[[I]], %[[REACH]]
-// CHECK: %[[KEEP:[a-z0-9_-]+]] = arith.cmpi sge, %[[J]],
+// CHECK: %[[KEEP:[a-z0-9_-]+]] = arith.cmpi sge, %[[DISTANCE]],
 // CHECK-NOT: arith.cmpi
 // CHECK: "attn.yield"(%[[KEEP]])
 module @left_window {

@@ -13,7 +13,7 @@
 // LAUNCH: #hal.pipeline.layout<constants = 2,
 // LAUNCH: func.func @attncc_kernel_0
 // LAUNCH-NOT: arith.divui
-// LAUNCH: hal.executable.source_end
+// LAUNCH: util.func
 "tile.kernel"() ({
   %zero = arith.constant 0 : i32
   %one = arith.constant 1 : i32

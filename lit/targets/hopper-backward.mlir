@@ -14,7 +14,7 @@
 // TILE: "tile.add"(%[[DQ]], %[[SUMS]],
 // TILE: name = "backward_keys2", tiling = {adds_dq = true
 // TILE-NOT: "tile.matmul"
-// TILE: name = "finish_dq2"
+// TILE: name = "finish_dq3"
 // TILE-NOT: "tile.kernel"
 
 // The bias is staged as it lies and read transposed. Its release and the row terms' share the product's fence, and the
