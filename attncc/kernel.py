@@ -160,7 +160,7 @@ def load(path: str | os.PathLike[str]) -> Kernel:
     """Reads a `.attn` file. It holds native code, so load only files that you trust.
 
     One that was built by another IREE, for another CPU or for another GPU of the family that is here, is compiled again
-    from its graph.
+    from its graph. So is one from a release with known faults, if the compiler is installed.
     """
     return _kernel_of(read_saved(path), path)
 
@@ -186,7 +186,7 @@ def _kernel_for_this_machine(saved: Saved, path: object) -> Kernel:
     if gpu := other_gpu(saved.target, saved.binaries.values()):
         _require_compiler(DeviceError, f"{path} was built for {target}, which does not run on {gpu}")
         target = target.partition(":")[0]
-    elif not saved.why_stale():
+    elif not saved.why_stale() and (not saved.has_known_faults or missing_packages()):
         return Kernel(saved, saved.target, saved.captured)
     return _CompiledKernel(graph_in(saved, path).to_mlir(), target, saved.captured)
 

@@ -44,7 +44,7 @@ __all__ = [
     "SdpaOp", "TensorOp", "YieldOp", "graph_tensor_type", "overlaps_itself", "shape_of",
 ]  # fmt: skip
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # every graph of version 1 is also one of version 2, whose mods may hold more ops
 FORMAT_VERSION_ATTRIBUTE = "attn.format_version"
 
 

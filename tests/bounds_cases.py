@@ -56,7 +56,7 @@ BAD_READS = {
         lambda b, h, i: b == 1,
     ),
     "in tiles that the mod itself hides": lambda: (
-        with_mod(mask_mod("(j < 8) & (table0[j - i + 20] < 9)"), {"table0": indices(105, 5)}),
+        with_mod(mask_mod("np.minimum(8 - j, 9 - table0[j - i + 20]) > 0"), {"table0": indices(105, 5)}),
         lambda b, h, i: i < 5,
     ),
     "an index from memory": lambda: (

@@ -84,7 +84,7 @@ def test_a_changed_closure_or_capture_is_never_stale(no_compiling):
 def test_the_cache_keeps_no_array_alive():
     (q, k, v), table = qkv(), np.arange(5, dtype=np.int32)
     captured = attncc.capture(table)
-    checked(q, k, v, mask_mod=lambda b, h, i, j, t=captured: t[i - 9] <= t[t[j % 7]])
+    checked(q, k, v, mask_mod=lambda b, h, i, j, t=captured: t[i % 9 - 4] <= t[t[j % 5]])
     alive = [weakref.ref(x) for x in (q, table)]
     del q, table, captured
     gc.collect()

@@ -35,8 +35,17 @@ def test_a_graph_compiles_and_runs(path):
 
 
 @each("*.cpu.attn")
-def test_a_kernel_runs(path):
+def test_a_kernel_runs_without_the_compiler(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "iree.compiler", None)
     assert_as_released(path, attncc.load(path))
+
+
+@each("forward.cpu.attn")
+def test_only_a_release_with_known_faults_is_rebuilt(path):
+    kernel, stored = attncc.load(path), read_saved(path)
+    assert isinstance(kernel._source, saved.Saved) == (stored.attncc_version != "0.1.0")
+    assert saved.Saved.from_bytes("a copy", stored.to_bytes("a copy")).attncc_version == stored.attncc_version
+    assert_as_released(path, kernel)
 
 
 @pytest.mark.parametrize("change", ["another CPU", "another IREE"])

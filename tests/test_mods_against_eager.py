@@ -35,8 +35,8 @@ def runner(way):
 
 def check(program, way):
     run, size = runner(way), 32 * len(program.lines)
-    assert program.check_decisions(run) > size / 8
-    assert program.check_scores(run) > size / 4
+    compared = program.check_decisions(run), program.check_scores(run)  # an inexact value is compared only as a score
+    assert min(compared) > 0 and sum(compared) > 3 * size / 8
     if program.lib is torch:
         program.check_gradients(run)
 

@@ -28,7 +28,7 @@ from attncc.tuning import search, trials  # noqa: E402
 
 CPU = find_target("cpu")
 DEFAULT = CPU.tiling_for(1000, 1000, 24, 4)
-FAST, SLOW, IMPOSSIBLE = (replace(DEFAULT, keys=keys) for keys in (48, 16, 2**17))
+FAST, SLOW, IMPOSSIBLE = (replace(DEFAULT, keys=keys) for keys in (48, 16, 0))
 
 
 @pytest.fixture(autouse=True)

@@ -34,6 +34,7 @@ from .paths import without_folders
 from .plan import Plan
 from .signature import Signature
 
+_FAULTY_RELEASES = ("0.1.0",)  # whose code can give wrong numbers that a later one gets right
 _SEQUENCES = ("cpu_features", "matrix")  # the fields of a target that JSON makes lists of
 
 
@@ -72,6 +73,7 @@ class Saved:
     binaries: Mapping[Variant, Binary]
     captured: Mapping[str, Any]
     iree_version: str = IREE_VERSION
+    attncc_version: str = VERSION
 
     @property
     def variants(self) -> Sequence[Variant]:
@@ -89,6 +91,10 @@ class Saved:
             return f"was built by IREE {self.iree_version}, and this is IREE {IREE_VERSION}"
         missing = self.target.missing_here()
         return f"was built for a CPU with {', '.join(missing)}, which this one lacks" if missing else None
+
+    @property
+    def has_known_faults(self) -> bool:
+        return self.attncc_version in _FAULTY_RELEASES
 
     def write(self, path: Path) -> None:
         write_atomically(path, self.to_bytes(path))
@@ -108,7 +114,8 @@ class Saved:
                 )
             captured.append({"name": name, "dtype": array.dtype, "shape": array.shape, "file": f"captured/{number}"})
             files[f"captured/{number}"] = array.view().tobytes()
-        description = {"attncc_version": VERSION, "iree_version": self.iree_version, "target": asdict(self.target)}
+        description: dict[str, Any] = {"attncc_version": self.attncc_version, "iree_version": self.iree_version}
+        description |= {"target": asdict(self.target)}
         contents = {"signature": asdict(self.signature), "variants": variants, "captured": captured}
         return pack_archive(label, description | contents, files)
 
@@ -135,6 +142,7 @@ class Saved:
                     raise TypeError(f"a field of its {type(part).__name__} has another type")
             if not binaries or target.alignment not in (1, 2, 4, 8, 16):
                 raise ValueError(f"it has {len(binaries)} variants, aligned to {target.alignment} bytes")
-            return Saved(files[GRAPH].decode(), target, signature, binaries, captured, manifest["iree_version"])
+            versions = manifest["iree_version"], manifest["attncc_version"]
+            return Saved(files[GRAPH].decode(), target, signature, binaries, captured, *versions)
         except DAMAGE as error:
             raise FormatError(f"{path} is not a kernel saved by attncc: its manifest is wrong ({error!r})") from None

@@ -9,6 +9,11 @@ from attncc.dtypes import FROM_NUMPY, NUMPY
 from attncc.runtime import saved
 
 
+@pytest.fixture(autouse=True)
+def stored_code(monkeypatch):
+    monkeypatch.setattr(saved, "_FAULTY_RELEASES", ())
+
+
 @pytest.mark.parametrize("rebuilt", [False, True])
 @each("*.sm_90a.attn")
 def test_a_released_kernel_runs(path, rebuilt, monkeypatch):

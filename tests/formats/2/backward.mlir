@@ -1,4 +1,4 @@
-module attributes {attn.format_version = 1 : i64} {
+module attributes {attn.format_version = 2 : i64} {
   "attn.graph"() ({
     %0 = "attn.tensor"() {name = "d_o", shape = [1, 2, 80, 16], strides = [2560, 1280, 16, 1]} : () -> tensor<1x2x80x16xbf16> loc(#loc1)
     %1 = "attn.tensor"() {name = "q", shape = [1, 2, 80, 16], strides = [2560, 1280, 16, 1]} : () -> tensor<1x2x80x16xbf16> loc(#loc1)

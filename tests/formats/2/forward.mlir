@@ -1,5 +1,5 @@
 #loc2 = loc("write.py":21:9)
-module attributes {attn.format_version = 1 : i64} {
+module attributes {attn.format_version = 2 : i64} {
   "attn.graph"() ({
     %0 = "attn.tensor"() {name = "q", shape = ["B", 2, 80, 16], uid = 1 : i64} : () -> tensor<?x2x80x16xbf16> loc(#loc1)
     %1 = "attn.tensor"() {name = "k", shape = ["B", 2, 80, 16], uid = 2 : i64} : () -> tensor<?x2x80x16xbf16> loc(#loc1)

@@ -1,6 +1,6 @@
 #loc3 = loc("write.py":55:72)
 #loc6 = loc("write.py":55:14)
-module attributes {attn.format_version = 1 : i64} {
+module attributes {attn.format_version = 2 : i64} {
   "attn.graph"() ({
     %0 = "attn.tensor"() {name = "q", shape = [2, 5, 8], strides = [40, 8, 1]} : () -> tensor<2x5x8xf32> loc(#loc1)
     %1 = "attn.tensor"() {name = "k", shape = [2, 5, 8], strides = [40, 8, 1]} : () -> tensor<2x5x8xf32> loc(#loc1)

@@ -1,5 +1,5 @@
 #loc9 = loc("write.py":46:9)
-module attributes {attn.format_version = 1 : i64} {
+module attributes {attn.format_version = 2 : i64} {
   "attn.graph"() ({
     %0 = "attn.tensor"() {name = "q", shape = ["B", 2, 6, 8], strides = ["batch", 8, 16, 1]} : () -> tensor<?x2x6x8xf16> loc(#loc1)
     %1 = "attn.tensor"() {name = "k", shape = [6, 1, 4, 8], strides = [32, 32, 8, 1]} : () -> tensor<6x1x4x8xf16> loc(#loc2)
