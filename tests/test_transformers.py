@@ -133,6 +133,24 @@ def test_packed_sequences_stay_apart_beside_padding(offsets):
         assert_close(actual[real], eager(**inputs, use_cache=False).logits[real])
 
 
+@pytest.mark.parametrize(
+    "offsets_k", [[1, 4, 18], [0, 19, 18], [0, 4, 17], [0, 4, 19], [0, 4, 9, 18], [0.0, 4.0, 18.0]], ids=str
+)
+def test_offsets_that_do_not_describe_the_batch_are_refused(offsets_k):
+    offsets = {"cu_seq_lens_q": torch.tensor([0, 4, 18]), "cu_seq_lens_k": torch.tensor(offsets_k)}
+    with pytest.raises(attncc.Error, match="cu_seq_lens_k"):
+        attention_forward(None, *layer_inputs(9, 9), None, **offsets)
+
+
+def test_compiled_code_checks_the_offsets_too():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def layer(q, k, v, offsets):
+        return attention_forward(None, q, k, v, None, cu_seq_lens_q=offsets)[0]
+
+    with pytest.raises(RuntimeError, match="cu_seq_lens_q must start at 0"):
+        layer(*layer_inputs(9, 9), torch.tensor([0, 4, 17]))
+
+
 @pytest.mark.parametrize("has_mask", [False, True])
 def test_offsets_apply_without_a_mask_and_beside_a_users_own(has_mask):
     (q, k, v), places = layer_inputs(9, 9), torch.arange(9)

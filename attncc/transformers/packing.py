@@ -41,8 +41,19 @@ def _numbered_by_offsets(name: str, offsets: Any, real: Any) -> Any:
     """Each token's sequence. The offsets count through the batch, and skip the padding if they end at that count."""
     if not torch.is_tensor(offsets) or offsets.ndim != 1 or not len(offsets):
         raise ArgumentTypeError(f"{name} was {offsets!r:.60}; it must be a tensor of shape [sequences + 1]")
+    if offsets.dtype not in (torch.int32, torch.int64):
+        raise ArgumentTypeError(f"{name} has the type {offsets.dtype}; it must be int32 or int64")
     offsets = offsets.to(real.device)
-    counted = real | (offsets[-1] != real.sum())
+    skips_padding = offsets[-1] == real.sum()
+    left_out = torch.arange(real.numel(), device=real.device) >= offsets[-1]  # may be the padding that ends the batch
+    covers = (offsets[-1] <= real.numel()) & ~(real.flatten() & left_out).any()
+    is_valid = (offsets[0] == 0) & (offsets.diff() >= 0).all() & (skips_padding | covers)
+    rule = "must start at 0, never fall, and end at the number of tokens in the batch, with or without its padding"
+    if not is_readable(is_valid):
+        torch._assert_async(is_valid, f"{name} {rule}")
+    elif not is_valid:
+        raise ArgumentError(f"{name} was {offsets.tolist()!r:.60}; it {rule} ({int(real.sum())} of {real.numel()})")
+    counted = real | ~skips_padding
     return torch.bucketize(counted.flatten().cumsum(0).view(real.shape) - 1, offsets, right=True)
 
 
@@ -56,6 +67,8 @@ def by_offsets(packing: Packing, mask_mod: Any, offsets_q: Any, offsets_k: Any, 
     real = real_keys if keys == packing.tokens else real_keys.new_ones((batch, packing.tokens))
     of_query = _numbered_by_offsets("cu_seq_lens_q", offsets_q, real)
     of_key = _numbered_by_offsets("cu_seq_lens_k", offsets_q if offsets_k is None else offsets_k, real_keys)
+    if offsets_k is not None and offsets_k.shape != offsets_q.shape:
+        raise ArgumentError(f"cu_seq_lens_q has {len(offsets_q)} offsets, but cu_seq_lens_k has {len(offsets_k)}")
     shifts = (_shifts(of_query, real), _shifts(of_key, real_keys)) if packing.in_chunks else None
     return _within_sequences(packing, mask_mod, of_query, of_key, shifts)
 
