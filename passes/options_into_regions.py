@@ -24,6 +24,7 @@ from attncc.variant import MAX_DIM
 
 from . import philox
 from .hooks import MAX_TILE, add_hook
+from .option_checks import are_valid, unread_options
 from .read_checks import ReadChecks
 from .rewriting import Copier
 from .target import Target
@@ -37,7 +38,7 @@ def options_into_regions(module: ir.Module, target: Target) -> None:
     for sdpa in SdpaOp.all_in(module.operation):
         used = {output: result for output, result in zip(sdpa.outputs, sdpa.results, strict=True) if result.users}
         if used:
-            options = _Options(sdpa)
+            options = _Options(sdpa, target)
             flash = options.build(used)
             for old, new in zip(used.values(), flash.results, strict=True):
                 old.value.replace_all_uses_with(new.value)
@@ -71,7 +72,8 @@ class _Watcher(Copier):
 
 
 class _Options:
-    def __init__(self, sdpa: SdpaOp) -> None:
+    def __init__(self, sdpa: SdpaOp, target: Target) -> None:
+        self.unread = unread_options(sdpa, target)
         self.sdpa, self.tensors, self.is_backward = sdpa, sdpa.tensors, isinstance(sdpa, SdpaBackwardOp)
         self.wanted = [output for output, result in zip(sdpa.outputs, sdpa.results, strict=True) if result.users]
 
@@ -95,11 +97,11 @@ class _Options:
         add_hook(flash, "score", self._score)
         if self._has_band("left") or self._has_band("right") or self._given("mask", "block_mask", "mask_mod"):
             add_hook(flash, "mask", self._mask)
-        if "sinks" in self.tensors:
+        if "sinks" in self.tensors or (self.unread and not self.is_backward):
             add_hook(flash, "sink", self._sink)
         if sdpa.dropout or "dropout_mask" in self.tensors:
             add_hook(flash, "weight", self._weight)
-        if sdpa.dropout or self._given(*GAINS, "scale_o"):
+        if sdpa.dropout or self._given(*GAINS, "scale_o") or (self.unread and self.is_backward):
             add_hook(flash, "gains", self._gains)
         return flash
 
@@ -189,8 +191,14 @@ class _Options:
         return keep
 
     def _sink(self, b: Val, h: Val) -> Val:
-        sinks = self.tensors["sinks"]
-        return (_read(sinks, h) if len(sinks.shape) == 1 else _read(sinks, 0, h, 0, 0)).to("f64")
+        if (sinks := self.tensors.get("sinks")) is None:
+            sink = constant(-math.inf, "f64")
+        else:
+            sink = (_read(sinks, h) if len(sinks.shape) == 1 else _read(sinks, 0, h, 0, 0)).to("f64")
+        return sink if self.is_backward else self._nan_unless_valid(sink)
+
+    def _nan_unless_valid(self, x: Val) -> Val:
+        return where(are_valid(self.unread, self.sdpa.accumulator), x, math.nan) if self.unread else x
 
     def _weight(self, b: Val, h: Val, i: Val, j: Val) -> Val:
         if "dropout_mask" in self.tensors:
@@ -203,4 +211,4 @@ class _Options:
         gain = constant(1 / (1 - (self.sdpa.dropout or 0)), "f64")
         for name in GAINS:
             gain *= self._number(name, 1)
-        return [gain, self._number("scale_o", 1)]
+        return [self._nan_unless_valid(gain) if self.is_backward else gain, self._number("scale_o", 1)]

@@ -97,6 +97,31 @@ def assert_nan_in(rows, outputs):
         np.testing.assert_array_equal(found, np.broadcast_to(expected[..., None], found.shape), name)
 
 
+# A valid value of each option that may be a tensor, and those that the host refuses.
+BAD_OPTIONS = {
+    "scale": (np.float32(-0.2), [np.inf, 1e35]),
+    "softcap": (np.float32(0), [-1, np.nan, np.inf, 1e-35]),
+    "descale_k": (np.float16(0.5), [np.inf]),
+    "scale_o": (np.float32(2), [-1e35]),
+    "align": (np.int32(1), [2, -1]),
+    "left": (np.int64(-1), [-2, -(2**32)]),
+    "right": (np.int32(3), [-7]),
+}
+
+
+def assert_bad_options_fail(run, backward=False, **options):
+    """`run` takes a case, and gives its outputs."""
+    case = plain_case((1, 2, 5, 32), (1, 2, 20, 32), (1, 2, 20, 32), "f16", **options)
+    for name, (good, _) in BAD_OPTIONS.items():
+        case.add(name, np.array([good]))
+    case = backward_of(case) if backward else case
+    case.assert_right(run(case))
+    for name, (_, values) in BAD_OPTIONS.items():
+        for value in values:
+            for output, x in run(spoiled(case, name, 0, value)).items():
+                assert np.isnan(x.astype(np.float32)).all(), (name, value, output)
+
+
 def stored(storage, queries, keys, dtype="f16", **options):
     """Sequences of those lengths as "plain" (if equally long), "padded", "packed", or in pages of that size."""
     batch, room = len(keys), max(keys) if storage == "plain" else -(-max(keys) // 96) * 96

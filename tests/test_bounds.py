@@ -10,6 +10,7 @@ from bounds_cases import (
     BAD_SEQUENCES,
     GOOD_READS,
     WINDOWS,
+    assert_bad_options_fail,
     assert_nan_in,
     assert_sequences_fail,
     floats,
@@ -24,6 +25,7 @@ from vulkan_cases import TARGETS
 import attncc
 from attncc import interpreter
 from attncc.interpreter import interpret
+from attncc.runtime import runner
 from attncc.runtime.signature import Signature
 from attncc.simulator import simulate
 
@@ -136,6 +138,29 @@ def test_a_gpu_gives_nan_where_an_option_ends_before_the_lengths(option):
     case = stored("padded", [3, 3, 3], [40, 90, 70])
     case.add(option, np.ones((2, 70), np.float16 if option == "bias" else bool))
     assert_nan_in(lambda b, h, i: (b == 1) | (i == 2), interpreted(case))
+
+
+@pytest.mark.parametrize("form", ["forward", "backward", "composite"])
+@pytest.mark.sampled(1)
+def test_a_gpu_gives_nan_for_an_option_that_the_host_would_refuse(form):
+    hiding_nan = score_mod("np.where(s == s, s, 0.0)")
+    implementation = "composite" if form == "composite" else "auto"
+    assert_bad_options_fail(interpreted, form == "backward", score_mod=hiding_nan, implementation=implementation)
+
+
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.sampled(1)
+def test_bad_options_in_finished_kernels(target, backward, monkeypatch):
+    monkeypatch.setattr(runner, "check_option", lambda *arguments: None)  # as if the arrays were on the device
+    assert_bad_options_fail(lambda case: simulated(case, target), backward)
+
+
+def test_the_check_of_options_needs_no_f64():
+    case = plain_case((1, 2, 5, 32), (1, 2, 20, 32), (1, 2, 20, 32), "f16")
+    for name in ("scale", "softcap"):
+        case.add(name, np.float32([0.5]))
+    case.assert_right(interpreted(case, "vulkan:intel-xe"))
 
 
 def test_pages_that_have_left_the_window_may_hold_anything():

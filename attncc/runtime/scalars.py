@@ -25,7 +25,7 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
     "align": (lambda x: x in (0, 1), "align must be 0 (top left) or 1 (bottom right)"),
 } | {name: (math.isfinite, f"{name} must be finite") for name in _FACTORS}
 CHECKED_OPTIONS = tuple(_RULES)
-_ROUNDING = 1 + 2**-7  # a limit itself, rounded to a tensor's type, is within the limit
+ROUNDING = 1 + 2**-7  # a limit itself, rounded to a tensor's type, is within the limit
 _FORMATS = {
     "f64": (float, struct.Struct("<d")),
     "f32": (float, struct.Struct("<f")),
@@ -41,7 +41,7 @@ def check_option(spec: TensorSpec, value: float) -> None:
             raise ArgumentError(f"{spec.label} holds {value}; {rule}")
         if spec.largest and value and option in ("scale", "softcap", *_FACTORS):
             least = 1 / spec.largest if option == "softcap" else -spec.largest
-            if not least <= value / _ROUNDING <= spec.largest and not least <= value * _ROUNDING <= spec.largest:
+            if not least <= value / ROUNDING <= spec.largest and not least <= value * ROUNDING <= spec.largest:
                 raise ArgumentError(f"{spec.label} holds {value}; {option} must be from {least:g} to {spec.largest:g}")
 
 

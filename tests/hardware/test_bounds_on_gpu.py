@@ -7,6 +7,7 @@ from bounds_cases import (
     BAD_SEQUENCES,
     GOOD_READS,
     WINDOWS,
+    assert_bad_options_fail,
     assert_nan_in,
     assert_sequences_fail,
     windowed,
@@ -80,3 +81,8 @@ def test_a_block_changes_its_tensor_maps_between_sequences(target):
 @pytest.mark.parametrize("name", BAD_CACHES)
 def test_a_bad_place_in_a_cache_gives_nan_and_writes_nothing(name):
     assert_only_its_sequence_fails(name, "cuda", torch.float16)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_bad_option_gives_nan_rows(target, backward):
+    assert_bad_options_fail(lambda case: run(case, target), backward)
