@@ -125,6 +125,30 @@ def test_augmented_assignment_and_mods_that_compute_nothing(way):
 
 
 @both_ways
+def test_augmented_assignment_changes_every_name_of_a_value(way):
+    def double(x):
+        x *= 2
+
+    def mod(s, b, h, i, j):
+        first = second = s + i
+        first += 1
+        double(first)
+        return second
+
+    assert values_of(way, [mod])[0].flatten().tolist() == list(range(2, 34, 2))
+
+
+@pytest.mark.parametrize("make", [create_block_mask, attncc.block_mask])
+def test_a_block_mask_that_changes_its_arguments_leaves_those_of_the_mask_mod(make):
+    def ahead(b, h, i, j):
+        i += 3
+        return j <= i
+
+    found = attention(Q, K, V, block_mask=make(ahead, None, None, 24, 24), mask_mod=lambda b, h, i, j: j >= i)
+    torch.testing.assert_close(found, attention(Q, K, V, window=(0, 3)))
+
+
+@both_ways
 @pytest.mark.parametrize("name", well_known(24))
 def test_well_known_mods(way, name):
     score_mod, mask_mod, _ = well_known(24)[name]

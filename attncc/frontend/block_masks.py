@@ -43,7 +43,7 @@ class ModMask(BlockMask):
             check_function("mask_mod", other)
 
         def keep(b: Any, h: Any, i: Any, j: Any) -> Any:
-            kept = self.mask_mod(b, h, i, j)
+            kept = self.mask_mod(+b, +h, +i, +j)  # copies, which it may change in place
             return kept if other is None else kept & other(b, h, i, j)
 
         return keep

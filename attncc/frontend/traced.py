@@ -135,7 +135,12 @@ def _add_operators() -> None:
     def augmented(name: str) -> Callable[..., Any]:
         def operator(left: Any, right: Any) -> Any:
             found = call(name, left, right)
-            return _assigned(left, found) if isinstance(found, Computed) and current_tape().for_torch else found
+            if not (isinstance(found, Computed) and current_tape().for_torch):
+                return found
+            if type(left) is not type(found):
+                return _assigned(left, found)
+            left.become(_assigned(left, found))  # PyTorch writes in place, which every name of the value sees
+            return left
 
         return operator
 

@@ -228,7 +228,7 @@ def _lazy_mod(mask: LazyBlockMask, queries: int, keys: int) -> MaskMod:
     is_unedited = mask.is_unedited() if torch.compiler.is_compiling() else None
     if is_unedited is None:
         return listed
-    return lambda b, h, i, j: torch.where(is_unedited, mask_mod(b, h, i, j), listed(b, h, i, j))
+    return lambda b, h, i, j: torch.where(is_unedited, mask_mod(+b, +h, +i, +j), listed(b, h, i, j))
 
 
 def _folded(size: int) -> Any:
@@ -276,4 +276,5 @@ def lower_block_mask(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     other = options.get("mask_mod")
     if other is not None and not callable(other):
         raise ArgumentTypeError(f"mask_mod was {type(other).__name__}; it must be a function of (b, h, i, j)")
-    options["mask_mod"] = keep if other is None else lambda b, h, i, j: keep(b, h, i, j) & other(b, h, i, j)
+    # The first mod gets copies, which it may change in place.
+    options["mask_mod"] = keep if other is None else lambda b, h, i, j: keep(+b, +h, +i, +j) & other(b, h, i, j)
