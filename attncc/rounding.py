@@ -16,13 +16,14 @@ import ml_dtypes
 import numpy as np
 
 from attncc import dtypes
+from attncc.dialects.graph import FILL_LIMIT
 
 # The largest power of two of each fp8 type. Weights are at most 1, and unlifted most of them would round to 0.
 LIFTS = {"f8e4m3": 2.0**8, "f8e5m2": 2.0**15}
+_APPROXIMATION = 2.0**-16  # relative error of NVIDIA's tanh.approx, which tests/hardware measures
 _RSS_FACTOR = 3
 _DOT_ROUNDOFFS = 4  # of |a| |b|: a sum in any order stays within that, as do three tf32 products
 _NEGLIGIBLE_WEIGHT = {"f32": 2.0**-110, "f64": 2.0**-1000}  # near the end of the range, exp may flush to 0
-_LSE_ROUNDOFFS = 64  # of a score: the most error with which it still accounts for a given lse
 _LSE_LIMIT = 2.0**-10  # however large a row's scores are, its recomputed weights must sum to 1 within this
 
 
@@ -109,6 +110,7 @@ class Rounding:
     operand: str = "f32"
     accumulator: str = "f32"
     narrows: bool = False
+    approximates: bool = False  # the score has a tanh, for which a 16-bit kernel takes one instruction
 
     def dot(self, norms: Any, result: Any) -> Any:
         """The error of a dot product of two vectors whose norms multiply to `norms`."""
@@ -124,6 +126,8 @@ class Rounding:
         norms = (_norms(x.q) * abs(x.scale)) * _norms(x.k).swapaxes(-1, -2)
         absorbs = abs(x.scores) * unit_roundoff(self.accumulator) > norms + 1  # a fill that any product leaves as it is
         scores = xp.where(x.weights > 0, self.dot(norms + 1, xp.where(absorbs, 0, x.scores)), 0)
+        if self.approximates and unit_roundoff(self.operand) > _APPROXIMATION:
+            scores = scores + xp.where((x.weights > 0) & (x.scores > FILL_LIMIT), abs(x.scores) * _APPROXIMATION, 0)
         moved = (xp.minimum(x.weights, abs(1 - x.weights)) * xp.expm1(scores.clip(max=700))).clip(max=1)
         moved = moved + x.weights.clip(max=_NEGLIGIBLE_WEIGHT[self.accumulator])
         shares = x.weights * scores
@@ -149,9 +153,7 @@ class Rounding:
         """
         xp, weights, live = self.xp, x.weights, x.weights > 0
         scores, moved, lse = self._softmax(x)
-        # A large lse is computed again, unless the products cancel so far that they seem to be other keys' scores.
-        restored = scores <= _LSE_ROUNDOFFS * unit_roundoff(self.accumulator) * abs(x.scores)
-        moved = moved + weights * xp.where(restored, (scores + lse).clip(max=_LSE_LIMIT), (scores + lse).clip(max=1))
+        moved = moved + weights * (scores + lse).clip(max=_LSE_LIMIT)
         delta_error = self.dot(_norms(d_out) * _norms(out), delta)
         if out_error is not None:
             delta_error = delta_error + 2 * _norms(d_out * out_error)

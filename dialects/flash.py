@@ -19,6 +19,7 @@ SIGNATURES = {
     "sink": ("b h", "s"),
     "weight": ("b h i j", "keep"),
     "gains": ("", "s s"),
+    "slope": ("", "s"),
     "gradient": ("s s b h i j", "s"),
     "possible": ("b h i j", "keep keep"),
 }
@@ -83,10 +84,12 @@ class FlashBackwardOp(GradientsOp, FlashOp):
 
     gradient   takes the product and a seed, and gives the seed times the score hook's derivative by the product.
                It hands the same by each watched read to an `attn.accumulate`.
+    slope      is a factor of the former that it leaves out, and that all heads share
     """
 
     NAME = "attn.flash_backward"
     gradient = OptionalRegion()
+    slope = OptionalRegion()
 
     def takes(self, name: str) -> bool:
         return super().takes(name) or name in SAVED or f"d{name}" in self.outputs

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 from iree.compiler import ir
 
@@ -22,7 +22,7 @@ from attncc.dialects.op import error_at, ops_of
 from attncc.dialects.values import Val, apply, constant, fma, where
 
 from .hooks import add_hook
-from .rewriting import Copier, dependents
+from .rewriting import Copier, backward_slice, dependents
 from .target import Target
 
 
@@ -67,6 +67,7 @@ PARTIALS: dict[str, tuple[Callable[..., Val | float], ...]] = {
 STEPS = ("math.floor", "math.ceil", "math.roundeven", DetachOp.NAME)  # these pass no gradient
 _EXTREMES = ("arith.minimumf", "arith.maximumf")
 _CHOICES = ("arith.select", *_EXTREMES, AddGradientOp.NAME)
+_LINEAR = ("arith.mulf", "math.fma", "arith.addf", "arith.subf")
 _FINITE = ("arith.addf", "arith.subf", "arith.negf", "arith.mulf", "math.fma", "math.tanh")
 
 
@@ -74,10 +75,35 @@ def differentiate_scores(module: ir.Module, target: Target) -> None:
     for flash in FlashBackwardOp.all_in(module.operation):
         flash.require(not flash.narrowed, "has narrow hooks; run differentiate-scores before narrow-types")
         if flash.gradient is None:
-            add_hook(flash, "gradient", partial(_gradient, flash.score))
+            scaled, factors = _scaled_product(flash.score)
+            add_hook(flash, "gradient", partial(_gradient, flash.score, scaled))
+            if factors:
+                add_hook(flash, "slope", partial(_product_of, flash.score, factors))
 
 
-def _gradient(score: ir.Block, product: Val, seed: Val, *indices: Val) -> Val:
+def _scaled_product(score: ir.Block) -> tuple[Val, list[Val]]:
+    """The last value that is the product times factors which all heads share, plus anything; and those factors.
+
+    They are left to the end. In the matmuls' operand, a scale over a cap would push a gradient of f16 below its range.
+    """
+    x, factors = arguments(score)[0], list[Val]()
+    varying = dependents(score, [*arguments(score), *(read.result for read in WatchedReadOp.all_in(score))])
+    while len(x.users) == 1 and (user := x.users[0]).name in _LINEAR and operands(user)[0] == x:
+        if user.name in ("arith.mulf", "math.fma"):
+            if operands(user)[1] in varying:
+                break
+            factors.append(operands(user)[1])
+        x = Val(user.result)
+    return x, factors
+
+
+def _product_of(score: ir.Block, factors: list[Val]) -> Val:
+    copier = Copier()
+    copier.copy(backward_slice(score, factors))
+    return reduce(Val.__mul__, copier.each(factors))
+
+
+def _gradient(score: ir.Block, scaled: Val, product: Val, seed: Val, *indices: Val) -> Val:
     forward, body, (s, _, _, i, j) = Copier(), ops_of(score)[:-1], arguments(score)
     forward.inline(score, [product, *indices])
     sources = [s, *(read.result for read in WatchedReadOp.all_in(score))]
@@ -111,7 +137,7 @@ def _gradient(score: ir.Block, product: Val, seed: Val, *indices: Val) -> Val:
                     else:
                         share = where(adjoint.eq(0.0), 0.0, adjoint * slope)
                     adjoints[x] = adjoints[x] + share if x in adjoints else share
-    return adjoints.get(s, constant(0.0, "f64"))
+    return adjoints.get(scaled, constant(0.0, "f64"))
 
 
 def _slope(operation: ir.Operation, position: int, values: list[Val]) -> Val | float:

@@ -34,6 +34,7 @@ _LOSSLESS = (
 )  # fmt: skip
 # Rounding their f64 result to f32 gives what the f32 op does.
 _IEEE = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "math.sqrt", "arith.sitofp")
+_PERIODIC = ("math.sin", "math.cos")  # rounding a large f64 angle to f32 would lose its phase
 _SUMS = ("arith.addf", "arith.subf")
 
 
@@ -117,6 +118,8 @@ class Precision:
                 level = Decides.AS_F32 if decides[x] or x.element != "f32" else Decides.NOTHING
             elif operation.name == "arith.cmpf" and inputs[0] == inputs[1]:  # a test for NaN
                 level = Decides.NOTHING
+            elif operation.name in _PERIODIC and getattr(inputs[0].owner, "name", "") != "arith.extf":
+                level = max(decides[x], Decides.AS_F32 if x not in self.on_score else Decides.NOTHING)
             else:
                 level = Decides.AS_F64 if operation.name in STEPS else decides[x]
             decides[x] = level

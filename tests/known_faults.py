@@ -92,6 +92,14 @@ def a_fill_under_a_cap(run, fill, **options):
     run(with_arrays(case, bias=np.where(keep, bias, np.float32(fill))), like=with_arrays(case, bias=bias, mask=keep))
 
 
+def small_gradients_under_a_cap(run):
+    """The cap's inner slope is a scale over 50. In an operand of f16 it would leave few bits."""
+    case = run.prepared(plain_case((1, 1, 70, 64), *[(1, 1, 300, 64)] * 2, "f16", softcap=50.0))
+    if run.backward:
+        case.arrays["d_o"] /= 64
+    run(case)
+
+
 def keys_that_come_late(run):
     """The last rows' maximum is still minus infinity after the first tiles. Each document is a causal attention."""
     n, starts = np.arange(400), [0, 150, 290, 400]
@@ -206,6 +214,7 @@ FAULTS = {
     "row-of-the-lowest-float": partial(a_row_that_a_fill_covers, fill=np.finfo(np.float32).min),
     "capped-infinite-fill": partial(a_fill_under_a_cap, fill=-np.inf, softcap=5.0),
     "modded-finite-fill": partial(a_fill_under_a_cap, fill=-1e4, softcap=0.5, score_mod=score_mod("-abs(s)")),
+    "small-capped-gradients": small_gradients_under_a_cap,
     "late-keys": keys_that_come_late,
     "empty-sequences": sequences_with_an_empty_side,
     "head-ratios": unusual_head_ratios,

@@ -37,7 +37,8 @@ def assert_matches_differences(case):
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.sampled(15)
 def test_every_option(seed):
-    assert_matches_differences(small_case(seed, "backward", types=("f64",), without=("out_dtype",)))
+    """A score of 1e9 would absorb the step, so known_faults.py gives those their gradients in closed form."""
+    assert_matches_differences(small_case(seed, "backward", types=("f64",), without=("out_dtype", "huge_scores")))
 
 
 @pytest.mark.parametrize("learned", LEARNED)

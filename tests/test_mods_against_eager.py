@@ -34,9 +34,9 @@ def runner(way):
 
 
 def check(program, way):
-    run, size = runner(way), 32 * len(program.lines)
+    run = runner(way)
     compared = program.check_decisions(run), program.check_scores(run)  # an inexact value is compared only as a score
-    assert min(compared) > 0 and sum(compared) > 3 * size / 8
+    assert min(compared) > 2 * len(program.lines)
     if program.lib is torch:
         program.check_gradients(run)
 

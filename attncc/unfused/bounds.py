@@ -9,6 +9,7 @@ import numpy as np
 from attncc import dtypes
 from attncc.dialects.backward import SdpaBackwardOp
 from attncc.dialects.graph import SdpaOp
+from attncc.dialects.op import ops_of
 from attncc.dialects.values import Val
 from attncc.rounding import ErrorSum, Rounding, Softmax, stored, unit_roundoff
 from attncc.scalar_ops import Array
@@ -21,7 +22,9 @@ from .gradients import GradientFormula, Recomputed, add_at
 def rounding_of(node: SdpaOp) -> Rounding:
     given = dtypes.FROM_MLIR[node.q.element]
     operand = node.mma_dtype or given
-    return Rounding(np, operand, node.accumulator, unit_roundoff(operand) > unit_roundoff(given))
+    is_capped = bool(node.softcap) or "softcap" in node.tensors
+    has_tanh = is_capped or (node.score_mod is not None and "math.tanh" in (op.name for op in ops_of(node.score_mod)))
+    return Rounding(np, operand, node.accumulator, unit_roundoff(operand) > unit_roundoff(given), has_tanh)
 
 
 class BoundedFormula(Formula):

@@ -98,7 +98,8 @@ class GradientFormula(Formula):
         delta = (row["d_o"] * row["o"]).sum(axis=3, keepdims=True) - row.get("d_lse", 0)
         b, h, i, j = np.ogrid[batches, heads, rows, : k.shape[2]]
         p = i + (k.shape[2] - self.queries.lengths[batches.start]) * (numbers["align"] == "bottom_right")
-        s = capped = q @ k.swapaxes(2, 3)
+        s = capped = products = q @ k.swapaxes(2, 3)
+        scale = numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
         live, values, filled = np.zeros(s.shape, bool), [], np.False_
         if j.size:
             biased, filled = self._biased(s, b, h, i, j, p)
@@ -108,7 +109,7 @@ class GradientFormula(Formula):
             s = np.asarray(np.where(filled, biased, values[self.mod.result] if self.mod else capped))
             live = self._visible(b, h, i, j, p) & (s != -np.inf) & ~np.isinf(lse)
         sink = self.given["sinks"].ravel().astype(real)[h] if "sinks" in self.given else real.type(-np.inf)
-        highest, rest = self._split_lse(lse, np.where(live, s, -np.inf), sink)
+        highest, rest = self._split_lse(lse, np.where(live, s, -np.inf), sink, np.abs(products * scale))
         if "sinks" in self.sums:
             weight = np.exp(sink - highest - rest)
             terms = np.where(~np.isinf(lse) & (sink != -np.inf), -weight * delta, 0)
@@ -118,7 +119,6 @@ class GradientFormula(Formula):
             return
         weights, keep = np.where(live, np.exp(s - highest - rest), 0), self._keep(b, h, i, j)
         factor = math.prod(numbers[x] for x in ("dropout_scale", "scale_s", "descale_s", "descale_v", "scale_o"))
-        scale = numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
         d_weights = np.where(keep, d_o @ v.swapaxes(2, 3), 0) * factor
         softmax = Softmax(q, k, v, scale, s, weights, keep * factor)
         block = Recomputed(softmax, live, filled, capped, values, d_o, row["o"], d_weights, delta)
@@ -136,11 +136,12 @@ class GradientFormula(Formula):
         dk += d_s.swapaxes(2, 3) @ q * scale
         dv += operand(np.where(keep, weights, 0)).swapaxes(2, 3) @ d_o * factor
 
-    def _split_lse(self, lse: Array, s: Array, sink: Array) -> tuple[Array, Array]:
+    def _split_lse(self, lse: Array, s: Array, sink: Array, terms: Array) -> tuple[Array, Array]:
         """As two terms. A large lse has lost digits of log(sum), which the scores restore if they account for it."""
         highest = np.maximum(s.max(axis=3, keepdims=True, initial=-np.inf), sink)
         rest = np.log(np.exp(s - highest).sum(axis=3, keepdims=True) + np.exp(sink - highest))
-        restored = (np.abs(lse) > self.large_lse) & (lse - highest - rest <= self.lse_tolerance * np.abs(lse))
+        size = np.maximum(np.abs(lse), terms.max(axis=3, keepdims=True, initial=0, where=np.isfinite(terms)))
+        restored = (np.abs(lse) > self.large_lse) & (lse - highest - rest <= self.lse_tolerance * size)
         return np.where(restored, highest, lse), np.where(restored, rest, 0)
 
     def _pull_back(self, x: Recomputed, d_s: Array) -> tuple[Array, list[Share]]:

@@ -21,7 +21,7 @@ from attncc.dialects.values import Val, apply, constant, where
 
 from ..target import Tiling
 from .block_order import BlockOrder, order_of
-from .derivatives import Derivatives, Step, factors_of
+from .derivatives import Derivatives, Step, factors_of, product_factor
 from .epilogue import store
 from .inlining import Term
 from .node import Node, Program, filled, paired, round_up
@@ -124,8 +124,7 @@ class Backward:
         return loop(walk.start, walk.stop, 1, state, step)
 
     def _store(self, output: str, program: Program, total: Val, column: Val | None = None) -> None:
-        factor, gain = factors_of(program)
-        total = total * (gain if output == "dv" else factor)
+        total = total * (factors_of(program)[1] if output == "dv" else product_factor(program))
         if program.node.blocks.side.variable:
             total = where(_is_real(program), total, 0.0)
         kernel, paged = program.node.kernel, self.paged.get(output)

@@ -40,6 +40,12 @@ def factors_of(program: Program) -> tuple[Val, Val]:
     return factor, Val.__mul__(*program.hooks.of_head(flash.gains)) if flash.gains is not None else one
 
 
+def product_factor(program: Program) -> Val:
+    """What the sums for dq and dk must be multiplied by."""
+    factor, slope = factors_of(program)[0], getattr(program.flash, "slope", None)
+    return factor if slope is None else factor * program.hooks.of_head(slope)[0]
+
+
 class Derivatives:
     """Making one loads the rows' operands."""
 

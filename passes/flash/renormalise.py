@@ -8,12 +8,15 @@ A call may hold only some of the keys that made its lse: the new sum is used onl
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 from attncc.dialects import tile
 from attncc.dialects.control import loop, repeat, when
+from attncc.dialects.flash import FlashBackwardOp
 from attncc.dialects.values import Val, apply, ceil_div, constant, maximum, minimum, where
 
 from ..target import Tiling
+from .derivatives import product_factor
 from .inlining import Positions
 from .node import Node, Program, filled
 from .row_terms import RowTerms
@@ -22,7 +25,7 @@ from .softmax import OnlineSoftmax, exp, finite_or_zero
 from .tensors import Kernels, split_number
 from .tile_lists import walk_range
 
-# The share of an lse by which two sound computations of it may differ: 16 to 32 units in its last place.
+# The share of an lse, or of its terms, by which two sound computations of it may differ: 16 to 32 ulp.
 LSE_TOLERANCE = {"f32": 2.0**-19, "f64": 2.0**-48}
 
 
@@ -40,21 +43,32 @@ def renormalise(kernels: Kernels, terms: RowTerms, tiling: Tiling) -> None:
 
 
 def _row_statistics(scores: Scores) -> list[Val]:
-    """The maximum of the scores that `scores` gives, and the sum of their weights against it."""
-    program, real = scores.program, scores.flash.accumulator
-    walk, softmax, tiling = walk_range(program), OnlineSoftmax(scores.unit, fold=False), program.node.tiling
+    """The maximum of the scores that `scores` gives, the sum of their weights against it, and the size of their terms.
+
+    A row's scores may all be small because terms cancel. The tile's hidden products show how large those are.
+    """
+    program, flash, tiling = scores.program, scores.flash, scores.program.node.tiling
+    walk, softmax = walk_range(program), OnlineSoftmax(scores.unit, fold=False)
+    assert isinstance(flash, FlashBackwardOp) and flash.gradient is not None
+    gradient = flash.gradient
 
     def step(number: Val, state: list[Val]) -> list[Val]:
         key_tile, covered = walk.tile_at(number)
         keys = Positions.starting_at(key_tile * tiling.keys, 1, tiling.keys)
-        return list(softmax.step(scores.at(keys, covered), *state)[2:])
+        s = scores.of_product(product := scores.product(keys), keys, covered)
+        slope = scores.hooks.on_tile(gradient, scores.queries, keys, product, constant(1.0, s.element))
+        sizes = (apply("math.absf", x) for x in (product, where(s > -math.inf, slope, 0.0)))
+        size = reduce(Val.__mul__, (tile.ReduceOp.build("max", where(x < math.inf, x, 0.0)) for x in sizes))
+        return [*softmax.step(s, *state[:2])[2:], maximum(state[2], size)]
 
-    return loop(walk.start, walk.stop, 1, [filled(x, real, tiling.rows, 1) for x in (-math.inf, 0.0)], step)
+    state = [filled(x, flash.accumulator, tiling.rows, 1) for x in (-math.inf, 0.0, 0.0)]
+    shift, total, size = loop(walk.start, walk.stop, 1, state, step)
+    return [shift, total, size * apply("math.absf", product_factor(program))]
 
 
 def _rewrite_terms(terms: RowTerms, program: Program) -> None:
     flash, block, rows, scores = program.flash, program.block, program.node.tiling.rows, Scores(program)
-    shift, total = _row_statistics(scores)
+    shift, total, size = _row_statistics(scores)
     with when(block.is_real):
         lse = terms.lse_of(program, rows)
         highest = m = shift * scores.unit
@@ -63,7 +77,7 @@ def _rewrite_terms(terms: RowTerms, program: Program) -> None:
             highest = maximum(m, sink)
             total = total * exp(m - finite_or_zero(highest)) + exp(sink - finite_or_zero(highest))
         log_total, is_large = apply("math.log", total), terms.is_large(lse)
-        tolerance = LSE_TOLERANCE[flash.tensors["lse"].element] * apply("math.absf", lse)
+        tolerance = LSE_TOLERANCE[flash.tensors["lse"].element] * maximum(apply("math.absf", lse), size)
         has_all_keys = is_large & (lse - highest - log_total <= tolerance)
 
         def log_weight(score: Val) -> Val:

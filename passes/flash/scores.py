@@ -108,7 +108,9 @@ class Scores:
 
     def at(self, keys: Positions, covered: Val) -> Val:
         """`covered` says that the mask keeps the whole tile."""
-        product = self.product(keys)
+        return self.of_product(self.product(keys), keys, covered)
+
+    def of_product(self, product: Val, keys: Positions, covered: Val) -> Val:
         s = broadcast(self.hooks.on_tile(self.flash.score, self.queries, keys, product), product.info)
         # Only a positive factor keeps the order of the scores, and so can wait until the maximum is known.
         (scaled,) = branch(~(self.factor > 0.0), lambda: [s * self.sign], lambda: [s])

@@ -19,7 +19,7 @@ from attncc.dialects.values import Val, constant, minimum, where
 from ..cpu.isa import CpuTarget
 from ..target import Target, Tiling
 from .backward import Backward
-from .derivatives import Derivatives, Step, factors_of
+from .derivatives import Derivatives, Step, product_factor
 from .node import Node, filled, round_up
 from .scores import matmul
 from .sequences import SideTensors, seen_keys
@@ -93,7 +93,7 @@ class SerialBackward(Backward):
                 tile.StoreOp.create([filled(0.0, self.real, *shape), sums, chain, n, first, constant(0)], axes=_TURNED)
 
             def finish(n: Val, first: Val) -> None:
-                dq, factor = kernel.output(self.results["dq"]), factors_of(node.program(batch, head, start))[0]
+                dq, factor = kernel.output(self.results["dq"]), product_factor(node.program(batch, head, start))
                 total = tile.LoadOp.build(sums, [chain, n, first, constant(0)], _TURNED, shape) * factor
                 origin = [batch, head * sharers + n, first, constant(0)]
                 tile.StoreOp.create([total.to(dq.element), dq, *origin], axes=_TURNED)

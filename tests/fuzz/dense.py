@@ -16,7 +16,8 @@ class Dense:
     def __init__(self, call, exact):
         self.call, self.exact, self.dtype = call, exact, call.leaves["q"].dtype
         self.real = torch.float64 if exact else torch.float32
-        self.rounding, self.bounds = Rounding(torch, dtypes.canonical(self.dtype)), {}
+        has_tanh = bool(call.cap) or "tanh" in (call.score_body or "")
+        self.rounding, self.bounds = Rounding(torch, dtypes.canonical(self.dtype), approximates=has_tanh), {}
         self.leaves = {name: x.detach().to(self.real).requires_grad_() for name, x in call.leaves.items()}
         q, k, v = (self.leaves[name].detach() for name in "qkv")
         self.group = q.shape[1] // k.shape[1]

@@ -82,7 +82,8 @@ class Drawing(Shapes):
             x = self.varied.normal(shape, dtype)
             if self.varied.chance(0.3):
                 fills = -np.inf, -np.inf, -1e4, max(-1e9, lowest := float(ml_dtypes.finfo(x.dtype).min)), lowest
-                x[~self.keeps(shape)] = self.varied.pick(*fills)
+                fill = self.varied.pick(*fills)
+                x[~self.keeps(shape)] = -np.inf if "huge_scores" in self.scope.without else fill
             return x
 
         self.like_scores("bias", make, np.nan)

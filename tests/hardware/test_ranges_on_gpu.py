@@ -53,3 +53,12 @@ def test_subnormal_f16(name, powers):
     require(name)
     case = scaled("f16", **powers)
     case.assert_right(attncc.compile(case.graph(), name, lazy=True)(**case.arrays))
+
+
+def test_the_error_of_the_approximate_tanh(target):
+    """With one key, the lse is the score."""
+    g, x = attncc.Graph(io_dtype="f16"), np.geomspace(2.0**-12, 12, 50_000).astype(np.float16).reshape(1, 1, -1, 1)
+    q, k = g.tensor("q", x.shape), g.tensor("k", (1, 1, 1, 1))
+    g.output(g.sdpa(q, k, k, score_mod=lambda s, b, h, i, j: np.tanh(s)).lse, "lse")
+    found = run(g, target, {"q": x, "k": np.ones((1, 1, 1, 1), np.float16)})["lse"]
+    assert np.abs(found / np.tanh(x[..., 0].astype(np.float64)) - 1).max() <= 2.0**-16

@@ -195,7 +195,8 @@ def test_edits_to_a_block_masks_lists_are_seen():
     inputs, places = [x.detach() for x in qkv()], torch.arange(LENGTH, device="cuda")
     mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, LENGTH, LENGTH)
     mask.full_kv_num_blocks.zero_()
-    keep = (places[:, None] >= places) & (places[:, None] // 128 == places // 128)
+    in_partial_tile = (places[:, None] // 128 == places // 128) | (places[:, None] >= 512)  # the last rows have padding
+    keep = (places[:, None] >= places) & in_partial_tile
     exact, plain = (written_out(*x, keep=keep)[:1] for x in (widened(inputs), inputs))
     assert_accurate([flex_attention(*inputs, block_mask=mask)], exact, plain)
 

@@ -29,12 +29,12 @@ def test_generation_that_compiles_itself_into_cuda_graphs_gives_eagers_logits():
     assert_close(generated_logits(ours, inputs, cache_implementation="static"), generated_logits(eager, inputs))
 
 
-def test_no_layer_waits_for_the_device():
-    """Without a cache, whose first update waits."""
+def test_only_the_first_layer_waits_for_the_device():
+    """It looks for packed sequences. Without a cache, whose first update waits too."""
     model, inputs = twins("mistral", "cuda")[0], inputs_for("mistral", "left", "cuda")
     with torch.no_grad():
         expected = model(**inputs, use_cache=False).logits
-        for layer in model.model.layers:
+        for layer in model.model.layers[1:]:
             layer.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
         try:
             actual = model(**inputs, use_cache=False).logits

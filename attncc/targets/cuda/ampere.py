@@ -14,6 +14,7 @@ from attncc.dialects.values import Val, apply, constant, where
 from attncc.passes.gpu.fragments import Fragment, is_packed, per_entry
 from attncc.passes.gpu.memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile
 from attncc.passes.gpu.thread import Thread
+from attncc.passes.maths import EXPANSIONS, ROUNDINGS
 
 from . import ptx
 
@@ -93,6 +94,8 @@ class AmpereThread(Thread):
                     return ptx.unary("tanh.approx.f32", x)
                 if name == "arith.divf" and inputs[0].constant == 1:
                     return ptx.unary("rcp.approx.f32", x)
+            if name in EXPANSIONS and name not in ROUNDINGS:  # IREE's own lose large angles, infinities and NaN
+                return EXPANSIONS[name](*inputs)
         return super().elementwise(operation, inputs)
 
     def correctly_rounded(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
