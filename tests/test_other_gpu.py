@@ -15,7 +15,7 @@ from attncc.runtime import cuda_driver, other_gpu, vulkan_device
 from attncc.runtime.saved import Saved
 from attncc.targets import cuda
 
-HOPPER = FORMATS / "1/forward.sm_90a.attn"
+HOPPER = FORMATS / "2/forward.sm_90a.attn"
 
 
 def assert_refused_without_the_compiler(path, message, monkeypatch):

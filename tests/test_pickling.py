@@ -36,7 +36,7 @@ def test_a_compiled_kernel_keeps_its_captures_and_its_graph_as_it_was(copier):
 
 @pytest.mark.parametrize("copier", COPIERS)
 def test_a_loaded_kernel_keeps_its_code(copier):
-    assert_as_released(path := FORMATS / "1/forward.cpu.attn", kernel := attncc.load(path))
+    assert_as_released(path := FORMATS / "2/forward.cpu.attn", kernel := attncc.load(path))
     twin = copier(kernel)
     assert isinstance(twin._source, saved.Saved)
     assert_as_released(path, twin)
@@ -46,14 +46,14 @@ def test_a_loaded_kernel_keeps_its_code(copier):
 def test_a_gpus_kernel_is_copied_without_its_device(copier):
     compiled = attncc.compile(scaling(X), "cuda:sm_80", lazy=True)
     assert copier(compiled).target == "cuda:sm_80"
-    twin = copier(attncc.load(FORMATS / "1/forward.sm_90a.attn"))
+    twin = copier(attncc.load(FORMATS / "2/forward.sm_90a.attn"))
     assert twin._chosen.cache_info().misses == 0
     assert repr(twin).startswith("<attncc.Kernel (q, k, v, capture0) -> (o, lse)")
 
 
 def test_a_loaded_kernel_is_unpickled_without_the_compiler():
     script = "import sys, pickle; sys.modules['iree.compiler'] = None; print(pickle.load(sys.stdin.buffer).target)"
-    data = pickle.dumps(attncc.load(FORMATS / "1/forward.cpu.attn"))
+    data = pickle.dumps(attncc.load(FORMATS / "2/forward.cpu.attn"))
     assert subprocess.run([sys.executable, "-c", script], input=data, capture_output=True).stdout == b"cpu\n"
 
 
