@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from attncc.errors import (
+from attncc.core.errors import (
     ArgumentError,
     ArgumentTypeError,
     CompileError,
@@ -13,17 +13,17 @@ from attncc.errors import (
     IRError,
     TraceError,
 )
-from attncc.version import VERSION as __version__
+from attncc.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from attncc.eager import attention
+    from attncc.api.attention import attention
+    from attncc.api.merge import merge
     from attncc.frontend.backward import attention_backward
     from attncc.frontend.block_masks import BlockMask, block_mask
     from attncc.frontend.graph import Graph
+    from attncc.frontend.kernel import Kernel, compile, load
     from attncc.frontend.traced import capture
-    from attncc.kernel import Kernel, compile, load
-    from attncc.merging import merge
-    from attncc.unfused import reference
+    from attncc.testing.reference import reference
 
 __all__ = [
     "ArgumentError",
@@ -52,15 +52,15 @@ __all__ = [
 _HOMES = {
     "BlockMask": "frontend.block_masks",
     "Graph": "frontend.graph",
-    "Kernel": "kernel",
-    "attention": "eager",
+    "Kernel": "frontend.kernel",
+    "attention": "api.attention",
     "attention_backward": "frontend.backward",
     "block_mask": "frontend.block_masks",
     "capture": "frontend.traced",
-    "compile": "kernel",
-    "load": "kernel",
-    "merge": "merging",
-    "reference": "unfused",
+    "compile": "frontend.kernel",
+    "load": "frontend.kernel",
+    "merge": "api.merge",
+    "reference": "testing.reference",
 }
 
 

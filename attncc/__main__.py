@@ -1,3 +1,3 @@
-from attncc.cli import main
+from attncc.tools.cli import main
 
 main(prog_name="attncc")

@@ -2,7 +2,7 @@
 
 Each block of 16 rows of an output is judged alone, against float64. It may have twice the error that a low-precision
 baseline has there, plus 1e-5 of its largest value. The baseline can be lucky, in a block of few values or where terms
-cancel, so a block may instead have the error that rounding alone can cause, which `attncc.rounding` bounds.
+cancel, so a block may instead have the error that rounding alone can cause, which `attncc.testing.rounding` bounds.
 
 NaN and infinities must be where float64 has them, or where it overflows the output's type. An amax may be as far off as
 the values that it is the largest of.
@@ -17,16 +17,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attncc import dtypes
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError
+from attncc.dialects.core.values import Val
 from attncc.dialects.graph import NodeOp, OutputOp, SdpaOp, TensorOp
-from attncc.dialects.nodes import ArrayOp
-from attncc.dialects.values import Val
-from attncc.errors import ArgumentError
+from attncc.dialects.graph.nodes import ArrayOp
 from attncc.frontend.graph import Graph
-from attncc.passes.rewriting import uses_of
-from attncc.rounding import LIFTS
-from attncc.scalar_ops import Array, round_to
-from attncc.unfused import EXACT, Arithmetic, as_numpy, evaluate, largest_of, saturate
+from attncc.passes.support.rewriting import uses_of
+from attncc.testing.reference import EXACT, Arithmetic, as_numpy, evaluate, largest_of, saturate
+from attncc.testing.rounding import LIFTS
+from attncc.testing.scalar_ops import Array, round_to
 
 BLOCK_ROWS = 16
 _FLOOR = 1e-5  # of a block's largest value

@@ -16,22 +16,23 @@ from typing import Any, TypeAlias
 import numpy as np
 from iree.compiler import ir
 
-from attncc import compiler, dtypes
+from attncc.compiler import pipeline
+from attncc.compiler.signature import shapes_in, signature_of
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError
 from attncc.dialects import tile
-from attncc.dialects.control import Branch, Loop, arguments, operands, results
-from attncc.dialects.op import Op, error_at, ops_of
-from attncc.dialects.types import ir_context
-from attncc.dialects.values import Val
-from attncc.errors import ArgumentError
+from attncc.dialects.core.control import Branch, Loop, arguments, operands, results
+from attncc.dialects.core.op import Op, error_at, ops_of
+from attncc.dialects.core.types import ir_context
+from attncc.dialects.core.values import Val
 from attncc.frontend.graph import Graph
-from attncc.graph_signature import shapes_in, signature_of
 from attncc.passes.target import Target
 from attncc.random_inputs import strided_zeros
 from attncc.runtime.arrays import describe
 from attncc.runtime.signature import choose_variant
-from attncc.scalar_ops import DTYPES, Array, function_of
 from attncc.targets import find_target
-from attncc.unfused import as_numpy
+from attncc.testing.reference import as_numpy
+from attncc.testing.scalar_ops import DTYPES, Array, function_of
 
 # Ops are read once, into functions from their operands' arrays to their results'. Those of a block share `values`.
 Step: TypeAlias = Callable[..., Sequence[Any]]
@@ -59,9 +60,9 @@ def interpret(graph: Graph, target: Target | str, inputs: Mapping[str, Any]) -> 
             outputs[tensor.name] = _unwritten(shape, tensor.strides, dtypes.NUMPY[tensor.dtype])
     text, arrays = graph.to_mlir(), arrays | outputs
     in_memory = {x.name: describe(x.name, arrays[x.name]) for x in graph.tensors if not x.by_value}
-    variant = choose_variant(compiler.variants_of(text, target), dims, in_memory, target.alignment)
+    variant = choose_variant(pipeline.variants_of(text, target), dims, in_memory, target.alignment)
     with ir_context():
-        run_module(compiler.lower(text, target, variant, "tile"), arrays, dims)
+        run_module(pipeline.lower(text, target, variant, "tile"), arrays, dims)
     return outputs
 
 

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attncc import dtypes
+from attncc.compiler.signature import node_spec, shapes_in
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError
+from attncc.core.variant import MAX_DIM
 from attncc.dialects.graph import FACTORS, LENGTHS, LIKE_SCORES, MASK_TILE, SdpaOp
-from attncc.errors import ArgumentError
 from attncc.frontend.graph import Graph
 from attncc.frontend.tensors import Tensor
-from attncc.graph_signature import node_spec, shapes_in
 from attncc.runtime.nodes import NodeSpec, Shape
-from attncc.scalar_ops import Array
-from attncc.unfused import fill_forward_results
-from attncc.variant import MAX_DIM
+from attncc.testing.reference import fill_forward_results
+from attncc.testing.scalar_ops import Array
 
 _ALIGNMENT = 128  # bytes, as device allocators give
 

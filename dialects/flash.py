@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from .backward import SAVED, GradientsOp
-from .control import arguments
+from .core.control import arguments
+from .core.op import Attr, Op, Operand, Operands, OptionalRegion, Region
+from .core.values import Val
 from .graph import AttentionOp, Dim, ReadOp
-from .op import Attr, Op, Operand, Operands, OptionalRegion, Region
-from .values import Val
+from .graph.backward import SAVED, GradientsOp
 
 # What each hook takes and gives. "s" is a real number, "keep" a boolean, and any other name an index.
 SIGNATURES = {

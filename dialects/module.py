@@ -6,12 +6,16 @@ from collections.abc import Collection
 
 from iree.compiler import ir
 
-from attncc.errors import IRError
+from attncc.core.errors import IRError
 
-from . import backward, calls, flash, graph, launch, nodes, scheduled, scratch, tile  # noqa: F401 (to register ops)
-from .bound import remembering_shapes
-from .op import OP_CLASSES, blocks_of, error_at, ops_of, place, walk
-from .types import DIALECTS
+from . import flash, graph, launch, tile  # noqa: F401 (to register ops)
+from .core.op import OP_CLASSES, blocks_of, error_at, ops_of, place, walk
+from .core.types import DIALECTS
+from .cpu import scratch  # noqa: F401 (to register ops)
+from .gpu import scheduled  # noqa: F401 (to register ops)
+from .graph import backward, nodes  # noqa: F401 (to register ops)
+from .graph.tensors import remembering_shapes
+from .launch import calls  # noqa: F401 (to register ops)
 
 
 def _diagnostics(error: ir.MLIRError) -> str:

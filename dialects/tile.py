@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 
 from iree.compiler import ir
 
-from .control import arguments, results, terminator
-from .op import Attr, Op, Operand, Operands, Region, error_at, walk
-from .types import BITS, FLOAT_BITS, TypeInfo, make_type, parse_type, tensor_type
-from .values import Val
+from .core.control import arguments, results, terminator
+from .core.op import Attr, Op, Operand, Operands, Region, error_at, walk
+from .core.types import BITS, FLOAT_BITS, TypeInfo, make_type, parse_type, tensor_type
+from .core.values import Val
 
 NO_AXIS = -1
 

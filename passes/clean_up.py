@@ -12,12 +12,12 @@ from collections.abc import Hashable
 
 from iree.compiler import ir
 
-from attncc.dialects.control import arguments, operands, results
-from attncc.dialects.op import attributes_of, blocks_of, ops_of, walk
+from attncc.dialects.core.control import arguments, operands, results
+from attncc.dialects.core.op import attributes_of, blocks_of, ops_of, walk
+from attncc.dialects.core.values import Val
 from attncc.dialects.tile import GatherOp, LoadOp, MatmulOp, storage_behind
-from attncc.dialects.values import Val
 
-from .rewriting import is_pure, replace
+from .support.rewriting import is_pure, replace
 from .target import Target
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
-from attncc.variant import MAX_DIM
+from attncc.core.variant import MAX_DIM
 
 # Each class of shape is a binary to compile, so targets' rules share these limits where they can.
 FEW_QUERIES, SHORT_KEYS = 64, 512
@@ -37,7 +37,7 @@ class Tiling:
     partial_sums: int = 1  # of each row's weights; they are added together only after the last step
     resident: int = 1  # persistent blocks that share a multiprocessor
     warp_room: int = 0  # bytes of shared memory for each warp, through which its results leave in whole lines
-    # Chosen for every target alike, by passes/flash/policy.py:
+    # Chosen for every target alike, by passes/tiling/flash/policy.py:
     by_keys: bool = False  # a backward's other loop order: rows are keys, and each step takes `keys` queries
     waits_last: bool = False  # for a step's second matmul; ptxas would move that wait up, before the exponentials
     packs_heads: bool = False  # query heads that share k and v share a tile's rows

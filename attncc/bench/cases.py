@@ -11,10 +11,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from attncc.core.dtypes import FROM_NUMPY, NUMPY
 from attncc.dialects.graph import Dim
-from attncc.dtypes import FROM_NUMPY, NUMPY
 from attncc.frontend.graph import Graph
-from attncc.scalar_ops import Array
+from attncc.testing.scalar_ops import Array
 
 Arrays = Mapping[str, Any]
 Fill = Callable[[tuple[int, ...]], Any]  # makes a dense array, NumPy's or PyTorch's, of a shape

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import torch
 
 from attncc import accuracy
-from attncc.rounding import LIFTS, ErrorSum, Rounding, Softmax, stored
-from attncc.scalar_ops import Array
+from attncc.testing.rounding import LIFTS, ErrorSum, Rounding, Softmax, stored
+from attncc.testing.scalar_ops import Array
 
 from .cases import Arrays, Case
 from .contenders import torch_dtype

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from typing import ClassVar
 
-from attncc.errors import CompileError
+from attncc.core.errors import CompileError
 
 from .results import Row, Settings
 
@@ -22,7 +22,7 @@ _CHILD = (
 
 def measure(start: float, name: str, state: str) -> None:
     import attncc
-    from attncc.building import Builder, target_info
+    from attncc.compiler.builder import Builder, target_info
     from attncc.runtime.programs import check_device, load_program
     from attncc.targets import find_target
 

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import attncc
-from attncc import dtypes
+from attncc.core import dtypes
 
 from .cases import Arrays, Case
 from .forms import Packed

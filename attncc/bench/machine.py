@@ -9,11 +9,11 @@ from importlib.metadata import version
 
 import torch
 
-from attncc.errors import DeviceError
+from attncc.compiler.tuned_configs import all_winners
+from attncc.core.errors import DeviceError
+from attncc.core.version import VERSION
 from attncc.runtime.vulkan_device import find_device
 from attncc.targets import find_target
-from attncc.tuning.winners import all_winners
-from attncc.version import VERSION
 
 from .contenders import Contender, torch_dtype
 from .results import Ceiling, Settings

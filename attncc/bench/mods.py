@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from attncc.scalar_ops import Array
+from attncc.testing.scalar_ops import Array
 
 from .cases import Arrays, Case, Fill, Mods
 

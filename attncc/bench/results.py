@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from attncc.errors import FormatError
+from attncc.core.errors import FormatError
 
 OURS = "attncc"
 

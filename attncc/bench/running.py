@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from attncc.errors import Error
+from attncc.core.errors import Error
 
 from .results import OURS, Result, Row, Settings
 from .suites import FLEX, SUITES, Measurement

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from attncc import accuracy
-from attncc.dtypes import NUMPY
+from attncc.core.dtypes import NUMPY
 from attncc.frontend.graph import Graph
-from attncc.scalar_ops import Array
-from attncc.unfused import as_numpy
+from attncc.testing.reference import as_numpy
+from attncc.testing.scalar_ops import Array
 
 from .cases import Arrays, Case
 

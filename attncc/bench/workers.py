@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from attncc.errors import DeviceError
+from attncc.core.errors import DeviceError
 
 T = TypeVar("T")
 Caller = Callable[..., Any]  # takes a function and its arguments, as a worker does

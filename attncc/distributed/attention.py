@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncc import dtypes
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.torch.autograd import last_derivative, spread, wanted_names
 from attncc.torch.dispatch import autocast, check_differentiable, check_tensors
 from attncc.torch.launching import stored

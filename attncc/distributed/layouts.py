@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from attncc.errors import ArgumentError
+from attncc.core.errors import ArgumentError
 
 LAYOUTS = ("contiguous", "zigzag")
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from attncc.errors import ArgumentError, ArgumentTypeError, DeviceError
+from attncc.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 
 
 class Ring:

@@ -16,7 +16,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from attncc.variant import MAX_DIM
+from attncc.core.variant import MAX_DIM
 
 from .layouts import Span, spans_of
 

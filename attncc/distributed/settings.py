@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from attncc import dtypes
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.dialects.graph import LIKE_SCORES, PAGE_TABLES
-from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.frontend.options import check_align, check_bound, is_tensor, parse_options
 from attncc.frontend.traced import capture
 from attncc.frontend.tracer import trace
+from attncc.testing.reference.formula import standard_slopes
 from attncc.torch.block_masks import lower_block_mask
 from attncc.torch.recipes import PLAIN, Options, join, split
-from attncc.unfused.formula import standard_slopes
 
 from .schedule import UNBOUNDED, Band
 

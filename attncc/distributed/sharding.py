@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 from .layouts import check_layout, spans_of, split
 from .ring import Ring

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attncc.errors import ArgumentError
+from attncc.core.errors import ArgumentError
 
 from .checks import PACKED, PADDED, PAGED, check_count, check_indices, check_keys, check_shape, is_readable
 from .conventions import attend, check_slopes, score_options, training_options

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 PADDED = ("batch", "seqlen", "heads", "dim")
 PACKED = ("tokens", "heads", "dim")

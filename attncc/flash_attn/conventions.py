@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.torch import dispatch
 
 from .checks import check_beside, is_integer, is_several

@@ -10,19 +10,10 @@ from typing import Any, ParamSpec
 
 import torch
 
-from attncc.errors import ArgumentError
+from attncc.core.errors import ArgumentError
 from attncc.runtime.autograd import forbid_derivative
 
-from .checks import (
-    PADDED,
-    check_beside,
-    check_count,
-    check_indices,
-    check_keys,
-    check_range,
-    check_shape,
-    is_readable,
-)
+from .checks import PADDED, check_beside, check_count, check_indices, check_keys, check_range, check_shape, is_readable
 from .conventions import attend, check_slopes, score_options
 from .rotary import angles_at, check_tables, rotated
 

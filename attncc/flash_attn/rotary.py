@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attncc.errors import ArgumentError
+from attncc.core.errors import ArgumentError
 
 from .checks import check_beside
 from .conventions import FLOATS

@@ -13,16 +13,16 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.variant import MAX_DIM
 from attncc.dialects.graph import FACTORS, LARGEST_FACTOR, LIKE_SCORES, SdpaOp
-from attncc.errors import ArgumentError, ArgumentTypeError
-from attncc.kernel import Kernel, compile
 from attncc.runtime.arrays import default_target
 from attncc.runtime.binary import CPU_DRIVER
 from attncc.targets import find_target
-from attncc.variant import MAX_DIM
 
 from .call import Call, Input, checked_scalar
 from .graph import Graph
+from .kernel import Kernel, compile
 from .layouts import ResultLayout, result_strides
 from .memo import Bound, serve
 from .options import Options, check_dropout, is_tensor, parse_options

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from attncc import dtypes
-from attncc.dialects.attention import output_shapes
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.dialects.graph import Dim
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.dialects.graph.attention import output_shapes
 from attncc.runtime.autograd import forbid_derivative
 
 from .attention import Request, bind_call

@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from attncc.errors import ArgumentError
+from attncc.core.errors import ArgumentError
 
 from .traced import Captured
 

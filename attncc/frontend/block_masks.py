@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from attncc.errors import ArgumentError, ArgumentTypeError
-from attncc.variant import MAX_DIM
+from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.variant import MAX_DIM
 
 from .bindings import Bindings, bindings_of
 from .traced import Indexable, capture, is_array

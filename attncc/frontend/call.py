@@ -6,9 +6,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from attncc.dialects.attention import score_shape
+from attncc.core.errors import ArgumentError
 from attncc.dialects.graph import ALIGNMENTS, LENGTHS, PAGE_TABLES, Dim
-from attncc.errors import ArgumentError
+from attncc.dialects.graph.attention import score_shape
 from attncc.runtime.arrays import HOST, Array, describe
 from attncc.runtime.replay import apply
 

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from attncc.errors import TraceError
+from attncc.core.errors import TraceError
 from attncc.runtime.arrays import is_torch
 
 from . import scalars

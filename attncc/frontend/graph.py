@@ -10,10 +10,11 @@ from typing import Any
 
 from iree.compiler import ir
 
-from attncc import dtypes
-from attncc.dialects.attention import element_of_output
-from attncc.dialects.backward import SdpaBackwardOp
-from attncc.dialects.bound import Shapes, remembering_shapes
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError, ArgumentTypeError, FormatError, IRError, TraceError
+from attncc.dialects.core.op import ops_of
+from attncc.dialects.core.types import ir_context, to_attribute
+from attncc.dialects.core.values import Val
 from attncc.dialects.graph import (
     FORMAT_VERSION,
     FORMAT_VERSION_ATTRIBUTE,
@@ -29,12 +30,11 @@ from attncc.dialects.graph import (
     graph_tensor_type,
     shape_of,
 )
+from attncc.dialects.graph.attention import element_of_output
+from attncc.dialects.graph.backward import SdpaBackwardOp
+from attncc.dialects.graph.nodes import MatmulOp, SoftmaxOp, TransposeOp
+from attncc.dialects.graph.tensors import Shapes, remembering_shapes
 from attncc.dialects.module import to_text
-from attncc.dialects.nodes import MatmulOp, SoftmaxOp, TransposeOp
-from attncc.dialects.op import ops_of
-from attncc.dialects.types import ir_context, to_attribute
-from attncc.dialects.values import Val
-from attncc.errors import ArgumentError, ArgumentTypeError, FormatError, IRError, TraceError
 from attncc.runtime.arrays import dense_strides, is_torch
 from attncc.runtime.paths import without_folders
 from attncc.runtime.process import process_lock

@@ -2,7 +2,7 @@
 
 import re
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 MAX_LENGTH = 10_000  # so that it can name a member of a .npz file
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")

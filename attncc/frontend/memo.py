@@ -15,7 +15,7 @@ import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.runtime.arrays import describe
 from attncc.runtime.direct import DirectCall, Repeat
 from attncc.runtime.replay import record

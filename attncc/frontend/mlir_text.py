@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
-from attncc.errors import FormatError
+from attncc.core.errors import FormatError
 from attncc.runtime.foreign_files import GRAPH, HEAD_BYTES, kind_of
 
 MAX_BYTES = 16 * 2**20

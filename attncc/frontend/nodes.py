@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from attncc import dtypes
-from attncc.dialects.nodes import ArrayOp, MatmulOp, PointwiseOp, TransposeOp, common_float, wide_element
-from attncc.dialects.types import BITS, FLOAT_BITS, parse_type
-from attncc.dialects.values import Val
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.dialects.core.types import BITS, FLOAT_BITS, parse_type
+from attncc.dialects.core.values import Val
+from attncc.dialects.graph.nodes import ArrayOp, MatmulOp, PointwiseOp, TransposeOp, common_float, wide_element
 
 from .functions import FUNCTIONS
 from .regions import emit_body

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from attncc import dtypes
+from attncc.core import dtypes
 
 from .places import literals_at
 from .scalars import maximum, minimum, widen

@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from attncc import dtypes
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.variant import MAX_DIM
 from attncc.dialects.graph import (
     ALIGNMENTS,
     COMPUTE_DTYPES,
@@ -24,10 +26,8 @@ from attncc.dialects.graph import (
     MMA_DTYPES,
     PAGE_TABLES,
 )
-from attncc.errors import ArgumentError, ArgumentTypeError
 from attncc.runtime.arrays import Array
 from attncc.runtime.replay import apply
-from attncc.variant import MAX_DIM
 
 from .bindings import check_bindings
 from .block_masks import BlockMask, ModMask, bits_of

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from attncc import dtypes
+from attncc.core import dtypes
 
 from . import scalars
 from .numbers import as_operand, is_symbolic_number

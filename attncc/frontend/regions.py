@@ -7,11 +7,11 @@ from typing import Any
 
 from iree.compiler import ir
 
-from attncc.dialects.control import arguments
+from attncc.dialects.core.control import arguments
+from attncc.dialects.core.types import parse_type
+from attncc.dialects.core.values import FLOAT_PREDICATES, INTEGER_PREDICATES, Val, constant, emit
 from attncc.dialects.graph import SdpaOp, YieldOp
-from attncc.dialects.mods import STEPS, TIE, WIDE, AddGradientOp
-from attncc.dialects.types import parse_type
-from attncc.dialects.values import FLOAT_PREDICATES, INTEGER_PREDICATES, Val, constant, emit
+from attncc.dialects.graph.mods import STEPS, TIE, WIDE, AddGradientOp
 
 from .promotion import nearest_of
 from .tape import ARGUMENT, CONSTANT, DOUBLE, READ, REAL, SEED, SINGLE, Node, needed_by

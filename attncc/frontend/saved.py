@@ -7,12 +7,12 @@ import re
 
 from iree.compiler import ir
 
+from attncc.core.errors import ArgumentError, ArgumentTypeError, FormatError, IRError
+from attncc.dialects.core.op import attributes_of, ops_of
+from attncc.dialects.core.types import from_attribute
 from attncc.dialects.graph import FORMAT_VERSION, FORMAT_VERSION_ATTRIBUTE, BoundOp, GraphOp, SdpaOp
+from attncc.dialects.graph.nodes import MatmulOp, PointwiseOp, SoftmaxOp, TransposeOp
 from attncc.dialects.module import parse, verify
-from attncc.dialects.nodes import MatmulOp, PointwiseOp, SoftmaxOp, TransposeOp
-from attncc.dialects.op import attributes_of, ops_of
-from attncc.dialects.types import from_attribute
-from attncc.errors import ArgumentError, ArgumentTypeError, FormatError, IRError
 from attncc.runtime.archive import write_atomically
 from attncc.runtime.paths import user_file
 

@@ -14,8 +14,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from attncc.core.errors import TraceError
 from attncc.dialects.graph import MAX_MOD_OPS
-from attncc.errors import TraceError
 
 from .places import Place, user_place
 

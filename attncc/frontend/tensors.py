@@ -11,13 +11,13 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 
-from attncc import dtypes
-from attncc.dialects.backward import SdpaBackwardOp
-from attncc.dialects.control import operands
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.dialects.core.control import operands
+from attncc.dialects.core.values import Val
 from attncc.dialects.graph import MAX_RANK, OUTPUTS, BoundOp, Dim, NodeOp, OutputOp, SdpaOp, TensorOp, shape_of
-from attncc.dialects.nodes import ArrayOp, PointwiseOp
-from attncc.dialects.values import Val
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.dialects.graph.backward import SdpaBackwardOp
+from attncc.dialects.graph.nodes import ArrayOp, PointwiseOp
 
 from .labels import check_label
 from .options import SETTINGS, is_integer

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from attncc import dtypes
-from attncc.errors import ArgumentTypeError, TraceError
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentTypeError, TraceError
 from attncc.runtime.arrays import is_torch
 
 from . import scalars

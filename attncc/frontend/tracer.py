@@ -11,8 +11,8 @@ from types import CodeType
 from typing import Any
 from weakref import WeakSet
 
-from attncc import dtypes
-from attncc.errors import ArgumentTypeError, TraceError
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentTypeError, TraceError
 from attncc.runtime.arrays import is_torch
 
 from .gradient_rules import following_autograd

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attncc.dtypes import NUMPY
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.dtypes import NUMPY
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 from .arrays import HOST, ITEMSIZES, Array, dense_strides, describe, is_torch, numpy_address, span_of
 

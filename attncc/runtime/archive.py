@@ -17,7 +17,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from attncc.errors import FormatError
+from attncc.core.errors import FormatError
 
 from .binary import Binary
 from .foreign_files import HEAD_BYTES, kind_of, kind_of_zip

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attncc.dtypes import FROM_NUMPY, NUMPY, canonical
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.dtypes import FROM_NUMPY, NUMPY, canonical
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 from . import dlpack
 

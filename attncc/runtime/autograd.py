@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
-from attncc.errors import GradientError
+from attncc.core.errors import GradientError
 
 
 def tracked(values: Iterable[object]) -> list[Any]:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from attncc.errors import FormatError
+from attncc.core.errors import FormatError
 
 from .archive import DRAFT_SUFFIX, pack_binary, read_archive, unpack_binary, write_archive
 from .binary import Binary

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 
-from attncc.errors import DeviceError
+from attncc.core.errors import DeviceError
 
 from .process import once_per_process, process_lock
 

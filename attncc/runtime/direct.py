@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from attncc.errors import DeviceError
+from attncc.core.errors import DeviceError
 
 from .allocation import WORKSPACE_ALIGNMENT, allocator
 from .arrays import BASE_ALIGNMENT, Array, address_getter, describe

@@ -10,7 +10,7 @@ from typing import Any
 import iree.runtime as rt
 from iree.runtime import _binding
 
-from attncc.errors import ArgumentError, DeviceError
+from attncc.core.errors import ArgumentError, DeviceError
 
 from . import cuda_driver
 from .binary import CPU_DRIVER

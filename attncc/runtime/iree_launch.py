@@ -17,7 +17,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from attncc.errors import ArgumentError, DeviceError
+from attncc.core.errors import ArgumentError, DeviceError
 
 from . import dlpack
 from .allocation import host_array

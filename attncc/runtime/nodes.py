@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from attncc.errors import ArgumentError
+from attncc.core.errors import ArgumentError
 
 Shape: TypeAlias = tuple[int, ...]
 Results: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]  # of nodes: a name and a shape for each

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from attncc.errors import DeviceError
+from attncc.core.errors import DeviceError
 
 from . import cuda_driver, iree_devices, vulkan_device
 from .binary import Binary, TargetInfo

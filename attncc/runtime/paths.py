@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 # MLIR prints a quote inside a string as \22, and a backslash as two. Every string matches, so quotes stay in pairs.
 _STRING = re.compile(r'"[^"]*"(?P<position>:\d)?')

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from attncc.errors import ArgumentError, DeviceError
+from attncc.core.errors import ArgumentError, DeviceError
 
 from . import cuda_driver
 from .arrays import HOST, Array

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from attncc.errors import ArgumentError
+from attncc.core.errors import ArgumentError
 
 from .allocation import copy_with_strides
 from .arrays import HOST, Array, dense_strides

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from attncc.errors import ArgumentError, ArgumentTypeError, GradientError
-from attncc.variant import Variant
+from attncc.core.errors import ArgumentError, ArgumentTypeError, GradientError
+from attncc.core.variant import Variant
 
 from .allocation import WORKSPACE_ALIGNMENT, as_result, copy_with_strides, new_array
 from .arrays import BASE_ALIGNMENT, HOST, ITEMSIZES, Array, dense_strides, describe

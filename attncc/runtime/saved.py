@@ -13,10 +13,10 @@ from typing import Any, get_args, get_type_hints
 import numpy as np
 from iree.runtime.version import VERSION as IREE_VERSION
 
-from attncc.dtypes import NUMPY
-from attncc.errors import ArgumentError, FormatError
-from attncc.variant import Variant
-from attncc.version import VERSION
+from attncc.core.dtypes import NUMPY
+from attncc.core.errors import ArgumentError, FormatError
+from attncc.core.variant import Variant
+from attncc.core.version import VERSION
 
 from .archive import (
     DAMAGE,

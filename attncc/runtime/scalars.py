@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from attncc.dtypes import FLOATS, NUMPY
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.dtypes import FLOATS, NUMPY
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 from .arrays import HOST, describe
 from .signature import TensorSpec

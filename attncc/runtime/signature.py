@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from attncc.errors import ArgumentError, ArgumentTypeError
-from attncc.variant import MAX_ALIGNED_STRIDE, MAX_DIM, Variant
+from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.variant import MAX_ALIGNED_STRIDE, MAX_DIM, Variant
 
 from .arrays import ITEMSIZES, Array, dense_strides
 from .nodes import NodeSpec, Results, Shape, with_results

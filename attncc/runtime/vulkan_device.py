@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from attncc.errors import DeviceError
+from attncc.core.errors import DeviceError
 
 from .iree_devices import open_device, vulkan_devices
 from .process import once_per_process

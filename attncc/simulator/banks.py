@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from attncc.scalar_ops import Array
+from attncc.testing.scalar_ops import Array
 
 # On CDNA and RDNA 3, ds_read_b128 does not serve neighbouring lanes together. By the number of banks, these are the
 # phases of each 32 lanes, in runs of 4: the first of 32 banks is lanes 0 to 3 with 20 to 23.

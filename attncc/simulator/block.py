@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from attncc.scalar_ops import Array
+from attncc.testing.scalar_ops import Array
 
 from . import banks
 from .global_memory import Buffer, GlobalMemory

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from attncc.errors import Error
+from attncc.core.errors import Error
 
 
 class Kind(Enum):

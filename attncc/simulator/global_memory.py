@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from attncc.scalar_ops import Array
+from attncc.testing.scalar_ops import Array
 
 from .faults import Fault, Kind
 from .shared_memory import first

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from attncc import compiler
-from attncc.backend import plan_of
-from attncc.building import Builder, target_info
-from attncc.dialects.types import ir_context
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.compiler import pipeline
+from attncc.compiler.backend import plan_of
+from attncc.compiler.builder import Builder, target_info
+from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.variant import Variant
+from attncc.dialects.core.types import ir_context
 from attncc.frontend.graph import Graph
 from attncc.passes.target import Target
 from attncc.runtime.arrays import HOST, Array
@@ -23,7 +24,6 @@ from attncc.runtime.plan import Plan, SizedPlan
 from attncc.runtime.process import process_lock
 from attncc.runtime.runner import Runner
 from attncc.targets import find_target
-from attncc.variant import Variant
 
 from .block import Statistics
 from .faults import Kind, SimulationError
@@ -92,7 +92,7 @@ def _check_gaps(buffer: Buffer, array: Array) -> None:
 @lru_cache(maxsize=8)
 def _decoded(graph_text: str, target: Target, variant: Variant) -> Simulation:
     with process_lock(ir_context), ir_context():
-        return Simulation.of(compiler.lower(graph_text, target, variant, "kernel"), target.name.rpartition(":")[2])
+        return Simulation.of(pipeline.lower(graph_text, target, variant, "kernel"), target.name.rpartition(":")[2])
 
 
 def simulate(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from iree.compiler import ir
 
-from attncc.dialects.op import ops_of
+from attncc.dialects.core.op import ops_of
 
 from . import instructions  # noqa: F401 (importing a model registers it)
 from .block import Block, Launch, Statistics
@@ -16,7 +16,7 @@ from .faults import Fault, Kind, SimulationError
 from .global_memory import Buffer, GlobalMemory
 from .ordering import GENERIC
 from .program import Program
-from .strand import Blocked, Lanes, Strand
+from .warp import Blocked, Lanes, Strand
 
 WARPGROUP = 128
 

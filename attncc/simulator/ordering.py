@@ -17,7 +17,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from attncc.scalar_ops import Array
+from attncc.testing.scalar_ops import Array
 
 from .faults import Fault, Kind, require
 

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from iree.compiler import ir
 
-from attncc import scalar_ops
-from attncc.dialects.op import ops_of, place
-from attncc.dialects.types import type_info
-from attncc.scalar_ops import DTYPES, Array
+from attncc.dialects.core.op import ops_of, place
+from attncc.dialects.core.types import type_info
+from attncc.testing import scalar_ops
+from attncc.testing.scalar_ops import DTYPES, Array
 
 from .faults import Fault, Kind, SimulationError, require
-from .strand import Blocked, Frame, Strand, blend
+from .warp import Blocked, Frame, Strand, blend
 
 Step: TypeAlias = Callable[[Strand], int | Blocked | None]  # returns None to go on, or the step to jump to
 Decoder: TypeAlias = Callable[["Program", ir.Operation], None]

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from attncc.scalar_ops import Array
+from attncc.testing.scalar_ops import Array
 
 from .faults import Fault, Kind
 from .ordering import ASYNC, GENERIC, Clocks, Via

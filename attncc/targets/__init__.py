@@ -6,7 +6,7 @@ import re
 from functools import cache
 from importlib import import_module
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.passes.target import Target
 
 CHIPS = {

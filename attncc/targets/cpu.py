@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache
 
-from attncc.passes.cpu.isa import CpuTarget, Isa
+from attncc.core.variant import MAX_DIM
+from attncc.passes.cpu.codegen.isa import CpuTarget, Isa
 from attncc.passes.target import FEW_QUERIES, Schedule, TileRule, Tiling
 from attncc.runtime.cpu_features import has_feature
-from attncc.variant import MAX_DIM
 
 X86, ARM = "x86_64-unknown-unknown-eabi-elf", "aarch64-unknown-unknown-eabi-elf"
 # Sums, operands and one broadcast take 29 of 32 registers on AVX-512 and NEON, and 15 of 16 on AVX2.

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from attncc.errors import GradientError
+from attncc.core.errors import GradientError
 from attncc.frontend.backward import NO_SECOND_DERIVATIVE
 from attncc.frontend.layouts import ResultLayout
 from attncc.runtime.autograd import forbid_derivative

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
-from attncc.dialects.attention import score_shape
+from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.variant import MAX_DIM
 from attncc.dialects.graph import LENGTHS, PAGE_TABLES
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.dialects.graph.attention import score_shape
 from attncc.frontend.bindings import Bindings, bindings_of, check_bindings
 from attncc.frontend.block_masks import BlockMask, ModMask
 from attncc.frontend.numbers import Constant
-from attncc.variant import MAX_DIM
 
 from .recipes import Options
 

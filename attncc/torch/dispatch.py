@@ -10,8 +10,8 @@ from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled,
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from attncc import dtypes
-from attncc.errors import ArgumentError, ArgumentTypeError, TraceError
+from attncc.core import dtypes
+from attncc.core.errors import ArgumentError, ArgumentTypeError, TraceError
 from attncc.frontend.layouts import ResultLayout
 from attncc.frontend.traced import Captured
 from attncc.frontend.tracer import Mod, trace

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 from .dispatch import attend, check_tensors
 from .launching import WITH_MAX

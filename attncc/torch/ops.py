@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncc import dtypes
+from attncc.core import dtypes
 from attncc.frontend.layouts import ResultLayout
 
 from . import launching

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.frontend.traced import Captured, is_array
 from attncc.frontend.tracer import Mod, mod_from_data, mod_to_data
 

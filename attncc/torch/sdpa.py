@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 from .dispatch import attend, check_tensors
 from .recipes import Options

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from attncc.errors import ArgumentError
+from attncc.core.errors import ArgumentError
 
 from .autograd import refuse_second_derivative, spread, wanted_names
 from .ops import attention_op, backward_op

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from attncc.core.variant import MAX_DIM
 from attncc.frontend.tape import CONSTANT, INT, Node
 from attncc.frontend.tracer import trace
-from attncc.variant import MAX_DIM
 
 # For each comparison of a and b: whether it is a - b or b - a that must not exceed 0, once 1 is added if it is strict.
 _COMPARISONS = {"sle": (1, 0), "slt": (1, 1), "sge": (-1, 0), "sgt": (-1, 1)}

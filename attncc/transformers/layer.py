@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import BlockMask
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.torch.dispatch import attend
 
 from .mask import Mask

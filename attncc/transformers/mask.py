@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from attncc.errors import ArgumentError
+from attncc.core.errors import ArgumentError
 from attncc.frontend.tracer import Mod, trace
 
 from .packing import Packing, by_offsets, by_positions

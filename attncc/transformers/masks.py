@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
-from attncc.errors import ArgumentError
-from attncc.variant import MAX_DIM
+from attncc.core.errors import ArgumentError
+from attncc.core.variant import MAX_DIM
 
 from .bands import Band, find_band
 from .mask import Mask

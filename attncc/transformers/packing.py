@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.utils.import_utils import is_tracing
 
-from attncc.errors import ArgumentError, ArgumentTypeError
+from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 
 class Packing(NamedTuple):

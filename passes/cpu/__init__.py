@@ -1,1 +1,1 @@
-"""What the CPU passes, assign-scratch and vectorize, are made of."""
+"""Passes that schedule a tile kernel for a CPU, and lower it to vector loops."""

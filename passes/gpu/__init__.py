@@ -1,1 +1,1 @@
-"""What the GPU passes share: the target's interface, and the parts of distributing a tile program to threads."""
+"""Passes that schedule a tile kernel for a GPU, and lower it to one thread's program."""

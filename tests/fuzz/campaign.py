@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 
 import click
 
-from attncc.errors import ArgumentError, ArgumentTypeError, IRError, TraceError
+from attncc.core.errors import ArgumentError, ArgumentTypeError, IRError, TraceError
 from attncc.targets import TARGET_NAMES
 
 from .options import STEPS

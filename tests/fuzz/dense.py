@@ -3,8 +3,9 @@
 import torch
 from torch.nn.functional import pad
 
-from attncc import accuracy, dtypes
-from attncc.rounding import ErrorSum, Rounding, Softmax, stored
+from attncc import accuracy
+from attncc.core import dtypes
+from attncc.testing.rounding import ErrorSum, Rounding, Softmax, stored
 
 
 class Dense:

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from attncc import dtypes
+from attncc.core import dtypes
 
 _FRESH_VALUES = 2**18 + 3  # a larger array repeats these, with a period that no row or tile shares
 

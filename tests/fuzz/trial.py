@@ -8,10 +8,10 @@ from hashlib import sha256
 import numpy as np
 
 import attncc
-from attncc import dtypes
 from attncc.accuracy import Expected
+from attncc.core import dtypes
 from attncc.simulator import simulate
-from attncc.unfused import as_numpy
+from attncc.testing.reference import as_numpy
 
 from .dice import Dice
 from .memory import ALIGNMENT, GUARD, NAN, InTorch, Layout, OnHost, draw_strides, stretched, unwritten

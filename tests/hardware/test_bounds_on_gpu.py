@@ -15,7 +15,7 @@ from bounds_cases import (
 from fuzz.memory import on_device
 
 import attncc
-from attncc.unfused import as_numpy
+from attncc.testing.reference import as_numpy
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")

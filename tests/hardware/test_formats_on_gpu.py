@@ -5,7 +5,7 @@ from released_files import assert_as_released, each
 from xetla_cases import require
 
 import attncc
-from attncc.dtypes import FROM_NUMPY, NUMPY
+from attncc.core.dtypes import FROM_NUMPY, NUMPY
 from attncc.runtime import saved
 
 

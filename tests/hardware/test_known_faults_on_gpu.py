@@ -1,4 +1,4 @@
-"""Inputs on which other kernels have failed, on a real NVIDIA GPU. tests/test_known_faults.py runs them on Vulkan."""
+"""Inputs on which other kernels have failed, on a real NVIDIA GPU. test_known_faults.py runs them on Vulkan."""
 
 import numpy as np
 import pytest

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch f
 from eager_mods import Program, check_edges  # noqa: E402
 
 import attncc  # noqa: E402
-from attncc.unfused import as_numpy  # noqa: E402
+from attncc.testing.reference import as_numpy  # noqa: E402
 
 libraries = pytest.mark.parametrize("lib", [torch, np], ids=["torch", "numpy"])
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from lane_kernels import Tiny, small_integers
 
-from attncc import backend
-from attncc.building import target_info
+from attncc.compiler import backend
+from attncc.compiler.builder import target_info
+from attncc.core.errors import DeviceError
+from attncc.dialects.core.types import ir_context
 from attncc.dialects.module import to_text
-from attncc.dialects.types import ir_context
-from attncc.errors import DeviceError
 from attncc.runtime.cuda_driver import open_device
 from attncc.runtime.cuda_launch import CudaProgram
 from attncc.targets import find_target

@@ -7,12 +7,12 @@ import ml_dtypes
 import numpy as np
 from iree.compiler import ir
 
-from attncc.dialects.types import type_info
-from attncc.scalar_ops import Array
+from attncc.dialects.core.types import type_info
+from attncc.simulator.faults import Kind, require
+from attncc.simulator.program import Program, op
+from attncc.simulator.warp import Strand
+from attncc.testing.scalar_ops import Array
 
-from ..faults import Kind, require
-from ..program import Program, op
-from ..strand import Strand
 from .fragments import Fragment
 from .ptx_scalar import flushed
 from .threads import enum_of, exchange

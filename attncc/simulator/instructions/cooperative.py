@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from iree.compiler import ir
 
-from attncc.scalar_ops import DTYPES, Array
+from attncc.simulator.faults import Kind, require
+from attncc.simulator.program import Form, Program, as_bytes, op
+from attncc.simulator.shared_memory import check_aligned
+from attncc.simulator.warp import Strand
+from attncc.testing.scalar_ops import DTYPES, Array
 
-from ..faults import Kind, require
-from ..program import Form, Program, as_bytes, op
-from ..shared_memory import check_aligned
-from ..strand import Strand
 from .memory import MemRef
 from .threads import enum_of
 

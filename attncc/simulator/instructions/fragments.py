@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attncc.scalar_ops import Array
-
-from ..faults import require
+from attncc.simulator.faults import require
+from attncc.testing.scalar_ops import Array
 
 
 class Fragment(NamedTuple):

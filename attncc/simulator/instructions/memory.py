@@ -10,14 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 from iree.compiler import ir
 
-from attncc import scalar_ops
-from attncc.dialects.types import type_info
-from attncc.scalar_ops import Array
-
-from ..faults import Fault, Kind, require
-from ..program import Form, Program, as_bytes, form_of, op
-from ..shared_memory import first
-from ..strand import Strand
+from attncc.dialects.core.types import type_info
+from attncc.simulator.faults import Fault, Kind, require
+from attncc.simulator.program import Form, Program, as_bytes, form_of, op
+from attncc.simulator.shared_memory import first
+from attncc.simulator.warp import Strand
+from attncc.testing import scalar_ops
+from attncc.testing.scalar_ops import Array
 
 _GAP = 1024  # unallocated bytes before each allocation of shared memory
 _DYNAMIC_INDEX = -(2**31)  # how llvm.getelementptr marks an index that is an operand

@@ -17,12 +17,11 @@ import ml_dtypes
 import numpy as np
 from iree.compiler import ir
 
-from attncc.scalar_ops import Array
-
-from ..faults import Fault, Kind, require
-from ..ordering import GENERIC, Via
-from ..program import Form, Origin, Program, Step, assign, form_of, garbage, op
-from ..strand import Blocked, Pending, Strand, blend
+from attncc.simulator.faults import Fault, Kind, require
+from attncc.simulator.ordering import GENERIC, Via
+from attncc.simulator.program import Form, Origin, Program, Step, assign, form_of, garbage, op
+from attncc.simulator.warp import Blocked, Pending, Strand, blend
+from attncc.testing.scalar_ops import Array
 
 TYPES: dict[str, np.dtype[Any]] = {
     **{f"{ptx}{8 * size}": np.dtype(f"{kind}{size}") for ptx, kind in ("bu", "uu", "si") for size in (1, 2, 4, 8)},

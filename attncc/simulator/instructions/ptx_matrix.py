@@ -7,10 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from attncc.scalar_ops import Array
+from attncc.simulator.program import Step
+from attncc.simulator.warp import Strand
+from attncc.testing.scalar_ops import Array
 
-from ..program import Step
-from ..strand import Strand
 from .fragments import Fragment
 from .ptx import SHARED, TYPES, Instruction, instruction
 

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from ..faults import require
-from ..ordering import Via
-from ..program import Form, Step
-from ..shared_memory import check_aligned
-from ..strand import Strand
+from attncc.simulator.faults import require
+from attncc.simulator.ordering import Via
+from attncc.simulator.program import Form, Step
+from attncc.simulator.shared_memory import check_aligned
+from attncc.simulator.warp import Strand
+
 from .memory import load, store
 from .ptx import SHARED, TYPES, Instruction, elements, instruction
 

@@ -3,12 +3,12 @@
 import ml_dtypes
 import numpy as np
 
-from attncc import scalar_ops
-from attncc.scalar_ops import Array, Function
+from attncc.simulator.faults import Kind, require
+from attncc.simulator.program import Form, Step
+from attncc.simulator.warp import Strand
+from attncc.testing import scalar_ops
+from attncc.testing.scalar_ops import Array, Function
 
-from ..faults import Kind, require
-from ..program import Form, Step
-from ..strand import Strand
 from .ptx import TYPES, Instruction, elements, instruction
 from .threads import exchange
 

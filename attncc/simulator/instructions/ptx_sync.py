@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from attncc.scalar_ops import Array
+from attncc.simulator.faults import Fault, Kind, require
+from attncc.simulator.ordering import GENERIC, Mbarrier, Via
+from attncc.simulator.program import Step
+from attncc.simulator.warp import Blocked, Strand
+from attncc.testing.scalar_ops import Array
 
-from ..faults import Fault, Kind, require
-from ..ordering import GENERIC, Mbarrier, Via
-from ..program import Step
-from ..strand import Blocked, Strand
 from .ptx import SHARED, Instruction, instruction
 from .ptx_scalar import require_full_mask
 from .threads import leave_barrier

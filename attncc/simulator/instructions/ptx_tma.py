@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attncc.scalar_ops import Array
+from attncc.simulator.faults import Fault, Kind, require
+from attncc.simulator.ordering import Via
+from attncc.simulator.program import Step
+from attncc.simulator.shared_memory import check_aligned
+from attncc.simulator.warp import Strand
+from attncc.testing.scalar_ops import Array
 
-from ..faults import Fault, Kind, require
-from ..ordering import Via
-from ..program import Step
-from ..shared_memory import check_aligned
-from ..strand import Strand
 from .ptx import Getter, Instruction, elements, instruction, split
 from .ptx_sync import each_lane, mbarrier_at
 

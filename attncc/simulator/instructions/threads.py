@@ -5,12 +5,11 @@ import re
 import numpy as np
 from iree.compiler import ir
 
-from attncc.scalar_ops import Array, Function
-
-from ..faults import Fault, Kind, require
-from ..program import Program, op
-from ..shared_memory import first
-from ..strand import Blocked, Lanes, Strand
+from attncc.simulator.faults import Fault, Kind, require
+from attncc.simulator.program import Program, op
+from attncc.simulator.shared_memory import first
+from attncc.simulator.warp import Blocked, Lanes, Strand
+from attncc.testing.scalar_ops import Array, Function
 
 
 def enum_of(attribute: ir.Attribute) -> str:

@@ -3,12 +3,11 @@
 import numpy as np
 from iree.compiler import ir
 
-from attncc import scalar_ops
-from attncc.scalar_ops import Array
-
-from ..faults import Kind, require
-from ..program import Program, form_of, garbage, op
-from ..strand import Strand
+from attncc.simulator.faults import Kind, require
+from attncc.simulator.program import Program, form_of, garbage, op
+from attncc.simulator.warp import Strand
+from attncc.testing import scalar_ops
+from attncc.testing.scalar_ops import Array
 
 
 def _position(operation: ir.Operation, dynamic_from: int) -> tuple[slice | int, ...]:

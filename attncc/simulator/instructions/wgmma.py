@@ -9,12 +9,12 @@ from functools import lru_cache
 import ml_dtypes
 import numpy as np
 
-from attncc.scalar_ops import Array
+from attncc.simulator.faults import Kind, require
+from attncc.simulator.ordering import Via
+from attncc.simulator.program import Step
+from attncc.simulator.warp import Pending, Strand
+from attncc.testing.scalar_ops import Array
 
-from ..faults import Kind, require
-from ..ordering import Via
-from ..program import Step
-from ..strand import Pending, Strand
 from .ptx import TYPES, Instruction, instruction, settle
 from .ptx_matrix import a_fragment, accumulator_fragment, operand_values
 from .ptx_tma import swizzle

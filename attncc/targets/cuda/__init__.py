@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from attncc.dialects import tile
-from attncc.dialects.layouts import RegisterLayout, SharedLayout, SplitLayout, TurnedLayout
-from attncc.passes.gpu.fragments import is_fp8, is_packed
-from attncc.passes.gpu.target import ELEMENTS, FP8, GpuTarget
-from attncc.passes.gpu.thread import Thread
+from attncc.dialects.gpu.layouts import RegisterLayout, SharedLayout, SplitLayout, TurnedLayout
+from attncc.passes.gpu.codegen.fragments import is_fp8, is_packed
+from attncc.passes.gpu.codegen.target import ELEMENTS, FP8, GpuTarget
+from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
 from attncc.runtime.cuda_driver import open_device
 
-from . import crossing, ptx
+from . import dq_mma, ptx
 from .ampere import AmpereThread
 from .hopper import ALIGNMENT_BYTES, BARRIER_BYTES, HopperThread
 from .policy import HOPPER_BACKWARD_RULES, HOPPER_RULES, mma_sync_rules
@@ -36,14 +36,14 @@ class CudaTarget(GpuTarget):
         return RegisterLayout(16, 32, lane=((0, 8), (0, 16), (1, 0), (2, 0), (4, 0)), warps=tiling.warps)
 
     def split_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> SplitLayout | None:
-        return crossing.split_layout(tiling, shape) if self.schedule is Schedule.SPECIALISED else None
+        return dq_mma.split_layout(tiling, shape) if self.schedule is Schedule.SPECIALISED else None
 
     def shared_bytes_for(self, tiling: Tiling) -> int:
         beside = ALIGNMENT_BYTES + BARRIER_BYTES + KIB  # CUDA keeps 1 KiB of each block's for itself
         return (self.shared_bytes + beside) // tiling.resident - beside
 
     def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
-        return crossing.pool_bytes(tiling) + tiling.warps * tiling.warp_room
+        return dq_mma.pool_bytes(tiling) + tiling.warps * tiling.warp_room
 
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
         """wgmma wants the terms of a sum of fp8 side by side."""

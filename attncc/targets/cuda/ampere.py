@@ -9,12 +9,12 @@ from dataclasses import replace
 from iree.compiler import ir
 
 from attncc.dialects import tile
-from attncc.dialects.types import itemsize
-from attncc.dialects.values import Val, apply, constant, where
-from attncc.passes.gpu.fragments import Fragment, is_packed, per_entry
-from attncc.passes.gpu.memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile
-from attncc.passes.gpu.thread import Thread
-from attncc.passes.maths import EXPANSIONS, ROUNDINGS
+from attncc.dialects.core.types import itemsize
+from attncc.dialects.core.values import Val, apply, constant, where
+from attncc.passes.gpu.codegen.fragments import Fragment, is_packed, per_entry
+from attncc.passes.gpu.codegen.memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile
+from attncc.passes.gpu.codegen.thread import Thread
+from attncc.passes.support.maths import EXPANSIONS, ROUNDINGS
 
 from . import ptx
 

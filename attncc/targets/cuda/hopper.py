@@ -12,17 +12,18 @@ from enum import IntEnum
 
 from iree.compiler import ir
 
-from attncc.dialects import launch, scheduled, tile
-from attncc.dialects.control import branch, when
-from attncc.dialects.layouts import RegisterLayout, TurnedLayout
-from attncc.dialects.types import parse_type
-from attncc.dialects.values import Val, constant, minimum
-from attncc.passes.gpu.copies import BoxCopy
-from attncc.passes.gpu.fragments import Fragment, is_fp8
-from attncc.passes.gpu.memory import RawMemory, Ring, SharedTile, Tensor
-from attncc.passes.gpu.target import GpuTarget
+from attncc.dialects import launch, tile
+from attncc.dialects.core.control import branch, when
+from attncc.dialects.core.types import parse_type
+from attncc.dialects.core.values import Val, constant, minimum
+from attncc.dialects.gpu import scheduled
+from attncc.dialects.gpu.layouts import RegisterLayout, TurnedLayout
+from attncc.passes.gpu.codegen.copies import BoxCopy
+from attncc.passes.gpu.codegen.fragments import Fragment, is_fp8
+from attncc.passes.gpu.codegen.memory import RawMemory, Ring, SharedTile, Tensor
+from attncc.passes.gpu.codegen.target import GpuTarget
 
-from . import crossing, lines, ptx, tma, turning, wgmma
+from . import dq_mma, epilogue, ptx, tma, v_transpose, wgmma
 from .ampere import AmpereThread, base_of
 
 GROUP_THREADS = 128
@@ -40,7 +41,7 @@ class Signal(IntEnum):
 def _producer_registers(rings: Sequence[Ring]) -> int:
     if not all(map(tma.can_fill, rings)):
         return 56
-    if any(map(turning.is_turned, rings)):
+    if any(map(v_transpose.is_turned, rings)):
         return 32  # any more would leave three consumers too few
     return 24 if all(ring.boxes.in_one_run for ring in rings) else 40
 
@@ -58,7 +59,7 @@ class HopperThread(AmpereThread):
         self.threads, self.copiers = (1 + self.groups) * GROUP_THREADS, GROUP_THREADS
         rings = scheduled.RingOp.all_in(kernel.body)
         for ring in (ring for ring in rings if isinstance(ring.shared_layout, TurnedLayout)):
-            ring.require(ring.result.shape[1] % turning.ROWS == 0, f"turns {turning.ROWS} rows at a time")
+            ring.require(ring.result.shape[1] % v_transpose.ROWS == 0, f"turns {v_transpose.ROWS} rows at a time")
         self.ring_count, self.most_slots = len(rings), max(ring.slots for ring in rings)
         # A program's own rows, and with few queries its keys too, should not push shared tiles out of L2.
         self.read_once = {n for n, ring in enumerate(rings) if self.tiling.splits_keys or not _is_looped(ring)}
@@ -84,7 +85,7 @@ class HopperThread(AmpereThread):
         mapped = [ring for ring in rings if tma.can_fill(ring)]
         self._set_up(rings, mapped)
         alone = len(mapped) == len(rings)  # TMA needs one thread; copies by hand need them all
-        turns = any(map(turning.is_turned, rings))
+        turns = any(map(v_transpose.is_turned, rings))
         producing = _producer_registers(rings)
         at_entry = REGISTER_FILE // (self.threads * self.tiling.resident) // 8 * 8
         consuming = (at_entry * (1 + self.groups) - producing) // self.groups // 8 * 8
@@ -115,10 +116,10 @@ class HopperThread(AmpereThread):
     def _set_up(self, rings: Sequence[Ring], mapped: Sequence[Ring]) -> None:
         for n, ring in enumerate(mapped):
             with when(self.warp.eq(n % self.tiling.warps)):
-                tma.draft_map(turning.landing_of(ring), base_of(ring.memory), self.lane)  # the ring is idle
+                tma.draft_map(v_transpose.landing_of(ring), base_of(ring.memory), self.lane)  # the ring is idle
         with when(self.id.eq(0)):
             for ring in rings:
-                arrivals = {Signal.FULL: 32 * turning.WARPS, Signal.EMPTY: self.tiling.warps}
+                arrivals = {Signal.FULL: 32 * v_transpose.WARPS, Signal.EMPTY: self.tiling.warps}
                 arrivals[self._copied(ring)] = 1 if ring in mapped else GROUP_THREADS
                 for slot in map(constant, range(ring.slots)):
                     for signal, count in arrivals.items():
@@ -151,14 +152,14 @@ class HopperThread(AmpereThread):
         ptx.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(ring, count, signal))
 
     def _copied(self, ring: Ring) -> Signal:
-        return Signal.LANDED if turning.is_turned(ring) else Signal.FULL
+        return Signal.LANDED if v_transpose.is_turned(ring) else Signal.FULL
 
     def _turns(self) -> Val:
         """Not the first warp, which so can start copies ahead of these."""
-        return self.warp >= -turning.WARPS
+        return self.warp >= -v_transpose.WARPS
 
     def fill(self, ring: Ring, count: Val, origin: Sequence[Val]) -> None:
-        landing, copied = turning.landing_of(ring).tile(count), self._copied(ring)
+        landing, copied = v_transpose.landing_of(ring).tile(count), self._copied(ring)
         if tma.can_fill(ring):
             with when(self.id.eq(0)):
                 rows = tma.rows_of_map(ring, origin)
@@ -175,10 +176,10 @@ class HopperThread(AmpereThread):
             registers = 64 if self.groups == 1 else 16
             BoxCopy(self, landing, origin).run(registers, lambda: self._wait(ring, count, Signal.EMPTY))
             self._publish(ring, count, copied)
-        if turning.is_turned(ring):
+        if v_transpose.is_turned(ring):
             with when(self._turns()):
                 self._wait(ring, count, Signal.LANDED)
-                turning.turn(ring.tile(count), self.warp + turning.WARPS, self.lane)
+                v_transpose.turn(ring.tile(count), self.warp + v_transpose.WARPS, self.lane)
                 self._publish(ring, count, Signal.FULL)
 
     def _map_rows_at(self, ring: Ring) -> Val:
@@ -213,7 +214,7 @@ class HopperThread(AmpereThread):
         op.require(isinstance(op, scheduled.StartMatmulOp), "must be split into start and wait by pipeline-matmuls")
         if op.across_rows:
             assert isinstance(lhs, Fragment)
-            return crossing.start(self, op, lhs, rhs, self.shared_base() + self.pool_at)
+            return dq_mma.start(self, op, lhs, rhs, self.shared_base() + self.pool_at)
         if addend is not None and is_fp8(op.lhs.element):
             return wgmma.add_in_parts(op, lhs, rhs, addend, self.warp // 4)
         return wgmma.start(op, lhs, rhs, addend, self.warp // 4)
@@ -222,19 +223,17 @@ class HopperThread(AmpereThread):
         return wgmma.wait(started, pending)
 
     def add_product(self, tensor: Tensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
-        crossing.add(self, tensor, origin, part, shape, self._room())
+        dq_mma.add(self, tensor, origin, part, shape, self._room())
 
     def _room(self) -> Val:
-        return (
-            self.shared_base() + self.warp * self.tiling.warp_room + (self.pool_at + crossing.pool_bytes(self.tiling))
-        )
+        return self.shared_base() + self.warp * self.tiling.warp_room + (self.pool_at + dq_mma.pool_bytes(self.tiling))
 
     def for_storing(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
-        if not self.tiling.warp_room or not lines.suits(like):
+        if not self.tiling.warp_room or not epilogue.suits(like):
             return super().for_storing(values, like)
         if self.tiling.adds_dq:
-            crossing.wait_for_room()
-        return lines.in_lines(values, self._room(), self.pinned(self.lane), self.tiling.warps)
+            dq_mma.wait_for_room()
+        return epilogue.in_lines(values, self._room(), self.pinned(self.lane), self.tiling.warps)
 
     def take_turn(self) -> None:
         """Named barrier 1 + g joins consumer group g with the one before it."""

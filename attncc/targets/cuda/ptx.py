@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
-from attncc.dialects.types import parse_type
-from attncc.dialects.values import Like, Val, as_val, emit
+from attncc.dialects.core.types import parse_type
+from attncc.dialects.core.values import Like, Val, as_val, emit
 
 _CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l", "f32": "f"}
 

@@ -15,11 +15,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from attncc.dialects.control import when
+from attncc.dialects.core.control import when
+from attncc.dialects.core.types import itemsize
+from attncc.dialects.core.values import Val, constant, maximum, minimum, where
 from attncc.dialects.tile import NO_AXIS
-from attncc.dialects.types import itemsize
-from attncc.dialects.values import Val, constant, maximum, minimum, where
-from attncc.passes.gpu.memory import RawMemory, Ring
+from attncc.passes.gpu.codegen.memory import RawMemory, Ring
 
 from . import ptx
 from .ampere import base_of

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from attncc.dialects import tile
-from attncc.dialects.layouts import SharedLayout, TurnedLayout
-from attncc.dialects.types import itemsize
-from attncc.dialects.values import Val
-from attncc.passes.gpu.fragments import Fragment, is_fp8, plus
-from attncc.passes.gpu.memory import SharedTile
+from attncc.dialects.core.types import itemsize
+from attncc.dialects.core.values import Val
+from attncc.dialects.gpu.layouts import SharedLayout, TurnedLayout
+from attncc.passes.gpu.codegen.fragments import Fragment, is_fp8, plus
+from attncc.passes.gpu.codegen.memory import SharedTile
 
 from . import ptx
 from .ampere import a_operand, base_of
-from .turning import is_turned
+from .v_transpose import is_turned
 
 DEPTH_BYTES = 32  # of each row of the left operand, in one instruction
 PART = 64  # columns of a product of fp8 that are summed at once

@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 
 from attncc.dialects import tile
-from attncc.dialects.layouts import RegisterLayout, SharedLayout
-from attncc.dialects.types import itemsize
-from attncc.passes.gpu.fragments import is_fp8
-from attncc.passes.gpu.target import ELEMENTS, FP8, GpuTarget, operand_of
-from attncc.passes.gpu.thread import Thread
+from attncc.dialects.core.types import itemsize
+from attncc.dialects.gpu.layouts import RegisterLayout, SharedLayout
+from attncc.passes.gpu.codegen.fragments import is_fp8
+from attncc.passes.gpu.codegen.target import ELEMENTS, FP8, GpuTarget, operand_of
+from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
 
 from . import policy, units

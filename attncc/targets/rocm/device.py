@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from attncc.errors import DeviceError
+from attncc.core.errors import DeviceError
 from attncc.runtime.other_gpu import amd_chip
 
 

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from attncc.dialects import tile
-from attncc.dialects.types import parse_type
-from attncc.dialects.values import Val, constant, emit, pack
-from attncc.passes.gpu.fragments import Fragment, each, in_groups, times
-from attncc.passes.gpu.memory import SharedTile
+from attncc.dialects.core.types import parse_type
+from attncc.dialects.core.values import Val, constant, emit, pack
+from attncc.passes.gpu.codegen.fragments import Fragment, each, in_groups, times
+from attncc.passes.gpu.codegen.memory import SharedTile
 
 from .thread import RocmThread
 

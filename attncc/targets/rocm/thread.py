@@ -10,14 +10,14 @@ from itertools import islice
 from iree.compiler import ir
 
 from attncc.dialects import tile
-from attncc.dialects.types import parse_type, vector_type
-from attncc.dialects.values import Val, apply, constant, emit, fma, pack, unpack, where
-from attncc.passes.gpu.fma_matmul import fma_matmul
-from attncc.passes.gpu.fragments import Fragment, in_groups, is_packed
-from attncc.passes.gpu.memory import SharedTile
-from attncc.passes.gpu.target import GpuTarget
-from attncc.passes.gpu.thread import Thread
-from attncc.passes.maths import EXPANSIONS, ROUNDINGS
+from attncc.dialects.core.types import parse_type, vector_type
+from attncc.dialects.core.values import Val, apply, constant, emit, fma, pack, unpack, where
+from attncc.passes.gpu.codegen.fma_matmul import fma_matmul
+from attncc.passes.gpu.codegen.fragments import Fragment, in_groups, is_packed
+from attncc.passes.gpu.codegen.memory import SharedTile
+from attncc.passes.gpu.codegen.target import GpuTarget
+from attncc.passes.gpu.codegen.thread import Thread
+from attncc.passes.support.maths import EXPANSIONS, ROUNDINGS
 
 from .units import MatrixUnit
 

@@ -12,8 +12,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from attncc.dialects.layouts import CHUNK, Index, RegisterLayout, StripLayout
-from attncc.dialects.types import itemsize
+from attncc.dialects.core.types import itemsize
+from attncc.dialects.gpu.layouts import CHUNK, Index, RegisterLayout, StripLayout
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from attncc.dialects import tile
-from attncc.dialects.layouts import CHUNK, MatrixLayout, RegisterLayout, SharedLayout
-from attncc.dialects.types import itemsize
-from attncc.passes.gpu.target import ELEMENTS, GpuTarget, operand_of
-from attncc.passes.gpu.thread import Thread
+from attncc.dialects.core.types import itemsize
+from attncc.dialects.gpu.layouts import CHUNK, MatrixLayout, RegisterLayout, SharedLayout
+from attncc.passes.gpu.codegen.target import ELEMENTS, GpuTarget, operand_of
+from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
 from attncc.runtime.vulkan_device import FLOAT64, KEEPS_SUBNORMAL_F16, QUAD, Device, Shape, find_device
 

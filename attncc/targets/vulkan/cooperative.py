@@ -12,13 +12,13 @@ from contextlib import contextmanager
 from iree.compiler import ir
 
 from attncc.dialects import tile
-from attncc.dialects.control import loop, when
-from attncc.dialects.layouts import CHUNK, MatrixLayout
-from attncc.dialects.types import itemsize, parse_type
-from attncc.dialects.values import Val, constant, emit
-from attncc.passes.gpu.fragments import Fragment, in_groups
-from attncc.passes.gpu.memory import Memory, SharedTile
-from attncc.passes.gpu.target import GpuTarget
+from attncc.dialects.core.control import loop, when
+from attncc.dialects.core.types import itemsize, parse_type
+from attncc.dialects.core.values import Val, constant, emit
+from attncc.dialects.gpu.layouts import CHUNK, MatrixLayout
+from attncc.passes.gpu.codegen.fragments import Fragment, in_groups
+from attncc.passes.gpu.codegen.memory import Memory, SharedTile
+from attncc.passes.gpu.codegen.target import GpuTarget
 
 from .memory import CHUNK_TYPE, SharedMemory, allocate_shared
 from .shader import ShaderThread

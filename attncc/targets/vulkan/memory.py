@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from attncc.dialects import launch
-from attncc.dialects.control import operands
-from attncc.dialects.layouts import CHUNK
-from attncc.dialects.types import BITS, itemsize, parse_type
-from attncc.dialects.values import Val, binary, compare, emit, pack, unpack, where
+from attncc.dialects.core.control import operands
+from attncc.dialects.core.types import BITS, itemsize, parse_type
+from attncc.dialects.core.values import Val, binary, compare, emit, pack, unpack, where
+from attncc.dialects.gpu.layouts import CHUNK
 
 CHUNK_TYPE = "vector<4xi32>"
 

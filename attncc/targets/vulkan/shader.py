@@ -7,17 +7,18 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
-from attncc.dialects import scheduled, tile
-from attncc.dialects.layouts import CHUNK
-from attncc.dialects.types import parse_type, vector_type
-from attncc.dialects.values import Val, apply, emit, pack, unpack, where
-from attncc.passes import exact_maths, maths
-from attncc.passes.gpu.fma_matmul import fma_matmul
-from attncc.passes.gpu.fragments import Fragment, is_packed
-from attncc.passes.gpu.memory import GlobalMemory, Memory, SharedTile
-from attncc.passes.gpu.target import GpuTarget
-from attncc.passes.gpu.thread import Thread
-from attncc.passes.narrow_floats import narrow_bits, widen_bits
+from attncc.dialects import tile
+from attncc.dialects.core.types import parse_type, vector_type
+from attncc.dialects.core.values import Val, apply, emit, pack, unpack, where
+from attncc.dialects.gpu import scheduled
+from attncc.dialects.gpu.layouts import CHUNK
+from attncc.passes.gpu.codegen.fma_matmul import fma_matmul
+from attncc.passes.gpu.codegen.fragments import Fragment, is_packed
+from attncc.passes.gpu.codegen.memory import GlobalMemory, Memory, SharedTile
+from attncc.passes.gpu.codegen.target import GpuTarget
+from attncc.passes.gpu.codegen.thread import Thread
+from attncc.passes.support import exact_maths, maths
+from attncc.passes.support.narrow_floats import narrow_bits, widen_bits
 
 from .memory import CHUNK_TYPE, BufferMemory, SharedMemory, allocate_shared
 

@@ -1,0 +1,1 @@
+"""The public functions that hand PyTorch's tensors to `attncc.torch`, and other arrays to the front end."""

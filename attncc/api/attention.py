@@ -1,0 +1,45 @@
+"""`attncc.attention`, for the arrays of any library. A call that PyTorch must follow goes through `attncc.torch`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from attncc.core.errors import GradientError
+from attncc.frontend.attention import attend, draws_seed
+from attncc.frontend.memo import arrays_in, trace_score_mod
+from attncc.runtime.autograd import tracked
+
+
+def attention(q: Any, k: Any, v: Any, *, target: str | None = None, **options: Any) -> Any:
+    """softmax(scale * q @ k.T) @ v, with `options`, over arrays of shape [batch, heads, seq, dim].
+
+    Returns an array of the inputs' kind, or `(out, lse)` with `return_lse=True`. The default target is the device
+    that `q` lives on. PyTorch's tensors get their gradients, as from `attncc.torch.attention`.
+    """
+    if (torch := sys.modules.get("torch")) is None:
+        return attend(q, k, v, options, "dense", target)
+    is_tensor = isinstance(q, torch.Tensor)
+    if not (is_tensor and _is_followed(torch, options)):
+        if options.get("score_mod") is not None:  # only its trace shows which tensors it reads
+            options["score_mod"] = trace_score_mod(q, options)
+        if not tracked((q, k, v, *arrays_in(options))):
+            return attend(q, k, v, options, "dense", target)
+        if not is_tensor:
+            raise GradientError(
+                f"a tensor requires a gradient, but q is of type {type(q).__name__}, so the result could carry none; "
+                "pass q, k and v as PyTorch tensors, or detach that tensor"
+            )
+    from attncc.torch.dispatch import attend_uncast
+
+    return attend_uncast(q, k, v, options | {"target": target})
+
+
+def _is_followed(torch: Any, options: Mapping[str, Any]) -> bool:
+    """Whether PyTorch records the call, or may repeat it and must then be able to draw the same dropout."""
+    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+        return True
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return "dropout" in options and draws_seed(options)

@@ -1,0 +1,120 @@
+"""The pipeline: one table of stages, each a list of passes. The stages are those of `attncc compile --emit`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from iree.compiler import ir
+
+from attncc.core.errors import ArgumentError
+from attncc.core.variant import Variant
+from attncc.dialects.core.types import ir_context
+from attncc.dialects.graph import GraphOp
+from attncc.dialects.module import parse, verify
+from attncc.passes.clean_up import clean_up
+from attncc.passes.cpu.assign_scratch import assign_scratch
+from attncc.passes.cpu.codegen.isa import ScratchError
+from attncc.passes.cpu.expand_maths import expand_maths
+from attncc.passes.cpu.vectorize import vectorize
+from attncc.passes.gpu.assign_layouts import assign_layouts
+from attncc.passes.gpu.buffer_rings import buffer_rings
+from attncc.passes.gpu.distribute import distribute
+from attncc.passes.gpu.pipeline_copies import pipeline_copies
+from attncc.passes.gpu.pipeline_matmuls import pipeline_matmuls
+from attncc.passes.gpu.specialise_warps import specialise_warps
+from attncc.passes.graph.bound_masks import bound_masks
+from attncc.passes.graph.differentiate_scores import differentiate_scores
+from attncc.passes.graph.fuse_attention import fuse_attention
+from attncc.passes.graph.keep_precision import keep_precision
+from attncc.passes.graph.narrow_types import narrow_types
+from attncc.passes.graph.options_into_regions import options_into_regions
+from attncc.passes.graph.simplify_scores import simplify_scores
+from attncc.passes.launch.build_launch import build_launch
+from attncc.passes.launch.precompute_scalars import precompute_scalars
+from attncc.passes.target import Target
+from attncc.passes.tiling.reroll_loops import reroll_loops
+from attncc.passes.tiling.share_kernels import share_kernels
+from attncc.passes.tiling.tile_flash import tile_flash
+
+from .specialisation import assume, enumerate_variants
+
+Pass = Callable[[ir.Module, Target], None]
+
+# Every target runs every pass. One that is not for the target's schedule leaves the module alone.
+_STAGES: dict[str, tuple[Pass, ...]] = {
+    "graph": (),
+    "tile": (
+        fuse_attention,
+        options_into_regions,
+        clean_up,
+        keep_precision,
+        bound_masks,
+        simplify_scores,
+        clean_up,
+        differentiate_scores,
+        clean_up,
+        narrow_types,
+        tile_flash,
+        clean_up,
+        reroll_loops,
+    ),
+    "scheduled": (
+        share_kernels,
+        assign_scratch,
+        assign_layouts,
+        buffer_rings,
+        pipeline_copies,
+        pipeline_matmuls,
+        specialise_warps,
+    ),
+    "kernel": (vectorize, distribute, expand_maths, precompute_scalars, build_launch),
+}
+
+
+def _name(run: Pass) -> str:
+    return run.__name__.replace("_", "-")
+
+
+STAGES = {stage: tuple(map(_name, passes)) for stage, passes in _STAGES.items()}
+PASSES = {_name(run): run for passes in _STAGES.values() for run in passes}
+
+
+def run_passes(module: ir.Module, names: Iterable[str], target: Target) -> None:
+    """Verifies after each pass. Call it inside `ir_context()`."""
+    for name in names:
+        if name not in PASSES:
+            raise ArgumentError(f"there is no pass {name!r}; the passes are {', '.join(PASSES)}")
+        PASSES[name](module, target)
+        verify(module)
+
+
+def _parse_graph(graph_text: str) -> tuple[ir.Module, GraphOp]:
+    module = parse(graph_text)
+    verify(module)
+    (graph,) = GraphOp.all_in(module.operation)
+    return module, graph
+
+
+def variants_of(graph_text: str, target: Target) -> list[Variant]:
+    """Together they cover every call that the graph allows. The first whose facts hold serves a call."""
+    with ir_context():
+        module, graph = _parse_graph(graph_text)
+        run_passes(module, STAGES["tile"][: STAGES["tile"].index("narrow-types")], target)  # tilings depend on hooks
+        return enumerate_variants(graph, target)
+
+
+def lower(graph_text: str, target: Target, variant: Variant, stage: str) -> ir.Module:
+    """The graph after `stage` and the stages before it. Call it inside `ir_context()`."""
+    module, graph = _parse_graph(graph_text)
+    if stage != "graph":
+        assume(graph, variant)
+    for reached, names in STAGES.items():
+        try:
+            run_passes(module, names, target)
+        except ScratchError as error:  # how many tiles a mod keeps is known only once they are assigned
+            if error.smaller is None:
+                raise
+            return lower(graph_text, error.smaller, variant, stage)
+        if reached == stage:
+            break
+    return module

@@ -1,0 +1,160 @@
+"""The tilings that tuning has chosen: a file for each in the cache's folder, which the cache itself never removes."""
+
+from __future__ import annotations
+
+import json
+import platform
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from iree.compiler import ir
+
+from attncc.core.dtypes import FROM_MLIR
+from attncc.core.errors import ArgumentError, Error
+from attncc.dialects import graph
+from attncc.dialects.core.op import walk
+from attncc.dialects.graph.backward import SdpaBackwardOp
+from attncc.passes.target import FEW_QUERIES, Target, TileRule, Tiling
+from attncc.runtime import cache
+from attncc.runtime.archive import write_atomically
+from attncc.targets import find_target
+
+from .cache_key import digest_of
+
+Changes = Mapping[Tiling, Tiling]  # from a default to what takes its place
+
+
+def structure_of(module: ir.Module) -> str:
+    """What of a graph's node shapes its kernel's loop. A graph and a call of `attention` that mean the same agree."""
+    nodes = [node for node in graph.NodeOp.all_in(module.operation) if isinstance(node, graph.SdpaOp)]
+    if len(nodes) != 1:
+        raise ArgumentError(f"the graph has {len(nodes)} sdpa or sdpa_backward nodes; to be tuned it must have one")
+    (node,) = nodes
+    if node.deterministic:
+        raise ArgumentError("the node has deterministic=True, so its tiling, which decides its bits, is never tuned")
+    words = ["backward" if isinstance(node, SdpaBackwardOp) else "forward", FROM_MLIR[node.q.element]]
+    words.append("D" + "/".join(dict.fromkeys(str(x.shape[-1]) for x in (node.q, node.v))))
+    words += ["band"] * (
+        node.causal or max(node.left, node.right) >= 0 or not {"left", "right"}.isdisjoint(node.inputs)
+    )
+    words += [name for name in ("alibi", "softcap", "dropout") if getattr(node, name) or name in node.inputs]
+    words += [f"{name}:{FROM_MLIR[node.tensors[name].element]}" for name in graph.LIKE_SCORES if name in node.inputs]
+    words += [name for name in ("block_mask", *graph.LENGTHS, *graph.PAGE_TABLES) if name in node.inputs]
+    words += ["unordered"] * (isinstance(node, SdpaBackwardOp) and node.unordered)
+    words += ["composite"] * (node.implementation == "composite") + [f"mma:{node.mma_dtype}"] * bool(node.mma_dtype)
+    for name, mod in (("score_mod", node.score_mod), ("mask_mod", node.mask_mod)):
+        if mod is not None:
+            steps = Counter(op.name for op in walk(mod) if op.name != "arith.constant")
+            reads = sorted(read.tensor.element for read in graph.ReadOp.all_in(mod))
+            words.append(f"{name}:{digest_of(sorted(steps.items()), reads)[:8]}")
+    return " ".join(words)
+
+
+def device_of(target: Target) -> str:
+    """The product's name. An AMD target names one chip already."""
+    if target.driver == "cuda":
+        from attncc.runtime.cuda_driver import open_device
+
+        return open_device(0).name
+    if target.driver == "vulkan":
+        from attncc.runtime.vulkan_device import find_device
+
+        return find_device().name
+    with suppress(OSError):
+        if target.name == "cpu" and (found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())):
+            return found[1]
+    return platform.machine() if target.name == "cpu" else target.name
+
+
+def with_changes(target: Target, changes: Changes, few_queries: bool) -> Target:
+    """They hold for at most FEW_QUERIES queries, or else for more. The other calls keep the default."""
+
+    def rewritten(rules: Sequence[TileRule]) -> Iterator[TileRule]:
+        for rule in rules:
+            if rule.tiling in changes:
+                tuned = replace(rule, tiling=changes[rule.tiling])
+                first, rule = (tuned, rule) if few_queries else (rule, tuned)
+                yield replace(first, queries=min(first.queries, FEW_QUERIES))
+            yield rule
+
+    return replace(target, rules=(*rewritten(target.rules),), backward_rules=(*rewritten(target.backward_rules),))
+
+
+def describe(changes: Changes) -> str:
+    def differences(old: Tiling, new: Tiling) -> str:
+        found = ", ".join(f"{name}={x}" for name, x in asdict(new).items() if x != getattr(old, name))
+        return f"{old.rows}x{old.keys}{' by keys' * old.by_keys}: {found}"
+
+    return "; ".join(differences(old, new) for old, new in changes.items() if old != new) or "the default"
+
+
+@dataclass(frozen=True)
+class Winner:
+    """Its shape class is the calls, of few queries or of more, that have the keys of `changes` as their defaults."""
+
+    target: str
+    device: str
+    structure: str
+    few_queries: bool
+    changes: Changes
+    speedup: float
+
+    @property
+    def name(self) -> str:
+        return digest_of(self.target, self.device, self.structure, self.few_queries, list(self.changes))[:12]
+
+    @property
+    def path(self) -> Path:
+        return _folder() / f"{self.name}.json"
+
+    def __str__(self) -> str:
+        work = self.structure + f", at most {FEW_QUERIES} queries" * self.few_queries
+        return f"{self.name}  {self.target} on {self.device}: {work}\n  {self.speedup:.2f}x by {describe(self.changes)}"
+
+    def remember(self) -> None:
+        _folder().mkdir(parents=True, exist_ok=True)
+        stored = vars(self) | {"changes": list(self.changes.items())}
+        write_atomically(self.path, json.dumps(stored, default=vars).encode())
+
+    def forget(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+def _folder() -> Path:
+    return cache.directory() / "tuned"
+
+
+def _tiling(stored: Mapping[str, Any]) -> Tiling:
+    plain = Tiling(1, 1)
+    if any(type(stored[x.name]) is not type(getattr(plain, x.name)) for x in fields(Tiling)):
+        raise TypeError(stored)
+    return Tiling(**stored)
+
+
+def all_winners() -> list[Winner]:
+    """A file that is damaged, or whose tilings have another release's fields, costs its gain and nothing else."""
+    found = []
+    for path in sorted(_folder().glob("*.json")):
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            stored = json.loads(path.read_bytes())
+            changes = {_tiling(old): _tiling(new) for old, new in stored["changes"]}
+            winner = Winner(**stored | {"changes": changes, "speedup": float(stored["speedup"])})
+            found += [winner] * (winner.path == path)
+    return found
+
+
+def tuned(target: Target, module: ir.Module) -> Target:
+    """The target with the winners for this graph and device. One that the caller has varied stays as it is."""
+    winners = [winner for winner in all_winners() if winner.target == target.name]
+    if winners and target is find_target(target.name):
+        with suppress(Error):  # the graph cannot be tuned, or the device is not here
+            structure = structure_of(module)
+            for winner in winners:
+                if winner.structure == structure and winner.device == device_of(target):
+                    target = with_changes(target, winner.changes, winner.few_queries)
+    return target

@@ -1,0 +1,1 @@
+"""What all layers share: errors, element types, variants and the version."""

@@ -1,0 +1,177 @@
+"""`attncc bench`: checks attncc and its peers, then times them side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import click
+
+from attncc.core.errors import ArgumentError, Error
+
+from .arguments import check_destination, write_file
+from .plots import check_plot, write_plot
+
+if TYPE_CHECKING:
+    from attncc.bench.results import Row, Settings
+    from attncc.bench.running import Job
+
+_ONLY = "Rows that have all these words, as in 'bf16 D128 S512,S4096 plain'. A comma means or, and so does repeating."
+only_option = click.option("--only", multiple=True, metavar="WORDS", help=_ONLY)
+rounds_option = click.option(
+    "--rounds", type=click.IntRange(1, 1000), default=5, show_default=True, help="Contenders take turns."
+)
+seconds_option = click.option(
+    "--seconds", type=click.FloatRange(0.001, 60), default=0.15, show_default=True, help="The length of a turn."
+)
+limit_option = click.option(
+    "--limit", type=click.IntRange(1, 86_400), default=600, show_default=True, help="Seconds that a step may take."
+)
+
+
+def require_torch(command: str) -> None:
+    if find_spec("torch") is None:
+        raise Error(f"attncc {command} needs PyTorch, which is not installed; run: pip install torch")
+
+
+def choose_jobs(names: Sequence[str], family: str, only: Sequence[str]) -> list[Job]:
+    from attncc.bench.running import Job
+    from attncc.bench.suites import SUITES
+
+    suitable = [name for name, suite in SUITES.items() if family in suite]
+    for name in names:
+        if name not in SUITES:
+            raise ArgumentError(f"SUITE was {name!r}; it must be one of {', '.join(SUITES)}")
+        if name not in suitable:
+            raise ArgumentError(f"the suite {name} is not for {family} targets; theirs are {', '.join(suitable)}")
+    jobs = [Job(x, family, n) for x in dict.fromkeys(names or suitable) for n in range(len(SUITES[x][family]))]
+    kept: set[Job] = set()
+    for words in only:
+        if not (found := {x for x in jobs if all(x.words & set(word.split(",")) for word in words.split())}):
+            known = " ".join(sorted(set().union(*(job.words for job in jobs))))
+            raise ArgumentError(f"--only was {words!r}, which no row matches; the rows' words are: {known}")
+        kept |= found
+    return [job for job in jobs if job in kept or not only]
+
+
+def _measure(jobs: list[Job], settings: Settings, machine: dict[str, str], how: tuple[int, int, bool]) -> Iterator[Row]:
+    """Adds the ceiling to `machine`. Rows come as they are timed; when warming, only those that failed come."""
+    from tqdm import tqdm
+
+    from attncc.bench.machine import find_ceiling
+    from attncc.bench.running import Run
+    from attncc.bench.suites import SUITES
+    from attncc.bench.workers import Worker
+
+    processes, limit, warm = how
+    known = {name for suite in SUITES.values() for row in suite.get(settings.family, ()) for name in row.peers}
+    if unknown := set(settings.peers) - known:
+        raise ArgumentError(
+            f"--peer was {min(unknown)!r}; the peers on {settings.family} are {', '.join(sorted(known)) or 'none'}"
+        )
+    with ExitStack() as stack:
+        run = Run(jobs, [stack.enter_context(closing(Worker(limit))) for _ in range(processes * (processes > 1))])
+        checked = list(tqdm(run.prepare(settings), "compiling and checking", len(jobs), mininterval=2))
+        if warm:
+            yield from (row for row in checked if any(result.problem for result in row.results.values()))
+            return
+        if ceiling := find_ceiling(settings):
+            machine["ceiling"] = str(ceiling)
+        for row in tqdm(run.time(replace(settings, ceiling=ceiling)), "timing", len(jobs), leave=False, disable=None):
+            with tqdm.external_write_mode():
+                yield row
+
+
+def _stored(files: Sequence[str]) -> tuple[dict[str, str], list[Row]]:
+    """A later file's row takes the place of an earlier one's."""
+    from attncc.bench.results import read_json
+
+    reports = [read_json(file) for file in files]
+    if len(machines := {(machine.get("target"), machine.get("device")) for machine, _ in reports}) > 1:
+        raise ArgumentError(f"--from names runs on {len(machines)} targets or devices; they must share one")
+    return reports[-1][0], list({(row.suite, row.case): row for _, rows in reports for row in rows}.values())
+
+
+@click.command("bench")
+@click.argument("names", metavar="[SUITE]...", nargs=-1)
+@click.option("--target", help="Default: the GPU that PyTorch sees, else cpu.")
+@only_option
+@click.option("--peer", "peers", multiple=True, metavar="NAME", help="Only this peer. Repeat for more.")
+@click.option("--json", "file", metavar="FILE", help="Also stores every figure, as each row ends.")
+@click.option("--plot", metavar="FILE.png", help="Also draws them.")
+@click.option("--from", "sources", multiple=True, metavar="FILE", help="Runs nothing: takes what --json has stored.")
+@click.option(
+    "--calls", type=click.IntRange(1, 10_000), help="In a turn. Default: those that fill --seconds, up to 200."
+)
+@rounds_option
+@seconds_option
+@click.option("--jobs", "processes", type=click.IntRange(1, 256), default=1, help="Processes that compile and check.")
+@limit_option
+@click.option("--warm", is_flag=True, help="Only compiles and checks, which fills the caches for a later run.")
+def command(
+    names: tuple[str, ...],
+    target: str | None,
+    only: tuple[str, ...],
+    peers: tuple[str, ...],
+    file: str | None,
+    plot: str | None,
+    sources: tuple[str, ...],
+    calls: int | None,
+    rounds: int,
+    seconds: float,
+    processes: int,
+    limit: int,
+    warm: bool,
+) -> None:
+    """Times suites: capped, dense, cpu, mods, mods-backward, decode, fp8, loop, grid, grid-backward, xetla, sparse,
+    packed, backward, compile.
+
+    The default is all that suit the target.
+
+    On a GPU, µs is the device's time for one of many calls in a row, and end to end is one call and a wait. Spread is
+    the range of the rounds. Ceiling is the least time that arithmetic or memory allows, over the time taken. Error is
+    a share of what the accuracy rule allows. Speedup is a peer's time over attncc's.
+    """
+    from attncc.bench.results import HEADING, Settings, as_json, summary
+
+    if file is not None:
+        if file == "-":
+            raise ArgumentError("--json was '-'; it must name a file")
+        check_destination("--json", file, [])
+    if plot is not None:
+        check_plot(plot, sources)
+    if warm and (file or plot):
+        raise ArgumentError("--warm times nothing, so it takes neither --json nor --plot")
+    if sources:
+        if names or target or only or peers or warm:
+            raise ArgumentError("--from runs nothing, so it takes only --json and --plot")
+        machine, stored = _stored(sources)
+        coming = iter(stored)
+    else:
+        require_torch("bench")
+        from attncc.bench.machine import describe_machine, present_target
+        from attncc.targets import find_target
+
+        name = present_target() if target is None else find_target(target).name
+        settings = Settings(name, calls, rounds, seconds, peers)
+        jobs, machine = choose_jobs(names, settings.family, only), describe_machine(settings)
+        coming = _measure(jobs, settings, machine, (processes, limit, warm))
+    rows: list[Row] = []
+    for row in coming:
+        if not rows:
+            click.echo(", ".join(f"{key} {value}" for key, value in machine.items()) + f"\n{HEADING}")
+        rows.append(row)
+        click.echo("\n".join(row.lines()))
+        if file is not None:
+            write_file(file, as_json(machine, rows))
+    for line in summary(rows):
+        click.echo(line)
+    if plot is not None:
+        from attncc.bench.plot import draw
+
+        write_plot(plot, draw(machine, rows))
+    if wrong := [f"{who} on {row.case}" for row in rows for who, result in row.results.items() if result.wrong]:
+        raise click.ClickException(f"wrong results: {'; '.join(wrong)}")

@@ -1,0 +1,1 @@
+"""What every dialect is built from: op classes, types, values and control flow."""

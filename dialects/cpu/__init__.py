@@ -1,0 +1,1 @@
+"""The scheduled level on a CPU: tiles in scratch memory."""

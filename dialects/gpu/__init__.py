@@ -1,0 +1,1 @@
+"""The scheduled level on a GPU: layouts, shared-memory pipelines and warp partitions."""

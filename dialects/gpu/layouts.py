@@ -1,0 +1,209 @@
+"""Where a GPU keeps a tile's elements: dealt out to lanes, or arranged in shared memory.
+
+A tile's type names its layout, and the kernel's `layouts` attribute defines the names.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, TypeVar
+
+from attncc.dialects.core.values import Val, constant
+
+CHUNK = 16  # bytes: the widest access, and the unit that a swizzle moves
+Index = TypeVar("Index", int, Val)
+
+
+@dataclass(frozen=True)
+class RegisterLayout:
+    """One warp covers an atom of `rows` x `columns`, and each bit of the lane number is a (row, column) step in it.
+
+    A lane holds the places that no step reaches. With NVIDIA's steps (0,2) (0,4) (1,0) (2,0) (4,0) in a 16x8 atom,
+    lane 5 starts at (1, 2), and holds that plus rows {0, 8} by columns {0, 1}. Warps lie one below another, and the
+    whole repeats across and down a tile. A side of 1 is held by every lane.
+    """
+
+    HOME: ClassVar[str] = "registers"
+    rows: int
+    columns: int
+    lane: tuple[tuple[int, int], ...]
+    warps: int
+
+    def __post_init__(self) -> None:
+        assert all((row == 0) != (column == 0) for row, column in self.lane), "a step is along one axis"
+        for axis, size in enumerate((self.rows, self.columns)):
+            steps = [step[axis] for step in self.lane if step[axis]]
+            assert len(set(steps)) == len(steps) and all(s.bit_count() == 1 and s < size for s in steps)
+
+    def lane_bits(self, axis: int) -> dict[int, int]:
+        """The step along `axis` of each lane bit that has one, by the bit's value."""
+        return {1 << bit: step[axis] for bit, step in enumerate(self.lane) if step[axis]}
+
+    def start(self, axis: int, lane: Val, warp: Val) -> Val:
+        """A thread's first row (axis 0) or column (axis 1)."""
+        by_ratio: dict[float, int] = {}
+        for bit, step in self.lane_bits(axis).items():
+            by_ratio[step / bit] = by_ratio.get(step / bit, 0) | bit
+        start = warp * self.rows if axis == 0 else constant(0)
+        for ratio, bits in by_ratio.items():
+            start += (lane & bits) * int(ratio) if ratio >= 1 else (lane & bits) // int(1 / ratio)
+        return start
+
+    def offsets(self, axis: int, size: int) -> list[int]:
+        """The rows or columns that a thread holds of a tile's `size`, counted from its start."""
+        atom, period = (self.rows, self.rows * self.warps) if axis == 0 else (self.columns, self.columns)
+        reached = sum(self.lane_bits(axis).values())
+        return [n for n in range(size) if n % period < atom and not n % period & reached]
+
+    @property
+    def run(self) -> int:
+        """How many neighbouring columns a lane holds."""
+        return min(self.lane_bits(1).values(), default=self.columns)
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        periods = self.rows * self.warps, self.columns
+        return all(size == 1 or size % period == 0 for size, period in zip(shape, periods, strict=True))
+
+
+@dataclass(frozen=True)
+class SharedLayout:
+    """A tile cut into boxes of all its rows by `row_bytes`, one box after another, each row followed by `padding`.
+
+    A swizzle XORs the number of each 16-byte chunk with the number of its 128-byte line, so that one column of eight
+    rows lies in eight different banks. With 32, 64 or 128 bytes a row, that is the pattern of TMA and wgmma.
+    """
+
+    HOME: ClassVar[str] = "shared"
+    row_bytes: int
+    swizzled: bool = False
+    padding: int = 0
+
+    def __post_init__(self) -> None:
+        assert not self.swizzled or (self.row_bytes in (32, 64, 128) and not self.padding)
+
+    @property
+    def pitch(self) -> int:
+        return self.row_bytes + self.padding
+
+    def size(self, rows: int, width: int) -> int:
+        """The bytes of a tile whose rows are `width` bytes."""
+        return width // self.row_bytes * rows * self.pitch
+
+    def offset(self, rows: int, row: Index, byte: Index) -> Index:
+        """Where a byte of a row lies, in a tile of `rows`."""
+        within = byte % self.row_bytes
+        if self.swizzled:
+            within ^= row // (128 // self.row_bytes) % (self.row_bytes // CHUNK) * CHUNK
+        return byte // self.row_bytes * (rows * self.pitch) + row * self.pitch + within
+
+    def step(self, rows: int, start: Val, row: int, byte: int) -> Val:
+        """The offset `row` rows and `byte` bytes on from the offset `start`, in a form that leaves an immediate.
+
+        When swizzled, the step may share no set bit with the start's row number modulo 8 or its byte in the box.
+        """
+        fixed = self.offset(rows, row, byte)
+        flipped = fixed % self.row_bytes if self.swizzled else 0
+        return (start ^ flipped) + (fixed - flipped)
+
+    @staticmethod
+    def widest_swizzle(width: int) -> SharedLayout:
+        return SharedLayout(next(size for size in (128, 64, 32) if width % size == 0), swizzled=True)
+
+
+@dataclass(frozen=True)
+class StripLayout(SharedLayout):
+    """Boxes that are one chunk wide: strip s holds chunk s of every row. The swizzle is any that XOR can express.
+
+    Bit n of a row's number flips the bits `row_flips[n]` of its place in the strip, and `strip_flips` does the same
+    for the strip's number. With row_flips (0, 0, 0, 4) and strip_flips (3,), row 8 of strip 1 lies at 8 ^ 4 ^ 3.
+    """
+
+    PERIOD: ClassVar[int] = 16  # rows: no flip reaches further
+    row_bytes: int = CHUNK
+    row_flips: tuple[int, ...] = ()
+    strip_flips: tuple[int, ...] = ()
+    transposes: tuple[int, ...] = ()  # the tile's columns and itemsize, if what is stored is its transpose
+
+    def __post_init__(self) -> None:
+        assert all(flip < 1 << bit for bit, flip in enumerate(self.row_flips)), "no two rows may share a place"
+        assert all(flip < self.PERIOD for flip in self.row_flips + self.strip_flips)
+
+    def offset(self, rows: int, row: Index, byte: Index) -> Index:
+        if self.transposes:
+            rows, size = self.transposes
+            row, byte = byte // size, row * size
+        assert rows % self.PERIOD == 0
+        strip, place = byte // CHUNK, row
+        for number, flips in ((row, self.row_flips), (strip, self.strip_flips)):
+            for bit, flip in enumerate(flips):
+                place ^= (number >> bit & 1) * flip
+        return (strip * rows + place) * CHUNK + byte % CHUNK
+
+    def step(self, rows: int, start: Val, row: int, byte: int) -> Val:
+        """The step may share no set bit with the start's row or byte, among those that flip and those below them."""
+        fixed = self.offset(rows, row, byte)
+        flipped = fixed % (self.PERIOD * CHUNK)
+        return (start ^ flipped) + (fixed - flipped)
+
+
+@dataclass(frozen=True)
+class TurnedLayout(SharedLayout):
+    """The transpose of a tile of bytes, followed by as much room again, where the tile lands before it is turned.
+
+    Each 16 rows lie in the order 0 1 8 9, 2 3 10 11, ...: four neighbours are the columns that one of NVIDIA's lanes
+    holds of a result, so that result can be the next product's left operand as it lies.
+    """
+
+    columns: int = 0  # of the tile
+
+    def size(self, rows: int, width: int) -> int:
+        return 2 * rows * width
+
+    def offset(self, rows: int, row: Index, byte: Index) -> Index:
+        return super().offset(self.columns, byte, row & ~14 | (row & 6) << 1 | (row & 8) >> 2)
+
+
+@dataclass(frozen=True)
+class MatrixLayout:
+    """A warp's share of a tile as whole fragments of a matrix unit, which does not say what each lane holds.
+
+    A fragment of f32 is a result, `rows` x `columns`. A narrower one is a left operand, `rows` x `depth`. Warps lie
+    one below another, as in the register layout.
+    """
+
+    HOME: ClassVar[str] = "matrices"
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+
+    def width(self, element: str) -> int:
+        return self.columns if element == "f32" else self.depth
+
+    def extent(self, shape: tuple[int, ...], element: str) -> tuple[int, int]:
+        """How many fragments a warp holds, down and across."""
+        return shape[0] // (self.rows * self.warps), shape[1] // self.width(element)
+
+
+@dataclass(frozen=True)
+class SplitLayout:
+    """A product across rows, cut into `down` x `across` parts. A group of warps holds each in its registers."""
+
+    HOME: ClassVar[str] = "split"
+    down: int
+    across: int
+
+
+Layout = RegisterLayout | SharedLayout | MatrixLayout | SplitLayout
+
+
+def describe_layout(layout: Layout) -> dict[str, Any]:
+    return {"home": layout.HOME, **asdict(layout)}
+
+
+def read_layout(description: dict[str, Any]) -> Layout:
+    fields = {key: value for key, value in description.items() if key != "home"}
+    for kind in (RegisterLayout, MatrixLayout, SplitLayout):
+        if description["home"] == kind.HOME:
+            return kind(**fields)
+    return (StripLayout if "row_flips" in fields else TurnedLayout if "columns" in fields else SharedLayout)(**fields)

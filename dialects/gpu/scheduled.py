@@ -1,0 +1,271 @@
+"""The scheduled dialect: tile programs in which every tile has a home, and copies and matmuls may be in flight.
+
+A ring is a queue of tiles in shared memory. `fill` appends one, `acquire` waits for the oldest, and `release` drops
+it. Barriers and slot numbers follow from that order, so they appear only when the ops are lowered.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from iree.compiler import ir
+
+from attncc.dialects.core.op import Attr, Op, Operand, Operands, Region, ops_of
+from attncc.dialects.core.types import TypeInfo, itemsize, make_type, tensor_type
+from attncc.dialects.core.values import Val
+from attncc.dialects.tile import BoxOp, KernelOp, ProductOp, is_index, is_tile, storage_behind
+
+from .layouts import MatrixLayout, RegisterLayout, SharedLayout, read_layout
+
+
+def kernel_of(operation: ir.Operation) -> KernelOp:
+    while (kernel := KernelOp.match(operation)) is None:
+        operation = operation.parent
+    return kernel
+
+
+class ScheduledOp(Op):
+    def home(self, tile: Val) -> str | None:
+        return kernel_of(self.operation).layouts.get(tile.info.layout or "", {}).get("home")
+
+    def verify_structure(self) -> None:
+        super().verify_structure()
+        parent = self.operation.parent
+        while parent is not None and not KernelOp.match(parent):
+            parent = parent.parent
+        self.require(parent is not None, "belongs inside a tile.kernel")
+
+
+class StageOp(ScheduledOp, BoxOp):
+    """A `tile.load` into shared memory, converting to the result's element type."""
+
+    NAME = "sched.stage"
+    tensor = Operand()
+    origin = Operands()
+
+    def verify(self) -> None:
+        self.verify_box(self.tensor, self.origin, self.result, converts=True)
+        self.require(self.home(self.result) == SharedLayout.HOME, "gives a tile in shared memory")
+
+
+class ReadOp(ScheduledOp):
+    """Takes a tile, or its transpose, from shared memory into registers."""
+
+    NAME = "sched.read"
+    source = Operand()
+    transposed = Attr[bool](bool, False)
+
+    def verify(self) -> None:
+        source, homes = self.source, (self.home(self.source), self.home(self.result))
+        self.require(homes == (SharedLayout.HOME, RegisterLayout.HOME), "moves a tile from shared memory to registers")
+        expected = source.info._replace(shape=source.shape[::-1]) if self.transposed else source.info
+        self.require(expected[:3] == self.result.info[:3], "keeps the tile's shape and element type")
+
+
+class ConvertOp(ScheduledOp):
+    """Takes a tile from registers into a matrix unit's opaque fragments, or back."""
+
+    NAME = "sched.convert"
+    source = Operand()
+
+    def verify(self) -> None:
+        homes = {self.home(self.source), self.home(self.result)}
+        self.require(homes == {RegisterLayout.HOME, MatrixLayout.HOME}, "moves a tile between registers and matrices")
+        self.require(self.source.info[:3] == self.result.info[:3], "keeps the tile's shape and element type")
+
+
+class RingOp(ScheduledOp):
+    """Room for boxes of `tensor`, from byte `offset` of shared memory. Its type is [slots, rows, columns]."""
+
+    NAME = "sched.ring"
+    ALIGNMENT = 1024  # bytes: the period of the widest swizzle
+    tensor = Operand()
+    axes = Attr[tuple[int, ...]](tuple, items=(int,))
+    layout = Attr[str](str)
+    offset = Attr[int](int)
+
+    @classmethod
+    def build(cls, stage: StageOp, slots: int, offset: int) -> Val:
+        tile = stage.result
+        type = make_type(TypeInfo("memref", tile.element, (slots, *tile.shape)))
+        return cls.create([stage.tensor], [type], axes=stage.axes, layout=tile.info.layout, offset=offset).result
+
+    @classmethod
+    def slot_size(cls, layout: SharedLayout, shape: tuple[int, ...], element: str) -> int:
+        size, unit = layout.size(shape[0], shape[1] * itemsize(element)), cls.ALIGNMENT if layout.swizzled else 16
+        return -(-size // unit) * unit
+
+    @property
+    def slots(self) -> int:
+        return self.result.shape[0]
+
+    @property
+    def tile_type(self) -> ir.Type:
+        return tensor_type(self.result.shape[1:], self.result.element, self.layout)
+
+    @property
+    def shared_layout(self) -> SharedLayout:
+        layout = read_layout(kernel_of(self.operation).layouts[self.layout])
+        assert isinstance(layout, SharedLayout)
+        return layout
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.slot_size(self.shared_layout, self.result.shape[1:], self.result.element)
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.slots * self.slot_bytes
+
+    def verify(self) -> None:
+        kernel = kernel_of(self.operation)
+        self.require(storage_behind(self.tensor) is not None, "needs a tile.tensor or a tile.view")
+        self.require(self.result.info.kind == "memref" and len(self.result.shape) == 3, "gives [slots, rows, columns]")
+        shared = kernel.layouts.get(self.layout, {}).get("home") == SharedLayout.HOME
+        self.require(shared, f"{self.layout!r} is not a layout of shared memory")
+        limit = kernel.shared_limit
+        self.require(self.end <= limit, f"ends at byte {self.end}, but shared memory holds {limit}")
+        for other in RingOp.all_in(kernel.body):
+            if other.operation == self.operation:
+                break
+            self.require(other.end <= self.offset or self.end <= other.offset, "overlaps an earlier ring")
+        users = self.result.users
+        counts = Counter(user.name for user in users)
+        filled = counts[FillOp.NAME] + counts[FinishFillOp.NAME]
+        self.require(filled > 0 or not counts[AcquireOp.NAME], "is acquired but never filled: the wait would not end")
+
+
+class RingUser(ScheduledOp):
+    RESULTS = 0
+    ring = Operand()
+
+    def verify(self) -> None:
+        self.require(RingOp.match(self.ring.owner) is not None, "needs a sched.ring")
+
+    def require_next(self, kind: type[RingUser]) -> None:
+        """The next op of its own kind or of `kind` on this ring, in this block, must be of `kind`."""
+        siblings = ops_of(self.operation.block)
+        later = (RingUser.match(op) for op in siblings[siblings.index(self.operation) + 1 :])
+        found = next((op for op in later if isinstance(op, kind | type(self)) and op.ring == self.ring), None)
+        self.require(isinstance(found, kind), f"must be followed by {kind.NAME} of its ring, in the same block")
+
+
+class CopyOp(RingUser):
+    origin = Operands()
+
+    def verify(self) -> None:
+        super().verify()
+        rank = len(RingOp.defining(self.ring).tensor.shape)
+        self.require([is_index(x) for x in self.origin] == [True] * rank, f"needs an origin of {rank} i32 indices")
+
+
+class FillOp(CopyOp):
+    """Waits for a free slot and appends the box at `origin`."""
+
+    NAME = "sched.fill"
+
+
+class StartFillOp(CopyOp):
+    """The first half of a fill in which all threads take part. A barrier must have freed the slot."""
+
+    NAME = "sched.start_fill"
+
+    def verify(self) -> None:
+        super().verify()
+        self.require_next(FinishFillOp)
+
+
+class FinishFillOp(RingUser):
+    """This thread's share of the started fill is done. After a barrier the tile may be acquired."""
+
+    NAME = "sched.finish_fill"
+
+
+class AcquireOp(RingUser):
+    """The oldest tile of the ring, valid until the release."""
+
+    NAME, RESULTS = "sched.acquire", 1
+
+    def verify(self) -> None:
+        super().verify()
+        expected = RingOp.defining(self.ring).tile_type
+        self.require(self.result.type == expected, f"must give the ring's tile, {expected}")
+        self.require_next(ReleaseOp)
+
+
+class DivideOp(RingUser):
+    """Waits again for the tile that is acquired. That takes no time, but the assembler moves nothing across it."""
+
+    NAME = "sched.divide"
+
+    def verify(self) -> None:
+        super().verify()
+        self.require_next(ReleaseOp)
+
+
+class ReleaseOp(RingUser):
+    """With `fenced`, a product across rows has been started since the tile was last read. That orders the reads."""
+
+    NAME = "sched.release"
+    fenced = Attr[bool](bool, False)
+
+
+class BarrierOp(ScheduledOp):
+    """All threads meet, and see one another's writes to shared memory."""
+
+    NAME, RESULTS = "sched.barrier", 0
+
+
+class StartMatmulOp(ScheduledOp, ProductOp):
+    """A `tile.matmul` that runs in the background. Its result is for `sched.wait_matmul` alone."""
+
+    NAME = "sched.start_matmul"
+
+    def verify(self) -> None:
+        super().verify()
+        self.require(self.home(self.rhs) == SharedLayout.HOME, "rhs must be in shared memory")
+        users = [user.name for user in self.result.users]
+        self.require(users == [WaitMatmulOp.NAME], "must be used by one sched.wait_matmul and nothing else")
+
+
+class WaitMatmulOp(ScheduledOp):
+    """The finished product. Matmuls finish in order, so the `pending` that were started after it may still run."""
+
+    NAME = "sched.wait_matmul"
+    started = Operand()
+    pending = Attr[int](int)
+
+    def verify(self) -> None:
+        start = StartMatmulOp.match(self.started.owner)
+        siblings = ops_of(self.operation.block)
+        self.require(start is not None and start.operation in siblings, "needs a sched.start_matmul of its block")
+        between = siblings[siblings.index(self.started.owner) + 1 : siblings.index(self.operation)]
+        later = sum(operation.name == StartMatmulOp.NAME for operation in between)
+        self.require(0 <= self.pending <= later, f"leaves {self.pending} pending, but only {later} started after it")
+        self.require(is_tile(self.result) and self.result.type == self.started.type, "gives the product's type")
+
+
+class RolesOp(ScheduledOp):
+    """One warpgroup runs `producer`, which fills the rings, while the others run `consumer`."""
+
+    NAME, RESULTS = "sched.roles", 0
+    producer, consumer = Region(), Region()
+
+    def verify(self) -> None:
+        self.require(not FillOp.all_in(self.consumer), "only the producer fills")
+        self.require(not AcquireOp.all_in(self.producer), "only the consumers acquire")
+
+
+class TakeTurnOp(ScheduledOp):
+    """Consumer warpgroups take turns to start matmuls, so that one's softmax falls under another's products."""
+
+    NAME, RESULTS = "sched.take_turn", 0
+
+    def verify(self) -> None:
+        siblings = ops_of(self.operation.block)
+        passed = any(PassTurnOp.match(op) for op in siblings[siblings.index(self.operation) :])
+        self.require(passed, "must be followed by sched.pass_turn, in the same block")
+
+
+class PassTurnOp(ScheduledOp):
+    NAME, RESULTS = "sched.pass_turn", 0

@@ -1,0 +1,1 @@
+"""Analyses of scalar code, which passes share."""

@@ -1,0 +1,1 @@
+"""What `vectorize` emits with: loop nests, matmuls and copies."""

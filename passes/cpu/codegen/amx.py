@@ -1,0 +1,219 @@
+"""The matmul on Intel's AMX, for products whose operands may be rounded to bf16.
+
+`tdpbf16ps` adds A @ B to a register of 16 x 16 sums. Our rows lie along the lanes, so a register holds part of the
+result's transpose: A is 16 columns of rhs, 32 terms deep, and B is 16 rows of lhs, with each two terms in one i32.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from itertools import product
+
+from attncc.dialects.core.control import loop, repeat, when
+from attncc.dialects.core.types import parse_type
+from attncc.dialects.core.values import Val, apply, constant, emit, minimum, pack, where
+from attncc.dialects.cpu.scratch import ReadOp
+from attncc.dialects.tile import GridOp, LoadOp, MatmulOp
+
+from .avx512 import LANES, intrinsic
+from .copies import transpose
+from .isa import Isa
+from .memory import COLUMNS, ROWS, Box, Scratch, shuffle, spread, to_stored
+from .panels import Panel, Program, each_panel
+from .products import add_to, addends_of
+from .subnormals import Subnormals
+
+BLOCK = 32  # rows, columns and terms of a step: 2 x 2 registers of sums, and two of each operand
+_DEEPEST, _LARGEST_RHS, _TALLEST = 256, 256 * 128, 64
+_WORDS = (_TALLEST * _DEEPEST // 2, _LARGEST_RHS // 2, BLOCK * _TALLEST)  # of packed lhs, packed rhs and sums
+# Intel's manual, LDTILECFG: palette 1; from byte 16, each register's bytes in a row; from byte 48, its rows.
+_CONFIGURATION = (1, 0, 0, 0, *[0x00400040] * 4, 0, 0, 0, 0, 0x10101010, 0x10101010, 0, 0)
+_TINY_BF16 = 127 - 90 << 7  # the bits of 2^-90
+_A, _B = 4, 6  # the first registers of the operands; those before hold sums
+
+
+def fits(matmul: MatmulOp) -> bool:
+    sizes = (*matmul.lhs.shape, matmul.result.shape[COLUMNS])
+    small = matmul.lhs.shape[COLUMNS] <= _DEEPEST and math.prod(matmul.rhs.shape) <= _LARGEST_RHS
+    return matmul.precision == "bf16" and small and all(size % BLOCK == 0 for size in sizes)
+
+
+def serves(grid: GridOp, isa: Isa, row_major: bool) -> bool:
+    return isa.has_amx and not row_major and any(map(fits, MatmulOp.all_in(grid.body)))
+
+
+def _outlasts_a_loop(read: ReadOp) -> bool:
+    """Whether it is the lhs of a matmul in a loop that it is not in. It is then packed once, where it is read."""
+    for matmul in filter(None, map(MatmulOp.match, read.result.users)):
+        around = matmul.operation.parent
+        while matmul.lhs == read.result and fits(matmul) and around != read.operation.parent:
+            if around.name == "scf.for":
+                return True
+            around = around.parent
+    return False
+
+
+def scratch_sizes(grid: GridOp) -> list[int]:
+    """The bytes of the buffers that the unit adds to a scheduled grid's own."""
+    kept = [2 * math.prod(read.result.shape) for read in ReadOp.all_in(grid.body) if _outlasts_a_loop(read)]
+    return [4 * words for words in _WORDS] + kept
+
+
+def _rounded(x: Val) -> Val:
+    """The nearest bf16 is in the upper half. Arithmetic gives quiet NaNs, which that half still spells."""
+    bits = x.bitcast("i32")
+    return where(x.eq(x), bits + 0x8000, bits)
+
+
+def _pair(low: Val, high: Val) -> Val:
+    if low.element == "bf16":
+        low, high = (apply("arith.extui", x.bitcast("i16"), element="i32") for x in (low, high))
+        return low | high << 16
+    return apply("arith.shrui", _rounded(low), 16) | _rounded(high) & -0x10000
+
+
+def _pack(lhs: Scratch, row: Val, packed: Scratch) -> None:
+    """The panel that starts at `row`."""
+
+    def pack_terms(term: Val) -> None:
+        packed.store(_pair(*(lhs.load(row, term + n, lhs.panel) for n in (0, 1))), 0, term // 2 * lhs.panel)
+
+    repeat(0, constant(lhs.shape[COLUMNS], "index"), 2, pack_terms, unroll=False)
+
+
+def _has_tiny_terms(rhs: tuple[Scratch, int], first: Val) -> Val:
+    """In a block of columns: any that AMX takes for zero, or whose products it may. It raises no flag for those."""
+    packed, pitch = rhs
+    length = 2 * LANES if packed.element == "bf16" else LANES
+
+    def step(at: Val, least: list[Val]) -> list[Val]:
+        for n in range(4):
+            (terms,) = emit("llvm.bitcast", [to_stored(packed.load(0, at + n * length, length))], [least[0].type])
+            least = [apply("arith.minui", least[0], terms + terms - 1)]  # without the sign, and with 0 as the largest
+        return least
+
+    start = spread(constant(-1, "i16"), 2 * LANES)
+    (least,) = loop(first * pitch, (first + BLOCK) * pitch, 4 * length, [start], step, unroll=False)
+    (tiny,) = emit("llvm.bitcast", [(least >= 0) & (least < 2 * _TINY_BF16)], [parse_type("i32")])
+    return tiny.ne(0)
+
+
+def _on_registers(name: str, *registers: int, memory: tuple[Val, int] | None = None) -> None:
+    """`memory` is a pointer, and the bytes from one row to the next."""
+    place = [memory[0], constant(memory[1], "i64")] if memory else []
+    intrinsic(f"llvm.x86.{name}", [*(constant(number, "i8") for number in registers), *place])
+
+
+class MatrixUnit:
+    """Making one configures the registers for the workgroup, which must end with `release`."""
+
+    def __init__(self, program: Program, subnormals: Subnormals) -> None:
+        self.program, self.subnormals, self.packed = program, subnormals, dict[Val, Scratch]()
+        self.lhs, self.rhs, self.sums = (
+            Scratch((1, words), element, 1, row_major=True)
+            for words, element in zip(_WORDS, ("i32", "i32", "f32"), strict=True)
+        )
+        self.lhs.store(pack([constant(word) for word in _CONFIGURATION]), 0, 0)
+        intrinsic("llvm.x86.ldtilecfg", [self.lhs.pointer(0, 0)])
+
+    def release(self) -> None:
+        intrinsic("llvm.x86.tilerelease", [])
+
+    def prepare(self, read: ReadOp) -> None:
+        if _outlasts_a_loop(read):
+            (rows, depth), lhs = read.result.shape, self.program.scratch_of(read.result)
+            packed = self.packed[read.result] = Scratch((1, rows * depth // 2), "i32", 1, row_major=True)
+
+            def pack_panel(row: Val) -> None:
+                _pack(lhs, row, packed.shifted(0, row * (depth // 2)))
+
+            repeat(0, constant(rows, "index"), lhs.panel, pack_panel, unroll=False)
+
+    def multiply(self, matmul: MatmulOp, result: Scratch | Box) -> bool:
+        """Unless the matmul is not for it. A box already holds the accumulator."""
+        if not fits(matmul) or (rhs := self._packed_rhs(matmul)) is None:
+            return False
+        addends = [] if isinstance(result, Box) else addends_of(matmul)
+        each_panel(self.program, result.shape[ROWS], addends, partial(self._panel, matmul, rhs, result, addends))
+        return True
+
+    def _packed_rhs(self, matmul: MatmulOp) -> tuple[Scratch, int] | None:
+        """Scratch in which each column's terms lie side by side, and the elements from one column to the next."""
+        depth, columns = matmul.lhs.shape[COLUMNS], constant(matmul.result.shape[COLUMNS], "index")
+
+        def turn(scratch: Scratch, term: Val, column: Val) -> None:
+            rows = [scratch.load(term + n, column, LANES) for n in range(BLOCK)]
+            for n, pairs in enumerate(transpose(list(map(_pair, rows[::2], rows[1::2])))):
+                self.rhs.store(pairs, 0, (column + n) * (depth // 2) + term // 2)
+
+        def narrow(box: Box, column: Val) -> None:
+            for term in range(0, depth, BLOCK):
+                terms = box.load(term, column, BLOCK)
+                pairs = _pair(*(shuffle(terms, terms, range(first, BLOCK, 2)) for first in (0, 1)))
+                self.rhs.store(pairs, 0, column * (depth // 2) + term // 2)
+
+        if ReadOp.match(matmul.rhs.owner) and matmul.rhs.element == "bf16":
+            scratch = self.program.scratch_of(matmul.rhs)
+            if matmul.transposed:
+                return scratch, depth
+
+            def turn_terms(term: Val) -> None:
+                repeat(0, columns, LANES, partial(turn, scratch, term), unroll=False)
+
+            repeat(0, constant(depth, "index"), BLOCK, turn_terms, unroll=False)
+            return self.rhs, depth // 2
+        if (load := LoadOp.match(matmul.rhs.owner)) and matmul.rhs.element == "f32" and not matmul.transposed:
+            box = self.program.box(load, load.tensor, load.origin, load.result)
+            if (box.vector_side, box.is_dense.constant, *(x.constant for x in box.extents)) == (ROWS, 1, *box.shape):
+                repeat(0, columns, 1, partial(narrow, box), unroll=False)
+                return self.rhs, depth // 2
+        return None
+
+    def _panel(
+        self, matmul: MatmulOp, rhs: tuple[Scratch, int], result: Scratch | Box, addends: list[Val], panel: Panel
+    ) -> None:
+        height, depth = panel.height, matmul.lhs.shape[COLUMNS]
+        direct = isinstance(result, Scratch) and not addends
+        if matmul.lhs in self.packed:
+            lhs = self.packed[matmul.lhs].shifted(0, panel.row * (depth // 2))
+        else:
+            _pack(self.program.scratch_of(matmul.lhs), panel.row, lhs := self.lhs)
+
+        def finish(first: Val, column: Val) -> None:
+            others = [result.load(panel.row, column, height)] if not addends else panel.column(addends, column)
+            result.store(add_to(others, self.sums.load(0, (column - first) * height, height)), panel.row, column)
+
+        def block(first: Val) -> None:
+            for row in range(0, height, BLOCK):
+                self._sum(lhs.shifted(0, row), rhs, first, height, depth)
+                if row == 0:  # the vector units are idle until the sums arrive
+                    with when(panel.row.eq(0)):
+                        self.subnormals.run_again_if(_has_tiny_terms(rhs, first))
+                for number, (column, lane) in enumerate(product((0, LANES), (row, row + LANES))):
+                    place = self.sums.pointer(0, column * height + lane)
+                    if direct and isinstance(result, Scratch):
+                        place = result.shifted(panel.row, first).pointer(lane, column)
+                    _on_registers("tilestored64", number, memory=(place, 4 * height))
+            if not direct:
+                repeat(first, minimum(first + BLOCK, result.extents[COLUMNS]), 1, partial(finish, first), unroll=False)
+
+        repeat(0, result.extents[COLUMNS], BLOCK, block, unroll=False)
+
+    def _sum(self, lhs: Scratch, rhs: tuple[Scratch, int], first: Val, height: int, depth: int) -> None:
+        """Of a block, into the first four registers. Each operand is loaded just before its first use."""
+        packed, pitch = rhs
+
+        def step(term: Val) -> None:
+            for a, b in product((0, 1), (0, 1)):
+                if not b:
+                    place = packed.pointer(0, (first + a * LANES) * pitch + term // (depth // pitch))
+                    _on_registers("tileloadd64", _A + a, memory=(place, 2 * depth))
+                if not a:
+                    place = lhs.pointer(0, term // 2 * height + b * LANES)
+                    _on_registers("tileloadd64", _B + b, memory=(place, 4 * height))
+                _on_registers("tdpbf16ps", 2 * a + b, _A + a, _B + b)
+
+        for number in range(_A):
+            _on_registers("tilezero", number)
+        repeat(0, constant(depth, "index"), BLOCK, step, unroll=False)

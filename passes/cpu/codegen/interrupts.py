@@ -1,0 +1,37 @@
+"""How a CPU kernel answers Ctrl-C: once the host has set a flag, no program starts, and long ones skip their loops.
+
+What is skipped leaves garbage, so nothing that follows may take an index from it. Later kernels do not start, and
+only loops around a matmul are skipped, as they are when a block of queries sees no key.
+"""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+
+from attncc.dialects.core.control import Loop, branch
+from attncc.dialects.core.op import walk
+from attncc.dialects.core.types import parse_type
+from attncc.dialects.core.values import Val, constant, emit, where
+from attncc.dialects.launch.calls import LaunchArgumentOp
+from attncc.dialects.tile import KernelOp, MatmulOp
+
+
+def may_go_on() -> Val:
+    address = LaunchArgumentOp.build("interrupt", "i64")
+
+    def is_clear() -> list[Val]:
+        pointer = emit("llvm.inttoptr", [address], [parse_type("!llvm.ptr")])
+        return [emit("llvm.load", pointer, [parse_type("i32")], volatile_=ir.UnitAttr.get())[0].eq(0)]
+
+    return branch(address.ne(0), is_clear, lambda: [constant(True, "i1")])[0]
+
+
+def poll_in_nested_loops(kernel: KernelOp) -> None:
+    """A program with one loop takes one block over the keys. One with loops in loops may take whole heads."""
+    loops = [operation for operation in walk(kernel.body) if operation.name == "scf.for"]
+    nested = {inner for outer in loops for inner in walk(outer)}
+    for operation in loops:
+        if operation in nested and MatmulOp.all_in(operation):
+            loop = Loop.of(operation)
+            with ir.InsertionPoint(operation), operation.location:
+                operation.operands[1] = where(may_go_on(), loop.stop, loop.start).value

@@ -1,0 +1,283 @@
+"""Loads and stores of scalars and vectors, in the caller's tensors and in scratch. Positions have type `index`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+from iree.compiler import ir
+
+from attncc.dialects.core.types import BITS, FLOAT_BITS, itemsize, parse_type, vector_type
+from attncc.dialects.core.values import Like, Val, as_val, broadcast, constant, emit, maximum, minimum, pack, unpack
+from attncc.dialects.launch import join_atomically
+from attncc.dialects.tile import NO_AXIS
+
+from .isa import CACHE_LINE
+
+ROWS, COLUMNS = 0, 1
+
+
+def stored_as(element: str) -> str:
+    """Narrow floats travel as integers: LLVM would otherwise convert them, by library calls, just to move them."""
+    return f"i{8 * itemsize(element)}" if BITS[element] < 32 else element
+
+
+def to_stored(x: Val) -> Val:
+    return x.bitcast(stored_as(x.element)) if x.is_float else x.to(stored_as(x.element))
+
+
+def from_stored(x: Val, element: str) -> Val:
+    return x.bitcast(element) if element in FLOAT_BITS else x.to(element)
+
+
+def spread(x: Val, length: int) -> Val:
+    """A scalar as a vector; a vector as it is."""
+    return broadcast(x, x.info._replace(kind="vector", shape=(length,)))
+
+
+def shuffle(first: Val, second: Val, lanes: Sequence[int]) -> Val:
+    """Lanes are numbered through both vectors."""
+    type = vector_type(len(lanes), first.element)
+    return emit("vector.shuffle", [first, second], [type], mask=ir.DenseI64ArrayAttr.get(list(lanes)))[0]
+
+
+def counting(first: Val, length: int) -> Val:
+    """The vector of `first`, `first` + 1, and so on."""
+    type = vector_type(length, first.element)
+    steps = ir.DenseElementsAttr.get(np.arange(length, dtype=f"int{BITS[first.element]}"), type=type)
+    return emit("arith.constant", [], [type], value=steps)[0] + first
+
+
+def fold_lanes(vectors: Sequence[Val], group: int, combine: Callable[[Val, Val], Val]) -> Val:
+    """Combines the two halves of each `group` of lanes, of one vector or of two in a row."""
+    low = [lane for lane in range(len(vectors) * vectors[0].shape[0]) if lane % group < group // 2]
+    high = [lane + group // 2 for lane in low]
+    return combine(shuffle(vectors[0], vectors[-1], low), shuffle(vectors[0], vectors[-1], high))
+
+
+def lane_of(vector: Val, lane: Val) -> Val:
+    position = ir.DenseI64ArrayAttr.get([ir.ShapedType.get_dynamic_size()])
+    return emit("vector.extract", [vector, lane], [parse_type(vector.element)], static_position=position)[0]
+
+
+def _reinterpret(x: Val, type: ir.Type) -> Val:
+    """Not `vector.bitcast`: IREE rewrites one that meets an integer conversion into shuffles, and gets them wrong."""
+    return emit("llvm.bitcast", [x], [type])[0]
+
+
+def _address_of(memory: Val) -> Val:
+    return emit("memref.extract_aligned_pointer_as_index", [memory], [parse_type("index")])[0]
+
+
+def _pointer(address: Val) -> Val:
+    return emit("llvm.inttoptr", [address.to("i64")], [parse_type("!llvm.ptr")])[0]
+
+
+class Plane(Protocol):
+    """Two-dimensional memory. Vectors run along the side `vector_side`, which needs `is_dense` to be true."""
+
+    @property
+    def vector_side(self) -> int: ...
+    @property
+    def is_dense(self) -> Val: ...
+    @property
+    def extents(self) -> tuple[Val, Val]:
+        """How many of the tile's rows and columns it has."""
+
+    def load(self, row: Like, column: Like, length: int | None = None) -> Val:
+        """A vector of `length`, or else a scalar."""
+
+    def store(self, value: Val, row: Like, column: Like) -> None: ...
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A caller's tensor. It is addressed by bytes, so that no stride or address need be a multiple of anything."""
+
+    bytes: Val
+    element: str
+    offset: Val
+    sizes: Sequence[Val]  # i32
+    strides: Sequence[Val]  # i64
+
+    def address(self, indices: Sequence[Val]) -> Val:
+        """An i64, or a vector of them."""
+        steps = [index.to("i64") * stride for index, stride in zip(indices, self.strides, strict=True)]
+        return sum(sorted(steps, key=lambda step: step.shape), self.offset)
+
+    def load(self, address: Val, length: int | None = None) -> Val:
+        """The elements as `stored_as` has them."""
+        raw_type = vector_type((length or 1) * itemsize(self.element), "i8")
+        (raw,) = emit("vector.load", [self.bytes, address.to("index")], [raw_type])
+        stored = stored_as(self.element)
+        return _reinterpret(raw, vector_type(length, stored) if length else parse_type(stored))
+
+    def gather(self, indices: Sequence[Val]) -> Val:
+        address = self.address(indices)
+        return pack([self.load(lane) for lane in unpack(address)]) if address.shape else self.load(address)
+
+    def store(self, value: Val, address: Val) -> None:
+        raw = _reinterpret(to_stored(value), vector_type(math.prod(value.shape) * itemsize(self.element), "i8"))
+        emit("vector.store", [raw, self.bytes, address.to("index")])
+
+    def prefetch(self, address: Val) -> None:
+        """Into L2. A prefetch cannot fault."""
+        level = ir.IntegerAttr.get(parse_type("i32"), 2)
+        emit("memref.prefetch", [self.bytes, address], isWrite=False, isDataCache=True, localityHint=level)
+
+    def join(self, kind: str, term: Val, address: Val) -> None:
+        """As `tile.scatter` does, to an aligned element."""
+        join_atomically(kind, _pointer(_address_of(self.bytes).to("i64") + address), term)
+
+
+@dataclass(frozen=True)
+class View:
+    """A `tile.view`. `locate` emits the rows that are left and the indices in the tensor."""
+
+    tensor: Tensor
+    axes: Sequence[int]
+    run: int | None
+    locate: Callable[[Sequence[Val]], Sequence[Val]]
+    first: int | None = None
+
+
+def is_scattered(run: int | None, rows: int) -> bool:
+    """Whether the rows of a box in a view do not lie at even steps."""
+    return run is not None and run % rows != 0
+
+
+class Box:
+    """The part of a tile's box that lies inside its tensor. A loop may move the box along the axes in `moving`."""
+
+    run: int | None = None  # if set, rows lie at even steps only within aligned groups of this many
+
+    def __init__(
+        self, tensor: Tensor, origin: Sequence[Val], axes: Sequence[int], shape: Sequence[int], moving: Sequence[int]
+    ) -> None:
+        self.next_box = [size * (axis in moving) for axis, size in zip(axes, shape, strict=True)]
+        self.tensor, self.shape, self.start = tensor, shape, tensor.address(origin).to("index")
+        self.strides = [constant(0, "index") if axis == NO_AXIS else tensor.strides[axis].to("index") for axis in axes]
+        rows, columns = (
+            constant(1) if size == 1 else _inside(tensor.sizes[axis], origin[axis], size)
+            for axis, size in zip(axes, shape, strict=True)
+        )
+        self.extents = rows.to("index"), columns.to("index")
+        self.skipped = constant(0, "index")  # of its first rows, which count as zeros
+        self.vector_side = ROWS if axes[ROWS] > axes[COLUMNS] else COLUMNS
+        self.is_dense = self.strides[self.vector_side].eq(itemsize(tensor.element))
+
+    def row_start(self, row: Like) -> Val:
+        """The address of a row, which may lie past the box."""
+        return self.start + self.strides[ROWS] * row
+
+    def _address(self, row: Like, column: Like) -> Val:
+        return self.start + self.strides[ROWS] * row + self.strides[COLUMNS] * column
+
+    def load(self, row: Like, column: Like, length: int | None = None) -> Val:
+        return from_stored(self.tensor.load(self._address(row, column), length), self.tensor.element)
+
+    def store(self, value: Val, row: Like, column: Like) -> None:
+        self.tensor.store(value, self._address(row, column))
+
+    def shifted(self, row: Like, column: Like) -> Self:
+        """Counts from that element, so that addresses near it share its multiplications."""
+        moved = copy(self)
+        moved.start = self._address(row, column)
+        return moved
+
+    def prefetch(self, row: Like, column: Like) -> None:
+        self.tensor.prefetch(self._address(row, column))
+
+    def prefetch_next(self, row: Like, column: Like) -> None:
+        """Asks for this element of the box that a loop will want next."""
+        if any(self.next_box):
+            self.prefetch(row + self.next_box[ROWS], column + self.next_box[COLUMNS])
+
+
+class ViewBox(Box):
+    """A box of a view, whose rows run along the view's axis `row_axis`. It starts at a multiple of its height."""
+
+    def __init__(self, view: View, origin: Sequence[Val], row_axis: int, shape: Sequence[int], moves: bool) -> None:
+        self.view, self.origin, self.row_axis, self.run = view, origin, row_axis, view.run
+        rows_left, *indices = view.locate(origin)
+        super().__init__(view.tensor, indices, view.axes, shape, view.axes[:1] if moves else ())
+        self.extents = maximum(minimum(rows_left, shape[ROWS]), 0).to("index"), self.extents[COLUMNS]
+        if view.first is not None:
+            self.skipped = minimum(maximum(origin[view.first] - origin[row_axis], 0).to("index"), self.extents[ROWS])
+        self.scattered = is_scattered(view.run, shape[ROWS])
+        if self.scattered and self.vector_side == ROWS:
+            self.is_dense = constant(False, "i1")
+        # From an element to its place in the next box, if that is the same for all.
+        self.to_next = self.row_start(shape[ROWS]) - self.start if moves and not self.scattered else None
+
+    def row_start(self, row: Like) -> Val:
+        if self.run is None:
+            return super().row_start(row)
+        step = as_val(row, "index").to("i32")
+        _, *indices = self.view.locate([x + step if axis == self.row_axis else x for axis, x in enumerate(self.origin)])
+        return self.tensor.address(indices).to("index")
+
+    def _address(self, row: Like, column: Like) -> Val:
+        return self.row_start(row) + self.strides[COLUMNS] * column if self.scattered else super()._address(row, column)
+
+    def prefetch_next(self, row: Like, column: Like) -> None:
+        if self.to_next is None:
+            super().prefetch_next(row, column)
+        else:
+            self.tensor.prefetch(self._address(row, column) + self.to_next)
+
+
+def _inside(size: Val, origin: Val, wanted: int) -> Val:
+    return minimum(size - origin, wanted)
+
+
+def slack_for(size: int) -> int:
+    """The bytes that a buffer gets for aligning itself. The longest mods keep thousands that are too small to gain."""
+    return CACHE_LINE if size > CACHE_LINE else 0
+
+
+class Scratch:
+    """A tile as [panel][column][row in the panel], so that a matmul reads a panel of its lhs from start to end.
+
+    A row-major one is the same with panels of one row.
+    """
+
+    def __init__(self, shape: Sequence[int], element: str, panel: int, *, row_major: bool) -> None:
+        self.shape, self.element, self.panel = shape, element, 1 if row_major else panel
+        self.row_major, self.vector_side = row_major, COLUMNS if row_major else ROWS
+        self.extents = constant(shape[ROWS], "index"), constant(shape[COLUMNS], "index")
+        self.is_dense, size = constant(True, "i1"), itemsize(element)
+        slack = slack_for(math.prod(shape) * size)
+        length = math.prod(shape) + slack // size
+        type = parse_type(f"memref<{length}x{stored_as(element)}, #iree_codegen.workgroup_local>")
+        no_operands = ir.DenseI32ArrayAttr.get([0, 0])
+        (self.memory,) = emit("memref.alloc", [], [type], alignment=CACHE_LINE, operandSegmentSizes=no_operands)
+        # IREE's driver for the calling thread aligns it to less, and vectors that straddle lines cost a fifth more.
+        self.start = (-_address_of(self.memory) & CACHE_LINE - 1) // size if slack else constant(0, "index")
+
+    def _position(self, row: Like, column: Like) -> Val:
+        row = as_val(row, "index")
+        within = row % self.panel
+        return self.start + (row - within) * self.shape[COLUMNS] + within + as_val(column, "index") * self.panel
+
+    def pointer(self, row: Like, column: Like) -> Val:
+        return _pointer(_address_of(self.memory) + self._position(row, column) * itemsize(self.element))
+
+    def shifted(self, row: Like, column: Like) -> Self:
+        """Counts from that element, which is at the top of a panel."""
+        moved = copy(self)
+        moved.start = self._position(row, column)
+        return moved
+
+    def load(self, row: Like, column: Like, length: int | None = None) -> Val:
+        stored = stored_as(self.element)
+        name, type = ("vector.load", vector_type(length, stored)) if length else ("memref.load", parse_type(stored))
+        return from_stored(emit(name, [self.memory, self._position(row, column)], [type])[0], self.element)
+
+    def store(self, value: Val, row: Like, column: Like) -> None:
+        name = "vector.store" if value.shape else "memref.store"
+        emit(name, [to_stored(value), self.memory, self._position(row, column)])

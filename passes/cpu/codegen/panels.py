@@ -1,0 +1,167 @@
+"""Tile expressions, computed one column of a panel at a time, or in a row-major program a piece of one row.
+
+A panel is as many rows as fill a few vector registers. A column of it is one long vector, which LLVM splits into
+registers; that interleaves their instructions and so hides latency. What does not depend on the row stays a scalar.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from attncc.dialects.core.control import operands, repeat
+from attncc.dialects.core.op import error_at
+from attncc.dialects.core.values import Val, constant, maximum, minimum, where
+from attncc.dialects.cpu.scratch import ReadOp
+from attncc.dialects.tile import NO_AXIS, BoxOp, BroadcastOp, GatherOp, IotaOp, LoadOp
+from attncc.passes.support.rewriting import is_elementwise, reapply
+
+from .memory import COLUMNS, ROWS, Box, Scratch, Tensor, View, ViewBox, counting, from_stored
+
+
+@dataclass
+class Program:
+    """What the values of a scheduled program have become."""
+
+    scalars: dict[Val, Val]
+    lanes: int  # of one register
+    panel_vectors: int
+    tensors: dict[Val, Tensor] = field(default_factory=dict)
+    views: dict[Val, View] = field(default_factory=dict)
+    buffers: dict[Val, Scratch] = field(default_factory=dict)
+    # Of a row-major program:
+    live_rows: Val | None = None  # the rows after these reach no tensor, if that is known
+    row_table: Scratch | None = None  # for the addresses of the rows of a matmul's rhs
+
+    def live_rows_of(self, rows: int, at_least: int = 0) -> Val:
+        """A tile of one row may be broadcast to any."""
+        if self.live_rows is None or rows == 1:
+            return constant(rows, "index")
+        return maximum(minimum(self.live_rows, rows), at_least)
+
+    def copy_lanes(self, scratch: Scratch) -> int:
+        if not scratch.row_major:
+            return min(self.lanes, scratch.panel)
+        fills_registers = scratch.element == "bf16" and scratch.shape[COLUMNS] % (2 * self.lanes) == 0
+        return 2 * self.lanes if fills_registers and not self.row_table else self.lanes
+
+    def panel_height(self, rows: int) -> int:
+        """The largest power of two that divides `rows` and fits the registers."""
+        return min(rows & -rows, self.lanes * self.panel_vectors)
+
+    def box(self, op: BoxOp, tensor: Val, origin: Sequence[Val], tile: Val) -> Box:
+        moving = [axis for axis, index in enumerate(origin) if _is_in_loop(index)]
+        indices = [self.scalars[x] for x in origin]
+        if tensor in self.views:
+            return ViewBox(self.views[tensor], indices, op.axes[ROWS], tile.shape, op.axes[ROWS] in moving)
+        return Box(self.tensors[tensor], indices, op.axes, tile.shape, moving)
+
+    def scratch_of(self, tile: Val) -> Scratch:
+        return self.buffers[ReadOp.defining(tile).buffer]
+
+
+def _is_in_loop(index: Val) -> bool:
+    """What a loop does not change has been hoisted out of it."""
+    return index.owner is not None and index.owner.parent.name == "scf.for"
+
+
+class _Strip:
+    """Rows from `row` on. Make it outside the loop over columns: it computes what `tiles` share along a row.
+
+    One of `height` and the `width` of a step is the length of its vectors, and the other is None.
+    """
+
+    def __init__(self, program: Program, row: Val, height: int | None, tiles: Iterable[Val]) -> None:
+        self.program, self.row, self._height = program, row, height
+        self.shared: dict[Val, Val] = {}
+        first = constant(0, "index")
+        for tile in _in_order(tiles):
+            if tile.shape[COLUMNS] == 1:
+                self.shared[tile] = self._compute(tile, first, None, self.shared)
+
+    def _step(self, tiles: Sequence[Val], column: Val, width: int | None) -> list[Val]:
+        known = dict(self.shared)
+        for tile in _in_order(tiles):
+            if tile not in known:
+                known[tile] = self._compute(tile, column, width, known)
+        return [known[tile] for tile in tiles]
+
+    def _positions(self, side: int, column: Val, width: int | None) -> Val:
+        first, length = (self.row, self._height) if side == ROWS else (column, width)
+        return counting(first.to("i32"), length) if length else first.to("i32")
+
+    def _compute(self, tile: Val, column: Val, width: int | None, known: dict[Val, Val]) -> Val:
+        program, operation = self.program, tile.owner
+        assert operation is not None, "vectorize refuses loops that carry tiles"
+        if ReadOp.match(operation):
+            row, length = (0, width) if tile.shape[ROWS] == 1 else (self.row, self._height or width)
+            return program.scratch_of(tile).load(row, column, length)
+        if iota := IotaOp.match(operation):
+            return self._positions(iota.axis, column, width)
+        if load := LoadOp.match(operation):
+            return self._load(load, column, width)
+        inputs = [known[x] if x.is_tile else program.scalars.get(x, x) for x in operands(operation)]
+        if gather := GatherOp.match(operation):
+            return from_stored(program.tensors[gather.tensor].gather(inputs[1:]), tile.element)
+        if BroadcastOp.match(operation):
+            return inputs[0]
+        if not is_elementwise(operation):
+            raise error_at(operation, "cannot be part of an expression; assign-scratch writes its result to a buffer")
+        with operation.location:
+            return reapply(operation, inputs)
+
+    def _load(self, load: LoadOp, column: Val, width: int | None) -> Val:
+        """A box as a gather, clamped to the tensor."""
+        tensor, indices = self.program.tensors[load.tensor], [self.program.scalars[x] for x in load.origin]
+        inside = constant(True, "i1")
+        for side, (axis, size) in enumerate(zip(load.axes, load.result.shape, strict=True)):
+            if axis != NO_AXIS and size > 1:
+                index = indices[axis] + self._positions(side, column, width)
+                inside &= index < tensor.sizes[axis]
+                indices[axis] = minimum(index, tensor.sizes[axis] - 1)
+        return from_stored(where(inside, tensor.gather(indices), 0), tensor.element)
+
+
+class Panel(_Strip):
+    def __init__(self, program: Program, row: Val, height: int, tiles: Iterable[Val]) -> None:
+        super().__init__(program, row, height, tiles)
+        self.height = height
+
+    def column(self, tiles: Sequence[Val], column: Val) -> list[Val]:
+        return self._step(tiles, column, None)
+
+
+class Row(_Strip):
+    """What does not depend on the column stays a scalar."""
+
+    def __init__(self, program: Program, row: Val, tiles: Iterable[Val]) -> None:
+        super().__init__(program, row, None, tiles)
+
+    def columns(self, tiles: Sequence[Val], first: Val, width: int) -> list[Val]:
+        return self._step(tiles, first, width)
+
+
+def pieces(columns: int, widest: int) -> list[tuple[int, int, int]]:
+    """The start, stop and step of loops that cover a row exactly, by `widest` and then by smaller powers of two."""
+    widths = [widest >> n for n in range(widest.bit_length())]
+    stops = [columns - columns % width for width in widths]
+    return [piece for piece in zip([0, *stops], stops, widths, strict=False) if piece[0] < piece[1]]
+
+
+def each_panel(program: Program, rows: int, tiles: Sequence[Val], body: Callable[[Panel], None]) -> None:
+    height = program.panel_height(rows)
+    repeat(0, constant(rows, "index"), height, lambda row: body(Panel(program, row, height, tiles)), unroll=False)
+
+
+def _in_order(tiles: Iterable[Val]) -> list[Val]:
+    """The tiles and all that they are made of, each after its operands. A mod may be too deep to recurse through."""
+    done: dict[Val, None] = {}
+    pending = list(tiles)
+    while pending:
+        owner = pending[-1].owner
+        missing = [x for x in (operands(owner) if owner else []) if x.is_tile and x not in done]
+        if missing:
+            pending += missing
+        else:
+            done[pending.pop()] = None
+    return list(done)

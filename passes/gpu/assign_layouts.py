@@ -1,0 +1,223 @@
+"""assign-layouts: gives each tile of a GPU kernel a home, in its type.
+
+Before:  k = tile.load;    s = matmul(q, k) + tile.load(bias)
+After:   k = sched.stage;  s = matmul(q, k) + sched.read(sched.stage(bias))
+
+All that is computed lives in registers, in the layout of the target's matrix instruction. A matmul's right operand
+is staged in shared memory. So is a box that a mod reads on every step, if a copy engine can fetch it and it fits.
+"""
+
+from __future__ import annotations
+
+from itertools import dropwhile
+
+from iree.compiler import ir
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import arguments, operands, results
+from attncc.dialects.core.op import blocks_of, error_at, ops_of, walk
+from attncc.dialects.core.types import itemsize, make_type, tensor_type
+from attncc.dialects.core.values import Val
+from attncc.dialects.gpu import scheduled
+from attncc.dialects.gpu.layouts import Layout, SharedLayout, describe_layout
+from attncc.passes.support.rewriting import Copier, replace, uses_of
+from attncc.passes.target import Target, Tiling
+
+from .codegen.matrix_layouts import move_into_matrices
+from .codegen.target import GpuTarget, operand_of
+
+REGISTERS = "registers"
+LONGEST_ROW = 256  # in elements: the side of a copy engine's box
+
+
+def assign_layouts(module: ir.Module, target: Target) -> None:
+    if isinstance(target, GpuTarget):
+        for kernel in tile.KernelOp.all_in(module.operation):
+            if not kernel.layouts:
+                _Assignment(kernel, target).run()
+
+
+def _conversions(operand: Val) -> list[ir.Operation]:
+    """The changes of float type that lead to `operand`, last first, and then the op that they start from."""
+    chain = []
+    while (operation := operand.owner) is not None:
+        chain.append(operation)
+        if operation.name not in ("arith.extf", "arith.truncf"):
+            break
+        operand = operands(operation)[0]
+    return chain
+
+
+def _origin_of(operand: Val) -> tile.LoadOp | None:
+    """The load that serves this operand, which only matmuls use, all on one side, and nothing else.
+
+    A product across rows shares its right operand with the matmuls that have it on their left.
+    """
+    chain = _conversions(operand)
+    uses = [(tile.MatmulOp.match(use.owner.operation), use.operand_number) for use in operand.value.uses]
+    sides = {None if matmul is None else side ^ matmul.across_rows for matmul, side in uses}
+    private = sides in ({0}, {1}) and all(len(results(op)[0].users) == 1 for op in chain[1:])
+    return tile.LoadOp.match(chain[-1]) if chain and private else None
+
+
+def dense_source(load: tile.LoadOp, side: int = 1) -> tile.TensorOp | None:
+    """The load's tensor, if that is aligned and the box's columns (or on `side` 0, rows) run along its last axis."""
+    tensor = tile.TensorOp.match(load.tensor.owner)
+    return tensor if tensor and tensor.alignment and tensor.sizes and load.axes[side] == len(tensor.sizes) - 1 else None
+
+
+def in_loop(operation: ir.Operation) -> bool:
+    return operation.parent.name == "scf.for"
+
+
+def side_of(x: Val) -> str | None:
+    """Which operand of matmuls a tile is, "lhs" or "rhs", if either."""
+    matmuls = [matmul for user in x.users if (matmul := tile.MatmulOp.match(user)) and not matmul.across_rows]
+    return None if not matmuls else "rhs" if any(matmul.rhs == x for matmul in matmuls) else "lhs"
+
+
+class _Assignment:
+    def __init__(self, kernel: tile.KernelOp, target: GpuTarget) -> None:
+        self.kernel, self.target, self.tiling = kernel, target, Tiling(**kernel.tiling)
+        self.multiplies = bool(tile.MatmulOp.all_in(kernel.body))  # else there is no work to hide a copy under
+        tiling, operand = self.tiling, operand_of(kernel)
+        self.registers = target.register_layout(tiling, operand) if self.multiplies else target.plain_layout(tiling)
+        self.layouts: dict[str, Layout] = {REGISTERS: self.registers}
+        self.matrices = target.matrix_layout(self.tiling, operand_of(kernel))
+        self.free = self.limit = target.shared_bytes_for(self.tiling) - target.scratch_bytes(tiling, operand)
+
+    def run(self) -> None:
+        kernel, target = self.kernel, self.target
+        matmuls = [matmul for matmul in tile.MatmulOp.all_in(kernel.body) if not matmul.across_rows]
+        loaded_lhs = {matmul.lhs: load for matmul in matmuls if (load := _origin_of(matmul.lhs))}
+        for rhs, transposed in self._right_operands(matmuls).items():
+            if (load := _origin_of(rhs)) is None:
+                raise error_at(rhs.users[0], "rhs must come straight from a tile.load that nothing else uses")
+            self._stage(load, rhs, transposed=transposed)
+        staged_lhs = [self._stage(load, lhs) for lhs, load in loaded_lhs.items() if self._stages_lhs(lhs)]
+        self._split_products(staged_lhs)
+        if self.free < 0:
+            room = target.shared_bytes_for(self.tiling)
+            raise error_at(
+                kernel.operation, f"needs {room - self.free} bytes of shared memory; {target.name} has {room}"
+            )
+        for load in tile.LoadOp.all_in(kernel.body):
+            if self._stages_box(load):
+                user = next(op for op in ops_of(load.operation.block) if load.result in uses_of(op))
+                if load.result.shape[0] == 1:  # it is small, so it is fetched and read where it stands
+                    staged = self._stage(load, load.result)
+                    self._read(staged, ir.InsertionPoint.after(staged.owner))
+                    continue
+                if not in_loop(load.operation):  # every step fetches it, and only those that take the branch read it
+                    load.operation.move_before(load.operation.parent)
+                if dense_source(load):
+                    self._read(self._stage(load, load.result), ir.InsertionPoint(user))
+                else:
+                    self._stage_transposed(load, ir.InsertionPoint(user))
+        # Elements that are fetched one by one are all in flight at once, and need the registers more.
+        later = dropwhile(lambda operation: not scheduled.StageOp.match(operation), walk(kernel.body))
+        fetches = [*tile.LoadOp.all_in(kernel.body), *filter(None, map(tile.GatherOp.match, later))]
+        if self.tiling.lhs_in_registers and not any(op.result.shape[1:] > (1,) for op in fetches):
+            for staged in staged_lhs:
+                self._read(staged, ir.InsertionPoint.after(staged.owner))
+        self._rest_in_registers()
+        if self.matrices:
+            self.layouts[self.matrices.HOME] = self.matrices
+            move_into_matrices(kernel)
+        kernel.layouts = {name: describe_layout(layout) for name, layout in self.layouts.items()}
+        kernel.schedule = target.schedule_for(operand_of(kernel)).value
+        kernel.shared_limit = self.limit
+
+    def _split_products(self, staged_lhs: list[Val]) -> None:
+        for matmul in tile.MatmulOp.all_in(self.kernel.body):
+            if matmul.across_rows:
+                product, layout = matmul.result, self.target.split_layout(self.tiling, matmul.result.shape)
+                if layout is None or not self.tiling.adds_dq:
+                    raise error_at(matmul.operation, f"{self.target.name} cannot make this product across rows")
+                shared = matmul.rhs in staged_lhs and not self.tiling.lhs_in_registers
+                matmul.require(shared, "rhs must be another matmul's left operand, in shared memory")
+                self.layouts[layout.HOME] = layout
+                product.value.set_type(make_type(product.info._replace(layout=layout.HOME)))
+
+    def _right_operands(self, matmuls: list[tile.MatmulOp]) -> dict[Val, bool]:
+        """Each with whether it is transposed. Matmuls that want one tile in different layouts get a load each."""
+        found: dict[Val, bool] = {}
+        copies: dict[Val, Val] = {}
+        for matmul in matmuls:
+            rhs, ways = matmul.rhs, (found.get(matmul.rhs, matmul.transposed), matmul.transposed)
+            if len({self.target.shared_layout(rhs.shape[1], rhs.element, way) for way in ways}) > 1:
+                if rhs not in copies:
+                    copier = Copier()
+                    with ir.InsertionPoint(matmul.operation):
+                        copier.copy(_conversions(rhs)[::-1])
+                    copies[rhs] = copier[rhs]
+                matmul.operation.operands[1] = copies[rhs].value
+            found[matmul.rhs] = matmul.transposed
+        return found
+
+    def _stages_lhs(self, lhs: Val) -> bool:
+        """A left operand that is bound for registers goes there directly when shared memory is full."""
+        return not self.tiling.lhs_in_registers or (self.target.stages_held_lhs and self._size(lhs) <= self.free)
+
+    def _stages_box(self, load: tile.LoadOp) -> bool:
+        turned = dense_source(load, side=0) if self.target.stages_transposed and min(load.result.shape) > 1 else None
+        if (tensor := dense_source(load) or turned) is None:
+            return False
+        parent = load.operation.parent
+        made_inside = {x for operation in walk(parent) for x in results(operation)} if parent.name == "scf.if" else None
+        each_step = (
+            in_loop(load.operation) if made_inside is None else in_loop(parent) and made_inside.isdisjoint(load.origin)
+        )
+        (rows, columns), size = load.result.shape, itemsize(load.result.element)
+        one_row = load.axes[0] == tile.NO_AXIS and tensor.sizes[-1].constant == columns <= LONGEST_ROW
+        whole = (rows > 1 or (one_row and self.tiling.stages_rows)) and columns * size % 32 == 0
+        wanted = self.target.stages_boxes and whole and each_step and self.multiplies
+        return bool(wanted) and size <= 4 and self._size(load.result) <= self.free
+
+    def _layout(self, box: Val, transposed: bool) -> SharedLayout:
+        if box.shape[0] == 1:  # it needs no swizzle, and is padded so that the next tile is aligned
+            width = box.shape[1] * itemsize(box.element)
+            return SharedLayout(width, padding=-width % scheduled.RingOp.ALIGNMENT)
+        return self.target.shared_layout(box.shape[1], box.element, transposed)
+
+    def _size(self, box: Val, transposed: bool = True) -> int:
+        return scheduled.RingOp.slot_size(self._layout(box, transposed), box.shape, box.element)
+
+    def _stage(self, load: tile.LoadOp, value: Val, transposed: bool = True) -> Val:
+        """Replaces `value`, which is the load's result or a conversion of it, with a tile in shared memory."""
+        layout = self._layout(value, transposed)
+        name = next((name for name, known in self.layouts.items() if known == layout), f"shared{len(self.layouts)}")
+        self.layouts[name] = layout
+        deep = in_loop(load.operation) and side_of(value) == "rhs"
+        self.free -= self._size(value, transposed) * (self.tiling.slots if deep else 1)
+        with ir.InsertionPoint(load.operation), load.operation.location:
+            type = tensor_type(value.shape, value.element, name)
+            staged = scheduled.StageOp.create([load.tensor, *load.origin], [type], axes=load.axes).result
+        value.value.replace_all_uses_with(staged.value)
+        for operation in _conversions(value):
+            operation.erase()
+        return staged
+
+    def _stage_transposed(self, load: tile.LoadOp, at: ir.InsertionPoint) -> None:
+        """The box is staged as it lies in memory, and turned over as it is read."""
+        box = load.result
+        with ir.InsertionPoint(load.operation), load.operation.location:
+            twin = tile.LoadOp.build(load.tensor, load.origin, load.axes[::-1], box.shape[::-1])
+        staged = self._stage(tile.LoadOp.defining(twin), twin)
+        with at, load.operation.location:
+            read = scheduled.ReadOp.create([staged], [tensor_type(box.shape, box.element, REGISTERS)], transposed=True)
+        replace(load.operation, read.results)
+
+    def _read(self, staged: Val, at: ir.InsertionPoint) -> None:
+        stage = scheduled.StageOp.defining(staged)
+        with at, stage.operation.location:
+            read = scheduled.ReadOp.create([staged], [tensor_type(staged.shape, staged.element, REGISTERS)])
+        staged.value.replace_all_uses_except(read.result.value, read.operation)
+
+    def _rest_in_registers(self) -> None:
+        for operation in walk(self.kernel.body):
+            for x in [*results(operation), *(x for block in blocks_of(operation) for x in arguments(block))]:
+                if x.is_tile and x.info.layout is None:
+                    if not self.registers.fits(x.shape):
+                        raise error_at(operation, f"a {x.shape[0]}x{x.shape[1]} tile does not fit {self.registers}")
+                    x.value.set_type(make_type(x.info._replace(layout=REGISTERS)))

@@ -1,0 +1,1 @@
+"""What `distribute` emits with: a thread's fragments, memory and instructions."""

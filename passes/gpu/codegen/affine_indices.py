@@ -1,0 +1,124 @@
+"""Key positions, and comparisons of them, in forms that take a few registers for a whole row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial, reduce
+
+from attncc.dialects.core.control import operands
+from attncc.dialects.core.values import Number, Val, binary, compare, constant, maximum, minimum, where
+
+from .fragments import Fragment, each
+
+WORD = 32  # bits
+
+
+def _as_sum(x: Val, depth: int = 6) -> tuple[Hashable, int]:
+    """An integer as a tree of sums and differences, and the constants that were among them."""
+    if x.constant is not None:
+        return (), int(x.constant)
+    if not depth or x.owner is None or x.owner.name not in ("arith.addi", "arith.subi"):
+        return x, 0
+    (left, a), (right, b) = (_as_sum(operand, depth - 1) for operand in operands(x.owner))
+    terms = left if right == () else (x.owner.name, left, right)
+    return terms, a + b if x.owner.name == "arith.addi" else a - b
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """An i32 fragment that equals `start`, which has one column, plus a constant for each of the thread's columns.
+
+    Key positions stay in this form through additions. Written out, they would be hoisted from the key loop and hold
+    a register each; this way a mask compares one limit for each row with immediates.
+    """
+
+    start: Fragment
+    steps: Sequence[int]
+
+    def written_out(self) -> Fragment:
+        return self.along_diagonals(lambda base: base, int)
+
+    def to_float(self, element: str) -> Fragment:
+        """One conversion a row: it shares a slow unit with the exponentials."""
+        return self.along_diagonals(lambda base: base.to(element), float)
+
+    def along_diagonals(self, convert: Callable[[Val], Val], number: Callable[[int], Number]) -> Fragment:
+        """Rows whose starts differ by a constant, as those of i - j do, share their equal entries.
+
+        All that is then computed or read from those alone is shared too: nearly half of the work of a relative bias.
+        """
+        bases: dict[Hashable, tuple[Val, int]] = {}
+        entry, rows = cache(lambda base, step: base + number(step) if step else base), []
+        for (start,) in self.start.rows:
+            terms, offset = _as_sum(start)
+            if terms not in bases:
+                bases[terms] = convert(start), offset
+            base, first = bases[terms]
+            rows.append([entry(base, offset - first + step) for step in self.steps])
+        return Fragment(rows)
+
+    def _limits(self, other: Fragment) -> Fragment:
+        """What each row's steps are compared with, in place of comparing the ramp with `other`."""
+        low, high = min(self.steps) - 1, max(self.steps) + 1
+
+        def limit(x: Val, start: Val) -> Val:
+            # A difference that wraps has the wrong sign. Clamped in i64, LLVM would make every comparison 64 bits wide.
+            gap = x - start
+            return where(x > start, where(gap < 0, high, gap), where(gap > 0, low, gap))
+
+        return each(limit, other, self.start)
+
+    def compare(self, predicate: str, other: Fragment) -> Fragment:
+        """`self PREDICATE other`, for a signed predicate and an `other` of one column."""
+        steps = Fragment([[constant(step) for step in self.steps]])
+        return each(lambda step, x: compare(predicate, step, x), steps, self._limits(other))
+
+    def compare_in_bits(self, predicate: str, other: Fragment, run: int, period: int) -> Bits:
+        """The same for an order, where the steps' sizes come `run` in a row in every `period`, and fit in a word."""
+        falls, count = self.steps[-1] < 0, len(self.steps)
+        below, strict = predicate.startswith("sl") != falls, predicate.endswith("t")
+
+        def word(limit: Val) -> Val:
+            limit = maximum(minimum(limit, period * WORD), -period * WORD)
+            stop = maximum((-limit if falls else limit) + int(below != strict), 0)
+            first = stop // period * run + minimum(stop % period, run)  # how many sizes are less than `stop`
+            rest = where(first < WORD, constant(-1) << (first & WORD - 1), 0)
+            return ~rest if below else rest
+
+        return Bits(each(word, self._limits(other)), count)
+
+
+@dataclass(frozen=True)
+class Bits:
+    """An i1 fragment of `count` columns: the bits of one word for each row, and each of `others`.
+
+    Masks are joined a word at a time.
+    """
+
+    words: Fragment
+    count: int
+    others: tuple[Fragment, ...] = ()
+
+    @staticmethod
+    def of(flags: Fragment, count: int) -> Bits:
+        if len(flags.rows[0]) > 1:
+            return Bits(Fragment.of(constant(-1)), count, (flags,))
+        return Bits(each(lambda flag: where(flag, -1, 0), flags), count)
+
+    def joined(self, name: str, other: Bits) -> Bits | None:
+        """By "andi", "ori" or "xori", if that can be done on the words."""
+        if name != "andi" and (self.others or other.others):
+            return None
+        return Bits(each(partial(binary, name), self.words, other.words), self.count, self.others + other.others)
+
+    def written_out(
+        self, test: Callable[[Val, int], Val], use: Callable[..., Val] = lambda flag: flag, *arguments: Fragment
+    ) -> Fragment:
+        """`use` takes each flag, and its entries of `arguments`, before the next bit is tested."""
+        numbers, others = Fragment([[constant(n) for n in range(self.count)]]), len(self.others)
+
+        def entry(word: Val, number: Val, *rest: Val) -> Val:
+            return use(reduce(Val.__and__, rest[:others], test(word, int(number.constant or 0))), *rest[others:])
+
+        return each(entry, self.words, numbers, *self.others, *arguments)

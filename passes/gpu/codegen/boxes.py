@@ -1,0 +1,110 @@
+"""Moving tiles straight between global memory and registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from attncc.dialects.core.control import branch, when
+from attncc.dialects.core.types import itemsize
+from attncc.dialects.core.values import Val, constant, minimum, where
+from attncc.dialects.gpu.layouts import RegisterLayout
+
+from .fragments import Fragment, access_of, in_groups, into_entries, out_of_entries
+from .memory import Boxes
+from .thread import Thread
+
+
+class Box:
+    """The places of one thread in a box of a tensor."""
+
+    def __init__(
+        self, thread: Thread, layout: RegisterLayout, boxes: Boxes, origin: Sequence[Val], shape: Sequence[int]
+    ) -> None:
+        self.layout = layout
+        self.thread, self.tensor, self.shape, self.row_at = thread, boxes.tensor, shape, boxes.rows_at(origin)
+        self.starts = [
+            layout.start(n, thread.lane, thread.warp) if size > 1 else constant(0) for n, size in enumerate(shape)
+        ]
+        self.offsets = [layout.offsets(side, size) for side, size in enumerate(shape)]
+        self.limits, self.stride = boxes.locate(origin)[0], boxes.strides[1]
+        self.skipped = boxes.skipped(origin)
+        # The widest access, in elements: a lane's run, if no run can straddle the tensor's end.
+        self.columns = int(self.tensor.sizes[-1].constant or 1) if boxes.dense and shape[1] > 1 else 1
+        self.run = math.gcd(self.columns, layout.run, 16 // itemsize(self.tensor.element))
+
+    def _inside(self, side: int, offset: int) -> Val:
+        """Whether this thread's row or column at `offset` lies within the tensor."""
+        period = self.layout.columns if side else self.shape[0]
+        if not side and self.skipped is not None:
+            return (self.limits[0] - self.starts[0] > offset) & (self.skipped - self.starts[0] <= offset)
+        if (self.limits[side].constant or 0) >= min((offset // period + 1) * period, self.shape[side]):
+            return constant(True, "i1")
+        return self.limits[side] - self.starts[side] > offset
+
+    def load(self) -> Fragment:
+        """A single row has no others to share its addresses with. One that is whole and dense needs but one."""
+        if self.shape[0] > 1 or self.shape[1] == 1 or self.limits[1].constant is not None:
+            return self._load(plain=False)
+        plain = (self.limits[1] >= self.shape[1]) & self.stride.eq(itemsize(self.tensor.element))
+        return Fragment([branch(~plain, lambda: self._load(plain=False).flat(), lambda: self._load(plain=True).flat())])
+
+    def _load(self, plain: bool) -> Fragment:
+        """What lies past the end is loaded from the edge, and then zeroed."""
+        element, run = self.tensor.element, self.run
+
+        def side(n: int, width: int) -> list[tuple[Val, Val]]:
+            offsets = self.offsets[n][::width]
+            if n and plain:
+                size, always = itemsize(element), constant(True, "i1")
+                return [(self.starts[1].to("i64") * size + offset * size, always) for offset in offsets]
+            places = [(self.starts[n] + offset, self._inside(n, offset)) for offset in offsets]
+            places = [(x if inside.constant else minimum(x, self.limits[n] - width), inside) for x, inside in places]
+            return [(x.to("i64") * self.stride if n else self.row_at(x), inside) for x, inside in places]
+
+        def access(at: Val) -> list[Val]:
+            return self.tensor.memory.load(at, *access_of(element, run))
+
+        columns = side(1, run)
+        rows = [
+            [where(within & inside, x, 0) for step, inside in columns for x in access(down + step)]
+            for down, within in side(0, 1)
+        ]
+        return Fragment([into_entries(row, element) for row in rows])
+
+    def store(self, tile: Fragment) -> None:
+        self.starts = [x if x.constant is not None else self.thread.pinned(x) for x in self.starts]
+        part, count = access_of(self.tensor.element, self.run)
+        columns = self.offsets[1][:: self.run]
+        runs = [in_groups(out_of_entries(row, part), count)[: len(columns)] for row in tile.rows]
+        if self._trades():
+            runs, columns = self._trade(runs, columns)
+        # Lanes that differ only in their columns all hold a [rows, 1] tile; the first of them writes it.
+        writes = self.thread.start(1).eq(0) if self.shape[1] == 1 else constant(True, "i1")
+        for offset, row in zip(self.offsets[0], runs, strict=True):
+            with when(writes & self._inside(0, offset)):
+                at = self.row_at(self.starts[0] + offset) + self.starts[1].to("i64") * self.stride
+                for column, values in zip(columns, row, strict=True):
+                    inside = self._inside(1, column)
+                    with nullcontext() if inside.constant else when(inside):
+                        self.tensor.memory.store(at + self.stride * column, values)
+
+    def _trades(self) -> bool:
+        layout = self.layout
+        short = self.run == layout.run < layout.columns and self.run * itemsize(self.tensor.element) == 4
+        return short and self.columns % (2 * layout.columns) == 0 and self.shape[1] % (2 * layout.columns) == 0
+
+    def _trade(
+        self, runs: list[list[Sequence[Val]]], columns: list[int]
+    ) -> tuple[list[list[Sequence[Val]]], list[int]]:
+        """Neighbouring lanes swap a run, so that each writes 8 bytes and a row's lanes fill whole 32-byte sectors."""
+        bit = next(bit for bit, step in self.layout.lane_bits(1).items() if step == self.run)
+        odd = (self.thread.lane & bit).ne(0)
+        self.starts[1] += where(odd, columns[1] - self.run, 0)
+
+        def swap(left: Val, right: Val) -> Sequence[Val]:
+            got = self.thread.shuffle_xor(where(odd, left, right), bit)
+            return [where(odd, got, left), where(odd, right, got)]
+
+        return [[swap(row[n][0], row[n + 1][0]) for n in range(0, len(row), 2)] for row in runs], columns[::2]

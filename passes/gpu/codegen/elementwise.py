@@ -1,0 +1,117 @@
+"""`arith` and `math` ops on a thread's share of their tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+from iree.compiler import ir
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import operands, results
+from attncc.dialects.core.op import error_at
+from attncc.dialects.core.types import FLOAT_BITS
+from attncc.dialects.core.values import Val, apply, binary, predicate_of, where
+from attncc.passes.support import exact_maths, maths
+from attncc.passes.support.maths import ROUNDINGS
+from attncc.passes.support.rewriting import is_exact
+
+from .affine_indices import WORD, Bits, Ramp
+from .conversions import convert
+from .fragments import Fragment, each
+from .index_bits import masked_identity, shifted_identity
+from .thread import Thread
+from .walker import Walker
+
+_IDENTITIES: dict[str, Callable[[Val, int], Hashable]] = {
+    "arith.andi": masked_identity,
+    "arith.shrsi": shifted_identity,
+}
+MIRRORED = {"slt": "sgt", "sle": "sge", "sgt": "slt", "sge": "sle", "eq": "eq", "ne": "ne"}
+
+
+def is_rounded_operand(x: Val) -> bool:
+    return x.owner is not None and x.owner.name == "arith.truncf" and all(map(tile.ProductOp.match, x.users))
+
+
+def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | Ramp | Bits:
+    inputs, result = operands(operation), results(operation)[0]
+    if (ramp := _on_ramp(walker, operation, inputs)) is not None:
+        return ramp
+    if (bits := _on_bits(walker, operation, inputs)) is not None:
+        return bits
+    identity = _IDENTITIES.get(operation.name) if result.element == "i32" else None
+    if identity and (number := inputs[1].constant) is not None and (identity is masked_identity or 0 <= number < 32):
+        twins: dict[Hashable, Val] = {}
+        merged = each(lambda x: twins.setdefault(identity(x, int(number)), x), walker.fragment(inputs[0]))
+        return each(lambda x: binary(operation.name.removeprefix("arith."), x, number), merged)
+    source = inputs[0].element
+    if min(FLOAT_BITS.get(source, 32), FLOAT_BITS.get(result.element, 32)) >= 32:
+        if operation.name == "arith.select" and isinstance(flags := walker.lowered[inputs[0]], Bits):
+            # Only where each test stands beside its choice does ptxas test seven bits in one instruction.
+            return flags.written_out(walker.thread.test_bit, where, *map(walker.fragment, inputs[1:]))
+        return each(lambda *xs: _on_scalars(walker.thread, operation, xs), *map(walker.fragment, inputs))
+    if operation.name not in ("arith.extf", "arith.truncf"):
+        raise error_at(operation, f"a GPU kernel only converts narrow floats; this takes {source} to {result.element}")
+    count = len(walker.layout.offsets(1, result.shape[1])) if result.shape else 1
+    rows, operand = walker.whole(inputs[0]).rows, is_rounded_operand(result)
+    return Fragment([convert(walker.thread, row, source, result.element, count, operand) for row in rows])
+
+
+def _on_scalars(thread: Thread, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
+    """A target's own functions are for f32 that decides nothing."""
+    name = operation.name
+    if is_exact(operation) and name in exact_maths.EXPANSIONS and name not in ROUNDINGS:
+        return exact_maths.EXPANSIONS[name](*inputs)
+    if is_exact(operation) and name in ("arith.divf", "math.sqrt"):
+        return thread.correctly_rounded(operation, inputs)
+    if inputs[-1].element == "f64" and name in maths.EXPANSIONS and name not in ROUNDINGS:
+        return maths.EXPANSIONS[name](*inputs)
+    return thread.elementwise(operation, inputs)
+
+
+def _inside_abs(x: Val) -> Val | None:
+    """y, if x is max(y, 0 - y)."""
+    if x.owner is None or x.owner.name != "arith.maxsi":
+        return None
+    y, negated = operands(x.owner)
+    sides = operands(negated.owner) if negated.owner is not None and negated.owner.name == "arith.subi" else None
+    return y if sides and sides[0].constant == 0 and sides[1] == y else None
+
+
+def _on_ramp(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> Fragment | Ramp | Bits | None:
+    """Sums and comparisons of a ramp with what is the same along a row."""
+    ramps = [isinstance(walker.lowered[x], Ramp) for x in inputs]
+    if ramps == [True] and operation.name == "arith.sitofp" and results(operation)[0].element == "f32":
+        return walker.lowered[inputs[0]].to_float("f32")
+    if operation.name == "arith.sitofp" and results(operation)[0].element == "f32":
+        inside = _inside_abs(inputs[0])  # the magnitude of a float is free, where that of an integer is not
+        if inside is not None and isinstance(ramp := walker.lowered[inside], Ramp):
+            return each(lambda x: apply("math.absf", x), ramp.to_float("f32"))
+    if ramps not in ([True, False], [False, True]):
+        return None
+    ramp, other = (walker.lowered[x] for x in (inputs if ramps[0] else inputs[::-1]))
+    if not isinstance(other, Fragment) or len(other.rows[0]) > 1:
+        return None
+    match operation.name:
+        case "arith.addi":
+            return Ramp(each(Val.__add__, ramp.start, other), ramp.steps)
+        case "arith.subi" if ramps[0]:
+            return Ramp(each(Val.__sub__, ramp.start, other), ramp.steps)
+        case "arith.subi":
+            return Ramp(each(Val.__sub__, other, ramp.start), [-step for step in ramp.steps])
+        case "arith.cmpi" if (predicate := predicate_of(operation)) in MIRRORED:
+            predicate, layout = predicate if ramps[0] else MIRRORED[predicate], walker.layout
+            regular = layout.run << len(layout.lane_bits(1)) == layout.columns and len(ramp.steps) <= WORD
+            if walker.thread.tests_bits and regular and predicate.startswith("s") and len(ramp.steps) > 8:
+                return ramp.compare_in_bits(predicate, other, layout.run, layout.columns)
+            return ramp.compare(predicate, other)
+    return None
+
+
+def _on_bits(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> Bits | None:
+    found = [walker.lowered[x] for x in inputs]
+    counts = [x.count for x in found if isinstance(x, Bits)]
+    if not counts or operation.name not in ("arith.andi", "arith.ori", "arith.xori"):
+        return None
+    left, right = (x if isinstance(x, Bits) else Bits.of(x, counts[0]) for x in found)
+    return left.joined(operation.name.removeprefix("arith."), right)

@@ -1,0 +1,106 @@
+"""A matmul by plain f32 multiply-adds, for any register layout: what a target uses where it has no matrix unit.
+
+The loops over the depth stay rolled, so the code grows only with a thread's share of the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import loop
+from attncc.dialects.core.types import itemsize, parse_type
+from attncc.dialects.core.values import Val, constant, emit, fma
+from attncc.dialects.gpu.layouts import CHUNK
+
+from .conversions import convert
+from .fragments import Fragment, access_of, in_groups, into_entries
+from .memory import SharedTile
+from .thread import Thread
+
+Rows = Sequence[Sequence[Val]]
+
+
+def fma_matmul(
+    thread: Thread, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
+) -> Fragment:
+    """Has the meaning of `Thread.matmul`. The operands are f32, f16 or bf16."""
+    product = _Product(thread, op, rhs)
+    sums = (addend or Fragment.of(constant(0.0, "f32"))).expanded(len(product.rows), len(product.columns)).flat()
+    sums = product.from_shared(lhs, sums) if isinstance(lhs, SharedTile) else product.from_registers(lhs, sums)
+    return Fragment(in_groups(sums, len(product.columns)))
+
+
+class _Product:
+    def __init__(self, thread: Thread, op: tile.ProductOp, rhs: SharedTile) -> None:
+        self.thread, self.layout, self.op, self.rhs = thread, thread.layout, op, rhs
+        self.rows, self.columns = (self.layout.offsets(axis, size) for axis, size in enumerate(op.result.shape))
+        self.depth = op.lhs.shape[1]
+
+    def from_shared(self, lhs: SharedTile, sums: list[Val]) -> list[Val]:
+        width = CHUNK // itemsize(self.rhs.ring.element)
+
+        def step(first: Val, sums: list[Val]) -> list[Val]:
+            left = self._read(lhs, (self.thread.start(0), first), self.rows, range(width), width)
+            return self._add(sums, left, first, range(width), width)
+
+        return loop(0, self.depth, width, sums, step, unroll=False)
+
+    def from_registers(self, lhs: Fragment, sums: list[Val]) -> list[Val]:
+        """One atom's columns at a time, from each of the lanes that share a row in turn.
+
+        All lanes take them in one order, so that a sum's bits do not depend on its column.
+        """
+        thread, layout, count = self.thread, self.layout, len(sums)
+        depths, bits = layout.offsets(1, layout.columns), list(layout.lane_bits(1))
+        held = len(layout.offsets(1, self.depth))
+        rows = [convert(thread, row, self.op.lhs.element, "f32", held) for row in lhs.rows]
+
+        def atom(first: Val, state: list[Val]) -> list[Val]:
+            rows = in_groups(state[count:], held)
+
+            def partner(turn: Val, sums: list[Val]) -> list[Val]:
+                giver = sum(((turn & 1 << n) * (bit >> n) for n, bit in enumerate(bits)), constant(0))
+                flipped = giver ^ thread.lane & sum(bits)
+                left = [[self._exchange(x, flipped) for x in row[: len(depths)]] for row in rows]
+                start = first + layout.start(1, thread.lane ^ flipped, thread.warp)
+                return self._add(sums, left, start, depths, layout.run)
+
+            sums = loop(0, 1 << len(bits), 1, state[:count], partner, unroll=False)
+            # Registers cannot be indexed, so the next atom's move to the front.
+            return sums + [x for row in rows for x in (*row[len(depths) :], *row[-len(depths) :])]
+
+        return loop(0, self.depth, layout.columns, sums + Fragment(rows).flat(), atom, unroll=False)[:count]
+
+    def _exchange(self, x: Val, flipped: Val) -> Val:
+        if flipped.constant == 0:
+            return x
+        operands, mode = [x, flipped, constant(self.thread.target.subgroup)], "#gpu.shuffle_mode<xor>"
+        return emit("gpu.shuffle", operands, [x.type, parse_type("i1")], mode=ir.Attribute.parse(mode))[0]
+
+    def _add(self, sums: list[Val], left: Rows, first: Val, depths: Sequence[int], run: int) -> list[Val]:
+        """Adds the terms at `depths` from `first`, which come in runs of `run`."""
+        start = self.thread.start(1)
+        if self.op.transposed:
+            right = self._read(self.rhs, (start, first), self.columns, depths, run)
+        else:
+            right = list(zip(*self._read(self.rhs, (first, start), depths, self.columns, self.layout.run), strict=True))
+        pairs = [(row, column) for row in left for column in right]
+        for n in range(len(depths)):
+            sums = [fma(row[n], column[n], total) for (row, column), total in zip(pairs, sums, strict=True)]
+        return sums
+
+    def _read(
+        self, source: SharedTile, start: tuple[Val, Val], rows: Sequence[int], columns: Sequence[int], run: int
+    ) -> Rows:
+        """Those rows and columns on from `start`, as f32. The columns come in runs of `run`."""
+        memory, element, at = source.ring.memory, source.ring.element, source.walker(*start)
+        run = min(run, CHUNK // itemsize(element))
+
+        def load(offset: Val) -> list[Val]:
+            entries = into_entries(memory.load(offset, *access_of(element, run)), element)
+            return convert(self.thread, entries, element, "f32", run)
+
+        return [[x for column in columns[::run] for x in load(at(row, column))] for row in rows]

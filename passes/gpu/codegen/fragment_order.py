@@ -1,0 +1,70 @@
+"""Boxes of a tensor that is kept in atoms, so that a warp adds 512 neighbouring bytes at once.
+
+Each 16 rows are a run of 16x8 atoms. An atom lies in the order of NVIDIA's accumulators: for each of its first 8 rows
+r and each pair of columns c, the elements (r, c), (r, c + 1), (r + 8, c) and (r + 8, c + 1).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from attncc.dialects.core.values import Val
+
+from .fragments import Fragment
+from .memory import Tensor
+from .thread import Thread
+
+ROWS = 16
+
+
+def _place(row: Val | int, column: Val | int, width: int) -> Val | int:
+    """In bytes, of the four that start at one of an atom's first 8 rows and at an even column."""
+    return (row // ROWS * ROWS * width + column // 8 * 128 + row % 8 * 16 + column % 8 * 2) * 4
+
+
+@dataclass(frozen=True)
+class Atoms:
+    """One thread's groups of four in a box. It holds `rows` and `columns`, counted from its own first, at `start`."""
+
+    tensor: Tensor
+    start: Val
+    rows: Sequence[int]
+    columns: Sequence[int]
+
+    @staticmethod
+    def at(
+        tensor: Tensor, origin: Sequence[Val], row: Val, column: Val, rows: Sequence[int], columns: Sequence[int]
+    ) -> Atoms:
+        """The origin is at the start of a row, a multiple of 16."""
+        start = _place(row, column, int(tensor.sizes[-1].constant or 0))
+        assert isinstance(start, Val) and origin[-1].constant == 0
+        return Atoms(tensor, tensor.at(origin) + start.to("i64"), rows, columns)
+
+    def _offsets(self) -> list[list[Val]]:
+        width = int(self.tensor.sizes[-1].constant or 0)
+        return [[self.start + _place(r, c, width) for c in self.columns[::2]] for r in self.rows[::2]]
+
+    def groups(self, tile: Fragment) -> list[tuple[Val, list[Val]]]:
+        """Each with its offset in the tensor's memory."""
+        return [
+            (at, [tile.at(2 * r + down, 2 * c + across) for down in (0, 1) for across in (0, 1)])
+            for r, offsets in enumerate(self._offsets())
+            for c, at in enumerate(offsets)
+        ]
+
+    def load(self) -> Fragment:
+        pairs = [[self.tensor.memory.load(at, "f32", 4) for at in offsets] for offsets in self._offsets()]
+        return Fragment([[x for four in fours for x in four[half : half + 2]] for fours in pairs for half in (0, 2)])
+
+
+def load_atoms(thread: Thread, tensor: Tensor, origin: Sequence[Val], shape: Sequence[int]) -> Fragment:
+    rows, columns = (thread.layout.offsets(axis, size) for axis, size in enumerate(shape))
+    return Atoms.at(tensor, origin, thread.start(0), thread.start(1), rows, columns).load()
+
+
+def fill_atoms(thread: Thread, tensor: Tensor, origin: Sequence[Val], shape: Sequence[int], value: Val) -> None:
+    """Whole rows, with one value, so in any order."""
+    start = tensor.at(origin) + (thread.id * 16).to("i64")
+    for onward in range(0, shape[0] * shape[1] * 4, thread.threads * 16):
+        tensor.memory.store(start + onward, [value] * 4)

@@ -1,0 +1,164 @@
+"""Global and shared memory as one thread addresses them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from attncc.dialects.core.types import itemsize, parse_type, vector_type
+from attncc.dialects.core.values import Val, constant, emit, maximum, pack, unpack
+from attncc.dialects.gpu.layouts import SharedLayout
+from attncc.dialects.launch import join_atomically
+from attncc.dialects.tile import NO_AXIS
+
+
+class Memory(Protocol):
+    """Bytes, reached by offsets that are multiples of the size of the whole access."""
+
+    def load(self, at: Val, element: str, count: int = 1) -> list[Val]: ...
+
+    def store(self, at: Val, values: Sequence[Val]) -> None: ...
+
+
+class GlobalMemory(Memory, Protocol):
+    def join(self, kind: str, at: Val, term: Val) -> None:
+        """As `tile.scatter` does, to an integer."""
+
+
+@dataclass(frozen=True)
+class RawMemory:
+    """Memory with addresses: 64 bits in LLVM's global address space, and 32 bits in its shared one."""
+
+    base: Val
+
+    @staticmethod
+    def of(memref: Val, width: str) -> RawMemory:
+        (address,) = emit("memref.extract_aligned_pointer_as_index", [memref], [parse_type("index")])
+        return RawMemory(emit("arith.index_castui", [address], [parse_type(width)])[0])
+
+    def _pointer(self, at: Val) -> Val:
+        space = 1 if self.base.element == "i64" else 3
+        return emit("llvm.inttoptr", [self.base + at], [parse_type(f"!llvm.ptr<{space}>")])[0]
+
+    def load(self, at: Val, element: str, count: int = 1) -> list[Val]:
+        type = parse_type(element) if count == 1 else vector_type(count, element)
+        (loaded,) = emit("llvm.load", [self._pointer(at)], [type], alignment=count * itemsize(element))
+        return [loaded] if count == 1 else unpack(loaded)
+
+    def store(self, at: Val, values: Sequence[Val]) -> None:
+        whole = values[0] if len(values) == 1 else pack(values)
+        emit("llvm.store", [whole, self._pointer(at)], alignment=len(values) * itemsize(values[0].element))
+
+    def join(self, kind: str, at: Val, term: Val) -> None:
+        join_atomically(kind, self._pointer(at), term)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A `tile.tensor`. Offsets and strides are i64 bytes."""
+
+    memory: GlobalMemory
+    element: str
+    offset: Val
+    sizes: Sequence[Val]
+    strides: Sequence[Val]
+    aligned: bool
+    in_atoms: bool = False
+
+    def at(self, indices: Sequence[Val]) -> Val:
+        offset = self.offset
+        for index, stride in zip(indices, self.strides, strict=True):
+            offset += index.to("i64") * stride
+        return offset
+
+
+@dataclass(frozen=True)
+class View:
+    """A `tile.view`. `locate` emits the rows that are left and the indices in the tensor."""
+
+    tensor: Tensor
+    axes: tuple[int, ...]
+    run: int | None
+    locate: Callable[[Sequence[Val]], Sequence[Val]]
+    first: int | None = None
+    window: Sequence[Val] = ()
+
+
+class Boxes:
+    """Boxes of `rows` rows in a tensor or a view, along `axes` of that. `self.axes` are those of the tensor itself."""
+
+    def __init__(self, source: Tensor | View, axes: Sequence[int], rows: int) -> None:
+        self.view, self.row_axis = source if isinstance(source, View) else None, axes[0]
+        self.tensor, self.axes = (source.tensor, source.axes) if isinstance(source, View) else (source, tuple(axes))
+        self.run = math.gcd(rows, self.view.run or rows) if self.view else rows  # rows at even steps in memory
+        self.in_one_run = self.run == rows
+        self.strides = [constant(0, "i64") if axis == NO_AXIS else self.tensor.strides[axis] for axis in self.axes]
+        self.dense = self.tensor.aligned and self.axes[1] == len(self.tensor.sizes) - 1
+
+    def locate(self, origin: Sequence[Val], row: Val | int = 0) -> tuple[list[Val], Sequence[Val]]:
+        """How many rows and columns exist from a row of the box on, and that row's indices in the tensor.
+
+        A view may have no row left. The indices are in range even so.
+        """
+        indices = [x + row if axis == self.row_axis else x for axis, x in enumerate(origin)]
+        if self.view:
+            rows_left, *indices = self.view.locate(indices)
+        left = [constant(1) if axis == NO_AXIS else self.tensor.sizes[axis] - indices[axis] for axis in self.axes]
+        return [rows_left if self.view else left[0], left[1]], indices
+
+    @property
+    def skips(self) -> bool:
+        return self.view is not None and self.view.first is not None
+
+    def skipped(self, origin: Sequence[Val]) -> Val | None:
+        """If a box's first rows may not exist: how many do not, or a negative number."""
+        if self.view is None or self.view.first is None:
+            return None
+        return origin[self.view.first] - origin[self.row_axis]
+
+    def rows_at(self, origin: Sequence[Val]) -> Callable[[Val], Val]:
+        """From a row of the box, which exists or is the first or lies before it, to the offset of its first element."""
+        if not self.in_one_run:
+            return lambda row: self.tensor.at(self.locate(origin, maximum(row, 0))[1])
+        first = self.tensor.at(self.locate(origin)[1])
+        return lambda row: first + (maximum(row, 0) if self.view else row).to("i64") * self.strides[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """A `sched.ring`. Its memory starts at its first slot."""
+
+    number: int
+    memory: Memory
+    boxes: Boxes
+    element: str
+    shape: tuple[int, ...]
+    layout: SharedLayout
+    slots: int
+    slot_bytes: int
+
+    @property
+    def copies_whole_chunks(self) -> bool:
+        """Whether a fill moves aligned bytes as they are, which a copy engine can do."""
+        return self.boxes.dense and self.element == self.boxes.tensor.element
+
+    def tile(self, count: Val) -> SharedTile:
+        """The slot of the tile that has `count` tiles before it."""
+        return SharedTile(self, count % self.slots * self.slot_bytes)
+
+
+@dataclass(frozen=True)
+class SharedTile:
+    ring: Ring
+    slot: Val  # its offset in the ring's memory
+
+    def walker(self, row: Val, column: Val) -> Callable[[int, int], Val]:
+        """The offset in the ring's memory of the element some rows and columns on from (row, column).
+
+        See `SharedLayout.step` for the steps that a swizzle allows.
+        """
+        ring, size = self.ring, itemsize(self.ring.element)
+        start = self.slot + ring.layout.offset(ring.shape[0], row, column * size)
+        return lambda rows, columns: ring.layout.step(ring.shape[0], start, rows, columns * size)

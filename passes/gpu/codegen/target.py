@@ -1,0 +1,83 @@
+"""A GPU target: data, and a class that emits its instructions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from attncc.core.dtypes import FROM_MLIR
+from attncc.dialects import tile
+from attncc.dialects.core.types import itemsize
+from attncc.dialects.gpu.layouts import MatrixLayout, RegisterLayout, SharedLayout, SplitLayout
+from attncc.passes.target import Schedule, Target, Tiling
+
+from .fragments import is_fp8
+
+if TYPE_CHECKING:
+    from .thread import Thread
+
+FP8 = ("f8E4M3FN", "f8E5M2")
+ELEMENTS = ("f32", "f16", "bf16", *FP8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTarget(Target):
+    subgroup: int  # lanes in a warp
+    shared_bytes: int  # that one block may use for rings
+    max_blocks: int = 2**31 - 1  # in a launch; blocks loop over any more programs than this
+    fp8_operands: tuple[str, ...] = ()  # that its matmuls take as they are
+    stages_held_lhs: bool = True  # a left operand that is bound for registers gets there through shared memory
+    stages_boxes: bool = True  # a mod's boxes travel through shared memory, where there is room
+    stages_transposed: bool = False  # and so do those whose rows, not columns, lie side by side in memory
+    loads_boxes_early: bool = False  # one that goes straight to registers is asked for at the start of its step
+    overlaps_launches: bool = False  # a kernel may start, and then wait, while the one before it still runs
+
+    def operand_type(self, element: str, requested: str | None) -> str:
+        """Never one that rounds the weights more than the user allows. f16 holds every fp8 exactly."""
+        if requested in ("f32", "tf32"):
+            return "f32"
+        if is_fp8(element):
+            return element if element in self.fp8_operands and requested in (None, FROM_MLIR[element]) else "f16"
+        return "f16" if requested == "f16" else "bf16" if (element, requested) == ("f32", "bf16") else element
+
+    def schedule_for(self, operand: str) -> Schedule:
+        """For a kernel whose matmuls take `operand`."""
+        return self.schedule
+
+    def register_layout(self, tiling: Tiling, operand: str) -> RegisterLayout:
+        """The layout of a matmul's result, which must also serve as the left operand of the next."""
+        raise NotImplementedError
+
+    def plain_layout(self, tiling: Tiling) -> RegisterLayout:
+        """For a kernel without matmuls."""
+        return self.register_layout(tiling, "f32")
+
+    def split_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> SplitLayout | None:
+        """Of a product across rows, if the target can make one of this shape."""
+        return None
+
+    def matrix_layout(self, tiling: Tiling, operand: str) -> MatrixLayout | None:
+        """Where matmuls take and give their tiles instead, if the lanes' places in those are not known."""
+        return None
+
+    def shared_bytes_for(self, tiling: Tiling) -> int:
+        """A block's share of `shared_bytes`."""
+        return self.shared_bytes
+
+    def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
+        """The part of `shared_bytes` that the threads keep for themselves."""
+        return 0
+
+    def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
+        """`transposed` is false for a right operand that is summed down its rows, and true for any other tile."""
+        return SharedLayout.widest_swizzle(columns * itemsize(element))
+
+    def thread(self, kernel: tile.KernelOp) -> Thread:
+        """Emits the start of one thread's program, and returns the emitter of the rest."""
+        raise NotImplementedError
+
+
+def operand_of(kernel: tile.KernelOp) -> str:
+    """The element type that the kernel's matmuls take."""
+    products = tile.ProductOp.all_in(kernel.body)
+    return products[0].rhs.element if products else "f32"

@@ -1,0 +1,258 @@
+"""The emitters that a GPU target supplies. The defaults use upstream ops alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from iree.compiler import ir
+
+from attncc.dialects import launch, tile
+from attncc.dialects.core.types import itemsize, parse_type, vector_type
+from attncc.dialects.core.values import Val, constant, emit, maximum, minimum, pack, unpack, where
+from attncc.dialects.gpu import scheduled
+from attncc.dialects.gpu.layouts import RegisterLayout, read_layout
+from attncc.passes.support.narrow_floats import narrow_bits
+from attncc.passes.support.rewriting import reapply
+from attncc.passes.target import Tiling
+
+from .fragments import Fragment, access_of, into_entries, zero_extend
+from .memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile, Tensor
+from .target import GpuTarget, operand_of
+
+
+def _index(name: str, **attributes: Any) -> Val:
+    (index,) = emit(name, [], [parse_type("index")], **attributes)
+    return emit("arith.index_castui", [index], [parse_type("i32")])[0]
+
+
+def _as_f16_pairs(word: Val, element: str) -> list[Val]:
+    """An e5m2 is the top byte of an f16. An e4m3, moved down a bit, is an f16 that is 2^8 too small."""
+    pairs = [(word & 0xFF) << 8 | (word & 0xFF00) << 16, word >> 8 & 0xFF00 | word & 0xFF000000]
+    if element == "f8E5M2":
+        return pairs
+    sizes = [pair & 0x7F007F00 for pair in pairs]  # only a NaN's carries into the top bit, and so fills the exponent
+    return [pair ^ size | (size | size + 0x01000100 & 0x80008000) >> 1 for pair, size in zip(pairs, sizes, strict=True)]
+
+
+class Thread:
+    """One thread of one kernel. Building it emits the thread's numbers and the block's shared memory."""
+
+    copies_asynchronously = False  # it has `copy_chunk` and `wait_for_chunks`
+    tests_bits = False  # as cheaply as it compares
+
+    def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
+        self.target, self.tiling, self.operand = target, Tiling(**kernel.tiling), operand_of(kernel)
+        layout = read_layout(kernel.layouts[RegisterLayout.HOME])
+        assert isinstance(layout, RegisterLayout)
+        self.layout, self.matrices = layout, target.matrix_layout(self.tiling, self.operand)
+        self.threads = self.tiling.warps * target.subgroup  # in the block
+        self.copiers = self.threads  # how many threads, counting from 0, share a fill
+        self.shared_bytes = max((ring.end for ring in scheduled.RingOp.all_in(kernel.body)), default=0)
+        first = ir.IntegerAttr.get(parse_type("index"), 0)
+        self.block = _index("hal.interface.workgroup.id", dimension=first)
+        self.blocks = _index("hal.interface.workgroup.count", dimension=first)
+        self.id = _index("gpu.thread_id", dimension=ir.Attribute.parse("#gpu.dim<x>"))
+        self.lane, self.warp = self.id % target.subgroup, self.id // target.subgroup  # warps that compute count from 0
+        self.workspace_bytes = constant(0, "i64")  # that hold tensors
+        self._shared: RawMemory | None = None
+
+    # The launch
+
+    def describe_launch(self, programs: Val) -> None:
+        self._launch(minimum(programs, self.target.max_blocks), self.workspace_bytes)
+
+    def _launch(self, blocks: Val, workspace: Val, **function_attributes: Any) -> None:
+        launch.ShapeOp.create(
+            [blocks, workspace],
+            threads=self.threads,
+            subgroup=self.target.subgroup,
+            shared_bytes=self.shared_bytes,
+            function_attributes=function_attributes or None,
+        )
+
+    def await_earlier_kernels(self) -> None:
+        """Where launches overlap, this must come before the first access to global memory."""
+
+    # Memory
+
+    def global_memory(self, tensor: tile.TensorOp) -> GlobalMemory:
+        return RawMemory.of(launch.BufferOp.build(tensor.name, tensor.written), "i64")
+
+    def shared_memory(self, ring: scheduled.RingOp) -> Memory:
+        return RawMemory(self.shared_base() + ring.offset)
+
+    def shared_base(self) -> Val:
+        """Allocated when first asked for, which is at the head of the kernel."""
+        if self._shared is None:
+            type = parse_type(f"memref<{self.shared_bytes}xi8, #gpu.address_space<workgroup>>")
+            (memref,) = emit(
+                "memref.alloc", [], [type], operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]), alignment=16
+            )
+            self._shared = RawMemory.of(memref, "i32")
+        return self._shared.base
+
+    def read(self, source: SharedTile) -> Fragment:
+        """This thread's share of a tile in shared memory."""
+        first_row = self.start(0) if source.ring.shape[0] > 1 else constant(0)
+        return self.read_at(source.ring, source.walker(first_row, self.start(1)))
+
+    def read_at(self, ring: Ring, at: Callable[[int, int], Val]) -> Fragment:
+        """`at` gives the offset of the element some rows and columns on from this thread's first."""
+        layout = self.layout
+        columns, run = layout.offsets(1, ring.shape[1]), min(layout.run, 16 // itemsize(ring.element))
+        rows = [
+            [x for column in columns[::run] for x in ring.memory.load(at(row, column), *access_of(ring.element, run))]
+            for row in layout.offsets(0, ring.shape[0])
+        ]
+        return Fragment([into_entries(row, ring.element) for row in rows])
+
+    def read_transposed(self, source: SharedTile) -> Fragment:
+        """This thread's share of the tile's transpose."""
+        ring, at = source.ring, source.walker(self.start(1), self.start(0))
+        rows, columns = (self.layout.offsets(axis, size) for axis, size in enumerate(ring.shape[::-1]))
+        parts = [[ring.memory.load(at(c, r), *access_of(ring.element, 1))[0] for c in columns] for r in rows]
+        return Fragment([into_entries(row, ring.element) for row in parts])
+
+    def for_storing(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
+        """The tile `like` in the layout from which it is best written to global memory."""
+        return self.layout, values
+
+    def join(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
+        """As `tile.scatter` does, to an integer. A target that makes products across rows also adds an f32."""
+        memory.join(kind, at, term)
+
+    def copy_chunk(self, ring: Ring, to: Val, source: Val, onward: Val, valid: Val) -> None:
+        """Starts an asynchronous copy of `valid` bytes at `source + onward` of the tensor, with zeros up to 16."""
+        raise NotImplementedError
+
+    def wait_for_chunks(self) -> None:
+        """Waits for this thread's asynchronous copies."""
+        raise NotImplementedError
+
+    def barrier(self) -> None:
+        emit("gpu.barrier")
+
+    # Lanes
+
+    def start(self, axis: int) -> Val:
+        """This thread's first row or column of any tile in registers."""
+        return self.layout.start(axis, self.lane, self.warp)
+
+    def shuffle_xor(self, x: Val, bits: int) -> Val:
+        operands, mode = [x, constant(bits), constant(self.target.subgroup)], "#gpu.shuffle_mode<xor>"
+        return emit("gpu.shuffle", operands, [x.type, parse_type("i1")], mode=ir.Attribute.parse(mode))[0]
+
+    def pool_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
+        """`sums` are this thread's, by column less row. A lane may hand one to another on its diagonal, and keep 0."""
+        return sums
+
+    def any_lane(self, flag: Val) -> Val:
+        """May spread a flag over the warp, so that a branch on it does not diverge."""
+        return flag
+
+    # Arithmetic
+
+    def elementwise(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
+        """One `arith` or `math` op on scalars. A target swaps in its fast forms here."""
+        return reapply(operation, inputs)
+
+    def correctly_rounded(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
+        """A quotient or a square root as IEEE 754 defines it."""
+        return reapply(operation, inputs)
+
+    def test_bit(self, word: Val, bit: int) -> Val:
+        return (word & 1 << bit).ne(0)
+
+    def pinned(self, x: Val) -> Val:
+        """The same i32, made here, so that nothing which follows from it is hoisted and then held in a register."""
+        return x
+
+    def larger(self, x: Val, y: Val) -> Val:
+        """One step of a row's maximum."""
+        return maximum(x, y)
+
+    def narrow(self, low: Val, high: Val, element: str) -> Val:
+        """Two f32 rounded to a 16-bit float each, in one i32."""
+
+        def bits(x: Val) -> Val:
+            if element == "f16":
+                return zero_extend(x.to("f16").bitcast("i16"))
+            whole = x.bitcast("i32")  # to nearest even; the carry would turn some NaNs into other things
+            return where(x.ne(x), 0x7FC0, (whole + (whole >> 16 & 1) + 0x7FFF) >> 16)
+
+        return bits(low) | bits(high) << 16
+
+    def widen(self, word: Val, element: str) -> list[Val]:
+        """The inverse of `narrow`."""
+        if element == "bf16":
+            return [(word << 16).bitcast("f32"), (word & -65536).bitcast("f32")]
+        return [half.to("i16").bitcast("f16").to("f32") for half in (word, word >> 16)]
+
+    def narrow_fp8(self, values: Sequence[Val], element: str) -> Val:
+        """Four f32, each NaN or within the type's range, rounded to one byte each of an i32."""
+        return reduce(Val.__or__, (narrow_bits(x, element) << 8 * n for n, x in enumerate(values)))
+
+    def as_operand(self, word: Val) -> Val:
+        """Four fp8 from memory, in the form that matmuls take. A target that changes them stages no other tile."""
+        return word
+
+    def round_operand(self, values: Sequence[Val], element: str) -> Val:
+        """`narrow_fp8` and `as_operand` in one."""
+        return self.as_operand(self.narrow_fp8(values, element))
+
+    def widen_fp8(self, word: Val, element: str) -> list[Val]:
+        """The inverse of `narrow_fp8`."""
+        scale = 1.0 if element == "f8E5M2" else 256.0
+        return [x * scale for pair in _as_f16_pairs(word, element) for x in self.widen(pair, "f16")]
+
+    def fp8_to_f16(self, word: Val, element: str) -> list[Val]:
+        """The same four numbers in two words."""
+        pairs = _as_f16_pairs(word, element)
+        if element == "f8E5M2":
+            return pairs
+        (halves,) = emit("vector.bitcast", [pack(pairs)], [vector_type(4, "f16")])
+        return unpack(emit("vector.bitcast", [halves * 256.0], [vector_type(2, "i32")])[0])
+
+    def matmul(
+        self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
+    ) -> Fragment:
+        """The product. For a `sched.start_matmul`, what `wait_matmul` is to be given."""
+        raise NotImplementedError
+
+    # Only for a target with a matrix layout. Each entry of such a tile's `Fragment` is one of the unit's fragments.
+
+    def into_matrices(self, entries: Fragment, like: Val) -> Fragment:
+        """`entries` is this thread's share of the tile `like`. Its sides of one entry have not been expanded."""
+        raise NotImplementedError
+
+    def out_of_matrices(self, matrices: Fragment) -> Fragment:
+        raise NotImplementedError
+
+    # Only for a target whose schedule is warp-specialised. `count` is how many tiles the ring has had before.
+
+    def roles(self, rings: Sequence[Ring], producer: Callable[[], None], consumer: Callable[[], None]) -> None:
+        raise NotImplementedError
+
+    def fill(self, ring: Ring, count: Val, origin: Sequence[Val]) -> None:
+        raise NotImplementedError
+
+    def acquire(self, ring: Ring, count: Val) -> None:
+        """Waits for the tile. Where all threads copy, a barrier has done that."""
+
+    def release(self, ring: Ring, count: Val, read_by_threads: bool) -> None:
+        """Frees the slot. Where all threads copy, the next barrier does that."""
+
+    def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
+        raise NotImplementedError
+
+    def add_product(self, tensor: Tensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
+        """`part` is this thread's share of a product across rows."""
+        raise NotImplementedError
+
+    def take_turn(self) -> None:
+        raise NotImplementedError
+
+    def pass_turn(self) -> None:
+        raise NotImplementedError

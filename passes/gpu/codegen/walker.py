@@ -1,0 +1,120 @@
+"""Walks a scheduled kernel for one thread, carrying its tiles and the counts of rings through control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from attncc.dialects.core.control import Branch, Loop, branch, loop, results, yielded
+from attncc.dialects.core.op import Op, ops_of, walk
+from attncc.dialects.core.values import Val
+from attncc.dialects.gpu import scheduled
+from attncc.dialects.gpu.layouts import MatrixLayout
+from attncc.passes.support.rewriting import Copier
+
+from .affine_indices import Bits, Ramp
+from .fragments import Fragment, in_groups, per_entry
+from .thread import Thread
+
+Cursor = tuple[Val, bool]  # a ring, and whether this counts its releases or its fills
+
+
+class Walker:
+    def __init__(self, thread: Thread) -> None:
+        self.thread, self.layout = thread, thread.layout
+        self.lowered: dict[Val, Any] = {}  # a Fragment, Ramp, Bits, Tensor, Ring or SharedTile
+        self.cursors: dict[Cursor, Val] = {}
+
+    def run(self, operations: Sequence[ir.Operation]) -> None:
+        for operation in operations:
+            with operation.location:
+                self.lowered.update(zip(results(operation), self.lower(operation), strict=True))
+
+    def lower(self, operation: ir.Operation) -> Sequence[object]:
+        """Emits an op, and returns what stands for its results."""
+        if operation.name == "scf.for":
+            return self._loop(operation)
+        if operation.name == "scf.if":
+            return self._branch(operation)
+        return [Fragment.of(x) for x in Copier().rewrite(operation)]
+
+    # Values
+
+    def fragment(self, x: Val) -> Fragment:
+        found = self.lowered[x]
+        if isinstance(found, Bits):
+            return found.written_out(self.thread.test_bit)
+        return found.written_out() if isinstance(found, Ramp) else found
+
+    def scalar(self, x: Val) -> Val:
+        return self.fragment(x).scalar
+
+    def scalars(self, values: Sequence[Val]) -> list[Val]:
+        return [self.scalar(x) for x in values]
+
+    def _extent(self, x: Val) -> tuple[int, int]:
+        """The rows and the entries in a row of a thread's whole share."""
+        if x.info.layout == MatrixLayout.HOME:
+            assert self.thread.matrices is not None
+            return self.thread.matrices.extent(x.shape, x.element)
+        rows, columns = (len(self.layout.offsets(axis, size)) for axis, size in enumerate(x.shape or (1, 1)))
+        return rows, -(-columns // per_entry(x.element))
+
+    def whole(self, x: Val) -> Fragment:
+        return self.fragment(x).expanded(*self._extent(x))
+
+    # Control flow
+
+    def cursors_in(self, operation: ir.Operation) -> list[list[Cursor]]:
+        """Those that the op moves. Rings that are released in step form a group, which needs only one register."""
+        kinds = (scheduled.FillOp, scheduled.FinishFillOp, scheduled.ReleaseOp)
+        moves: dict[Cursor, list[ir.Block]] = {}
+        for inner in walk(operation):
+            if isinstance(user := Op.match(inner), kinds):
+                moves.setdefault((user.ring, isinstance(user, scheduled.ReleaseOp)), []).append(inner.block)
+        groups: dict[Hashable, list[Cursor]] = {}
+        for cursor, blocks in moves.items():
+            start = self.cursors[cursor]
+            key = (start if start.constant is None else start.constant, *blocks) if cursor[1] else cursor
+            groups.setdefault(key, []).append(cursor)
+        return list(groups.values())
+
+    def flatten(self, values: Sequence[Val], cursors: Sequence[list[Cursor]]) -> list[Val]:
+        return [entry for x in values for entry in self.whole(x).flat()] + [self.cursors[c[0]] for c in cursors]
+
+    def unflatten(
+        self, values: Sequence[Val], cursors: Sequence[list[Cursor]], entries: Sequence[Val]
+    ) -> list[Fragment]:
+        fragments = []
+        for rows, columns in map(self._extent, values):
+            fragments.append(Fragment(in_groups(entries[: rows * columns], columns)))
+            entries = entries[rows * columns :]
+        self.cursors.update((c, entry) for group, entry in zip(cursors, entries, strict=True) for c in group)
+        return fragments
+
+    def _loop(self, operation: ir.Operation) -> list[Fragment]:
+        source, cursors = Loop.of(operation), self.cursors_in(operation)
+
+        def step(index: Val, state: list[Val]) -> list[Val]:
+            self.lowered[source.index] = Fragment.of(index)
+            self.lowered.update(zip(source.carried, self.unflatten(source.carried, cursors, state), strict=True))
+            self.run(ops_of(source.body)[:-1])
+            return self.flatten(yielded(source.body), cursors)
+
+        start, stop, stride = self.scalars([source.start, source.stop, source.step])
+        final = loop(start, stop, stride, self.flatten(source.initial, cursors), step, unroll=False)
+        return self.unflatten(source.carried, cursors, final)
+
+    def _branch(self, operation: ir.Operation) -> list[Fragment]:
+        source, cursors, before = Branch.of(operation), self.cursors_in(operation), dict(self.cursors)
+
+        def side(block: ir.Block | None) -> list[Val]:
+            self.cursors = dict(before)
+            if block is not None:
+                self.run(ops_of(block)[:-1])
+            return self.flatten([] if block is None else yielded(block), cursors)
+
+        merged = branch(self.scalar(source.condition), lambda: side(source.then), lambda: side(source.otherwise))
+        return self.unflatten(results(operation), cursors, merged)

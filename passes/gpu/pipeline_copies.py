@@ -1,0 +1,100 @@
+"""pipeline-copies: where all threads copy, fetches the next step's tiles during this step's work.
+
+Before:  for j:  fill(j); work(j)
+After:   fill(first);  for j:  barrier; start_fill(j + 1); work(j); finish_fill
+
+The one barrier publishes tile j and frees the slot of tile j - 1. The last step fetches its own tile again, to be
+dropped, which keeps the loop free of branches. A ring of one slot, or one outside a loop, is filled where it stands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import Loop, terminator, when
+from attncc.dialects.core.op import walk
+from attncc.dialects.core.types import itemsize
+from attncc.dialects.core.values import Val, where
+from attncc.dialects.gpu.layouts import CHUNK
+from attncc.dialects.gpu.scheduled import AcquireOp, BarrierOp, FillOp, FinishFillOp, ReleaseOp, RingOp, StartFillOp
+from attncc.passes.support.rewriting import Copier, backward_slice, dependents
+from attncc.passes.target import Schedule, Target
+
+from .assign_layouts import dense_source
+from .codegen.target import GpuTarget
+
+
+def pipeline_copies(module: ir.Module, target: Target) -> None:
+    for kernel in tile.KernelOp.all_in(module.operation):
+        if kernel.schedule != Schedule.RING.value:
+            continue
+        for operation in [op for op in walk(kernel.body) if op.name == "scf.for"]:  # before any fill is erased
+            _prefetch(operation)
+            if isinstance(target, GpuTarget) and target.loads_boxes_early:
+                _load_early(Loop.of(operation))
+        for fill in FillOp.all_in(kernel.body):
+            with ir.InsertionPoint(fill.operation), fill.operation.location:
+                BarrierOp.create()
+                StartFillOp.create([fill.ring, *fill.origin])
+                FinishFillOp.create([fill.ring])
+                BarrierOp.create()
+            fill.operation.erase()
+
+
+def _prefetch(operation: ir.Operation) -> None:
+    loop = Loop.of(operation)
+    on_state = dependents(loop.body, loop.carried)
+    fills = [
+        fill
+        for fill in FillOp.all_in(loop.body)
+        if fill.operation.parent == operation
+        and RingOp.defining(fill.ring).slots > 1
+        and on_state.isdisjoint(fill.origin)
+    ]
+    if not fills:
+        return
+    addressing = backward_slice(loop.body, [x for fill in fills for x in fill.origin])
+
+    def start(index: Val) -> None:
+        BarrierOp.create()
+        copier = Copier({loop.index: index})
+        copier.copy(addressing)
+        for fill in fills:
+            StartFillOp.create([fill.ring, *copier.each(fill.origin)])
+
+    with operation.location:
+        with ir.InsertionPoint(operation), when(runs := loop.start < loop.stop):
+            start(loop.start)
+            _finish(fills)
+        with ir.InsertionPoint.at_block_begin(loop.body):
+            following = loop.index + loop.step
+            start(where(following < loop.stop, following, loop.index))
+        with ir.InsertionPoint(terminator(loop.body)):
+            _finish(fills)
+        with ir.InsertionPoint.after(operation), when(runs):
+            for fill in fills:
+                AcquireOp.create([fill.ring], [RingOp.defining(fill.ring).tile_type])
+                ReleaseOp.create([fill.ring])
+    for fill in fills:
+        fill.operation.erase()
+
+
+def _load_early(loop: Loop) -> None:
+    """Loads return in order, so these go ahead of the next step's tiles. Narrow ones would hold too many registers."""
+    fills, on_state = StartFillOp.all_in(loop.body), dependents(loop.body, loop.carried)
+    boxes = [load.result for load in tile.LoadOp.all_in(loop.body) if _is_wide(load) and load.result not in on_state]
+    for operation in backward_slice(loop.body, boxes) if fills else ():
+        operation.move_before(fills[0].operation)
+
+
+def _is_wide(load: tile.LoadOp) -> bool:
+    tensor = dense_source(load)
+    return tensor is not None and (tensor.sizes[-1].constant or 1) * itemsize(load.result.element) % CHUNK == 0
+
+
+def _finish(fills: Sequence[FillOp]) -> None:
+    for fill in fills:
+        FinishFillOp.create([fill.ring])

@@ -1,0 +1,201 @@
+"""pipeline-matmuls: where matmuls are asynchronous, hides the work between a loop's two products under the second.
+
+Before:  for j:  s = QK(j);  p = softmax(s);  o = PV(j, p, rescale(o))
+After:   p = softmax(QK(first))
+         for j after first:  start QK(j);  start PV(j - 1, p, rescale(o));  wait QK;  p = softmax(s);  wait PV
+         o = PV(last, p, rescale(o))
+
+Nothing here knows of softmax. A loop qualifies if it has two matmuls and the second only adds to a carried tile:
+that one, with its ring and what prepares its accumulator, runs a step late. Any other matmul is waited for
+when its result is first needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import dropwhile
+
+from iree.compiler import ir
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import Loop, branch, loop, operands, results, yielded
+from attncc.dialects.core.op import attributes_of, blocks_of, ops_of, walk
+from attncc.dialects.core.values import Val
+from attncc.dialects.gpu.scheduled import AcquireOp, DivideOp, ReadOp, ReleaseOp, RingUser, StartMatmulOp, WaitMatmulOp
+from attncc.passes.support.rewriting import Copier, dependents, replace, uses_of
+from attncc.passes.target import Schedule, Target, Tiling
+
+
+def pipeline_matmuls(module: ir.Module, target: Target) -> None:
+    for kernel in tile.KernelOp.all_in(module.operation):
+        if kernel.schedule != Schedule.SPECIALISED.value:
+            continue
+        tiling = Tiling(**kernel.tiling)
+        for operation in [op for op in walk(kernel.body, inner_first=True) if op.name == "scf.for"]:
+            if tiling.overlaps_matmuls and (stages := _Stages.of(Loop.of(operation))):
+                with ir.InsertionPoint(operation), operation.location:
+                    rotated = stages.rotate(tiling.waits_last)
+                replace(operation, rotated)
+        for block in dict.fromkeys(matmul.operation.block for matmul in tile.MatmulOp.all_in(kernel.body)):
+            _wait_late(block)
+            _share_fence(block)
+
+
+def _wait_late(block: ir.Block) -> None:
+    """Starts each matmul where it stands, and waits before the first op that needs it. Releases wait with it."""
+    running: list[tuple[tile.MatmulOp, Val]] = []
+    releases: list[ReleaseOp] = []
+
+    def holds(ring: Val, matmul: tile.MatmulOp) -> bool:
+        return any((acquire := AcquireOp.match(x.owner)) and acquire.ring == ring for x in (matmul.lhs, matmul.rhs))
+
+    def needs(operation: ir.Operation, matmul: tile.MatmulOp) -> bool:
+        user = RingUser.match(operation)
+        ends = operation.name in ("scf.for", "scf.yield") or (user is not None and holds(user.ring, matmul))
+        return ends or matmul.result in uses_of(operation)
+
+    def finish(count: int, at: ir.InsertionPoint) -> None:
+        for _ in range(count):
+            matmul, started = running.pop(0)
+            with at, matmul.operation.location:
+                product = _wait(started, pending=len(running))
+            replace(matmul.operation, [product])
+            for release in [x for x in releases if not any(holds(x.ring, later) for later, _ in running)]:
+                releases.remove(release)
+                release.operation.move_after(product.owner)
+
+    for operation in ops_of(block):
+        if (release := ReleaseOp.match(operation)) and any(holds(release.ring, matmul) for matmul, _ in running):
+            releases.append(release)
+            continue
+        needed = [n + 1 for n, (matmul, _) in enumerate(running) if needs(operation, matmul)]
+        finish(max(needed, default=0), ir.InsertionPoint(operation))
+        if matmul := tile.MatmulOp.match(operation):
+            with ir.InsertionPoint(operation):
+                running.append((matmul, _start(operation, Copier())))
+    finish(len(running), ir.InsertionPoint(block))
+
+
+def _share_fence(block: ir.Block) -> None:
+    """A tile that threads have read needs a fence before its release. A product across rows has one already."""
+    operations = ops_of(block)
+    starts = [start for operation in operations if (start := StartMatmulOp.match(operation))]
+    if crossing := next((start for start in starts if start.across_rows), None):
+        before = operations[: operations.index(crossing.operation)]
+        read = {AcquireOp.defining(op.source).ring for operation in before if (op := ReadOp.match(operation))}
+        for operation in before:
+            if (release := ReleaseOp.match(operation)) and release.ring in read:
+                release.fenced = True
+                operation.move_after(starts[-1].operation)
+
+
+def _start(matmul: ir.Operation, copier: Copier) -> Val:
+    with matmul.location:
+        return StartMatmulOp.create(copier.each(operands(matmul)), [matmul.result.type], **attributes_of(matmul)).result
+
+
+def _wait(started: Val, pending: int) -> Val:
+    return WaitMatmulOp.create([started], [started.type], pending=pending).result
+
+
+def _around(operations: list[ir.Operation], middle: ir.Operation) -> tuple[list[ir.Operation], list[ir.Operation]]:
+    at = operations.index(middle)
+    return operations[:at], operations[at + 1 :]
+
+
+def _makers(x: Val) -> list[ir.Operation]:
+    """The op that gives a value and, if that is a branch, those that give what it may hand on."""
+    if (owner := x.owner) is None:
+        return []
+    sides = blocks_of(owner) if owner.name == "scf.if" else []
+    return [owner, *(op for side in sides for op in _makers(yielded(side)[results(owner).index(x)]))]
+
+
+@dataclass(frozen=True)
+class _Stages:
+    source: Loop
+    first: tile.MatmulOp
+    second: tile.MatmulOp
+    early: list[ir.Operation]
+    late: list[ir.Operation]
+    position: int  # of the second matmul's accumulator in the loop's state
+    handed: list[Val]  # what the early stage of a step leaves for its late stage
+
+    @staticmethod
+    def of(source: Loop) -> _Stages | None:
+        body = ops_of(source.body)[:-1]
+        matmuls = [matmul for operation in body if (matmul := tile.MatmulOp.match(operation))]
+        if len(matmuls) != 2 or matmuls[1].result not in yielded(source.body):
+            return None
+        first, second = matmuls
+        position = yielded(source.body).index(second.result)
+        accumulating = dependents(source.body, [source.carried[position]])
+        acquire = AcquireOp.match(second.rhs.owner)
+        others = [x for n, x in enumerate(yielded(source.body)) if n != position]
+        if not acquire or second.rhs == first.rhs or second.accumulator not in accumulating:
+            return None
+        if not accumulating.isdisjoint([*others, first.result, second.lhs]):
+            return None
+
+        def is_late(operation: ir.Operation) -> bool:
+            if user := RingUser.match(operation):
+                return user.ring == acquire.ring
+            return not accumulating.isdisjoint(uses_of(operation))
+
+        early, needed = [op for op in body if not is_late(op)], {x for op in filter(is_late, body) for x in uses_of(op)}
+        # A broadcast is repeated in the late stage, so that only its small source is carried.
+        late = [op for op in body if is_late(op) or (tile.BroadcastOp.match(op) and results(op)[0] in needed)]
+        made_early = {source.index, *source.carried, *(x for op in early if op not in late for x in results(op))}
+        handed = [x for op in late for x in uses_of(op) if x in made_early and x not in accumulating]
+        return _Stages(source, first, second, early, late, position, list(dict.fromkeys(handed)))
+
+    def rotate(self, waits_last: bool) -> list[Val]:
+        source = self.source
+
+        def all_steps() -> list[Val]:
+            opening = self._early_copier(source.start, source.initial)
+            opening.copy(self.early)
+            state = self._next_state(opening, source.initial[self.position])
+            step = partial(self._step, waits_last)
+            state = loop(source.start + source.step, source.stop, source.step, state, step, unroll=False)
+            closing = self._late_copier(state)
+            closing.copy(self.late)
+            state[self.position] = closing[self.second.result]
+            return state[: len(source.initial)]
+
+        return branch(source.start < source.stop, all_steps, lambda: source.initial)
+
+    def _step(self, waits_last: bool, index: Val, state: list[Val]) -> list[Val]:
+        early, late = self._early_copier(index, state), self._late_copier(state)
+        before_first, after_first = _around(self.early, self.first.operation)
+        before_second, after_second = _around(self.late, self.second.operation)
+        # The second matmul reads its left operand from registers while it runs, so the next one is made after it.
+        makers = _makers(self.second.lhs)
+        held_back = list(dropwhile(lambda op: op not in makers, after_first))
+
+        early.copy(before_first)
+        first = _start(self.first.operation, early)
+        late.copy(before_second)
+        second = _start(self.second.operation, late)
+        early.bind([self.first.result], [_wait(first, pending=1)])
+        early.copy(op for op in after_first if op not in held_back)
+        if waits_last:
+            DivideOp.create([AcquireOp.defining(self.second.rhs).ring])
+        late.bind([self.second.result], [_wait(second, pending=0)])
+        late.copy(after_second)
+        early.copy(held_back)
+        return self._next_state(early, late[self.second.result])
+
+    def _early_copier(self, index: Val, state: Sequence[Val]) -> Copier:
+        return Copier({self.source.index: index} | dict(zip(self.source.carried, state, strict=False)))
+
+    def _late_copier(self, state: Sequence[Val]) -> Copier:
+        handed = dict(zip(self.handed, state[len(self.source.carried) :], strict=True))
+        return Copier(handed | {self.source.carried[self.position]: state[self.position]})
+
+    def _next_state(self, early: Copier, accumulator: Val) -> list[Val]:
+        state = early.each([*yielded(self.source.body), *self.handed])
+        state[self.position] = accumulator
+        return state

@@ -1,0 +1,125 @@
+"""specialise-warps: splits a kernel into a producer, which only fills rings, and consumers, which do the rest.
+
+Before:  grid { fill(k); acquire(k); ... }
+After:   roles { producer: grid { fill(k) }   consumer: grid { acquire(k); ... } }
+
+Both walk the same programs and loops, and the producer fills in the order in which the consumers acquire, so neither
+can wait for ever. Several consumer warpgroups take turns at starting the matmuls of a pipelined loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from iree.compiler import ir
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import Branch, Loop, branch, loop, operands, results, yielded
+from attncc.dialects.core.op import blocks_of, error_at, ops_of, walk
+from attncc.dialects.core.values import Val
+from attncc.dialects.gpu.scheduled import FillOp, PassTurnOp, RolesOp, StartMatmulOp, TakeTurnOp, WaitMatmulOp
+from attncc.passes.support.rewriting import Copier
+from attncc.passes.target import Schedule, Target, Tiling
+
+WARPGROUP = 4  # warps
+
+
+def specialise_warps(module: ir.Module, target: Target) -> None:
+    for kernel in tile.KernelOp.all_in(module.operation):
+        if kernel.schedule != Schedule.SPECIALISED.value or RolesOp.all_in(kernel.body):
+            continue
+        (grid,) = tile.GridOp.all_in(kernel.body)
+        producer = _Producer(grid)
+        with ir.InsertionPoint(grid.operation), grid.operation.location:
+            roles = RolesOp.create()
+            with ir.InsertionPoint(roles.add_block("producer")):
+                producer.copy([grid.operation])
+            roles.add_block("consumer").append(grid.operation)
+        for fill in FillOp.all_in(roles.consumer):
+            fill.operation.erase()
+        tiling = Tiling(**kernel.tiling)
+        if tiling.warps > WARPGROUP and tiling.overlaps_matmuls and tiling.takes_turns:
+            for operation in list(walk(roles.consumer)):
+                if operation.name == "scf.for":
+                    _take_turns(Loop.of(operation).body)
+
+
+def _take_turns(body: ir.Block) -> None:
+    """Around the matmuls that a step starts before it waits for any."""
+    opening = takewhile(lambda operation: not WaitMatmulOp.match(operation), ops_of(body))
+    starts = [operation for operation in opening if StartMatmulOp.match(operation)]
+    if len(starts) > 1:
+        with ir.InsertionPoint(starts[0]):
+            TakeTurnOp.create()
+        with ir.InsertionPoint.after(starts[-1]):
+            PassTurnOp.create()
+
+
+class _Producer(Copier):
+    """Copies the fills and what decides them, down to single values of a loop's state."""
+
+    def __init__(self, grid: tile.GridOp) -> None:
+        super().__init__()
+        self.values: set[Val] = set()
+        self.operations = {grid.operation}
+        self.inside = set(walk(grid.body))
+        for fill in FillOp.all_in(grid.body):
+            self._keep(fill.operation)
+
+    def _keep(self, operation: ir.Operation) -> None:
+        if operation in self.inside and operation not in self.operations:
+            self.operations.add(operation)
+            self._keep(operation.parent)
+            for x in operands(operation)[: 3 if operation.name == "scf.for" else None]:
+                self._need(x)
+
+    def _need(self, value: Val) -> None:
+        if value in self.values:
+            return
+        self.values.add(value)
+        operation = value.owner if value.owner is not None else value.value.owner.owner.operation
+        if value.is_tile:
+            raise error_at(operation, "decides a fill, but gives a tile, which the producer cannot compute")
+        self._keep(operation)
+        if operation.name == "scf.for":
+            source = Loop.of(operation)
+            for state in zip(results(operation), source.carried, source.initial, yielded(source.body), strict=True):
+                if value in state[:2]:
+                    for x in state[1:]:
+                        self._need(x)
+        elif operation.name == "scf.if":
+            for block in blocks_of(operation):
+                self._need(yielded(block)[results(operation).index(value)])
+
+    def _body(self, block: ir.Block | None, kept: Sequence[int]) -> list[Val]:
+        if block is None:
+            return []
+        self.copy(ops_of(block)[:-1])
+        return [self[yielded(block)[n]] for n in kept]
+
+    def copy(self, operations: Iterable[ir.Operation]) -> None:
+        super().copy(operation for operation in operations if operation in self.operations)
+
+    def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
+        copies = results(operation)
+        if operation.name == "scf.for":
+            source = Loop.of(operation)
+            kept = [n for n, x in enumerate(source.carried) if x in self.values]
+
+            def step(index: Val, state: list[Val]) -> list[Val]:
+                self.bind([source.index, *(source.carried[n] for n in kept)], [index, *state])
+                return self._body(source.body, kept)
+
+            initial = [self[source.initial[n]] for n in kept]
+            given = loop(self[source.start], self[source.stop], self[source.step], initial, step, unroll=False)
+        elif operation.name == "scf.if":
+            sides, kept = Branch.of(operation), [n for n, x in enumerate(copies) if x in self.values]
+            given = branch(
+                self[sides.condition], lambda: self._body(sides.then, kept), lambda: self._body(sides.otherwise, kept)
+            )
+        else:
+            return super().rewrite(operation)
+        for n, x in zip(kept, given, strict=True):
+            copies[n] = x
+        return copies

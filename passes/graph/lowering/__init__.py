@@ -1,0 +1,1 @@
+"""The scalar code that options-into-regions writes for checks and for dropout."""

@@ -1,0 +1,1 @@
+"""Passes that wrap finished kernels in executables and a launch plan."""

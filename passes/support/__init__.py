@@ -1,0 +1,1 @@
+"""Rewriting tools and elementary functions, which passes share."""

@@ -1,0 +1,1 @@
+"""Passes that turn a graph's nodes into kernels on tiles."""

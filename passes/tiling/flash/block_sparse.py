@@ -1,0 +1,195 @@
+"""For a mask with holes: two small kernels that list, for each block of queries, the key tiles that it can see.
+By keys, the two sides change places.
+
+The first classes each tile as empty, partial or full. Interval arithmetic decides where it can, and elsewhere the mask
+is evaluated. The second drops the empty ones. Both run over only those of batch and head that the mask depends on.
+
+A block's list has at most MAX_CELLS entries, which keeps memory linear in the lengths: past that, neighbouring tiles
+are classed together as one cell.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import branch, loop, repeat, when
+from attncc.dialects.core.values import Val, ceil_div, constant, fma, maximum, minimum, where
+from attncc.dialects.flash import FlashOp
+from attncc.passes.support.hooks import depends_on, greatest_sizes
+from attncc.passes.target import Tiling
+
+from .blocks import bit_length
+from .inlining import Positions
+from .node import Node, Program, filled
+from .tensors import Kernel, Kernels, split_number
+
+MAX_CELLS = 1024
+KEEPS, HIDES = 1, 2  # the bits of a class: a partial cell has both
+WAYS = 64  # the most programs among which one block's cells are dealt
+STRIPS = 4  # programs that share a cell's rows, where the cells are too few to fill the device
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The steps of a key loop. `tile_at` gives a step's key tile, and whether the mask keeps all of it."""
+
+    start: Val
+    stop: Val
+    tile_at: Callable[[Val], tuple[Val, Val]]
+
+    def outwards_from(self, first: Val) -> Walk:
+        """The same tiles: from the step `first`, or the last, down to the start, and then up to the stop."""
+        top = minimum(first, self.stop - 1)
+        return Walk(
+            self.start, self.stop, lambda step: self.tile_at(where(step <= top, top - (step - self.start), step))
+        )
+
+
+def walk_range(program: Program) -> Walk:
+    """Without a list: every tile in the range that the block can see."""
+    count = program.node.tiling.keys
+
+    def tile_at(step: Val) -> tuple[Val, Val]:
+        return step, program.test("covers", step * count, step * count + (count - 1), program.flash.mask is None)
+
+    return Walk(*program.column_tiles(), tile_at)
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """The key tiles from `start` to `stop`, in cells of 2^shift."""
+
+    start: Val
+    stop: Val
+    shift: Val
+
+    @property
+    def count(self) -> Val:
+        return (self.stop - self.start + (constant(1) << self.shift) - 1) >> self.shift
+
+    def tiles(self, cell: Val) -> tuple[Val, Val]:
+        return self.start + (cell << self.shift), minimum(self.start + (cell + 1 << self.shift), self.stop)
+
+
+class TileLists:
+    """Building it adds the two kernels. A list's entry is twice a cell's first tile, plus 1 if the cell is full."""
+
+    def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling) -> None:
+        self.flash, self.tiling = flash, tiling
+        self.by_batch = depends_on(flash, "mask", "b") or any("seq_len" in name for name in flash.inputs)
+        self.by_head = depends_on(flash, "mask", "h")
+        self.classes = kernels.allocate("i32", lambda kernel: [*self._shape(kernel), self._strips(kernel)])
+        self.lists = kernels.allocate("i32", self._shape)  # each starts with its number of tiles
+        self.costs = kernels.allocate("i32", lambda kernel: self._shape(kernel)[:3])  # of each block's whole list
+        with kernels.kernel("classify", kernels.target.plain_tiling) as kernel:
+            self._classify(kernel)
+        with kernels.kernel("list", kernels.target.plain_tiling) as kernel:
+            self._list(kernel)
+
+    def _shape(self, kernel: Kernel) -> list[Val]:
+        node = Node(self.flash, kernel, self.tiling)
+        blocks, cells = node.blocks, minimum(ceil_div(node.columns.side.storage, self.tiling.keys), MAX_CELLS)
+        batches = blocks.batches if self.by_batch else minimum(blocks.batches, 1)
+        return [
+            batches,
+            blocks.head_groups if self.by_head else minimum(blocks.head_groups, 1),
+            blocks.per_head,
+            cells + 1,
+        ]
+
+    def _cells(self, program: Program) -> _Cells:
+        start, stop = program.column_tiles()
+        fits = greatest_sizes(self.flash)[2 if self.tiling.by_keys else 3] <= MAX_CELLS * self.tiling.keys
+        return _Cells(start, stop, constant(0) if fits else bit_length(maximum(stop - start - 1, 0) // MAX_CELLS))
+
+    def _strips(self, kernel: Kernel) -> Val:
+        batches, heads, blocks, cells = self._shape(kernel)
+        few = batches * heads * blocks <= 16 * kernel.target.parallel_programs // cells
+        return where(few, STRIPS, 1)
+
+    def _classify(self, kernel: Kernel) -> None:
+        node, (batches, heads, blocks, entries) = Node(self.flash, kernel, self.tiling), self._shape(kernel)
+        classes, ways, strips = kernel.buffer(self.classes, written=True), minimum(entries, WAYS), self._strips(kernel)
+        with kernel.grid(batches * heads * blocks * ways * strips) as number:
+            strip, way, block, head, batch = split_number(number, strips, ways, blocks, heads)
+            program = node.program(batch, head, block)
+            cells = self._cells(program)
+
+            def classify(cell: Val) -> None:
+                first, stop = (x * self.tiling.keys for x in cells.tiles(cell))
+                last = minimum(stop, program.columns.length) - 1
+                touched, covered = (
+                    program.test("touches", first, last, True),
+                    program.test("covers", first, last, False),
+                )
+                (found,) = branch(
+                    touched & ~covered,
+                    lambda: [self._evaluate(program, strip, strips, first, last)],
+                    lambda: [where(covered, KEEPS, HIDES)],
+                )
+                tile.PutOp.create([found, classes, batch, head, block, cell, strip])
+
+            repeat(way, cells.count, ways, classify)
+
+    def _evaluate(self, program: Program, strip: Val, strips: Val, first_column: Val, last_column: Val) -> Val:
+        """The class of a strip's share, from every element of the mask. Counts are f32, and exact within a row."""
+        pieces = program.node.kernel.tiling
+        block, mask, zeros = program.block, self.flash.mask, filled(0.0, "f32", pieces.rows, 1)
+        one = constant(1.0, "f32")
+        assert mask is not None
+
+        def down(first_row: Val, counts: list[Val]) -> list[Val]:
+            rows = Positions.starting_at(first_row, 0, pieces.rows)
+            wanted = (rows.all >= block.first) & (rows.all <= block.last)
+
+            def across(first: Val, sums: list[Val]) -> list[Val]:
+                columns = Positions.starting_at(first, 1, pieces.keys)
+                inside = where((columns.all >= first_column) & (columns.all <= last_column), one, 0.0)
+                return [fma(where(program.on_tile(mask, rows, columns), one, 0.0), inside, sums[0])]
+
+            start, nothing = first_column // pieces.keys * pieces.keys, filled(0.0, "f32", pieces.rows, pieces.keys)
+            kept = tile.ReduceOp.build("sum", loop(start, last_column + 1, pieces.keys, [nothing], across)[0])
+            hidden = (last_column + 1 - first_column).to("f32") - kept
+            return [x + where(wanted, more, 0.0) for x, more in zip(counts, (kept, hidden), strict=True)]
+
+        start = (block.first // pieces.rows + strip) * pieces.rows
+        counts = loop(start, block.last + 1, strips * pieces.rows, [zeros, zeros], down)
+        kept, hidden = (tile.TotalOp.build("sum", count) > 0.0 for count in counts)
+        return where(kept, KEEPS, 0) | where(hidden, HIDES, 0)
+
+    def _list(self, kernel: Kernel) -> None:
+        node, (batches, heads, blocks, _) = Node(self.flash, kernel, self.tiling), self._shape(kernel)
+        classes, lists = kernel.buffer(self.classes), kernel.buffer(self.lists, written=True)
+        strips = [minimum(self._strips(kernel) - 1, n) for n in range(STRIPS)]
+        with kernel.grid(batches * heads * blocks) as number:
+            block, head, batch = split_number(number, blocks, heads)
+            cells = self._cells(node.program(batch, head, block))
+
+            def append(cell: Val, state: list[Val]) -> list[Val]:
+                entries, tiles, cost = state
+                found = reduce(
+                    Val.__or__, (tile.GatherOp.build(classes, [batch, head, block, cell, n]) for n in strips)
+                )
+                first, stop = cells.tiles(cell)
+                with when(visible := (found & KEEPS).ne(0)):
+                    tile.PutOp.create([first * 2 + found.eq(KEEPS).to("i32"), lists, batch, head, block, entries + 1])
+                cost += where(visible, where(found.eq(KEEPS), 2, 3), 0)  # a mask adds about half to a tile's time
+                return [entries + visible.to("i32"), tiles + where(visible, stop - first, 0), cost]
+
+            _, tiles, cost = loop(0, cells.count, 1, [constant(0)] * 3, append)
+            tile.PutOp.create([cost << cells.shift, kernel.buffer(self.costs, written=True), batch, head, block])
+            tile.PutOp.create([tiles, lists, batch, head, block, constant(0)])
+
+    def walk(self, program: Program, batch: Val, block: Val) -> Walk:
+        """Only the last cell of a list can be short, so a step's cell and its place in that follow from a shift."""
+        lists, shift = program.node.kernel.buffer(self.lists), self._cells(program).shift
+        row = [batch if self.by_batch else constant(0), program.block.heads if self.by_head else constant(0), block]
+
+        def tile_at(step: Val) -> tuple[Val, Val]:
+            entry = tile.GatherOp.build(lists, [*row, (step >> shift) + 1])
+            return (entry >> 1) + (step & (constant(1) << shift) - 1), (entry & 1).ne(0)
+
+        return Walk(constant(0), tile.GatherOp.build(lists, [*row, constant(0)]), tile_at)

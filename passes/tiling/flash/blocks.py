@@ -1,0 +1,145 @@
+"""Cutting one side into blocks of rows, and addressing tensors that have a row for each of its positions.
+
+That side is the queries, except in the backward's pass by keys.
+
+When heads are packed, `group` query heads that share k and v take turns down the rows: row r is query r // group of
+head r % group. When sequences are packed, their lengths are not known at launch, so sequence b is given the blocks
+from start(b) // rows + b on. That leaves at most one idle block after each, and the tokens after the last sequence,
+which must be zeroed, form one more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import loop
+from attncc.dialects.core.values import Val, ceil_div, constant, maximum, minimum, where
+from attncc.dialects.flash import FlashOp
+
+from .sequences import Side, SideTensors, Span
+from .tensors import Kernel
+
+
+@dataclass(frozen=True)
+class Block:
+    """One program's rows."""
+
+    b: Val
+    heads: Val  # the number of the group of heads
+    span: Span
+    stored: Val  # positions that this sequence has in the outputs, padding included
+    first_row: Val
+    first_head: Val
+    first: Val  # position in the sequence
+    last: Val  # never less than the first
+    is_real: Val  # whether any row is within the sequence's length
+
+
+class Blocks:
+    """Blocks are numbered within each of `batches` (1 when sequences are packed) and `head_groups`."""
+
+    def __init__(self, flash: FlashOp, kernel: Kernel, rows: int, packs_heads: bool, side: str = "q") -> None:
+        self.kernel, self.rows, self.packs_heads, self.side = kernel, rows, packs_heads, Side(flash, side, kernel)
+        self.sequences, heads = map(kernel.size, flash.score_shape[:2])
+        self.group = constant(1)
+        if packs_heads:
+            by_k, by_v = map(SideTensors(flash, kernel).sharers, "kv")
+            fewer = maximum(minimum(by_k, by_v), 1)
+            self.group = where((maximum(by_k, by_v) % fewer).eq(0), fewer, 1)
+        self.head_groups = heads // self.group
+        if self.side.packed:
+            blocks = self.side.storage * self.group // rows + self.sequences + 1
+            self.batches, self.per_head = constant(1), where(self.side.storage > 0, blocks, 0)
+        else:
+            self.batches, self.per_head = self.sequences, ceil_div(self.side.storage * self.group, rows)
+
+    @property
+    def count(self) -> Val:
+        return self.batches * self.head_groups * self.per_head
+
+    def block(self, batch: Val, heads: Val, number: Val) -> Block:
+        side, group = self.side, self.group
+        if side.packed:
+            found = self._sequence_of(number)
+            b, start = maximum(minimum(found, self.sequences - 1), 0), side.start_of(found)
+            stop = maximum(side.start_of(minimum(found + 1, self.sequences)), start)
+            span = Span(start, stop - start)
+            stored = where(found < self.sequences, span.length, side.storage - start)
+            first_row = maximum(number - self.first_block(found), 0) * self.rows
+        else:
+            b, span, stored, first_row = batch, side.span(batch), side.storage, number * self.rows
+        first = first_row // group
+        last = minimum((first_row + (self.rows - 1)) // group, span.length - 1)
+        is_real = first < span.length if side.variable else constant(True, "i1")
+        last = maximum(last, first) if side.variable else last
+        return Block(b, heads, span, stored, first_row, heads * group, first, last, is_real)
+
+    def first_block(self, sequence: Val) -> Val:
+        return self.side.start_of(sequence) * self.group // self.rows + sequence
+
+    def _sequence_of(self, number: Val) -> Val:
+        """The last sequence that starts at or before a block."""
+        return last_that_holds(lambda b: self.first_block(b) <= number, self.sequences)
+
+    def positions(self, block: Block) -> tuple[Val, Val]:
+        """Each row's head, which is a scalar unless heads are packed, and its position."""
+        rows = block.first_row + tile.IotaOp.build(0, self.rows)
+        return (block.first_head + rows % self.group, rows // self.group) if self.packs_heads else (block.heads, rows)
+
+    def box(
+        self, tensor: Val, block: Block, column: Val | None = None, layer: Val | None = None
+    ) -> tuple[Val, list[Val], tuple[int, int]]:
+        """What addresses a block's rows: of a tensor like o from `column`, or without one, of a tensor like lse.
+
+        With a `layer`, the tensor is a stack of those.
+        """
+        before, after = ([] if x is None else [x] for x in (layer, column))
+        if not (self.side.packed or self.packs_heads):
+            origin, row_axis = [*before, block.b, block.heads, block.first_row, *after], len(before) + 2
+        else:
+            tensor = self.kernel.once(("view", tensor), lambda: self._view(tensor, len(before), len(after)))
+            place = block.span.start if self.side.packed else block.b
+            origin, row_axis = [*before, place, block.stored, block.heads, block.first_row, *after], len(before) + 3
+        return tensor, origin, (row_axis, row_axis + 1 if after else tile.NO_AXIS)
+
+    def _view(self, tensor: Val, layers: int, columns: int) -> Val:
+        side, group = self.side, self.group
+
+        def locate(*indices: Val) -> list[Val]:
+            place, stored, heads, row = indices[layers : layers + 4]
+            head, query = heads * group + row % group, side.row(place if side.packed else constant(0), row // group)
+            where = [place, head, query] if not side.packed else [query, head] if columns else [head, query]
+            return [stored * group - row, *indices[:layers], *where, *indices[layers + 4 :]]
+
+        row_axis = layers + (2 if not side.packed else 0 if columns else 1)
+        axes = (row_axis, len(tensor.shape) - 1 if columns else tile.NO_AXIS)
+        return tile.ViewOp.build(tensor, layers + 4 + columns, locate, axes=axes, run=1 if self.packs_heads else None)
+
+    def shape(self, columns: int | None = None) -> list[Val]:
+        """The sizes of a tensor like o with that many columns, or without any, of one like lse."""
+        heads, rows = self.head_groups * self.group, self.side.storage
+        sizes = [self.sequences, heads, rows] if not self.side.packed else [rows, heads] if columns else [heads, rows]
+        return sizes + ([constant(columns)] if columns else [])
+
+
+def bit_length(x: Val) -> Val:
+    """Of an i32 that is not negative."""
+    length = constant(0)
+    for width in (16, 8, 4, 2, 1):
+        shift = where(x >= 1 << width, width, 0)
+        x, length = x >> shift, length + shift
+    return length + x
+
+
+def last_that_holds(holds: Callable[[Val], Val], greatest: Val) -> Val:
+    """By bisection, in [0, greatest]. Once false it stays false, and it is taken to hold at 0."""
+
+    def narrow(_: Val, bounds: list[Val]) -> list[Val]:
+        low, high = bounds
+        middle = (low + high + 1) >> 1
+        held = holds(middle)
+        return [where(held, middle, low), where(held, high, maximum(middle - 1, low))]
+
+    return loop(0, bit_length(greatest), 1, [constant(0), greatest], narrow)[0]

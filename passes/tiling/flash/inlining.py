@@ -1,0 +1,120 @@
+"""Runs a hook's scalar code on tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from attncc.dialects import graph, tile
+from attncc.dialects.core.control import operands
+from attncc.dialects.core.values import Val, maximum, minimum
+from attncc.dialects.flash import AccumulateOp, FlashOp, LengthOp
+from attncc.passes.support.rewriting import Copier, is_elementwise, reapply
+
+from .tensors import Kernel
+
+
+@dataclass(frozen=True)
+class Positions:
+    """A tile of queries or keys, and the first of them if they are consecutive from a multiple of their number."""
+
+    all: Val
+    first: Val | None
+    side: int = 0  # they lie down the rows (0) or across the columns (1)
+
+    @staticmethod
+    def starting_at(first: Val, side: int, count: int) -> Positions:
+        return Positions(first + tile.IotaOp.build(side, count), first, side)
+
+
+@dataclass(frozen=True)
+class Term:
+    """What a tile adds to the gradient `output`, at indices that are in range."""
+
+    output: str
+    value: Val
+    indices: Sequence[Val]
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """A node's hooks, for one sequence. `h` is a scalar, or a tile with a head for each row."""
+
+    flash: FlashOp
+    kernel: Kernel
+    b: Val
+    h: Val
+    lengths: tuple[Val, Val]
+
+    def of_head(self, hook: ir.Block, *inputs: Val) -> list[Val]:
+        """For a hook that takes b and h, and then scalars."""
+        return _Inliner(self, (None, None)).inline(hook, [self.b, self.h, *inputs][: len(hook.arguments)])
+
+    def on_tile(
+        self, hook: ir.Block, queries: Positions, keys: Positions, *scores: Val, terms: list[Term] | None = None
+    ) -> Val:
+        """Either of queries and keys may lie along the rows. What the hook accumulates is appended to `terms`."""
+        inliner = _Inliner(self, (queries, keys))
+        (result,) = inliner.inline(hook, [*scores, self.b, self.h, queries.all, keys.all])
+        if terms is not None:
+            terms += inliner.terms
+        return result
+
+
+class _Inliner(Copier):
+    """Each op takes the shape of its operands, so what depends on i alone stays [rows, 1], and so on.
+
+    A read at exactly i, j or both is a box, which copy engines can fetch. Any other is a gather.
+    """
+
+    def __init__(self, hooks: Hooks, sides: tuple[Positions | None, Positions | None]) -> None:
+        super().__init__()
+        self.hooks, self.flash, self.kernel, self.sides = hooks, hooks.flash, hooks.kernel, sides
+        self.terms: list[Term] = []
+
+    def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
+        if read := graph.ReadOp.match(operation):
+            value = self._read(read)
+            return [value.ne(0) if read.tensor.element == "i1" else value]
+        if term := AccumulateOp.match(operation):
+            pairs = zip(self.each(term.indices), self._lasts(term.tensor), strict=True)
+            self.terms.append(Term(term.output, self[term.value], [minimum(*pair) for pair in pairs]))
+            return []
+        if dim := graph.DimOp.match(operation):
+            return [self.kernel.size(graph.shape_of(dim.tensor)[dim.axis])]
+        if length := LengthOp.match(operation):
+            return [self.hooks.lengths[length.axis - 2]]
+        if is_elementwise(operation):
+            return [reapply(operation, self.each(operands(operation)))]
+        return super().rewrite(operation)
+
+    def _spans(self, tensor: Val, axis: int, side: int) -> bool:
+        """Whether the axis has an element for every real query or key, so that no index needs clamping."""
+        size, needed = graph.shape_of(tensor)[axis], self.flash.score_shape[2 + side]
+        if isinstance(size, int) and isinstance(needed, int) and size >= needed:
+            return True
+        named = (source := graph.TensorOp.match(tensor.owner)) is not None and source.name in self.flash.spanning
+        return size == needed or (named and axis - len(tensor.shape) == side - 2 and size != 1)
+
+    def _lasts(self, tensor: Val) -> list[Val]:
+        return [maximum(self.kernel.size(size) - 1, 0) for size in graph.shape_of(tensor)]
+
+    def _read(self, read: graph.ReadOp) -> Val:
+        if (source := graph.TensorOp.match(read.tensor.owner)) and source.by_value:
+            return self.kernel.by_value(source)
+        memory, indices, lasts = self.kernel.input(read.tensor), self.each(read.indices), self._lasts(read.tensor)
+        origin = [minimum(index, last) for index, last in zip(indices, lasts, strict=True)]
+        axes, shape, corner = [tile.NO_AXIS] * 2, [1, 1], list(origin)
+        for side, positions in enumerate(self.sides):
+            if positions and positions.first is not None and positions.all in indices:
+                axis, count = indices.index(positions.all), max(positions.all.shape)
+                along = positions.side
+                if self._spans(read.tensor, axis, side):
+                    axes[along], shape[along], corner[axis] = axis, count, positions.first
+                    if self.flash.has_lengths:  # with lengths, a block may lie past the tensor
+                        corner[axis] = minimum(positions.first, lasts[axis] // count * count)
+        if shape == [1, 1] or any(index.shape for index in corner):
+            return tile.GatherOp.build(memory, origin)
+        return tile.LoadOp.build(memory, corner, axes, shape)

@@ -1,0 +1,127 @@
+"""One node as one kernel sees it: what all of its programs are written in terms of."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TypeVar
+
+from iree.compiler import ir
+
+from attncc.dialects.core.types import TypeInfo
+from attncc.dialects.core.values import Val, broadcast, ceil_div, constant, maximum, minimum, where
+from attncc.dialects.flash import FlashOp
+from attncc.passes.target import Tiling
+
+from .blocks import Block, Blocks, last_that_holds
+from .inlining import Hooks, Positions, Term
+from .sequences import SideTensors
+from .tensors import Kernel
+
+T = TypeVar("T")
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def filled(number: float, element: str, rows: int, columns: int) -> Val:
+    return broadcast(constant(number, element), TypeInfo("tensor", element, (rows, columns)))
+
+
+def paired(number: Val, blocks: Val, by_keys: bool = False) -> Val:
+    """The block of program `number`. First, last, second, ...: under a triangular mask each pair costs the same.
+
+    Its shorter block comes first, which by keys is the later one, so that the longer finds those tiles still in L2.
+    A head whose first program is odd goes backwards, so that its middle block pairs with that of the head before.
+    """
+    block = number % blocks
+    block = where((number - block & 1).eq(0), block, blocks - 1 - block)
+    near, far = block // 2, blocks - 1 - block // 2
+    return where((block & 1).eq(0), *((far, near) if by_keys else (near, far)))
+
+
+class Node:
+    """`tiling`, which may differ from the kernel's own, cuts the scores' rows into blocks and columns into tiles.
+
+    Rows are queries and columns keys, unless the tiling is by keys.
+    """
+
+    def __init__(self, flash: FlashOp, kernel: Kernel, tiling: Tiling) -> None:
+        self.flash, self.kernel, self.tiling = flash, kernel, tiling
+        rows, columns = ("kv", "q") if tiling.by_keys else ("q", "kv")
+        self.blocks = Blocks(flash, kernel, tiling.rows, tiling.packs_heads, rows)
+        self.rows, self.columns = SideTensors(flash, kernel, rows), SideTensors(flash, kernel, columns)
+
+    def result(self, output: str) -> Val | None:
+        """The memory of an output, if it was asked for."""
+        outputs = self.flash.outputs
+        return self.kernel.output(self.flash.results[outputs.index(output)]) if output in outputs else None
+
+    def program(self, batch: Val, heads: Val, number: Val) -> Program:
+        return Program(self, self.blocks.block(batch, heads, number))
+
+
+class Program:
+    """One block of rows, and the columns of its sequence."""
+
+    def __init__(self, node: Node, block: Block) -> None:
+        self.node, self.flash, self.block = node, node.flash, block
+        self.columns = node.columns.side.span(block.b)
+        # For hooks that give scalars. Heads are packed only where those do not depend on the head.
+        self.hooks = Hooks(
+            node.flash, node.kernel, block.b, block.first_head, self._in_order(block.span.length, self.columns.length)
+        )
+
+    def _in_order(self, of_rows: T, of_columns: T) -> tuple[T, T]:
+        """Queries first, as hooks take them."""
+        return (of_columns, of_rows) if self.node.tiling.by_keys else (of_rows, of_columns)
+
+    def on_tile(
+        self,
+        hook: ir.Block,
+        rows: Positions,
+        columns: Positions,
+        *scores: Val,
+        hooks: Hooks | None = None,
+        terms: list[Term] | None = None,
+    ) -> Val:
+        return (hooks or self.hooks).on_tile(hook, *self._in_order(rows, columns), *scores, terms=terms)
+
+    def positions(self) -> tuple[Hooks, Val]:
+        """The hooks with each row's own head, and each row's position."""
+        heads, queries = self.node.blocks.positions(self.block)
+        return replace(self.hooks, h=heads), queries
+
+    def column_tiles(self) -> tuple[Val, Val]:
+        """Start and stop of the tiles of columns that the block can see."""
+        block, count = self.block, self.node.tiling.keys
+        start, stop = constant(0), where(block.is_real, self.columns.length, 0)
+        if self.node.tiling.by_keys:
+            return self._touched_tiles(stop)
+        if self.flash.key_range is not None:
+            start, last = self.hooks.of_head(self.flash.key_range, block.first, block.last)
+            stop = minimum(last, stop)
+            stop = where(start < stop, stop, 0)
+            start = minimum(start, stop)
+        return start // count, ceil_div(stop, count)
+
+    def diagonal_tile(self) -> Val:
+        """Where the block's last row meets the diagonal that ends in the scores' last corner."""
+        return maximum(self.block.last - self.block.span.length + self.columns.length, 0) // self.node.tiling.keys
+
+    def _touched_tiles(self, length: Val) -> tuple[Val, Val]:
+        """Without the longest run of tiles at each end that `touches` rules out. It rules out any part of one, too."""
+        count = self.node.tiling.keys
+        tiles, last = ceil_div(length, count), maximum(length - 1, 0)
+        if self.flash.touches is None:
+            return constant(0), tiles
+        before = last_that_holds(lambda n: ~self.test("touches", constant(0), maximum(n * count - 1, 0), True), tiles)
+        after = last_that_holds(lambda n: ~self.test("touches", minimum((tiles - n) * count, last), last, True), tiles)
+        return before, maximum(tiles - after, before)
+
+    def test(self, hook: str, first_column: Val, last_column: Val, otherwise: bool) -> Val:
+        """`covers` or `touches`, for the block's rows and those columns."""
+        if (block := getattr(self.flash, hook)) is None:
+            return constant(otherwise, "i1")
+        queries, keys = self._in_order((self.block.first, self.block.last), (first_column, last_column))
+        return self.hooks.of_head(block, *queries, *keys)[0]

@@ -1,0 +1,187 @@
+"""What the backward needs of each query, computed once by a small kernel.
+
+    offset = -lse, so that exp(s + offset) is a weight        delta = d_lse - d_out . out
+
+A row that is padding or sees no key gets an offset of -inf, and so weights of 0. A head with a large lse is flagged,
+and `renormalise` splits its offsets in two. Each head's rows are padded to whole tiles, which lets either loop order
+load them without a bounds check.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import loop, when
+from attncc.dialects.core.values import Val, apply, constant, fma, maximum, minimum, where
+from attncc.dialects.flash import FlashBackwardOp
+from attncc.passes.target import Tiling
+
+from .node import Node, Program, filled, round_up
+from .softmax import LOG2_E, exp
+from .tensors import Buffer, Kernel, Kernels, split_number
+
+# Up to here, the rounding of an lse moves a weight by less than 2^-17 of itself in f32, and 2^-40 in f64.
+LARGE_LSE = {"f32": 2.0**7, "f64": 2.0**13}
+
+
+class RowTerms:
+    """Building it adds the kernel. `granule` is a multiple of every tile of queries. With `base_2`, so are offsets.
+
+    With `adds_dq`, it also clears `dq_sums`, whose rows lie like the others.
+    """
+
+    def __init__(self, kernels: Kernels, flash: FlashBackwardOp, granule: int, base_2: bool, adds_dq: bool) -> None:
+        plain = kernels.target.plain_tiling
+        self.flash, self.base_2 = flash, base_2
+        self.blocking = Tiling(math.lcm(granule, plain.rows, plain.keys), plain.keys)
+        self.offsets, self.deltas, self.late_offsets = (
+            kernels.allocate(flash.accumulator, self._shape) for _ in range(3)
+        )
+        self.large_heads = kernels.allocate("i32", lambda kernel: self._shape(kernel)[:2])
+        self.sink_terms = kernels.allocate(flash.accumulator, self._shape) if "dsinks" in flash.outputs else None
+        self.depth = round_up(flash.q.shape[-1], kernels.target.head_multiple)
+        self.dq_sums = None
+        if adds_dq:
+            self.dq_sums = kernels.allocate("f32", lambda k: [*self._shape(k), constant(self.depth)], in_atoms=True)
+        with kernels.kernel("prepare", plain) as kernel:
+            self._prepare(kernel)
+
+    def _shape(self, kernel: Kernel) -> list[Val]:
+        queries = Node(self.flash, kernel, self.blocking).blocks
+        return [queries.batches, queries.head_groups, queries.per_head * queries.rows]
+
+    @contextmanager
+    def pieces(self, kernel: Kernel) -> Iterator[tuple[Program, list[Val]]]:
+        """Inside the grid of a kernel without matmuls: a program of some queries, and where their terms start.
+
+        The last come first. So the kernel with matmuls starts on what is still in the cache, and so does the next.
+        """
+        node, rows = Node(self.flash, kernel, self.blocking), kernel.tiling.rows
+        pieces = self.blocking.rows // rows
+        with kernel.grid(count := node.blocks.count * pieces) as number:
+            piece, index, h, batch = split_number(
+                count - 1 - number, pieces, node.blocks.per_head, node.blocks.head_groups
+            )
+            block = node.blocks.block(batch, h, index)
+            program = Program(node, replace(block, first_row=block.first_row + piece * rows))
+            yield program, [batch, h, index * self.blocking.rows + piece * rows]
+
+    def _prepare(self, kernel: Kernel) -> None:
+        flash, real, rows = self.flash, self.flash.accumulator, kernel.tiling.rows
+        twice = 2 * kernel.tiling.keys  # which puts more loads in flight
+        width = kernel.tiling.keys if flash.v.shape[-1] % twice else twice
+        with self.pieces(kernel) as (program, origin):
+            node, block = program.node, program.block
+            inside = replace(block, first_row=minimum(block.first_row, node.blocks.side.storage - 1))
+
+            def add(column: Val, sums: list[Val]) -> list[Val]:
+                boxes = (node.blocks.box(kernel.input(flash.tensors[name]), inside, column) for name in ("d_o", "o"))
+                d_o, o = (tile.LoadOp.build(*box, (rows, width)).to(real) for box in boxes)
+                return [fma(d_o, o, sums[0])]
+
+            zeros = filled(0.0, real, rows, width)
+            delta = -tile.ReduceOp.build("sum", loop(0, flash.v.shape[-1], width, [zeros], add)[0])
+            if "d_lse" in flash.inputs:
+                delta += self._like_lse("d_lse", program, rows)
+            lse = self.lse_of(program, rows)
+            # An lse of NaN reaches the visible keys through their weights. In delta, it would reach hidden ones too.
+            delta, offset = where(apply("math.absf", lse) < math.inf, delta, 0.0), self.offset_of(lse)
+            terms = {self.offsets: self.in_base(offset), self.deltas: delta}
+            if self.sink_terms and flash.sink is not None:
+                terms[self.sink_terms] = exp(program.hooks.of_head(flash.sink)[0] + offset) * delta
+            self.store(kernel, terms, origin)
+            with when((origin[2] + rows).eq(node.blocks.per_head * self.blocking.rows)):  # a head's first program
+                self._flag_head(node, *origin[:2])
+            if self.dq_sums:
+                sums = kernel.buffer(self.dq_sums, written=True)
+                tile.StoreOp.create([filled(0.0, "f32", rows, self.depth), sums, *origin, constant(0)], axes=(2, 3))
+
+    def _like_lse(self, name: str, program: Program, rows: int) -> Val:
+        blocks, tensor = program.node.blocks, program.node.kernel.input(self.flash.tensors[name])
+        inside = replace(program.block, first_row=minimum(program.block.first_row, blocks.side.storage - 1))
+        column = constant(0) if len(tensor.shape) == 4 else None  # of the shape [B, H, S, 1]
+        return tile.LoadOp.build(*blocks.box(tensor, inside, column), (rows, 1)).to(self.flash.accumulator)
+
+    def lse_of(self, program: Program, rows: int) -> Val:
+        """Of the program's first rows. That of padding is -inf."""
+        is_real = program.block.first_row + tile.IotaOp.build(0, rows) < program.block.span.length
+        return where(is_real, self._like_lse("lse", program, rows), -math.inf)
+
+    def is_large(self, lse: Val) -> Val:
+        size = apply("math.absf", lse)
+        return (size > LARGE_LSE[self.flash.tensors["lse"].element]) & (size < math.inf)
+
+    @staticmethod
+    def offset_of(lse: Val) -> Val:
+        return where(lse.eq(-math.inf), lse, -lse)
+
+    def in_base(self, offset: Val) -> Val:
+        return offset * LOG2_E if self.base_2 else offset
+
+    @staticmethod
+    def store(kernel: Kernel, terms: dict[Buffer, Val], origin: list[Val]) -> None:
+        for buffer, values in terms.items():
+            tile.StoreOp.create([values, kernel.buffer(buffer, written=True), *origin], axes=(2, tile.NO_AXIS))
+
+    def _flag_head(self, node: Node, batch: Val, h: Val) -> None:
+        """Reads all the head's lse, a whole tile at a time. What padding holds can only raise the flag needlessly."""
+        kernel, side, real = node.kernel, node.blocks.side, self.flash.accumulator
+        lse, rows, columns = kernel.input(self.flash.tensors["lse"]), kernel.tiling.rows, kernel.tiling.keys
+        steps = tile.IotaOp.build(0, rows) + tile.IotaOp.build(1, columns) * rows
+
+        def count(first: Val, counts: list[Val]) -> list[Val]:
+            queries = minimum(first + steps, side.storage - 1)
+            indices = [h, queries] if side.packed else [batch, h, queries, constant(0)][: len(lse.shape)]
+            found = where(self.is_large(tile.GatherOp.build(lse, indices).to(real)), constant(1.0, real), 0.0)
+            return [maximum(counts[0], tile.ReduceOp.build("max", found))]
+
+        (found,) = loop(0, side.storage, rows * columns, [filled(0.0, real, rows, 1)], count, unroll=False)
+        flag = (tile.TotalOp.build("max", found) > 0.0).to("i32")
+        tile.PutOp.create([flag, kernel.buffer(self.large_heads, written=True), batch, h])
+
+    def has_large_rows(self, kernel: Kernel, batch: Val, h: Val) -> Val:
+        """It means nothing if there are no queries."""
+        return tile.GatherOp.build(kernel.buffer(self.large_heads), [batch, h]).ne(0)
+
+    def sum_sinks(self, kernel: Kernel, terms: Buffer) -> None:
+        rows, columns = kernel.tiling.rows, kernel.tiling.keys
+        source = kernel.buffer(terms, columns=columns)
+        batches, heads, lines, _ = tile.TensorOp.defining(source).sizes
+        result = kernel.output(self.flash.results[self.flash.outputs.index("dsinks")])
+        with kernel.grid(heads) as h:
+
+            def add_batch(batch: Val, sums: list[Val]) -> list[Val]:
+                def add(line: Val, sums: list[Val]) -> list[Val]:
+                    return [sums[0] + tile.LoadOp.build(source, [batch, h, line, constant(0)], (2, 3), (rows, columns))]
+
+                return loop(0, lines, rows, sums, add)
+
+            (sums,) = loop(0, batches, 1, [filled(0.0, self.flash.accumulator, rows, columns)], add_batch)
+            total, zero = tile.TotalOp.build("sum", tile.ReduceOp.build("sum", sums)), constant(0)
+            tile.PutOp.create(
+                [total.to(result.element), result, *([h] if len(result.shape) == 1 else [zero, h, zero, zero])]
+            )
+
+    def origin(self, program: Program, first: Val, count: int) -> list[Val]:
+        """Where the terms of `count` queries from `first` start."""
+        kernel, block = program.node.kernel, program.block
+        with kernel.head:
+            queries = Node(self.flash, kernel, self.blocking).blocks
+        batch = constant(0) if queries.side.packed else block.b
+        if queries.side.packed:  # an idle block may lie past the end
+            first = minimum(
+                queries.first_block(block.b) * queries.rows + first, queries.per_head * queries.rows - count
+            )
+        return [batch, block.heads, first]
+
+    def load(self, buffer: Buffer, program: Program, first: Val, count: int) -> Val:
+        """Of `count` queries from `first`: as a column of a tile by queries, or as a row of one by keys."""
+        kernel, origin = program.node.kernel, self.origin(program, first, count)
+        if not program.node.tiling.by_keys:
+            return tile.LoadOp.build(kernel.buffer(buffer), origin, (2, tile.NO_AXIS), (count, 1))
+        origin = [*origin[:2], origin[2] // count, constant(0)]
+        return tile.LoadOp.build(kernel.buffer(buffer, columns=count), origin, (tile.NO_AXIS, 3), (1, count))

@@ -1,0 +1,95 @@
+"""Recomputes the softmax statistics of rows whose lse is too large to give their weights.
+
+At an lse of 1e8, an f32 has no bits left for log(row sum). So in a head with such a row, a kernel finds each row's
+maximum and sum again. The backward then subtracts the maximum from the score, which is exact, before it scales.
+A call may hold only some of the keys that made its lse: the new sum is used only if it accounts for all of it.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import loop, repeat, when
+from attncc.dialects.core.values import Val, apply, ceil_div, constant, maximum, minimum, where
+from attncc.dialects.flash import FlashBackwardOp
+from attncc.passes.target import Tiling
+
+from .block_sparse import walk_range
+from .derivatives import product_factor
+from .inlining import Positions
+from .node import Node, Program, filled
+from .preprocess import RowTerms
+from .scores import Scores
+from .softmax import OnlineSoftmax, exp, finite_or_zero
+from .tensors import Kernels, split_number
+
+# The share of an lse, or of its terms, by which two sound computations of it may differ: 16 to 32 ulp.
+LSE_TOLERANCE = {"f32": 2.0**-19, "f64": 2.0**-48}
+
+
+def renormalise(kernels: Kernels, terms: RowTerms, tiling: Tiling) -> None:
+    """Adds the kernel. It has few programs, because nearly always each only reads its head's flag."""
+    with kernels.kernel("renormalise", tiling) as kernel:
+        node = Node(terms.flash, kernel, tiling)
+        blocks = node.blocks
+        heads = blocks.batches * blocks.head_groups
+        ways = minimum(blocks.per_head, ceil_div(constant(2 * kernel.target.parallel_programs), maximum(heads, 1)))
+        with kernel.grid(heads * ways) as number:
+            head, batch, way = split_number(number, blocks.head_groups, blocks.batches)
+            stop = where(terms.has_large_rows(kernel, batch, head), blocks.per_head, 0)
+            repeat(way, stop, ways, lambda block: _rewrite_terms(terms, node.program(batch, head, block)))
+
+
+def _row_statistics(scores: Scores) -> list[Val]:
+    """The maximum of the scores that `scores` gives, the sum of their weights against it, and the size of their terms.
+
+    A row's scores may all be small because terms cancel. The tile's hidden products show how large those are.
+    """
+    program, flash, tiling = scores.program, scores.flash, scores.program.node.tiling
+    walk, softmax = walk_range(program), OnlineSoftmax(scores.unit, fold=False)
+    assert isinstance(flash, FlashBackwardOp) and flash.gradient is not None
+    gradient = flash.gradient
+
+    def step(number: Val, state: list[Val]) -> list[Val]:
+        key_tile, covered = walk.tile_at(number)
+        keys = Positions.starting_at(key_tile * tiling.keys, 1, tiling.keys)
+        s = scores.of_product(product := scores.product(keys), keys, covered)
+        slope = scores.hooks.on_tile(gradient, scores.queries, keys, product, constant(1.0, s.element))
+        sizes = (apply("math.absf", x) for x in (product, where(s > -math.inf, slope, 0.0)))
+        size = reduce(Val.__mul__, (tile.ReduceOp.build("max", where(x < math.inf, x, 0.0)) for x in sizes))
+        return [*softmax.step(s, *state[:2])[2:], maximum(state[2], size)]
+
+    state = [filled(x, flash.accumulator, tiling.rows, 1) for x in (-math.inf, 0.0, 0.0)]
+    shift, total, size = loop(walk.start, walk.stop, 1, state, step)
+    return [shift, total, size * apply("math.absf", product_factor(program))]
+
+
+def _rewrite_terms(terms: RowTerms, program: Program) -> None:
+    flash, block, rows, scores = program.flash, program.block, program.node.tiling.rows, Scores(program)
+    shift, total, size = _row_statistics(scores)
+    with when(block.is_real):
+        lse = terms.lse_of(program, rows)
+        highest = m = shift * scores.unit
+        sink = program.hooks.of_head(flash.sink)[0] if flash.sink is not None else None
+        if sink is not None:
+            highest = maximum(m, sink)
+            total = total * exp(m - finite_or_zero(highest)) + exp(sink - finite_or_zero(highest))
+        log_total, is_large = apply("math.log", total), terms.is_large(lse)
+        tolerance = LSE_TOLERANCE[flash.tensors["lse"].element] * maximum(apply("math.absf", lse), size)
+        has_all_keys = is_large & (lse - highest - log_total <= tolerance)
+
+        def log_weight(score: Val) -> Val:
+            return where(has_all_keys, score - highest - log_total, score + terms.offset_of(lse))
+
+        origin, kernel = terms.origin(program, block.first_row, rows), program.node.kernel
+        offset = where(is_large, log_weight(m), terms.offset_of(lse))
+        rewritten = {
+            terms.offsets: where(is_large, -finite_or_zero(shift), 0.0),
+            terms.late_offsets: terms.in_base(offset),
+        }
+        if terms.sink_terms and sink is not None:
+            delta = tile.LoadOp.build(kernel.buffer(terms.deltas), origin, (2, tile.NO_AXIS), (rows, 1))
+            rewritten[terms.sink_terms] = exp(log_weight(sink)) * delta
+        terms.store(kernel, rewritten, origin)

@@ -1,0 +1,84 @@
+"""tile-flash: each `attn.flash` of a graph becomes a `tile.kernel`, with the tile sizes that the target asks for.
+
+The program is in `flash/forward.py`. The scores never exist beyond one tile. Small kernels may come before it, to
+list the tiles that a mask leaves, and after it, to merge split keys or to find a largest value. Every other node but
+a transpose, which only trades strides, gets a kernel from `unfused/`.
+"""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+
+from attncc.dialects import graph
+from attncc.dialects.core.op import error_at
+from attncc.dialects.flash import CheckReadsOp, FlashBackwardOp, FlashOp
+from attncc.dialects.graph.nodes import ArrayOp
+from attncc.passes.cpu.codegen.isa import CpuTarget
+from attncc.passes.support.hooks import greatest_sizes
+from attncc.passes.target import Target
+
+from .flash.backward import Backward
+from .flash.dropout_dump import dump_weights
+from .flash.faults import check_reads
+from .flash.forward import Forward
+from .flash.output_buffers import bound_behind
+from .flash.policy import backward_tiling, choose_tiling
+from .flash.range_check import range_check_for
+from .flash.sequence_checks import check_sequences
+from .flash.serial_backward import SerialBackward, suits_one_core
+from .flash.tensors import Kernels
+from .unfused.composite import Composite
+from .unfused.nodes import build_unfused
+from .unfused.pointwise import build_copy
+
+
+def tile_flash(module: ir.Module, target: Target) -> None:
+    for sdpa in graph.SdpaOp.all_in(module.operation):
+        raise error_at(sdpa.operation, "still has options; run options-into-regions before tile-flash")
+    for source in graph.GraphOp.all_in(module.operation):
+        kernels = Kernels(source.operation, target)
+        if isinstance(target, CpuTarget) and CheckReadsOp.all_in(source.body):
+            kernels.status()
+        for node in graph.NodeOp.all_in(source.body):
+            with node.operation.location:
+                if isinstance(node, CheckReadsOp):
+                    check_reads(kernels, node)
+                elif isinstance(node, FlashOp):
+                    _build_attention(kernels, node)
+                elif isinstance(node, ArrayOp):
+                    build_unfused(kernels, node)
+        for output in graph.OutputOp.all_in(source.body):
+            home = bound_behind(output.source)
+            if home is None or home.name != output.name:
+                with output.operation.location:
+                    build_copy(kernels, output)
+        source.operation.erase()
+
+
+def _build_attention(kernels: Kernels, flash: FlashOp) -> None:
+    flash.require(flash.narrowed, "has wide hooks; run narrow-types first")
+    if flash.outputs != ("rng_dump",):
+        if checking := range_check_for(flash, kernels.target):
+            check = checking(kernels, flash)
+            with kernels.only_if(check.passed):
+                _build_programs(kernels, flash)
+            flash.mma_dtype = kernels.target.wider_operand(check.operand)
+            with kernels.only_if(lambda kernel: ~check.passed(kernel)):
+                _build_programs(kernels, flash)
+        else:
+            _build_programs(kernels, flash)
+        check_sequences(kernels, flash)
+    if "rng_dump" in flash.outputs:
+        dump_weights(kernels, flash, flash.results[flash.outputs.index("rng_dump")])
+
+
+def _build_programs(kernels: Kernels, flash: FlashOp) -> None:
+    tiling = choose_tiling(flash, kernels.target, *greatest_sizes(flash)[2:])
+    if isinstance(flash, FlashBackwardOp):
+        flash.require(flash.gradient is not None, "has no gradient; run differentiate-scores first")
+        keys = greatest_sizes(flash)[3]
+        by_queries, by_keys = (backward_tiling(flash, kernels.target, keys, by_keys=order) for order in (False, True))
+        form = SerialBackward if suits_one_core(flash, kernels.target, by_queries, by_keys) else Backward
+        form(kernels, flash, (by_queries, by_keys)).build()
+    else:
+        (Composite if flash.implementation == "composite" else Forward)(kernels, flash, tiling).build()

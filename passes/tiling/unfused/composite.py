@@ -1,0 +1,106 @@
+"""Attention as three kernels that meet in the workspace: the scores, their softmax, and the product with v.
+
+Every option enters where it does in the fused form, and the last kernel is that form's own, with its key loop
+replaced. So here too the weights stay unnormalised, and the epilogue divides by their sum.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from attncc.dialects import tile
+from attncc.dialects.core.control import loop, repeat
+from attncc.dialects.core.values import Val, where
+from attncc.dialects.flash import FlashOp
+from attncc.passes.target import Tiling
+from attncc.passes.tiling.flash.block_sparse import Walk
+from attncc.passes.tiling.flash.epilogue import Sums, store
+from attncc.passes.tiling.flash.forward import Forward
+from attncc.passes.tiling.flash.inlining import Positions
+from attncc.passes.tiling.flash.node import Node, Program, filled
+from attncc.passes.tiling.flash.scores import Scores, matmul, operand_of
+from attncc.passes.tiling.flash.tensors import Buffer, Kernel, Kernels, split_number
+
+from .softmax import Rows
+
+
+class Composite(Forward):
+    def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling) -> None:
+        self.scoring = replace(tiling, packs_heads=False, splits_keys=False, lists_tiles=False)
+        multiplies = bool({"o", "amax_o"} & set(flash.outputs))
+        super().__init__(kernels, flash, self.scoring if multiplies else kernels.target.plain_tiling)
+        real, self.operand = flash.accumulator, operand_of(flash, kernels.target)
+        self.excess = 2.0 ** self._lift(self.operand)
+        self.scores = kernels.allocate_like(real, flash.score_shape)
+        # Weights that need a lift are lifted and rounded as they are loaded: wgmma takes fp8 ones only from registers.
+        stored = self.operand if self.excess == 1 else real
+        self.weights = kernels.allocate_like(stored, flash.score_shape) if multiplies else None
+        self.highest, self.totals = (kernels.allocate_like(real, flash.score_shape[:3]) for _ in range(2))
+
+    def build(self) -> None:
+        for name, tiling, body in (
+            ("scores", self.scoring, self._write_scores),
+            ("softmax", self.kernels.target.plain_tiling, self._write_weights),
+        ):
+            with self.kernels.kernel(name, tiling) as kernel:
+                node = Node(self.flash, kernel, tiling)
+                with kernel.grid(node.blocks.count) as number:
+                    block, head, batch = split_number(number, node.blocks.per_head, node.blocks.head_groups)
+                    body(kernel, node.program(batch, head, block))
+        super().build()
+
+    def _write_scores(self, kernel: Kernel, program: Program) -> None:
+        scores, count = Scores(program), kernel.tiling.keys
+
+        def step(first: Val) -> None:
+            covered = program.test("covers", first, first + (count - 1), self.flash.mask is None)
+            s = scores.at(Positions.starting_at(first, 1, count), covered) * scores.unit
+            store(program, kernel.buffer(self.scores, written=True), s, first)
+
+        repeat(0, program.columns.length, count, step)
+
+    def _write_weights(self, kernel: Kernel, program: Program) -> None:
+        flash, count, weights = self.flash, kernel.tiling.keys, self.weights
+        rows = Rows(
+            lambda first: _load(program, self.scores, first), program.columns.length, flash.accumulator, kernel.tiling
+        )
+        store(program, kernel.buffer(self.highest, written=True), rows.m)
+        store(program, kernel.buffer(self.totals, written=True), rows.total)
+        if weights is None:
+            return
+        hooks, queries = program.positions()
+
+        def step(first: Val) -> None:
+            p = rows.weights(first)
+            if flash.weight is not None:
+                sides = Positions(queries, program.block.first), Positions.starting_at(first, 1, count)
+                p = where(hooks.on_tile(flash.weight, *sides), p, 0.0)
+            store(program, kernel.buffer(weights, written=True), p, first)
+
+        # Past the length too: the product's tiles may be wider than these, and must find zeros there.
+        repeat(0, program.node.columns.side.storage, count, step)
+
+    def _flash(self, program: Program, walk: Walk, column: Val, total: Val) -> Sums:
+        flash, block, count, weights = self.flash, program.block, self.tiling.keys, self.weights
+
+        def step(number: Val, state: list[Val]) -> list[Val]:
+            assert weights is not None
+            first = number * count
+            p, sides = (_load(program, weights, first) * self.excess).to(self.operand), (count, self.columns)
+            v = program.node.columns.load("v", block.b, block.first_head, program.columns, first, column, sides)
+            return [matmul(flash, p, v.to(self.operand), *state)]
+
+        o = None
+        if weights is not None:
+            (o,) = loop(
+                walk.start, walk.stop, 1, [filled(0.0, flash.accumulator, self.tiling.rows, self.columns)], step
+            )
+        total = _load(program, self.totals) * self.excess + total
+        return Sums(_load(program, self.highest), total, o, column, self.excess)
+
+
+def _load(program: Program, buffer: Buffer, first: Val | None = None) -> Val:
+    """The program's rows: a tile of keys from `first` on, or without one, a statistic."""
+    node = program.node
+    box = node.blocks.box(node.kernel.buffer(buffer), program.block, first)
+    return tile.LoadOp.build(*box, (node.tiling.rows, 1 if first is None else node.tiling.keys))

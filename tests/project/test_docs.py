@@ -1,0 +1,68 @@
+"""The manual's samples run. A page's blocks run in order, in one namespace and one empty folder beside examples/.
+
+A Python block whose first line is `# NAME.py` is also saved under that name. Of the shell's lines, those of attncc run,
+but for `bench` and `tune`, which take minutes and are only parsed. The scripts that other lines name must exist.
+"""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from attncc.tools.cli import main
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+ONLY_PARSED = ("bench", "tune")
+
+
+def run_line(line):
+    words = shlex.split(line, comments=True)
+    assert all((ROOT / word).exists() for word in words if word.startswith(("scripts/", "benchmarks/", "tests/")))
+    if words[:1] != ["attncc"]:
+        return
+    if words[1] in ONLY_PARSED:
+        context = click.Context(main)
+        main.get_command(context, words[1]).make_parser(context).parse_args(words[2:])
+    else:
+        result = CliRunner().invoke(main, words[1:], catch_exceptions=False)
+        assert result.exit_code == 0, f"{line}\n{result.output}"
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if BLOCK.search(x.read_text())], ids=lambda page: page.name)
+def test_the_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "sample", module := ModuleType("sample"))
+    Path("examples").symlink_to(ROOT / "examples")
+    text = page.read_text()
+    for block in BLOCK.finditer(text):
+        language, code = block.groups()
+        if language == "sh":
+            for line in code.replace("\\\n", " ").splitlines():
+                run_line(line)
+            continue
+        if name := re.match(r"# (\w+\.py)\n", code):
+            Path(name[1]).write_text(code)
+        for package in re.findall(r"^(?:import|from) (torch|transformers)\b", code, re.MULTILINE):
+            pytest.importorskip(package)
+        exec(compile("\n" * text.count("\n", 0, block.start(2)) + code, page, "exec"), vars(module))
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "code", page.read_text(), flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        linked = page.parent / file if file else page
+        assert linked.exists() and (not anchor or anchor in anchors_of(linked)), f"{file}#{anchor}"

@@ -1,0 +1,254 @@
+"""`attncc tune`, with a clock that is made up: nothing here depends on how long anything takes."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import attncc
+from attncc.compiler import tuned_configs
+from attncc.compiler.builder import Builder
+from attncc.compiler.tuned_configs import Winner, all_winners, device_of, structure_of
+from attncc.dialects.core.types import ir_context
+from attncc.dialects.module import parse
+from attncc.passes.target import Schedule, Tiling
+from attncc.targets import TARGET_NAMES, find_target
+from attncc.tools.cli import main
+from attncc.tools.tuning import compiling
+from attncc.tools.tuning.candidates import neighbours
+
+torch = pytest.importorskip("torch")
+
+from attncc.bench import suites, workers  # noqa: E402
+from attncc.bench.cases import Case  # noqa: E402
+from attncc.bench.race import Race  # noqa: E402
+from attncc.tools.tuning import search, trials  # noqa: E402
+
+CPU = find_target("cpu")
+DEFAULT = CPU.tiling_for(1000, 1000, 24, 4)
+FAST, SLOW, IMPOSSIBLE = (replace(DEFAULT, keys=keys) for keys in (48, 16, 0))
+
+
+@pytest.fixture(autouse=True)
+def own_winners(monkeypatch, tmp_path):
+    """Compiled variants stay in the usual cache."""
+    monkeypatch.setattr(tuned_configs, "_folder", lambda: tmp_path / "tuned")
+
+
+def graph_of(queries="S", dim=24, **options):
+    graph = attncc.Graph(io_dtype="f32")
+    q, k, v = (graph.tensor(name, (1, 2, n, dim)) for name, n in zip("qkv", (queries, "S", "S"), strict=True))
+    graph.output(graph.sdpa(q, k, v, **options).o, "o")
+    return graph
+
+
+def structure(graph):
+    with ir_context():
+        return structure_of(parse(graph.to_mlir()))
+
+
+def tiling_of(graph, queries=1000, target=CPU):
+    return Builder(graph.to_mlir(), target).target.tiling_for(queries, 1000, 24, 4)
+
+
+def tune(*arguments):
+    return CliRunner().invoke(main, ["tune", *arguments])
+
+
+@pytest.fixture
+def tune_causal(monkeypatch, tmp_path):
+    """In this process, among three candidates."""
+
+    class Here:
+        def __init__(self, limit):
+            self.close = lambda: None
+
+        __call__ = staticmethod(workers.in_this_process)
+
+    def race(problem, candidates, settings):
+        return [{FAST: 80, SLOW: 150}.get(changes.get(DEFAULT), 100) for changes in candidates]
+
+    monkeypatch.setattr(workers, "Worker", Here)
+    monkeypatch.setattr(search, "neighbours", lambda tiling, schedule: [FAST, SLOW, IMPOSSIBLE])
+    monkeypatch.setattr(trials, "race", race)
+    graph_of(causal=True).save(tmp_path / "g.mlir")
+    return partial(tune, str(tmp_path / "g.mlir"), "--target", "cpu", "--dim", "S=150", "--jobs", "1")
+
+
+def test_the_winner_is_remembered_listed_and_forgotten(tune_causal):
+    assert "1.25x" in tune_causal("--dry-run").output
+    assert tune("--list").output == "nothing is tuned\n"
+    done = tune_causal()
+    assert "forward f32 D24 band (3 timed, 1 impossible)" in done.output, done.output
+    (winner,) = all_winners()
+    assert (winner.changes, winner.speedup) == ({DEFAULT: FAST}, pytest.approx(1.25))
+    assert tiling_of(graph_of(causal=True)) == FAST
+    assert "keys=48" in tune("--list").output
+    assert tune("--forget", winner.name).exit_code == 0
+    assert tiling_of(graph_of(causal=True)) == DEFAULT
+
+
+def test_a_search_that_is_interrupted_has_reported_the_rows_that_ended(monkeypatch, tune_causal):
+    cases = [Case("f32", 1, 2, 150, 150, 24, causal) for causal in (True, False)]
+    monkeypatch.setitem(suites.SUITES, "grid", {"cpu": [Race(case, None, {}) for case in cases]})
+    monkeypatch.setattr(search, "neighbours", lambda tiling, schedule: [])
+
+    def race(problem, candidates, settings):
+        if "causal" not in problem.label:
+            raise KeyboardInterrupt
+        return [100]
+
+    monkeypatch.setattr(trials, "race", race)
+    done = tune("--suite", "grid", "--target", "cpu", "--jobs", "1")
+    assert done.exit_code == 1
+    assert "forward f32 D24 band (1 timed)" in done.output
+
+
+@pytest.mark.parametrize("lengths", [(150, 613), (613,)], ids=["always", "only when ragged"])
+def test_a_fast_candidate_that_is_wrong_does_not_win(monkeypatch, tune_causal, lengths):
+    kernel = trials._kernel
+
+    def spoiling(graph_text, target):
+        def run(**inputs):
+            outputs = kernel(graph_text, target)(**inputs)
+            if target.tiling_for(1000, 1000, 24, 4) == FAST and (150 in lengths or isinstance(inputs["q"], np.ndarray)):
+                outputs["o"][0, 1, 70, 3] += 0.01
+            return outputs
+
+        return run
+
+    monkeypatch.setattr(trials, "_kernel", spoiling)
+    output = tune_causal().output
+    assert "WRONG: " in output and "the default stays" in output
+    assert not all_winners()
+
+
+def remembered(few_queries=False, device=None, default=DEFAULT, **options):
+    winner = Winner("cpu", device or device_of(CPU), structure(graph_of(**options)), few_queries, {default: FAST}, 1.1)
+    winner.remember()
+    return winner
+
+
+def test_a_winner_serves_its_own_structure_class_and_device():
+    remembered(causal=True)
+    remembered(device="another", softcap=5.0)
+    assert tiling_of(graph_of(window=(9, 0))) == tiling_of(graph_of(700, causal=True)) == FAST
+    assert tiling_of(graph_of(causal=True), queries=64) == CPU.tiling_for(64, 1000, 24, 4)
+    assert tiling_of(graph_of(causal=True), target=replace(CPU)) == DEFAULT
+    for options in ({}, {"softcap": 5.0}, {"causal": True, "deterministic": True}, {"causal": True, "dim": 16}):
+        assert tiling_of(graph_of(**options)) == DEFAULT
+
+
+def test_few_queries_are_a_class_even_within_one_rule():
+    target = find_target("cuda:sm_80")
+    default = target.tiling_for(1000, 1000, 64, 4)
+    for few in (False, True):
+        changed = tuned_configs.with_changes(target, {default: FAST}, few)
+        assert [changed.tiling_for(n, 1000, 64, 4) == FAST for n in (64, 65)] == [few, not few]
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {"score_mod": lambda s, b, h, i, j: 9 * np.tanh(s / 9)}])
+def test_attention_calls_use_the_winner(monkeypatch, options):
+    class Seen(Exception):
+        pass
+
+    def binary(self, variant):
+        raise Seen(self.target.tiling_for(1000, 1000, 23, 4))
+
+    remembered(dim=23, **options)
+    monkeypatch.setattr(Builder, "binary", binary)
+    with pytest.raises(Seen) as seen:
+        attncc.attention(*np.ones((3, 2, 2, 99, 23), np.float32), **options)
+    assert seen.value.args == (FAST,)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-9],
+        lambda text: "[]",
+        lambda text: text.replace('"keys": 48', '"keys": "48"'),
+        lambda text: text.replace('"rows"', '"height"'),
+        lambda text: json.dumps(json.loads(text) | {"speedup": None}),
+    ],
+)
+def test_a_damaged_file_is_passed_over(damage):
+    path = remembered().path
+    path.write_text(damage(path.read_text()))
+    assert tiling_of(graph_of()) == DEFAULT
+    assert tune("--list").output == "nothing is tuned\n"
+
+
+@pytest.mark.parametrize("name", TARGET_NAMES)
+def test_every_default_has_neighbours(name):
+    target = find_target(name)
+    for rule in (*target.rules, *target.backward_rules):
+        found = list(neighbours(rule.tiling, target.schedule))
+        assert len(set(found) - {rule.tiling}) == len(found) > 0
+        assert all(x.by_keys == rule.tiling.by_keys and min(x.rows, x.keys, x.warps, x.slots) > 0 for x in found)
+    assert Tiling(192, 64, warps=12) in neighbours(Tiling(128, 64, warps=8), Schedule.SPECIALISED)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "change"),
+    [("bf16", {"rows": 96, "warps": 6}), ("bf16", {"rows": 384, "warps": 24}), ("f8e4m3", {"keys": 96})],
+)
+def test_a_neighbour_that_would_fault_on_hopper_is_not_built(dtype, change):
+    case = Case(dtype, 1, 1, 4096, 4096, 64)
+    problem = compiling.Problem("", "cuda:sm_90a", case.graph().to_mlir(), case.dims, None).described()
+    (default,) = compiling.default_tilings(problem)
+    builder = Builder(problem.graph_text, problem.target_with({default: replace(default, **change)}))
+    with pytest.raises(attncc.Error, match=r"whole warpgroups|64 rows at a time"):
+        builder.plan(problem.variant_of(builder))
+
+
+def test_a_backward_on_hopper_never_holds_its_rows_in_registers():
+    """ptxas 13.0 gives this one a wrong dq."""
+    case = Case("bf16", 1, 1, 512, 512, 128, backward=True)
+    problem = compiling.Problem("", "cuda:sm_90a", case.graph().to_mlir(), case.dims, None).described()
+    held = {x: replace(x, lhs_in_registers=True) for x in compiling.default_tilings(problem)}
+    builder = Builder(problem.graph_text, problem.target_with(held))
+    kernels = [x for x in builder.text(problem.variant_of(builder), "tile").splitlines() if 'name = "backward_' in x]
+    assert len(kernels) == 2 and all("lhs_in_registers = false" in x for x in kernels)
+
+
+@pytest.mark.parametrize("suite", [name for name in suites.SUITES if name not in ("cpu", "compile")])
+@pytest.mark.sampled(1)
+def test_the_suites_rows_are_problems(suite):
+    for race in [x for x in suites.SUITES[suite]["cuda"] if isinstance(x, Race)][:9]:
+        case = race.case
+        problem = compiling.Problem("", "cuda:sm_90a", case.graph().to_mlir(), case.dims, None).described()
+        assert problem.structure.startswith(f"{'backward' if case.backward else 'forward'} {case.dtype} D{case.dim}")
+    assert set(compiling.default_tilings(problem)) <= {
+        rule.tiling for rule in (*problem.target_with({}).rules, *problem.target_with({}).backward_rules)
+    }
+
+
+def test_a_real_search(tmp_path):
+    graph_of().save(tmp_path / "g.mlir")
+    done = tune(str(tmp_path / "g.mlir"), "--dim", "S=200", "--steps", "1", "--seconds", "0.01", "--target", "cpu")
+    assert done.exit_code == 0 and "WRONG" not in done.output, done.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give exactly one of"),
+        (["--list", "--forget", "all"], "give exactly one of"),
+        (["--forget", "../x"], "--forget was '../x'; it must be one of all"),
+        (["--suite", "grid", "--dim", "S=1"], "--dim goes with GRAPH"),
+        (["--suite", "compile"], "runs no kernel"),
+        (["plain.mlir"], "give --dim S=SIZE"),
+        (["same.mlir", "--dim", "S=9"], "deterministic=True"),
+    ],
+)
+def test_refusals(monkeypatch, tmp_path, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    graph_of().save("plain.mlir")
+    graph_of(deterministic=True).save("same.mlir")
+    done = tune(*arguments)
+    assert done.exit_code != 0
+    assert message in done.output
