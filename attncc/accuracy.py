@@ -25,7 +25,7 @@ from attncc.dialects.graph.nodes import ArrayOp
 from attncc.frontend.graph import Graph
 from attncc.passes.support.rewriting import uses_of
 from attncc.testing.reference import EXACT, Arithmetic, as_numpy, evaluate, largest_of, saturate
-from attncc.testing.rounding import LIFTS
+from attncc.testing.rounding import P_SCALES
 from attncc.testing.scalar_ops import Array, round_to
 
 BLOCK_ROWS = 16
@@ -72,7 +72,7 @@ def _plain_arithmetic(node: NodeOp) -> Arithmetic:
     def rounded(x: Array) -> Array:
         return round_to(saturate(x, operand), dtypes.NUMPY[operand]).astype(real, copy=False)
 
-    return Arithmetic(real, rounded, LIFTS.get(operand, 1.0))
+    return Arithmetic(real, rounded, P_SCALES.get(operand, 1.0))
 
 
 @np.errstate(all="ignore")

@@ -1,1 +1,1 @@
-"""`attncc bench`: attncc and its peers, checked and then timed side by side."""
+"""`attncc bench`: attncc and its baselines, checked and then timed side by side."""

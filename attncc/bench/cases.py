@@ -75,7 +75,7 @@ class Case:
 
     @property
     def operations(self) -> int:
-        """Those of two matmuls, or of five in a backward, however many a contender does."""
+        """Those of two matmuls, or of five in a backward, however many an implementation does."""
         return (10 if self.backward else 4) * self.heads * self.scores * self.dim
 
     def options(self, inputs: Arrays) -> dict[str, Any]:

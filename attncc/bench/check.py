@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 import torch
 
 from attncc import accuracy
-from attncc.testing.rounding import LIFTS, ErrorSum, Rounding, Softmax, stored
+from attncc.testing.rounding import P_SCALES, ErrorSum, Rounding, Softmax, stored
 from attncc.testing.scalar_ops import Array
 
 from .cases import Arrays, Case
-from .contenders import torch_dtype
+from .implementations import torch_dtype
 from .sample import spread
 
 SAMPLED_SCORES = {"cpu": 1 << 21, "cuda": 1 << 24}  # also the most that are held at once, if a row has no more
@@ -70,7 +70,7 @@ class _Formula:
 
     def forward(self, rows: Any) -> dict[str, Any]:
         case, s = self.case, self.scores(self.products(rows), rows).detach()
-        weights, lse, lift = s.softmax(1), s.logsumexp(1), LIFTS.get(case.dtype, 1.0)
+        weights, lse, lift = s.softmax(1), s.logsumexp(1), P_SCALES.get(case.dtype, 1.0)
         o = self.rounded(weights * lift, case.dtype) @ self.x["v"] / lift
         if self.exact:
             errors = self.rounding.forward(self.softmax(rows, s, weights), o)

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from attncc.core.errors import CompileError
 
-from .results import Row, Settings
+from .results import BenchRow, BenchSettings
 
 _CHILD = (
     "import sys, time; start = time.perf_counter(); from attncc.bench import cold; cold.measure(start, *sys.argv[1:])"
@@ -50,15 +50,15 @@ class ColdCompile:
     """`target` stands in place of the run's own."""
 
     target: str | None = None
-    peers: ClassVar[dict[str, object]] = {}
+    baselines: ClassVar[dict[str, object]] = {}
 
     def __str__(self) -> str:
         return "the capped graph" + (f" for {self.target}" if self.target else "")
 
-    def prepare(self, suite: str, settings: Settings) -> Row:
-        return Row(suite, str(self))
+    def prepare(self, suite: str, settings: BenchSettings) -> BenchRow:
+        return BenchRow(suite, str(self))
 
-    def time(self, row: Row, settings: Settings) -> Row:
+    def time(self, row: BenchRow, settings: BenchSettings) -> BenchRow:
         with tempfile.TemporaryDirectory() as empty:
             environment = os.environ | {"ATTNCC_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"}
             for state in ("cold", "from the disk cache"):

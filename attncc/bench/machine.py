@@ -15,8 +15,8 @@ from attncc.core.version import VERSION
 from attncc.runtime.vulkan_device import find_device
 from attncc.targets import find_target
 
-from .contenders import Contender, torch_dtype
-from .results import Ceiling, Settings
+from .implementations import Implementation, torch_dtype
+from .results import BenchSettings, Ceiling
 from .timing import CLOCKS
 
 # What a bf16 matmul reaches on the card, twice that in fp8, and its memory's rating.
@@ -28,7 +28,7 @@ def present_target() -> str:
     return find_target(family).name
 
 
-def describe_machine(settings: Settings) -> dict[str, str]:
+def describe_machine(settings: BenchSettings) -> dict[str, str]:
     versions = {"attncc": VERSION, "IREE": version("iree-base-compiler"), "PyTorch": str(torch.__version__)}
     if count := sum(winner.target == settings.target for winner in all_winners()):
         versions["tuned tilings"] = str(count)
@@ -43,7 +43,7 @@ def describe_machine(settings: Settings) -> dict[str, str]:
     return {"target": settings.target, "device": torch.cuda.get_device_name()} | versions
 
 
-def find_ceiling(settings: Settings) -> Ceiling | None:
+def find_ceiling(settings: BenchSettings) -> Ceiling | None:
     """Unless the device's is known, PyTorch's large matmul and large copy are timed. It has neither for Vulkan."""
     on_gpu = settings.device == "cuda"
     if settings.family == "vulkan":
@@ -51,17 +51,17 @@ def find_ceiling(settings: Settings) -> Ceiling | None:
     if on_gpu and torch.cuda.get_device_name() in _KNOWN:
         return _KNOWN[torch.cuda.get_device_name()]
 
-    def matmul(dtype: str) -> Contender:
+    def matmul(dtype: str) -> Implementation:
         a, b = torch.randn(2, size, size, device=settings.device, dtype=torch_dtype(dtype))
-        return Contender(lambda: a @ b)
+        return Implementation(lambda: a @ b)
 
     size, source = 8192 if on_gpu else 1024, torch.ones(1 << 26, dtype=torch.float32, device=settings.device)
     copy, dtypes = source.clone(), ("bf16",) if on_gpu else ("f32", "bf16")
-    contenders = {dtype: matmul(dtype) for dtype in dtypes}
-    contenders |= {"copy": Contender(lambda: copy.copy_(source)), "read": Contender(source.sum)}
+    implementations = {dtype: matmul(dtype) for dtype in dtypes}
+    implementations |= {"copy": Implementation(lambda: copy.copy_(source)), "read": Implementation(source.sum)}
     # A GPU's rate must be sustained. A CPU's is that of its least disturbed call.
     turns = replace(settings, rounds=3) if on_gpu else replace(settings, calls=1, rounds=20)
-    us = {name: x.least_us for name, x in CLOCKS[settings.family](contenders, turns).items()}
+    us = {name: x.least_us for name, x in CLOCKS[settings.family](implementations, turns).items()}
     rates = {dtype: 2 * size**3 / us[dtype] / 1e6 for dtype in dtypes}
     best = max(rates.values())  # 16-bit operands can always be widened
     rates |= {"bf16": best, "f16": best} | ({"f8e4m3": 2 * best} if on_gpu else {})

@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .results import OURS, Row, by_suite, speedups
+from .results import OURS, BenchRow, by_suite, speedups
 
 _COLUMNS = 3
 _GRID_CASE = re.compile(r"(\w+) B\d+ H\d+ S(\d+) (D\d+)")
@@ -17,7 +17,7 @@ _LEAST_BARS = 6  # a panel has room for so many
 _MOST_BARS = 12
 
 
-def _rates(axes: Any, points: Sequence[tuple[int, Row]]) -> None:
+def _rates(axes: Any, points: Sequence[tuple[int, BenchRow]]) -> None:
     names = dict.fromkeys(name for _, row in points for name in row.results)
     for colour, name in enumerate(names):
         for causal in (False, True):
@@ -34,7 +34,7 @@ def _rates(axes: Any, points: Sequence[tuple[int, Row]]) -> None:
         axes.legend(fontsize=7, ncols=len(names), loc="lower right", columnspacing=0.8)
 
 
-def _labelled(ran: Sequence[tuple[float, Row]]) -> list[tuple[float, str]]:
+def _labelled(ran: Sequence[tuple[float, BenchRow]]) -> list[tuple[float, str]]:
     """Labels leave out the words that the whole suite shares."""
     words = [row.case.replace(",", "").split() for _, row in ran]
     shared = set(words[0]).intersection(*words) if len(ran) > 1 else set()
@@ -50,19 +50,19 @@ def _bars(axes: Any, ran: Sequence[tuple[float, str]]) -> None:
     axes.set(xlabel="speedup", xlim=(0, 1.15 * max(*values, 1)), ylim=(max(len(ran), _LEAST_BARS) - 0.4, -0.6))
 
 
-def draw(machine: Mapping[str, str], rows: Sequence[Row]) -> Figure:
+def draw(machine: Mapping[str, str], rows: Sequence[BenchRow]) -> Figure:
     panels: dict[str, tuple[Any, list[Any]]] = {}
     for suite, own in sorted(by_suite(rows).items(), key=lambda item: not item[0].startswith("grid")):
         if suite.startswith("grid"):
             for row in own:
                 if found := _GRID_CASE.search(row.case):
                     panels.setdefault(f"{suite}, {found[1]} {found[3]}", (_rates, []))[1].append((int(found[2]), row))
-        elif peers := speedups(own):
-            outside = [name for name in peers if not name.startswith(("ours", "deterministic"))]
-            for peer in outside[:1] or list(peers)[:1]:
-                for start in range(0, len(peers[peer]), _MOST_BARS):
-                    title = f"{suite}, against {peer}" + (f", from row {start + 1}" if start else "")
-                    panels[title] = (_bars, _labelled(peers[peer])[start : start + _MOST_BARS])
+        elif baselines := speedups(own):
+            outside = [name for name in baselines if not name.startswith(("ours", "deterministic"))]
+            for baseline in outside[:1] or list(baselines)[:1]:
+                for start in range(0, len(baselines[baseline]), _MOST_BARS):
+                    title = f"{suite}, against {baseline}" + (f", from row {start + 1}" if start else "")
+                    panels[title] = (_bars, _labelled(baselines[baseline])[start : start + _MOST_BARS])
     height = max(1, math.ceil(len(panels) / _COLUMNS))
     figure = Figure(figsize=(5 * _COLUMNS, 2.9 * height + 0.4), layout="constrained")
     for number, (title, (paint, points)) in enumerate(panels.items(), 1):

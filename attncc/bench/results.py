@@ -29,14 +29,14 @@ class Ceiling:
 
 
 @dataclass(frozen=True)
-class Settings:
-    """A contender's turn is `calls` calls, or if that is None, as many as fill `seconds`. No `peers` means all."""
+class BenchSettings:
+    """Each round times `calls` calls, or if None as many as fill `seconds`. Empty `baselines` means all."""
 
     target: str
     calls: int | None = None
     rounds: int = 5
     seconds: float = 0.15
-    peers: tuple[str, ...] = ()
+    baselines: tuple[str, ...] = ()
     ceiling: Ceiling | None = None
 
     @property
@@ -62,10 +62,10 @@ class Timing:
 
 
 @dataclass
-class Result:
-    """One contender on one case. `error` is its worst output's, as a share of what the accuracy rule allows.
+class BenchResult:
+    """One implementation on one case. `error` is its worst output's, as a share of what the accuracy rule allows.
 
-    `speedup` is a peer's time over attncc's. `problem` says why there is no time; `wrong` makes the run fail.
+    `speedup` is a baseline's time over attncc's. `problem` says why there is no time; `wrong` makes the run fail.
     """
 
     error: float | None = None
@@ -88,12 +88,12 @@ class Result:
 
 
 @dataclass
-class Row:
-    """`seconds` holds times that have no peer, such as a compile's."""
+class BenchRow:
+    """`seconds` holds times that have no baseline, such as a compile's."""
 
     suite: str
     case: str
-    results: dict[str, Result] = field(default_factory=dict)
+    results: dict[str, BenchResult] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -113,16 +113,16 @@ HEADING = (
 _WORST = 3
 
 
-def by_suite(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    suites: dict[str, list[Row]] = {}
+def by_suite(rows: Sequence[BenchRow]) -> dict[str, list[BenchRow]]:
+    suites: dict[str, list[BenchRow]] = {}
     for row in rows:
         suites.setdefault(row.suite, []).append(row)
     return suites
 
 
-def speedups(rows: Sequence[Row]) -> dict[str, list[tuple[float, Row]]]:
-    """For each peer, the rows that both it and attncc ran."""
-    found: dict[str, list[tuple[float, Row]]] = {}
+def speedups(rows: Sequence[BenchRow]) -> dict[str, list[tuple[float, BenchRow]]]:
+    """For each baseline, the rows that both it and attncc ran."""
+    found: dict[str, list[tuple[float, BenchRow]]] = {}
     for row in rows:
         for name, result in row.results.items():
             if result.speedup:
@@ -130,34 +130,37 @@ def speedups(rows: Sequence[Row]) -> dict[str, list[tuple[float, Row]]]:
     return found
 
 
-def _mean(ran: Sequence[tuple[float, Row]]) -> float:
+def _mean(ran: Sequence[tuple[float, BenchRow]]) -> float:
     return statistics.geometric_mean(speedup for speedup, _ in ran)
 
 
-def summary(rows: Sequence[Row]) -> Iterator[str]:
+def summary(rows: Sequence[BenchRow]) -> Iterator[str]:
     for suite, own in by_suite(rows).items():
-        for peer, ran in speedups(own).items():
+        for baseline, ran in speedups(own).items():
             count = len(ran) if len(ran) == len(own) else f"{len(ran)} of {len(own)}"
-            line = f"{suite}: {_mean(ran):.2f}x the speed of {peer}, as the geometric mean of {count} cases"
+            line = f"{suite}: {_mean(ran):.2f}x the speed of {baseline}, as the geometric mean of {count} cases"
             plain, causal = ([x for x in ran if x[1].causal == wanted] for wanted in (False, True))
             yield line + (f" (plain {_mean(plain):.2f}x, causal {_mean(causal):.2f}x)" if plain and causal else "")
             if len(ran) > _WORST:
                 yield from (f"  {x:.2f}x on {row.case}" for x, row in sorted(ran, key=lambda x: x[0])[:_WORST])
 
 
-def as_json(machine: Mapping[str, str], rows: Sequence[Row]) -> bytes:
-    means = {suite: {peer: _mean(ran) for peer, ran in speedups(own).items()} for suite, own in by_suite(rows).items()}
+def as_json(machine: Mapping[str, str], rows: Sequence[BenchRow]) -> bytes:
+    means = {
+        suite: {baseline: _mean(ran) for baseline, ran in speedups(own).items()}
+        for suite, own in by_suite(rows).items()
+    }
     report = {"format_version": 1, "machine": machine, "rows": rows, "geometric_means": means}
     return json.dumps(report, default=vars).encode()
 
 
-def read_json(file: str) -> tuple[dict[str, str], list[Row]]:
+def read_json(file: str) -> tuple[dict[str, str], list[BenchRow]]:
     try:
         report = json.loads(Path(file).read_bytes())
-        rows = [Row(**row) for row in report["rows"]]
+        rows = [BenchRow(**row) for row in report["rows"]]
         for row, stored in zip(rows, report["rows"], strict=True):
             row.results = {
-                name: Result(**x | {"timing": x["timing"] and Timing(**x["timing"])})
+                name: BenchResult(**x | {"timing": x["timing"] and Timing(**x["timing"])})
                 for name, x in stored["results"].items()
             }
             list(row.lines())  # which fails on a figure that is not a number

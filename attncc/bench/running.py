@@ -13,7 +13,7 @@ import torch
 
 from attncc.core.errors import Error
 
-from .results import OURS, Result, Row, Settings
+from .results import OURS, BenchResult, BenchRow, BenchSettings
 from .suites import FLEX, SUITES, Measurement
 from .workers import Caller, Worker, in_this_process, share
 
@@ -34,7 +34,7 @@ class Job(NamedTuple):
         return words | {word for word, unless in (("plain", "causal"), ("forward", "backward")) if unless not in words}
 
 
-def _step(job: Job, settings: Settings, row: Row | None) -> Row:
+def _step(job: Job, settings: BenchSettings, row: BenchRow | None) -> BenchRow:
     """Prepares the job, or given the row that came of that, times it."""
     try:
         return job.measurement.time(row, settings) if row else job.measurement.prepare(job.suite, settings)
@@ -42,12 +42,12 @@ def _step(job: Job, settings: Settings, row: Row | None) -> Row:
         torch.cuda.empty_cache()
 
 
-def _attempt(worker: Caller, job: Job, settings: Settings, row: Row | None = None) -> Row:
+def _attempt(worker: Caller, job: Job, settings: BenchSettings, row: BenchRow | None = None) -> BenchRow:
     """One row's failure must not lose the others."""
     try:
         return worker(_step, job, settings, row)
     except Error as error:
-        return Row(job.suite, str(job.measurement), {OURS: Result(problem=str(error)[:600], wrong=True)})
+        return BenchRow(job.suite, str(job.measurement), {OURS: BenchResult(problem=str(error)[:600], wrong=True)})
 
 
 class Run:
@@ -55,10 +55,10 @@ class Run:
 
     def __init__(self, jobs: Sequence[Job], workers: Sequence[Worker]) -> None:
         self._jobs, self._workers = jobs, workers
-        self._prepared: dict[Job, tuple[Caller, Row]] = {}
+        self._prepared: dict[Job, tuple[Caller, BenchRow]] = {}
 
-    def prepare(self, settings: Settings) -> Iterator[Row]:
-        def prepare(worker: Caller, job: Job) -> Row:
+    def prepare(self, settings: BenchSettings) -> Iterator[BenchRow]:
+        def prepare(worker: Caller, job: Job) -> BenchRow:
             self._prepared[job] = (worker, _attempt(worker, job, settings))
             return self._prepared[job][1]
 
@@ -66,9 +66,9 @@ class Run:
             return (prepare(in_this_process, job) for job in self._jobs)
         # Neighbours share a kernel, and would wait for each other. FlexAttention takes longest, so it starts first.
         shuffled = random.Random(0).sample(self._jobs, len(self._jobs))
-        return share(self._workers, prepare, sorted(shuffled, key=lambda job: FLEX not in job.measurement.peers))
+        return share(self._workers, prepare, sorted(shuffled, key=lambda job: FLEX not in job.measurement.baselines))
 
-    def time(self, settings: Settings) -> Iterator[Row]:
+    def time(self, settings: BenchSettings) -> Iterator[BenchRow]:
         for job in self._jobs:
             worker, row = self._prepared.pop(job)
             yield _attempt(worker, job, settings, row)

@@ -6,28 +6,28 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
+from .benchmark import Benchmark
 from .cases import CAPPED, XETLA, Case
 from .cold import ColdCompile
-from .contenders import Entry, attention, backward, backward_of, execute, flex, packed_flash, sdpa
-from .forms import Packed, Paged
+from .implementations import Factory, attention, backward, backward_of, execute, flex, packed_flash, sdpa
 from .mods import MODS, Alibi, Documents, Prefix, SoftCap, Window
-from .race import Race
+from .storage import Packed, Paged
 from .timing import time_loop
 
-Measurement = Race | ColdCompile
+Measurement = Benchmark | ColdCompile
 FLEX = "FlexAttention"
 _GPUS = ("cuda", "rocm")
 _CUDNN, _FLASH = {"cuDNN": sdpa("CUDNN_ATTENTION")}, {"flash": sdpa("FLASH_ATTENTION")}
 _SDPA, _FLEX = {"SDPA": sdpa()}, {FLEX: flex}
 
 
-def _forwards(cases: Iterable[Case], peers: Mapping[str, Entry]) -> list[Race]:
-    return [Race(case, attention, peers) for case in cases]
+def _forwards(cases: Iterable[Case], baselines: Mapping[str, Factory]) -> list[Benchmark]:
+    return [Benchmark(case, attention, baselines) for case in cases]
 
 
-def _backwards(cases: Iterable[Case], peers: Mapping[str, Entry]) -> list[Race]:
-    gradients = {name: backward_of(peer) for name, peer in peers.items()}
-    return [Race(replace(case, backward=True), backward, gradients) for case in cases]
+def _backwards(cases: Iterable[Case], baselines: Mapping[str, Factory]) -> list[Benchmark]:
+    gradients = {name: backward_of(baseline) for name, baseline in baselines.items()}
+    return [Benchmark(replace(case, backward=True), backward, gradients) for case in cases]
 
 
 def _grid(dtypes: Sequence[str], lengths: Sequence[int], width: int) -> list[Case]:
@@ -42,16 +42,18 @@ def _both(case: Case) -> list[Case]:
     return [case, replace(case, causal=True)]
 
 
-def _decode(peers: Mapping[str, Entry]) -> list[Race]:
+def _decode(baselines: Mapping[str, Factory]) -> list[Benchmark]:
     return [
-        Race(Case(*shape, group=group), attention, peers, twins={"ours, paged": Paged(*shape, group=group)})
+        Benchmark(
+            Case(*shape, group=group), attention, baselines, extra_cases={"ours, paged": Paged(*shape, group=group)}
+        )
         for shape, group in ((("bf16", 1, 32, 1, 16384, 128), 1), (("bf16", 32, 32, 1, 8192, 128), 4))
     ]
 
 
-def _backward(peers: Mapping[str, Entry]) -> list[Race]:
-    plain = _backwards(_DENSE, peers)
-    repeatable = [replace(x, twins={"deterministic": replace(x.case, deterministic=True)}) for x in plain]
+def _backward(baselines: Mapping[str, Factory]) -> list[Benchmark]:
+    plain = _backwards(_DENSE, baselines)
+    repeatable = [replace(x, extra_cases={"deterministic": replace(x.case, deterministic=True)}) for x in plain]
     return repeatable + _backwards((SoftCap("bf16", *_USUAL), Alibi("bf16", *_USUAL)), _FLEX)
 
 
@@ -61,13 +63,13 @@ _GPU_GRID = _grid(("bf16", "f16"), (512, 1024, 2048, 4096, 8192, 16384), 2048)
 _CPU_GRID = _grid(("f32", "bf16"), (512, 1024, 2048), 1024)
 _GRIDS = {"cuda": (_GPU_GRID, _CUDNN | _FLASH), "rocm": (_GPU_GRID, _FLASH), "cpu": (_CPU_GRID, _SDPA)}
 _FP8 = [
-    Race(case, attention, {}, twins={"ours, bf16": replace(case, dtype="bf16")})
+    Benchmark(case, attention, {}, extra_cases={"ours, bf16": replace(case, dtype="bf16")})
     for shape in ((1, 16, 16384, 16384, 128), (1, 8, 16384, 16384, 256), _LONG)
     for case in _both(Case("f8e4m3", *shape))
 ]
 
 SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
-    "capped": dict.fromkeys(_GPUS, (Race(CAPPED, execute, _FLEX, repeats=200),)),
+    "capped": dict.fromkeys(_GPUS, (Benchmark(CAPPED, execute, _FLEX, repeats=200),)),
     "dense": {
         "cuda": _forwards(_DENSE, _CUDNN | _FLASH),
         "rocm": _forwards(_DENSE, _FLASH),
@@ -75,7 +77,7 @@ SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
     },
     "cpu": {
         "cpu": [
-            Race(Case("f32", 1, 8, length, length, dim, causal), attention, _SDPA)
+            Benchmark(Case("f32", 1, 8, length, length, dim, causal), attention, _SDPA)
             for length, dim, causal in product((1024, 2048), (64, 128), (False, True))
         ]
     },
@@ -87,13 +89,15 @@ SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
         "cpu": _forwards([Case("f32", 1, 32, 1, 16384, 128, group=group) for group in (1, 4)], _SDPA),
     },
     "fp8": dict.fromkeys(_GPUS, _FP8),
-    "loop": {"cuda": [Race(case, attention, {}, twins={"its kernels": case}, clock=time_loop) for case in _DENSE]},
+    "loop": {
+        "cuda": [Benchmark(case, attention, {}, extra_cases={"its kernels": case}, clock=time_loop) for case in _DENSE]
+    },
     "grid": {family: _forwards(*grid) for family, grid in _GRIDS.items()},
     "grid-backward": {family: _backwards(*grid) for family, grid in _GRIDS.items()},
-    "xetla": dict.fromkeys(("cpu", *_GPUS), tuple(Race(case, execute, _SDPA) for case in XETLA)),
+    "xetla": dict.fromkeys(("cpu", *_GPUS), tuple(Benchmark(case, execute, _SDPA) for case in XETLA)),
     "sparse": {
         **dict.fromkeys(_GPUS, _forwards([form("bf16", *_LONG) for form in (Window, Documents, Prefix)], _FLEX)),
-        "cpu": [Race(Window(*_ON_CPU, width=256), attention, {}, twins={"ours, unmasked": Case(*_ON_CPU)})],
+        "cpu": [Benchmark(Window(*_ON_CPU, width=256), attention, {}, extra_cases={"ours, unmasked": Case(*_ON_CPU)})],
     },
     "packed": dict.fromkeys(_GPUS, _forwards(_both(Packed("bf16", 64, 16, 4096, 4096, 128)), {"flash": packed_flash})),
     "backward": {

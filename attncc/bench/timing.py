@@ -1,4 +1,4 @@
-"""Times contenders in turns, so that each meets the same clocks, temperature and neighbours."""
+"""Times implementations in turns, so that each meets the same clocks, temperature and neighbours."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import torch
 
 from attncc.runtime.iree_launch import timed_without_copies
 
-from .contenders import Contender
-from .results import OURS, Settings, Timing
+from .implementations import Implementation
+from .results import OURS, BenchSettings, Timing
 
-Clock = Callable[[Mapping[str, Contender], Settings], dict[str, Timing]]
+Clock = Callable[[Mapping[str, Implementation], BenchSettings], dict[str, Timing]]
 _MOST_CALLS = 200
 _TRIAL_CALLS = 3
 _LOOP_CALLS = 100
@@ -28,22 +28,22 @@ def _turns(names: Iterable[str], rounds: int) -> Iterator[str]:
         yield from (first, *(others[::-1] if number % 2 else others))
 
 
-def _calls(settings: Settings, us: float) -> int:
+def _calls(settings: BenchSettings, us: float) -> int:
     return settings.calls or min(_MOST_CALLS, 1 + int(settings.seconds * 1e6 / us))
 
 
-def _repeat(contender: Contender, calls: int) -> None:
-    with contender.setting():
+def _repeat(implementation: Implementation, calls: int) -> None:
+    with implementation.setting():
         for _ in range(calls):
-            contender.call()
+            implementation.call()
 
 
-def _wall_us(contender: Contender, calls: int, wait: Callable[[], None] = lambda: None) -> float:
+def _wall_us(implementation: Implementation, calls: int, wait: Callable[[], None] = lambda: None) -> float:
     times = []
-    with contender.setting():
+    with implementation.setting():
         for _ in range(calls):
             start = time.perf_counter()
-            contender.call()
+            implementation.call()
             wait()
             times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e6
@@ -53,31 +53,31 @@ def _summary(times: list[float], single: float, calls: int, method: str) -> Timi
     return Timing(statistics.median(times), min(times), max(times), single, calls, method)
 
 
-def time_on_cpu(contenders: Mapping[str, Contender], settings: Settings) -> dict[str, Timing]:
-    calls = {name: _calls(settings, _wall_us(x, 1)) for name, x in contenders.items()}
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in _turns(contenders, settings.rounds):
-        _repeat(contenders[name], calls[name] // 4)  # the threads of the one before still spin for a while
-        times[name].append(_wall_us(contenders[name], calls[name]))
+def time_on_cpu(implementations: Mapping[str, Implementation], settings: BenchSettings) -> dict[str, Timing]:
+    calls = {name: _calls(settings, _wall_us(x, 1)) for name, x in implementations.items()}
+    times: dict[str, list[float]] = {name: [] for name in implementations}
+    for name in _turns(implementations, settings.rounds):
+        _repeat(implementations[name], calls[name] // 4)  # the threads of the one before still spin for a while
+        times[name].append(_wall_us(implementations[name], calls[name]))
     return {name: _summary(x, statistics.median(x), calls[name], "wall clock") for name, x in times.items()}
 
 
-def _trial_us(contender: Contender, calls: int = _TRIAL_CALLS) -> tuple[float, float]:
+def _trial_us(implementation: Implementation, calls: int = _TRIAL_CALLS) -> tuple[float, float]:
     """Of a call in a loop: the host's time, and the time until the device has ended it too."""
     torch.cuda.synchronize()
-    with contender.setting():
+    with implementation.setting():
         start = time.perf_counter()
         for _ in range(calls):
-            contender.call()
+            implementation.call()
         issued = time.perf_counter()
     torch.cuda.synchronize()
     return (issued - start) * 1e6 / calls, (time.perf_counter() - start) * 1e6 / calls
 
 
-def _captured(contender: Contender, calls: int) -> Callable[[], Any]:
+def _captured(implementation: Implementation, calls: int) -> Callable[[], Any]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        _repeat(contender, calls)
+        _repeat(implementation, calls)
     return graph.replay
 
 
@@ -95,17 +95,17 @@ def _device_us(batches: Mapping[str, Callable[[], None]], rounds: int) -> dict[s
     return {name: [start.elapsed_time(end) * 1e3 for x, start, end in turns if x == name] for name in batches}
 
 
-def time_on_gpu(contenders: Mapping[str, Contender], settings: Settings) -> dict[str, Timing]:
-    """Calls run back to back. If any contender's host cannot keep up, all are replayed from CUDA graphs."""
-    for contender in contenders.values():
-        _repeat(contender, 1)  # the allocator's first requests are slow
-    trials = {name: _trial_us(x) for name, x in contenders.items()}
+def time_on_gpu(implementations: Mapping[str, Implementation], settings: BenchSettings) -> dict[str, Timing]:
+    """Calls run back to back. If any implementation's host cannot keep up, all are replayed from CUDA graphs."""
+    for implementation in implementations.values():
+        _repeat(implementation, 1)  # the allocator's first requests are slow
+    trials = {name: _trial_us(x) for name, x in implementations.items()}
     calls = {name: _calls(settings, total) for name, (_, total) in trials.items()}
     keeps_up = all(total > 2 * host for host, total in trials.values())
-    queued = keeps_up or not all(x.capturable for x in contenders.values())
+    queued = keeps_up or not all(x.capturable for x in implementations.values())
     batches = {
         name: partial(_repeat, x, calls[name]) if queued else _captured(x, calls[name])
-        for name, x in contenders.items()
+        for name, x in implementations.items()
     }
     times = _device_us(batches, settings.rounds)
     method = "events around queued calls" if queued else "events around a CUDA graph"
@@ -116,38 +116,38 @@ def time_on_gpu(contenders: Mapping[str, Contender], settings: Settings) -> dict
             calls[name],
             method,
         )
-        for name, x in contenders.items()
+        for name, x in implementations.items()
     }
 
 
-def time_loop(contenders: Mapping[str, Contender], settings: Settings) -> dict[str, Timing]:
+def time_loop(implementations: Mapping[str, Implementation], settings: BenchSettings) -> dict[str, Timing]:
     """Ours runs in a Python loop, from an idle device to an idle device. The others are replayed without the host."""
     calls = settings.calls or _LOOP_CALLS
-    replays = {name: _captured(x, calls) for name, x in contenders.items() if name != OURS}
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in _turns(contenders, settings.rounds + 1):
-        whole = Contender(replays[name]) if name in replays else None
-        times[name].append(_trial_us(whole, 1)[1] / calls if whole else _trial_us(contenders[name], calls)[1])
+    replays = {name: _captured(x, calls) for name, x in implementations.items() if name != OURS}
+    times: dict[str, list[float]] = {name: [] for name in implementations}
+    for name in _turns(implementations, settings.rounds + 1):
+        whole = Implementation(replays[name]) if name in replays else None
+        times[name].append(_trial_us(whole, 1)[1] / calls if whole else _trial_us(implementations[name], calls)[1])
     method = "wall clock around a loop, and around a CUDA graph"
     return {
         name: _summary(times[name][1:], _wall_us(x, _TRIAL_CALLS, torch.cuda.synchronize), calls, method)
-        for name, x in contenders.items()
+        for name, x in implementations.items()
     }
 
 
-def _dispatch_us(contender: Contender, calls: int) -> float:
+def _dispatch_us(implementation: Implementation, calls: int) -> float:
     with timed_without_copies(calls) as seconds:
-        contender.call()
+        implementation.call()
     return statistics.median(seconds) * 1e6
 
 
-def time_on_vulkan(contenders: Mapping[str, Contender], settings: Settings) -> dict[str, Timing]:
+def time_on_vulkan(implementations: Mapping[str, Implementation], settings: BenchSettings) -> dict[str, Timing]:
     """A dispatch is repeated on buffers that stay on the device. End to end includes the copies there and back."""
     timings = {}
-    for name, contender in contenders.items():
-        count = _calls(settings, _dispatch_us(contender, 1))
-        times = [_dispatch_us(contender, count) for _ in range(settings.rounds)]
-        timings[name] = _summary(times, _wall_us(contender, 1), count, "wall clock around a dispatch and its wait")
+    for name, implementation in implementations.items():
+        count = _calls(settings, _dispatch_us(implementation, 1))
+        times = [_dispatch_us(implementation, count) for _ in range(settings.rounds)]
+        timings[name] = _summary(times, _wall_us(implementation, 1), count, "wall clock around a dispatch and its wait")
     return timings
 
 

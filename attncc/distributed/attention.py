@@ -17,8 +17,8 @@ from attncc.torch.recipes import Options, join, split
 from . import circuits
 from .blocks import MAX_TOKENS
 from .layouts import check_layout, spans_of
-from .ring import Ring
-from .schedule import Band, steps_of
+from .ring import RankRing
+from .schedule import KeyBand, steps_of
 from .settings import settle
 
 
@@ -54,7 +54,7 @@ class _RingAttention(torch.autograd.Function):
         return None, None, None, *spread(last_derivative([found[x] for x in wanted], d_out, d_lse, *inputs), names)
 
 
-def _facts_of_shards(ring: Ring, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
+def _facts_of_shards(ring: RankRing, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
     """Checks what the transfers rest on, and gives what of it every rank must share."""
     facts: dict[str, Any] = {"the type of q": q.dtype, "the device of q": q.device.type}
     ring.check_device("q", q)
@@ -83,7 +83,7 @@ def ring_attention(
     balances causal work. The options, their tensors and the positions that mods see are those of the whole sequence.
     Every rank must make the call, and its backward. Gradients of the options' tensors are this rank's share.
     """
-    ring, lengths = Ring(group, q), (0, 0)
+    ring, lengths = RankRing(group, q), (0, 0)
     facts: dict[str, Any] = {}
     with ring.attempt():
         check_layout(layout)
@@ -103,7 +103,7 @@ def ring_attention(
             check_differentiable(recipe)
         facts = settings.facts | {"the need for gradients": names}
     ring.agree("ring_attention", facts)
-    steps = steps_of(ring.rank, layout, len_q, len_kv, settings.band or Band())
+    steps = steps_of(ring.rank, layout, len_q, len_kv, settings.band or KeyBand())
     route = circuits.Route(ring, steps, spans_of("q", layout, len_q)[ring.rank], len_kv, settings.band is not None)
     out, lse = _RingAttention.apply(route, recipe, settings.out_dtype, q, k, v, *tensors)
     return (out, lse) if settings.return_lse else out

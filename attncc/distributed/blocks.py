@@ -16,13 +16,13 @@ from attncc.frontend.traced import capture
 from attncc.frontend.tracer import Mod
 from attncc.torch.recipes import Options
 
-from .schedule import Block
+from .schedule import ScoreBlock
 
 MAX_TOKENS = 2**28  # so that a position, and the distance between two, are known to fit in 32 bits
 _PARTIAL = frozenset(("out", "max", "sum_exp"))
 
 
-def part_of(x: Tensor, block: Block) -> Tensor:
+def part_of(x: Tensor, block: ScoreBlock) -> Tensor:
     """A view of a tensor that broadcasts to the whole sequence's scores."""
     for axis, span in ((-1, block.keys), (-2, block.queries)):
         if x.ndim >= -axis and x.shape[axis] != 1:
@@ -30,7 +30,7 @@ def part_of(x: Tensor, block: Block) -> Tensor:
     return x
 
 
-def _shifted(mod: Mod, block: Block) -> Any:
+def _shifted(mod: Mod, block: ScoreBlock) -> Any:
     starts = [capture(np.array(span.start, np.int32)) for span in (block.queries, block.keys)]
 
     def shifted(*arguments: Any) -> Any:
@@ -40,14 +40,14 @@ def _shifted(mod: Mod, block: Block) -> Any:
     return shifted
 
 
-class Blocks:
+class BlockAttention:
     """`options` are those of the whole sequence. The sinks are the caller's to count, once."""
 
     def __init__(self, options: Options, has_band: bool) -> None:
         self.options = {name: x for name, x in options.items() if name not in ("sinks", "target")}
         self.target, self.has_band = options.get("target"), has_band
 
-    def _options_of(self, block: Block) -> Options:
+    def _options_of(self, block: ScoreBlock) -> Options:
         options = self.options | ({"window": block.window} if self.has_band else {})
         for name, x in self.options.items():
             if name in LIKE_SCORES:
@@ -59,7 +59,7 @@ class Blocks:
                 options[name] = torch.where(x < 0, x, (x - span.start).clamp_(0, span.size))  # a bad one stays bad
         return options
 
-    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, block: ScoreBlock, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`out`, in at least f32, and each row's `max` and `sum_exp`. The tensors are whole shards."""
         options = self._options_of(block)
         if q.dtype not in (torch.float32, torch.float64):
@@ -69,7 +69,7 @@ class Blocks:
         return found["out"], found["max"], found["sum_exp"]
 
     def backward(
-        self, block: Block, by_query: Sequence[Any], k: Tensor, v: Tensor, wanted: list[str]
+        self, block: ScoreBlock, by_query: Sequence[Any], k: Tensor, v: Tensor, wanted: list[str]
     ) -> dict[str, Tensor]:
         """The block's part of each sum. `by_query` is d_out, d_lse, q, out and lse, for the block's rows."""
         d_out, d_lse, q, out, lse = by_query

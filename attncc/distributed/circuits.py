@@ -16,10 +16,10 @@ from torch import Tensor
 
 from attncc.torch.recipes import Options
 
-from .blocks import Blocks, part_of
-from .layouts import Span
-from .ring import Ring
-from .schedule import Step
+from .blocks import BlockAttention, part_of
+from .layouts import TokenSpan
+from .ring import RankRing
+from .schedule import RingStep
 from .settings import accumulator_of
 
 _HUGE_LSE = 128  # from here on, the backward may find a row's maximum and sum again
@@ -27,9 +27,9 @@ _HUGE_LSE = 128  # from here on, the backward may find a row's maximum and sum a
 
 @dataclass
 class Route:
-    ring: Ring
-    steps: Sequence[Step]
-    queries: Sequence[Span]  # this rank's
+    ring: RankRing
+    steps: Sequence[RingStep]
+    queries: Sequence[TokenSpan]  # this rank's
     len_kv: Sequence[int]  # of each rank
     has_band: bool
 
@@ -38,7 +38,7 @@ class Route:
         here, there = (self.steps[n % len(self.steps)].distance for n in (after, after + 1))
         return self.ring.pass_on(tensors, there - here, self.len_kv[self.ring.rank - there])
 
-    def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step, Tensor, Tensor]]:
+    def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[RingStep, Tensor, Tensor]]:
         for n, step in enumerate(self.steps[:-1]):
             arrival = self.pass_on((k, v), n)
             yield step, k, v
@@ -67,7 +67,7 @@ class RowStatistics(NamedTuple):
         return (self.rescaled_sum(whole.max) / whole.sum_exp).nan_to_num_(0.0)
 
 
-def _sinks_alone(q: Tensor, options: Options, spans: Sequence[Span]) -> RowStatistics:
+def _sinks_alone(q: Tensor, options: Options, spans: Sequence[TokenSpan]) -> RowStatistics:
     """Each row before it has met a key. Starting from this is what counts a sink exactly once."""
     largest = torch.full(q.shape[:3], -math.inf, dtype=accumulator_of(q), device=q.device)
     if "sinks" in options:
@@ -88,7 +88,7 @@ def _add_part(out: Tensor, whole: RowStatistics, part_out: Tensor, part: RowStat
 
 def forward(route: Route, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, list[RowStatistics]]:
     """`out`, and the statistics of the whole rows, then those of each block."""
-    blocks, statistics = Blocks(options, route.has_band), []
+    blocks, statistics = BlockAttention(options, route.has_band), []
     with route.ring.attempt():
         statistics.append(whole := _sinks_alone(q, options, route.queries))
         out = whole.max.new_zeros(*q.shape[:3], v.shape[3])
@@ -136,7 +136,7 @@ def backward(
 ) -> dict[str, Tensor]:
     """`by_query` is d_out, d_lse, q and out. `inputs` has the tensor of each wanted gradient, by its name."""
     (d_out, d_lse, q, out), whole, of_blocks = by_query, statistics[0], iter(statistics[1:])
-    blocks, wanted = Blocks(options, route.has_band), [name for name in inputs if name != "dsinks"]
+    blocks, wanted = BlockAttention(options, route.has_band), [name for name in inputs if name != "dsinks"]
     travelling = [name for name in ("dk", "dv") if name in inputs]
     sums = {name: torch.zeros_like(inputs[name], dtype=accumulator_of(q)) for name in wanted}
     arrival = None

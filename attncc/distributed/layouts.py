@@ -15,7 +15,7 @@ from attncc.core.errors import ArgumentError
 LAYOUTS = ("contiguous", "zigzag")
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """Tokens `start` to `stop` of the whole sequence, which their rank stores from `place` on."""
 
     start: int
@@ -34,9 +34,9 @@ class Span(NamedTuple):
     def places(self) -> slice:
         return slice(self.place, self.place + self.size)
 
-    def within(self, start: int, stop: int) -> Span:
+    def within(self, start: int, stop: int) -> TokenSpan:
         start = max(start, self.start)
-        return Span(start, max(min(stop, self.stop), start), self.place + start - self.start)
+        return TokenSpan(start, max(min(stop, self.stop), start), self.place + start - self.start)
 
 
 def check_layout(layout: object) -> None:
@@ -44,22 +44,22 @@ def check_layout(layout: object) -> None:
         raise ArgumentError(f"layout was {layout!r:.60}; it must be {' or '.join(map(repr, LAYOUTS))}")
 
 
-def split(layout: str, length: int, ranks: int) -> list[list[Span]]:
+def split(layout: str, length: int, ranks: int) -> list[list[TokenSpan]]:
     """Each rank's spans of a sequence of `length` tokens, as evenly as they go."""
     count = ranks if layout == "contiguous" else 2 * ranks
     chunks = list(pairwise(n * length // count for n in range(count + 1)))
     if layout == "contiguous":
-        return [[Span(*chunk, 0)] for chunk in chunks]
+        return [[TokenSpan(*chunk, 0)] for chunk in chunks]
     return [
-        [Span(a, d, 0)] if b == c else [Span(a, b, 0), Span(c, d, b - a)]
+        [TokenSpan(a, d, 0)] if b == c else [TokenSpan(a, b, 0), TokenSpan(c, d, b - a)]
         for (a, b), (c, d) in zip(chunks[:ranks], chunks[::-1], strict=False)
     ]
 
 
-def spans_of(name: str, layout: str, lengths: Sequence[int]) -> list[list[Span]]:
+def spans_of(name: str, layout: str, lengths: Sequence[int]) -> list[list[TokenSpan]]:
     """Each rank's spans, given how many tokens of the tensor `name` each holds."""
     if layout == "contiguous":
-        return [[Span(*chunk, 0)] for chunk in pairwise(accumulate(lengths, initial=0))]
+        return [[TokenSpan(*chunk, 0)] for chunk in pairwise(accumulate(lengths, initial=0))]
     spans = split(layout, sum(lengths), len(lengths))
     if (expected := [sum(span.size for span in each) for each in spans]) != list(lengths):
         raise ArgumentError(

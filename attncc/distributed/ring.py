@@ -17,7 +17,7 @@ import torch.distributed as dist
 from attncc.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 
 
-class Ring:
+class RankRing:
     def __init__(self, group: Any, like: Any) -> None:
         """`like` is a tensor on the device that this rank works on. If it is no tensor, the caller will say so."""
         if not dist.is_available() or not dist.is_initialized():

@@ -18,46 +18,48 @@ from typing import NamedTuple
 
 from attncc.core.variant import MAX_DIM
 
-from .layouts import Span, spans_of
+from .layouts import TokenSpan, spans_of
 
 UNBOUNDED = 4 * MAX_DIM  # still beyond any key after a block's offset is taken off
 
 
-class Band(NamedTuple):
+class KeyBand(NamedTuple):
     """Query i sees the keys from i + first to i + last."""
 
     first: int = -UNBOUNDED
     last: int = UNBOUNDED
 
 
-class Block(NamedTuple):
-    queries: Span
-    keys: Span
+class ScoreBlock(NamedTuple):
+    queries: TokenSpan
+    keys: TokenSpan
     window: tuple[int, int]
 
 
-class Step(NamedTuple):
+class RingStep(NamedTuple):
     distance: int
-    blocks: tuple[Block, ...]
+    blocks: tuple[ScoreBlock, ...]
 
 
-def _visible_part(queries: Span, keys: Span, band: Band) -> Block | None:
+def _visible_part(queries: TokenSpan, keys: TokenSpan, band: KeyBand) -> ScoreBlock | None:
     queries = queries.within(keys.start - band.last, keys.stop - band.first)
     keys = keys.within(queries.start + band.first, queries.stop + band.last)
     if not queries.size or not keys.size:
         return None
     shift = queries.start - keys.start
-    return Block(queries, keys, (-band.first - shift, band.last + shift))
+    return ScoreBlock(queries, keys, (-band.first - shift, band.last + shift))
 
 
 @lru_cache(maxsize=64)
-def steps_of(rank: int, layout: str, len_q: tuple[int, ...], len_kv: tuple[int, ...], band: Band) -> tuple[Step, ...]:
+def steps_of(
+    rank: int, layout: str, len_q: tuple[int, ...], len_kv: tuple[int, ...], band: KeyBand
+) -> tuple[RingStep, ...]:
     """A distance at which no rank sees anything is left out, so keys jump it. The first step is always at 0."""
     queries, keys, ranks = spans_of("q", layout, len_q), spans_of("k", layout, len_kv), len(len_q)
 
-    def blocks(rank: int, distance: int) -> tuple[Block, ...]:
+    def blocks(rank: int, distance: int) -> tuple[ScoreBlock, ...]:
         parts = (_visible_part(q, k, band) for q in queries[rank] for k in keys[(rank - distance) % ranks])
         return tuple(part for part in parts if part)
 
     used = (n for n in range(ranks) if not n or any(blocks(other, n) for other in range(ranks)))
-    return tuple(Step(distance, blocks(rank, distance)) for distance in used)
+    return tuple(RingStep(distance, blocks(rank, distance)) for distance in used)

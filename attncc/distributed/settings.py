@@ -18,7 +18,7 @@ from attncc.testing.reference.formula import standard_slopes
 from attncc.torch.block_masks import lower_block_mask
 from attncc.torch.recipes import PLAIN, Options, join, split
 
-from .schedule import UNBOUNDED, Band
+from .schedule import UNBOUNDED, KeyBand
 
 _SETTLED = ("causal", "window", "align", "alibi", "block_mask", "padding_mask", "return_lse", "out_dtype")
 _NO_PACKING = "give padded tensors, with seq_len_q and seq_len_kv or a mask_mod that keeps documents apart"
@@ -28,17 +28,17 @@ _REFUSED = dict.fromkeys(("cu_seq_len_q", "cu_seq_len_kv"), _NO_PACKING) | dict.
 
 
 @dataclass
-class Settings:
+class RingOptions:
     """The mods in `options` take positions in the whole sequence. `facts` must be the same on every rank."""
 
     options: Options
-    band: Band | None
+    band: KeyBand | None
     out_dtype: torch.dtype
     return_lse: bool
     facts: dict[str, Any]
 
 
-def settle(q: torch.Tensor, len_q: int, len_kv: int, given: Options) -> Settings:
+def settle(q: torch.Tensor, len_q: int, len_kv: int, given: Options) -> RingOptions:
     """The lengths are those of the whole sequence."""
     options, scores = {name: x for name, x in given.items() if x is not None}, (*q.shape[:2], len_q, len_kv)
     for name, advice in _REFUSED.items():
@@ -69,9 +69,9 @@ def settle(q: torch.Tensor, len_q: int, len_kv: int, given: Options) -> Settings
         options["mask_mod"] = _with_tile_bits(options["block_mask"], options.get("mask_mod"))
 
     facts = {x.name: _shown(getattr(parsed, x.name)) for x in fields(parsed) if x.name not in ("left", "right", "name")}
-    return Settings(
+    return RingOptions(
         {name: x for name, x in options.items() if name not in _SETTLED} | _traced(q, options),
-        Band(diagonal - reach[0], diagonal + reach[1]) if has_band else None,
+        KeyBand(diagonal - reach[0], diagonal + reach[1]) if has_band else None,
         getattr(torch, dtypes.NUMPY[parsed.out_dtype].name) if parsed.out_dtype else q.dtype,
         parsed.return_lse,
         facts | {"window": (left, right) if has_band else None, "align": align},

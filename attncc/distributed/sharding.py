@@ -9,7 +9,7 @@ import torch
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 from .layouts import check_layout, spans_of, split
-from .ring import Ring
+from .ring import RankRing
 
 
 def _checked_axis(x: Any, dim: Any, layout: Any) -> int:
@@ -23,14 +23,14 @@ def _checked_axis(x: Any, dim: Any, layout: Any) -> int:
 
 def shard(x: torch.Tensor, group: Any = None, *, layout: str = "contiguous", dim: int = 2) -> torch.Tensor:
     """A copy of this rank's part of `x`, whose axis `dim` is the whole sequence. It does not communicate."""
-    dim, ring = _checked_axis(x, dim, layout), Ring(group, x)
+    dim, ring = _checked_axis(x, dim, layout), RankRing(group, x)
     spans = split(layout, x.shape[dim], ring.size)[ring.rank]
     return torch.cat([x.narrow(dim, span.start, span.size) for span in spans], dim)
 
 
 def unshard(x: torch.Tensor, group: Any = None, *, layout: str = "contiguous", dim: int = 2) -> torch.Tensor:
     """The whole sequence, on every rank, from each one's part `x`. A gradient flows back to this rank's part only."""
-    ring, length = Ring(group, x), 0
+    ring, length = RankRing(group, x), 0
     facts: dict[str, Any] = {}
     with ring.attempt():
         dim = _checked_axis(x, dim, layout)

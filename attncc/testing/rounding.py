@@ -19,7 +19,7 @@ from attncc.core import dtypes
 from attncc.dialects.graph import FILL_LIMIT
 
 # The largest power of two of each fp8 type. Weights are at most 1, and unlifted most of them would round to 0.
-LIFTS = {"f8e4m3": 2.0**8, "f8e5m2": 2.0**15}
+P_SCALES = {"f8e4m3": 2.0**8, "f8e5m2": 2.0**15}
 _APPROXIMATION = 2.0**-16  # relative error of NVIDIA's tanh.approx, which tests/hardware measures
 _RSS_FACTOR = 3
 _DOT_ROUNDOFFS = 4  # of |a| |b|: a sum in any order stays within that, as do three tf32 products
@@ -117,7 +117,7 @@ class Rounding:
         return (norms + 2 * abs(result)) * (_DOT_ROUNDOFFS * unit_roundoff(self.accumulator))
 
     def _as_operand(self, x: Any) -> Any:
-        least = x.clip(max=_underflow(self.operand) / LIFTS.get(self.operand, 1))
+        least = x.clip(max=_underflow(self.operand) / P_SCALES.get(self.operand, 1))
         return (x * (unit_roundoff(self.operand) * (1 + self.narrows))).clip(min=least)
 
     def _softmax(self, x: Softmax) -> tuple[Any, Any, Any]:
@@ -139,7 +139,7 @@ class Rounding:
         In fp8 the row max is exact, and so is the largest weight.
         """
         scores, moved, lse = self._softmax(x)
-        inexact = self.xp.minimum(x.weights, 1 - x.weights) if self.operand in LIFTS else x.weights
+        inexact = self.xp.minimum(x.weights, 1 - x.weights) if self.operand in P_SCALES else x.weights
         terms = ErrorSum.of_product((moved + self._as_operand(inexact)) * abs(x.keep), x.v)
         return ForwardErrors(terms.bound + abs(out) * _norms(moved), lse, scores, moved)
 

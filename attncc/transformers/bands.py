@@ -1,6 +1,6 @@
 """Proves that a mask function is a band round the diagonal, from what it computes and not from what it is called.
 
-(j > i - 128) & (j <= i)     is   i - j - 127 <= 0  and  j - i <= 0     so   Band(left=127, right=0)
+(j > i - 128) & (j <= i)     is   i - j - 127 <= 0  and  j - i <= 0     so   SlidingWindow(left=127, right=0)
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from attncc.frontend.tracer import trace
 _COMPARISONS = {"sle": (1, 0), "slt": (1, 1), "sge": (-1, 0), "sgt": (-1, 1)}
 
 
-class Band(NamedTuple):
+class SlidingWindow(NamedTuple):
     """Keeps the keys from `left` before a query's place to `right` after it. `MAX_DIM` is no bound."""
 
     left: int = MAX_DIM
@@ -62,13 +62,13 @@ def _conditions(node: Node) -> list[_Line]:
     return [_line(part).plus(_line(greater), -1).plus(_Line(0, 0, strict), 1) for part in parts]
 
 
-def find_band(mask_function: Callable[..., Any], like: Any) -> Band | None:
+def find_band(mask_function: Callable[..., Any], like: Any) -> SlidingWindow | None:
     """None unless the function is such a band, and keeps the diagonal. `like` is a tensor on the mask's device."""
     try:
         conditions = _conditions(trace("mask_mod", mask_function, "f32", like=like).result)
     except _NotABand:
         return None
-    band = Band()
+    band = SlidingWindow()
     for line in conditions:
         if line.constant > 0:
             return None

@@ -17,7 +17,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 from attncc.core.errors import ArgumentError
 from attncc.core.variant import MAX_DIM
 
-from .bands import Band, find_band
+from .bands import SlidingWindow, find_band
 from .mask import Mask
 from .packing import Packing, is_readable
 
@@ -92,11 +92,11 @@ class _Request:
         packing = packing._replace(dropped=packing.dropped + start)
         return replace(self, q_offset=self.q_offset + start, q_length=count).mask(packing)
 
-    def _band(self) -> Band | None:
+    def _band(self) -> SlidingWindow | None:
         if self.mask_function is causal_mask_function:
-            return Band(right=0)
+            return SlidingWindow(right=0)
         if self.mask_function is bidirectional_mask_function:
-            return Band()
+            return SlidingWindow()
         if torch.compiler.is_compiling():  # there a mod is traced only once, and our compiler finds the band
             return None
         return find_band(self.mask_function, torch.empty(0, device=self.device))
@@ -104,7 +104,7 @@ class _Request:
     def _keys_to_last_query(self) -> Any:
         return self.q_offset + (self.q_length - self.kv_offset)
 
-    def _band_options(self, band: Band) -> dict[str, Any] | None:
+    def _band_options(self, band: SlidingWindow) -> dict[str, Any] | None:
         """None if the queries lie in neither corner."""
         if band.left == MAX_DIM and band.right == MAX_DIM:
             return {}

@@ -40,7 +40,7 @@ def _holds(buffer: Val, tile: Val) -> bool:
     return same and is_tile(tile) and ScratchOp.match(buffer.owner) is not None
 
 
-class ReadOp(Op):
+class ScratchReadOp(Op):
     """The tile in a buffer. Nothing overwrites an element of it before the last write that depends on that element."""
 
     NAME = "scratch.read"
@@ -54,7 +54,7 @@ class ReadOp(Op):
         self.require(_holds(self.buffer, self.result), f"needs a scratch.buffer that holds {self.result.type}")
 
 
-class WriteOp(Op):
+class ScratchWriteOp(Op):
     """Computes tiles into buffers, in one sweep that reads each element before it writes any in that place.
 
     The operands are the tiles and then their buffers. A matmul is written alone. Otherwise the tiles have one shape,

@@ -20,7 +20,7 @@ from iree.compiler import ir
 from attncc.dialects.core.control import Branch, Loop, arguments, loop, operands, results, terminator, yielded
 from attncc.dialects.core.op import blocks_of, error_at, ops_of
 from attncc.dialects.core.values import Val, constant, emit
-from attncc.dialects.cpu.scratch import ReadOp, ScratchOp, WriteOp, size_in_bytes
+from attncc.dialects.cpu.scratch import ScratchOp, ScratchReadOp, ScratchWriteOp, size_in_bytes
 from attncc.dialects.tile import AnyOp, GridOp, KernelOp, LoadOp, MatmulOp, ReduceOp, ViewOp
 from attncc.passes.support.rewriting import Copier
 from attncc.passes.target import Target
@@ -127,8 +127,8 @@ class _Assigner(Copier):
         if has_whole_rows(load) if self.lifetimes.row_major else by_scalars:
             return copier[tile]
         buffer = self._new_buffer(tile, row_major=True)
-        WriteOp.build([copier[tile]], [buffer])
-        return ReadOp.build(buffer)
+        ScratchWriteOp.build([copier[tile]], [buffer])
+        return ScratchReadOp.build(buffer)
 
     def _keep(self, tile: Val, expression: Val, operation: ir.Operation) -> Val:
         """Writes a tile, and in the same sweep the reductions of it."""
@@ -142,7 +142,7 @@ class _Assigner(Copier):
         for old in written:
             taken.append(self._free_buffer(old, site, taken))
             self._house(old, taken[-1])
-        WriteOp.build(list(written.values()), [self.home[old] for old in written])
+        ScratchWriteOp.build(list(written.values()), [self.home[old] for old in written])
         self._read(written)
         return self[tile]
 
@@ -170,7 +170,7 @@ class _Assigner(Copier):
         self.last_reads[buffer.shape, buffer.element][buffer] = max(self.lifetimes.readers[tile], default=())
 
     def _read(self, tiles: Iterable[Val]) -> None:
-        self.copies |= {tile: ReadOp.build(self.home[tile]) for tile in tiles}
+        self.copies |= {tile: ScratchReadOp.build(self.home[tile]) for tile in tiles}
 
     def _move(self, tiles: Sequence[Val], buffers: Sequence[Val]) -> None:
         """Tiles of one shape move in one sweep, so they may trade buffers."""
@@ -179,7 +179,7 @@ class _Assigner(Copier):
             if self.home.get(tile) != buffer:
                 by_shape[tile.shape].append((self[tile], buffer))
         for moves in by_shape.values():
-            WriteOp.build(*zip(*moves, strict=True))
+            ScratchWriteOp.build(*zip(*moves, strict=True))
 
     def _finish(self, operation: ir.Operation, buffers: Sequence[Val], scalars: Sequence[Val]) -> list[Val]:
         """The results of a loop or a branch: its tiles are in `buffers`."""

@@ -18,7 +18,7 @@ from attncc.dialects.core.control import branch, operands, results, when
 from attncc.dialects.core.op import blocks_of, error_at, ops_of, walk
 from attncc.dialects.core.types import itemsize, parse_type
 from attncc.dialects.core.values import Val, constant, emit, maximum
-from attncc.dialects.cpu.scratch import ReadOp, ScratchOp, WriteOp
+from attncc.dialects.cpu.scratch import ScratchOp, ScratchReadOp, ScratchWriteOp
 from attncc.dialects.launch import BufferOp, ShapeOp
 from attncc.dialects.tile import (
     GatherOp,
@@ -42,8 +42,8 @@ from .codegen.copies import load_box, store_box
 from .codegen.interrupts import may_go_on, poll_in_nested_loops
 from .codegen.isa import CpuTarget, Isa
 from .codegen.lifetimes import adds_in_place, before_conversions
-from .codegen.memory import ROWS, Box, Scratch, Tensor, View, from_stored
-from .codegen.panels import Program
+from .codegen.memory import ROWS, CpuBox, CpuTensor, CpuView, Scratch, from_stored
+from .codegen.panels import CpuProgram
 from .codegen.products import multiply
 from .codegen.right_rows import TABLE_SHAPE, has_whole_rows
 from .codegen.row_products import multiply_rows
@@ -70,7 +70,7 @@ def vectorize(module: ir.Module, target: Target) -> None:
 
 def _takes_rows_out(operation: ir.Operation) -> bool:
     """Whether it makes something other than tiles from tiles."""
-    gives_tiles = WriteOp.match(operation) or any(x.is_tile for x in results(operation))
+    gives_tiles = ScratchWriteOp.match(operation) or any(x.is_tile for x in results(operation))
     return not gives_tiles and any(x.is_tile for x in operands(operation))
 
 
@@ -80,9 +80,9 @@ class _Vectorizer(Copier):
     def __init__(self, isa: Isa, lanes: int, row_major: bool) -> None:
         super().__init__()
         self.row_major = row_major
-        self.isa, self.program = isa, Program(self.copies, lanes, isa.panel_vectors)
+        self.isa, self.program = isa, CpuProgram(self.copies, lanes, isa.panel_vectors)
         self.workspace_bytes = constant(0, "i64")
-        self.unit: amx.MatrixUnit | None = None
+        self.unit: amx.AmxUnit | None = None
         self.subnormals: Subnormals  # once the grid is reached
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
@@ -90,12 +90,12 @@ class _Vectorizer(Copier):
         if any(x.is_tile for x in results(operation)):
             if blocks_of(operation):
                 raise error_at(operation, UNSCHEDULED)
-            if self.unit and (read := ReadOp.match(operation)):
+            if self.unit and (read := ScratchReadOp.match(operation)):
                 self.unit.prepare(read)
         elif tensor := TensorOp.match(operation):
             program.tensors[tensor.result] = self._tensor(tensor)
         elif view := ViewOp.match(operation):
-            program.views[view.result] = View(
+            program.views[view.result] = CpuView(
                 program.tensors[view.tensor], view.axes, view.run, partial(self.inline, view.locate), view.first
             )
         elif workspace := WorkspaceOp.match(operation):
@@ -115,11 +115,11 @@ class _Vectorizer(Copier):
             with when(may_go_on()):
                 self.subnormals = Subnormals(grid, self.isa)
                 if amx.serves(grid, self.isa, self.row_major):
-                    self.unit = amx.MatrixUnit(program, self.subnormals)
+                    self.unit = amx.AmxUnit(program, self.subnormals)
                 self.subnormals.run(lambda: self.copy(ops_of(grid.body)))
                 if self.unit:
                     self.unit.release()
-        elif write := WriteOp.match(operation):
+        elif write := ScratchWriteOp.match(operation):
             self._write(write)
         elif store := StoreOp.match(operation):
             self._store(store)
@@ -130,7 +130,7 @@ class _Vectorizer(Copier):
             scattered.require(not self.row_major, "needs rows along the lanes; the tiling is row_major")
             scatter(program, scattered)
         elif total := TotalOp.match(operation):
-            total.require(ReadOp.match(total.source.owner) is not None, UNSCHEDULED)
+            total.require(ScratchReadOp.match(total.source.owner) is not None, UNSCHEDULED)
             rows = [program.scratch_of(total.source).load(row, 0) for row in range(total.source.shape[ROWS])]
             return [reduce(maximum if total.kind == "max" else Val.__add__, rows)]
         elif gather := GatherOp.match(operation):
@@ -155,13 +155,13 @@ class _Vectorizer(Copier):
         boxes = [self.program.box(store, store.tensor, store.origin, store.tile) for store in stores]
         return reduce(maximum, [box.extents[ROWS] for box in boxes], constant(0, "index"))
 
-    def _tensor(self, op: TensorOp) -> Tensor:
+    def _tensor(self, op: TensorOp) -> CpuTensor:
         element, strides = op.result.element, self.each(op.strides)
         if op.alignment and strides:
             strides[-1] = constant(itemsize(element), "i64")
-        return Tensor(BufferOp.build(op.name, op.written), element, self[op.offset], self.each(op.sizes), strides)
+        return CpuTensor(BufferOp.build(op.name, op.written), element, self[op.offset], self.each(op.sizes), strides)
 
-    def _multiply(self, matmul: MatmulOp, result: Scratch | Box) -> None:
+    def _multiply(self, matmul: MatmulOp, result: Scratch | CpuBox) -> None:
         def on_vectors() -> list[Val]:
             multiply(self.program, matmul, result, self.isa.block_columns)
             return []
@@ -177,22 +177,22 @@ class _Vectorizer(Copier):
     def _store(self, store: StoreOp) -> None:
         program, (source, conversions) = self.program, before_conversions(store.tile)
         box = program.box(store, store.tensor, store.origin, store.tile)
-        if not self.row_major and adds_in_place(store) and ReadOp.match(MatmulOp.defining(source).lhs.owner):
+        if not self.row_major and adds_in_place(store) and ScratchReadOp.match(MatmulOp.defining(source).lhs.owner):
             self._multiply(MatmulOp.defining(source), box)
         else:
-            store.require(ReadOp.match(source.owner) is not None, UNSCHEDULED)
+            store.require(ScratchReadOp.match(source.owner) is not None, UNSCHEDULED)
             scratch = program.scratch_of(source)
             self.subnormals.check(store, scratch, box.extents[ROWS], unflagged=self.unit is not None)
             store_box(scratch, box, conversions, program.copy_lanes(scratch))
 
-    def _write(self, write: WriteOp) -> None:
+    def _write(self, write: ScratchWriteOp) -> None:
         program, tile = self.program, write.tiles[0]
         scratch = program.buffers[write.buffers[0]]
         source, conversions = before_conversions(tile)
         if matmul := MatmulOp.match(tile.owner):
             load = LoadOp.match((before_conversions(matmul.rhs)[0] if self.row_major else matmul.rhs).owner)
-            in_memory = ReadOp.match(matmul.rhs.owner) or (load and (not self.row_major or has_whole_rows(load)))
-            matmul.require(bool(ReadOp.match(matmul.lhs.owner) and in_memory), UNSCHEDULED)
+            in_memory = ScratchReadOp.match(matmul.rhs.owner) or (load and (not self.row_major or has_whole_rows(load)))
+            matmul.require(bool(ScratchReadOp.match(matmul.lhs.owner) and in_memory), UNSCHEDULED)
             if self.row_major:
                 multiply_rows(program, matmul, scratch)
             else:

@@ -19,7 +19,7 @@ from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.values import Val, as_val, predicate_of
 from attncc.dialects.flash import FlashBackwardOp, FlashOp
 from attncc.passes.analysis.intervals import Interval, Ranges, choose, greatest, least
-from attncc.passes.support.hooks import add_hook, empty_twin, index_limits, require_scalar_code
+from attncc.passes.support.hooks import add_hook, copy_without_hooks, index_limits, require_scalar_code
 from attncc.passes.support.rewriting import dependents
 from attncc.passes.target import Target
 
@@ -62,7 +62,7 @@ class _Bounds:
             return as_val(getattr(spans[self.keep], end), "i1")
 
         # A block cannot be erased, so the test is first tried on an op that can.
-        trial = empty_twin(self.flash)
+        trial = copy_without_hooks(self.flash)
         add_hook(trial, name, test)
         decides = yielded(getattr(trial, name))[0].constant != useless
         trial.operation.erase()

@@ -22,7 +22,7 @@ from attncc.dialects.flash import AccumulateOp, FlashOp, LengthOp
 from attncc.dialects.graph import DimOp, FloorDivOp, FloorOp, ReadOp
 from attncc.dialects.graph.mods import WIDE, GradientRuleOp
 from attncc.passes.analysis.intervals import Interval, Ranges, range_of_type
-from attncc.passes.support.hooks import add_hook, empty_twin, hooks_of, index_limits, require_scalar_code
+from attncc.passes.support.hooks import add_hook, copy_without_hooks, hooks_of, index_limits, require_scalar_code
 from attncc.passes.support.rewriting import Copier, is_exact, reapply, replace
 from attncc.passes.target import Target
 
@@ -38,7 +38,7 @@ def narrow_types(module: ir.Module, target: Target) -> None:
         if flash.narrowed:
             continue
         require_scalar_code(flash)
-        narrowed = empty_twin(flash)
+        narrowed = copy_without_hooks(flash)
         for name, block in hooks_of(flash).items():
             narrower = Narrower(Ranges(block, index_limits(flash, name)), flash.accumulator)
             add_hook(narrowed, name, partial(narrower.hook, block), flash.accumulator, "i32")

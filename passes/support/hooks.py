@@ -54,7 +54,7 @@ def depends_on(flash: FlashOp, hook: str, argument: str) -> bool:
     return not dependents(block, roots).isdisjoint(yielded(block))
 
 
-def empty_twin(flash: FlashOp) -> FlashOp:
+def copy_without_hooks(flash: FlashOp) -> FlashOp:
     """The same op without hooks, placed before `flash`."""
     with ir.InsertionPoint(flash.operation), flash.operation.location:
         types = [result.type for result in flash.results]

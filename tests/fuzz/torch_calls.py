@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 import attncc.torch as at
 from attncc import flash_attn
-from attncc.bench.contenders import torch_dtype
+from attncc.bench.implementations import torch_dtype
 
 from . import dense
 from .closures import Closures

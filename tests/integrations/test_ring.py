@@ -120,7 +120,12 @@ def test_layouts_never_change(ranks):
 
 
 def rank_records_events():
-    events, transfer, forward, backward = [], dist.batch_isend_irecv, blocks.Blocks.forward, blocks.Blocks.backward
+    events, transfer, forward, backward = (
+        [],
+        dist.batch_isend_irecv,
+        blocks.BlockAttention.forward,
+        blocks.BlockAttention.backward,
+    )
 
     def start(operations):
         events.append("send")
@@ -132,7 +137,7 @@ def rank_records_events():
 
     with (
         mock.patch.object(dist, "batch_isend_irecv", start),
-        mock.patch.multiple(blocks.Blocks, forward=computing(forward), backward=computing(backward)),
+        mock.patch.multiple(blocks.BlockAttention, forward=computing(forward), backward=computing(backward)),
     ):
         ring_attention(*leaves(), causal=True).sum().backward()
     return " ".join(events)
@@ -239,9 +244,11 @@ def test_every_rank_hears_what_is_wrong_and_the_group_lives_on(ranks):
 
 
 def rank_runs_out_of_memory(direction):
-    failure = {"side_effect": MemoryError("no room")} if is_last() else {"new": getattr(blocks.Blocks, direction)}
+    failure = (
+        {"side_effect": MemoryError("no room")} if is_last() else {"new": getattr(blocks.BlockAttention, direction)}
+    )
     expected = MemoryError if is_last() else attncc.DeviceError
-    with mock.patch.object(blocks.Blocks, direction, **failure), pytest.raises(expected, match="no room"):
+    with mock.patch.object(blocks.BlockAttention, direction, **failure), pytest.raises(expected, match="no room"):
         ring_attention(*leaves(), causal=True).sum().backward()
 
 

@@ -8,9 +8,9 @@ import pytest
 pytest.importorskip("torch")
 
 from attncc.distributed.layouts import LAYOUTS, split
-from attncc.distributed.schedule import UNBOUNDED, Band, steps_of
+from attncc.distributed.schedule import UNBOUNDED, KeyBand, steps_of
 
-CAUSAL = Band(last=0)
+CAUSAL = KeyBand(last=0)
 
 
 def band_of(queries, keys, first, last):
@@ -36,7 +36,7 @@ def seen(block):
 def test_every_visible_place_is_computed_once_and_no_hidden_row_or_column_at_all(layout, ranks):
     bounds, sizes = (0, 1, 5, UNBOUNDED), (0, 3, 16, 21)
     for queries, keys, left, right, at_end in itertools.product(sizes, sizes, bounds, bounds, (0, 1)):
-        band = Band(at_end * (keys - queries) - left, at_end * (keys - queries) + right)
+        band = KeyBand(at_end * (keys - queries) - left, at_end * (keys - queries) + right)
         counts, steps = np.zeros((queries, keys), int), schedule(layout, ranks, queries, keys, band)
         rows, columns = held(layout, queries, ranks), held(layout, keys, ranks)
         assert len({tuple(step.distance for step in each) for each in steps}) == 1
@@ -57,7 +57,7 @@ def test_zigzag_gives_every_rank_the_same_causal_work_at_every_step(ranks):
 
 
 @pytest.mark.parametrize(
-    ("band", "distances"), [(Band(-8, 0), [0, 1]), (Band(-9, 0), [0, 1, 2]), (Band(-3, 3), [0, 1, 7])]
+    ("band", "distances"), [(KeyBand(-8, 0), [0, 1]), (KeyBand(-9, 0), [0, 1, 2]), (KeyBand(-3, 3), [0, 1, 7])]
 )
 def test_keys_go_only_as_far_as_a_window_reaches(band, distances):
     assert [step.distance for step in schedule("contiguous", 8, 64, 64, band)[0]] == distances

@@ -12,7 +12,7 @@ from transformers import masking_utils as theirs
 
 import attncc
 from attncc.transformers import layer, packing
-from attncc.transformers.bands import Band, find_band
+from attncc.transformers.bands import SlidingWindow, find_band
 from attncc.transformers.mask import Mask
 from attncc.transformers.masks import create_mask
 
@@ -74,11 +74,11 @@ def test_options_keep_the_same_keys_as_the_dense_mask(name):
 @pytest.mark.parametrize(
     ("function", "band"),
     [
-        (lambda b, h, i, j: i >= j, Band(right=0)),
-        (lambda b, h, i, j: i >= 0, Band()),
-        (FUNCTIONS["sliding"], Band(2, 0)),
-        (FUNCTIONS["both sides"], Band(2, 2)),
-        (lambda b, h, i, j: (abs(j - i) < 4) & (j - 1 <= i) & (i - j <= 7), Band(3, 1)),
+        (lambda b, h, i, j: i >= j, SlidingWindow(right=0)),
+        (lambda b, h, i, j: i >= 0, SlidingWindow()),
+        (FUNCTIONS["sliding"], SlidingWindow(2, 0)),
+        (FUNCTIONS["both sides"], SlidingWindow(2, 2)),
+        (lambda b, h, i, j: (abs(j - i) < 4) & (j - 1 <= i) & (i - j <= 7), SlidingWindow(3, 1)),
         (lambda b, h, i, j: j < i, None),
         (lambda b, h, i, j: abs(i - j) >= 2, None),
         (lambda b, h, i, j: (j <= i) & (j >= 1), None),

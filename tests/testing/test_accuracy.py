@@ -9,9 +9,9 @@ from backward_cases import backward_of
 from option_cases import plain_case
 
 from attncc.accuracy import Expected, measure, plain
+from attncc.bench.benchmark import random_inputs
 from attncc.bench.cases import Case
 from attncc.bench.check import Check
-from attncc.bench.race import random_inputs
 from attncc.interpreter import interpret
 from attncc.tools.tuning.trials import agrees
 

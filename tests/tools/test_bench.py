@@ -17,15 +17,15 @@ import attncc
 torch = pytest.importorskip("torch")
 
 from attncc import accuracy  # noqa: E402
-from attncc.bench import check, contenders, suites, timing  # noqa: E402
+from attncc.bench import check, implementations, suites, timing  # noqa: E402
+from attncc.bench.benchmark import Benchmark, random_inputs  # noqa: E402
 from attncc.bench.cases import Capped, Case, random_fill  # noqa: E402
 from attncc.bench.cold import ColdCompile  # noqa: E402
-from attncc.bench.contenders import Contender, attention, execute, sdpa  # noqa: E402
-from attncc.bench.forms import Packed, Paged  # noqa: E402
+from attncc.bench.implementations import Implementation, attention, execute, sdpa  # noqa: E402
 from attncc.bench.mods import Alibi, Bias, BiasThenCap, Documents, Neighbourhood, Prefix, Relative, SoftCap, Window  # noqa: E402
-from attncc.bench.race import Race, random_inputs  # noqa: E402
-from attncc.bench.results import Ceiling, Settings  # noqa: E402
+from attncc.bench.results import BenchSettings, Ceiling  # noqa: E402
 from attncc.bench.sample import Sample  # noqa: E402
+from attncc.bench.storage import Packed, Paged  # noqa: E402
 from attncc.bench.workers import Worker  # noqa: E402
 from attncc.tools.cli import main  # noqa: E402
 
@@ -44,16 +44,16 @@ STORED = [
     Packed("f32", 5, 2, 70, 70, 64, causal=True),
     Case("f8e4m3", 2, 4, 30, 30, 64, group=2),
 ]
-QUICK = Settings("cpu", calls=2, rounds=2)
+QUICK = BenchSettings("cpu", calls=2, rounds=2)
 
 
-def run(race, settings=QUICK):
-    return race.time(race.prepare("tiny", settings), settings)
+def run(benchmark, settings=QUICK):
+    return benchmark.time(benchmark.prepare("tiny", settings), settings)
 
 
-def bench(monkeypatch, races, *arguments):
+def bench(monkeypatch, benchmarks, *arguments):
     monkeypatch.setattr("attncc.bench.machine.find_ceiling", lambda settings: Ceiling({"f32": 0.1}, 1.0))
-    monkeypatch.setitem(suites.SUITES, "tiny", {"cpu": races})
+    monkeypatch.setitem(suites.SUITES, "tiny", {"cpu": benchmarks})
     return CliRunner().invoke(main, ["bench", "tiny", "--target", "cpu", "--calls", "2", "--rounds", "2", *arguments])
 
 
@@ -65,49 +65,51 @@ def spoiled(case, inputs, target):
         o[-1, -1, 7, 5] += 0.01
         return {"o": o}
 
-    return Contender(call)
+    return Implementation(call)
 
 
 def test_rows_hold_ratios_and_rates(monkeypatch, tmp_path):
     file = tmp_path / "figures.json"
-    done = bench(monkeypatch, [Race(CASE, attention, {"SDPA": sdpa()})] * 3, "--json", str(file))
+    done = bench(monkeypatch, [Benchmark(CASE, attention, {"SDPA": sdpa()})] * 3, "--json", str(file))
     assert done.exit_code == 0, done.output
     assert "geometric mean of 3 cases" in done.output
     report = json.loads(file.read_text())
     assert report["machine"]["PyTorch"] == torch.__version__
-    ours, peer = (report["rows"][0]["results"][name] for name in ("attncc", "SDPA"))
-    assert peer["speedup"] == pytest.approx(peer["timing"]["us"] / ours["timing"]["us"])
+    ours, baseline = (report["rows"][0]["results"][name] for name in ("attncc", "SDPA"))
+    assert baseline["speedup"] == pytest.approx(baseline["timing"]["us"] / ours["timing"]["us"])
     assert ours["tflops"] == pytest.approx(2 * 2 * 3 * 40 * 40 * 64 / ours["timing"]["us"] / 1e6)
     assert ours["share_of_ceiling"] == pytest.approx(ours["tflops"] / 0.1)
     a, b, c = (row["results"]["SDPA"]["speedup"] for row in report["rows"])
     assert report["geometric_means"]["tiny"]["SDPA"] == pytest.approx((a * b * c) ** (1 / 3))
 
 
-@pytest.mark.parametrize(("ours", "peer", "culprit"), [(spoiled, sdpa(), "attncc"), (attention, spoiled, "peer")])
-def test_one_wrong_element_fails_the_run(monkeypatch, ours, peer, culprit):
-    done = bench(monkeypatch, [Race(CASE, ours, {"peer": peer})])
+@pytest.mark.parametrize(
+    ("ours", "baseline", "culprit"), [(spoiled, sdpa(), "attncc"), (attention, spoiled, "baseline")]
+)
+def test_one_wrong_element_fails_the_run(monkeypatch, ours, baseline, culprit):
+    done = bench(monkeypatch, [Benchmark(CASE, ours, {"baseline": baseline})])
     assert done.exit_code == 1
     assert f"wrong results: {culprit} on f32 B2 H3 S40 D64 causal" in done.output
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_peer_that_cannot_run_does_not_lose_the_others():
-    results = run(Race(CASE, attention, {"cuDNN": sdpa("CUDNN_ATTENTION"), "SDPA": sdpa()})).results
+    results = run(Benchmark(CASE, attention, {"cuDNN": sdpa("CUDNN_ATTENTION"), "SDPA": sdpa()})).results
     assert "did not run: RuntimeError" in str(results["cuDNN"])
     assert not results["cuDNN"].wrong
     assert results["SDPA"].speedup > 0
 
 
 def test_the_capped_graph_repeats_its_bits():
-    assert "the same bits in 5 runs" in run(Race(CAPPED, execute, {}, repeats=5)).notes
+    assert "the same bits in 5 runs" in run(Benchmark(CAPPED, execute, {}, repeats=5)).notes
 
 
 def test_a_run_that_writes_nothing_is_caught():
     def once(case, inputs, target):
         outputs = execute(case, inputs, target).call()
-        return Contender(lambda: outputs)
+        return Implementation(lambda: outputs)
 
-    assert run(Race(CAPPED, once, {}, repeats=2)).results["attncc"].wrong
+    assert run(Benchmark(CAPPED, once, {}, repeats=2)).results["attncc"].wrong
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -118,7 +120,7 @@ def test_flex_attention_is_given_the_same_problem(monkeypatch, case):
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend="eager"))
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
-    result = run(Race(case, contenders.flex, {})).results["attncc"]
+    result = run(Benchmark(case, implementations.flex, {})).results["attncc"]
     assert result.problem is None
 
 
@@ -126,10 +128,10 @@ def test_flex_attention_is_given_the_same_problem(monkeypatch, case):
 @pytest.mark.sampled(2)
 def test_every_form_is_checked_on_some_of_its_rows(monkeypatch, case):
     def rolled(case, inputs, target):
-        return Contender(lambda: {"o": attention(case, inputs, target).call()["o"].roll(1, 0)})
+        return Implementation(lambda: {"o": attention(case, inputs, target).call()["o"].roll(1, 0)})
 
     monkeypatch.setitem(check.SAMPLED_SCORES, "cpu", 2000)
-    results = run(Race(case, attention, {"rolled": rolled})).results
+    results = run(Benchmark(case, attention, {"rolled": rolled})).results
     assert results["attncc"].problem is None
     assert results["rolled"].wrong
 
@@ -144,10 +146,10 @@ def test_only_visible_scores_are_counted(case):
 @pytest.mark.sampled(1)
 def test_gradients_are_checked(case):
     """SDPA is given no mod but the bias, so it is wrong for the others."""
-    peers = {} if case.LEARNED else {"SDPA": contenders.backward_of(sdpa())}
-    results = run(Race(replace(case, backward=True), contenders.backward, peers)).results
+    baselines = {} if case.LEARNED else {"SDPA": implementations.backward_of(sdpa())}
+    results = run(Benchmark(replace(case, backward=True), implementations.backward, baselines)).results
     assert results["attncc"].problem is None
-    assert not peers or results["SDPA"].wrong != (type(case) in (Case, Bias))
+    assert not baselines or results["SDPA"].wrong != (type(case) in (Case, Bias))
 
 
 @pytest.mark.parametrize("case", [CASE, CAPPED, *SCORED, *MASKED, *STORED], ids=str)
@@ -195,7 +197,7 @@ def test_a_row_that_fails_does_not_lose_the_others(monkeypatch):
     def refused(case, inputs, target):
         raise attncc.Error("no room")
 
-    done = bench(monkeypatch, [Race(CASE, refused, {}), Race(CASE, attention, {"SDPA": sdpa()})])
+    done = bench(monkeypatch, [Benchmark(CASE, refused, {}), Benchmark(CASE, attention, {"SDPA": sdpa()})])
     assert done.exit_code == 1
     assert "WRONG: no room" in done.output
     assert "geometric mean of 1 of 2 cases" in done.output
@@ -204,7 +206,7 @@ def test_a_row_that_fails_does_not_lose_the_others(monkeypatch):
 def test_a_stored_run_is_printed_and_drawn_again(monkeypatch, tmp_path):
     pytest.importorskip("matplotlib")
     file, plot = str(tmp_path / "figures.json"), tmp_path / "figures.png"
-    first = bench(monkeypatch, [Race(CASE, attention, {"SDPA": sdpa()})], "--json", file)
+    first = bench(monkeypatch, [Benchmark(CASE, attention, {"SDPA": sdpa()})], "--json", file)
     again = CliRunner().invoke(main, ["bench", "--from", file, "--from", file, "--plot", str(plot)])
     assert again.stdout == first.stdout
     assert plot.read_bytes().startswith(b"\x89PNG")
@@ -228,10 +230,10 @@ def test_a_worker_is_replaced_after_a_failure(call, message):
 
 def test_a_twin_is_held_to_our_own_rule_and_rated_by_its_own_work():
     plain = Case("f32", 2, 3, 40, 40, 64)
-    twin = run(Race(CASE, attention, {}, twins={"plain": plain})).results["plain"]
-    assert twin.tflops == pytest.approx(plain.operations / twin.timing.us / 1e6)
-    assert twin.speedup > 0
-    assert run(Race(CASE, spoiled, {}, twins={"plain": plain})).results["plain"].wrong
+    extra_case = run(Benchmark(CASE, attention, {}, extra_cases={"plain": plain})).results["plain"]
+    assert extra_case.tflops == pytest.approx(plain.operations / extra_case.timing.us / 1e6)
+    assert extra_case.speedup > 0
+    assert run(Benchmark(CASE, spoiled, {}, extra_cases={"plain": plain})).results["plain"].wrong
 
 
 @pytest.mark.parametrize("queued", [True, False])
@@ -261,9 +263,10 @@ def test_gpu_time_is_the_batch_over_its_calls(monkeypatch, queued):
 
     cuda = SimpleNamespace(Event=Event, CUDAGraph=SimpleNamespace, graph=capture, synchronize=lambda: None)
     monkeypatch.setattr(timing, "torch", SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(timing, "_trial_us", lambda contender: (10 if queued else 900, 1000))
+    monkeypatch.setattr(timing, "_trial_us", lambda implementation: (10 if queued else 900, 1000))
     found = timing.time_on_gpu(
-        {"a": Contender(lambda: spend(2)), "b": Contender(lambda: spend(5))}, Settings("cuda", seconds=0.03)
+        {"a": Implementation(lambda: spend(2)), "b": Implementation(lambda: spend(5))},
+        BenchSettings("cuda", seconds=0.03),
     )
     assert [x.us for x in found.values()] == pytest.approx([2000, 5000])
     assert ("queued" in found["a"].method) == queued
@@ -271,8 +274,8 @@ def test_gpu_time_is_the_batch_over_its_calls(monkeypatch, queued):
 
 def test_vulkan_is_timed_without_its_copies():
     require("vulkan")
-    race = Race(Case("f16", 1, 2, 40, 40, 64), attention, {})
-    assert "dispatch" in run(race, Settings("vulkan", rounds=1)).results["attncc"].timing.method
+    benchmark = Benchmark(Case("f16", 1, 2, 40, 40, 64), attention, {})
+    assert "dispatch" in run(benchmark, BenchSettings("vulkan", rounds=1)).results["attncc"].timing.method
 
 
 def test_a_cold_compile_leaves_the_cache_alone(monkeypatch, tmp_path):
@@ -293,7 +296,7 @@ def test_a_cold_compile_leaves_the_cache_alone(monkeypatch, tmp_path):
         (["--json", "/no/such/folder/x.json"], "--json was"),
         (["--calls", "0"], "--calls"),
         (["grid", "--target", "cpu", "--only", "f32 D96"], "--only was 'f32 D96', which no row matches"),
-        (["grid", "--target", "cpu", "--peer", "cuDNN"], "--peer was 'cuDNN'; the peers on cpu are SDPA"),
+        (["grid", "--target", "cpu", "--peer", "cuDNN"], "--peer was 'cuDNN'; the baselines on cpu are SDPA"),
         (["--plot", "x.txt"], "--plot was 'x.txt'; it must end in one of .png"),
         (["--warm", "--json", "x.json"], "--warm times nothing"),
         (["grid", "--from", "x.json"], "--from runs nothing"),

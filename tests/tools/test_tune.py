@@ -23,8 +23,8 @@ from attncc.tools.tuning.candidates import neighbours
 torch = pytest.importorskip("torch")
 
 from attncc.bench import suites, workers  # noqa: E402
+from attncc.bench.benchmark import Benchmark  # noqa: E402
 from attncc.bench.cases import Case  # noqa: E402
-from attncc.bench.race import Race  # noqa: E402
 from attncc.tools.tuning import search, trials  # noqa: E402
 
 CPU = find_target("cpu")
@@ -68,12 +68,12 @@ def tune_causal(monkeypatch, tmp_path):
 
         __call__ = staticmethod(workers.in_this_process)
 
-    def race(problem, candidates, settings):
+    def benchmark(problem, candidates, settings):
         return [{FAST: 80, SLOW: 150}.get(changes.get(DEFAULT), 100) for changes in candidates]
 
     monkeypatch.setattr(workers, "Worker", Here)
     monkeypatch.setattr(search, "neighbours", lambda tiling, schedule: [FAST, SLOW, IMPOSSIBLE])
-    monkeypatch.setattr(trials, "race", race)
+    monkeypatch.setattr(trials, "benchmark", benchmark)
     graph_of(causal=True).save(tmp_path / "g.mlir")
     return partial(tune, str(tmp_path / "g.mlir"), "--target", "cpu", "--dim", "S=150", "--jobs", "1")
 
@@ -93,15 +93,15 @@ def test_the_winner_is_remembered_listed_and_forgotten(tune_causal):
 
 def test_a_search_that_is_interrupted_has_reported_the_rows_that_ended(monkeypatch, tune_causal):
     cases = [Case("f32", 1, 2, 150, 150, 24, causal) for causal in (True, False)]
-    monkeypatch.setitem(suites.SUITES, "grid", {"cpu": [Race(case, None, {}) for case in cases]})
+    monkeypatch.setitem(suites.SUITES, "grid", {"cpu": [Benchmark(case, None, {}) for case in cases]})
     monkeypatch.setattr(search, "neighbours", lambda tiling, schedule: [])
 
-    def race(problem, candidates, settings):
+    def benchmark(problem, candidates, settings):
         if "causal" not in problem.label:
             raise KeyboardInterrupt
         return [100]
 
-    monkeypatch.setattr(trials, "race", race)
+    monkeypatch.setattr(trials, "benchmark", benchmark)
     done = tune("--suite", "grid", "--target", "cpu", "--jobs", "1")
     assert done.exit_code == 1
     assert "forward f32 D24 band (1 timed)" in done.output
@@ -218,8 +218,8 @@ def test_a_backward_on_hopper_never_holds_its_rows_in_registers():
 @pytest.mark.parametrize("suite", [name for name in suites.SUITES if name not in ("cpu", "compile")])
 @pytest.mark.sampled(1)
 def test_the_suites_rows_are_problems(suite):
-    for race in [x for x in suites.SUITES[suite]["cuda"] if isinstance(x, Race)][:9]:
-        case = race.case
+    for benchmark in [x for x in suites.SUITES[suite]["cuda"] if isinstance(x, Benchmark)][:9]:
+        case = benchmark.case
         problem = compiling.Problem("", "cuda:sm_90a", case.graph().to_mlir(), case.dims, None).described()
         assert problem.structure.startswith(f"{'backward' if case.backward else 'forward'} {case.dtype} D{case.dim}")
     assert set(compiling.default_tilings(problem)) <= {

@@ -1,4 +1,4 @@
-"""`attncc bench`: checks attncc and its peers, then times them side by side."""
+"""`attncc bench`: checks attncc and its baselines, then times them side by side."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from .arguments import check_destination, write_file
 from .plots import check_plot, write_plot
 
 if TYPE_CHECKING:
-    from attncc.bench.results import Row, Settings
+    from attncc.bench.results import BenchRow, BenchSettings
     from attncc.bench.running import Job
 
 _ONLY = "Rows that have all these words, as in 'bf16 D128 S512,S4096 plain'. A comma means or, and so does repeating."
 only_option = click.option("--only", multiple=True, metavar="WORDS", help=_ONLY)
 rounds_option = click.option(
-    "--rounds", type=click.IntRange(1, 1000), default=5, show_default=True, help="Contenders take turns."
+    "--rounds", type=click.IntRange(1, 1000), default=5, show_default=True, help="Implementations take turns."
 )
 seconds_option = click.option(
     "--seconds", type=click.FloatRange(0.001, 60), default=0.15, show_default=True, help="The length of a turn."
@@ -57,7 +57,9 @@ def choose_jobs(names: Sequence[str], family: str, only: Sequence[str]) -> list[
     return [job for job in jobs if job in kept or not only]
 
 
-def _measure(jobs: list[Job], settings: Settings, machine: dict[str, str], how: tuple[int, int, bool]) -> Iterator[Row]:
+def _measure(
+    jobs: list[Job], settings: BenchSettings, machine: dict[str, str], how: tuple[int, int, bool]
+) -> Iterator[BenchRow]:
     """Adds the ceiling to `machine`. Rows come as they are timed; when warming, only those that failed come."""
     from tqdm import tqdm
 
@@ -67,10 +69,10 @@ def _measure(jobs: list[Job], settings: Settings, machine: dict[str, str], how: 
     from attncc.bench.workers import Worker
 
     processes, limit, warm = how
-    known = {name for suite in SUITES.values() for row in suite.get(settings.family, ()) for name in row.peers}
-    if unknown := set(settings.peers) - known:
+    known = {name for suite in SUITES.values() for row in suite.get(settings.family, ()) for name in row.baselines}
+    if unknown := set(settings.baselines) - known:
         raise ArgumentError(
-            f"--peer was {min(unknown)!r}; the peers on {settings.family} are {', '.join(sorted(known)) or 'none'}"
+            f"--peer was {min(unknown)!r}; the baselines on {settings.family} are {', '.join(sorted(known)) or 'none'}"
         )
     with ExitStack() as stack:
         run = Run(jobs, [stack.enter_context(closing(Worker(limit))) for _ in range(processes * (processes > 1))])
@@ -85,7 +87,7 @@ def _measure(jobs: list[Job], settings: Settings, machine: dict[str, str], how: 
                 yield row
 
 
-def _stored(files: Sequence[str]) -> tuple[dict[str, str], list[Row]]:
+def _stored(files: Sequence[str]) -> tuple[dict[str, str], list[BenchRow]]:
     """A later file's row takes the place of an earlier one's."""
     from attncc.bench.results import read_json
 
@@ -99,7 +101,7 @@ def _stored(files: Sequence[str]) -> tuple[dict[str, str], list[Row]]:
 @click.argument("names", metavar="[SUITE]...", nargs=-1)
 @click.option("--target", help="Default: the GPU that PyTorch sees, else cpu.")
 @only_option
-@click.option("--peer", "peers", multiple=True, metavar="NAME", help="Only this peer. Repeat for more.")
+@click.option("--peer", "baselines", multiple=True, metavar="NAME", help="Only this baseline. Repeat for more.")
 @click.option("--json", "file", metavar="FILE", help="Also stores every figure, as each row ends.")
 @click.option("--plot", metavar="FILE.png", help="Also draws them.")
 @click.option("--from", "sources", multiple=True, metavar="FILE", help="Runs nothing: takes what --json has stored.")
@@ -115,7 +117,7 @@ def command(
     names: tuple[str, ...],
     target: str | None,
     only: tuple[str, ...],
-    peers: tuple[str, ...],
+    baselines: tuple[str, ...],
     file: str | None,
     plot: str | None,
     sources: tuple[str, ...],
@@ -133,9 +135,9 @@ def command(
 
     On a GPU, µs is the device's time for one of many calls in a row, and end to end is one call and a wait. Spread is
     the range of the rounds. Ceiling is the least time that arithmetic or memory allows, over the time taken. Error is
-    a share of what the accuracy rule allows. Speedup is a peer's time over attncc's.
+    a share of what the accuracy rule allows. Speedup is a baseline's time over attncc's.
     """
-    from attncc.bench.results import HEADING, Settings, as_json, summary
+    from attncc.bench.results import HEADING, BenchSettings, as_json, summary
 
     if file is not None:
         if file == "-":
@@ -146,7 +148,7 @@ def command(
     if warm and (file or plot):
         raise ArgumentError("--warm times nothing, so it takes neither --json nor --plot")
     if sources:
-        if names or target or only or peers or warm:
+        if names or target or only or baselines or warm:
             raise ArgumentError("--from runs nothing, so it takes only --json and --plot")
         machine, stored = _stored(sources)
         coming = iter(stored)
@@ -156,10 +158,10 @@ def command(
         from attncc.targets import find_target
 
         name = present_target() if target is None else find_target(target).name
-        settings = Settings(name, calls, rounds, seconds, peers)
+        settings = BenchSettings(name, calls, rounds, seconds, baselines)
         jobs, machine = choose_jobs(names, settings.family, only), describe_machine(settings)
         coming = _measure(jobs, settings, machine, (processes, limit, warm))
-    rows: list[Row] = []
+    rows: list[BenchRow] = []
     for row in coming:
         if not rows:
             click.echo(", ".join(f"{key} {value}" for key, value in machine.items()) + f"\n{HEADING}")

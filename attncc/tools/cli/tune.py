@@ -16,7 +16,7 @@ from .arguments import dim_option, load_graph, parse_dims
 from .bench import choose_jobs, limit_option, only_option, require_torch, rounds_option, seconds_option
 
 if TYPE_CHECKING:
-    from attncc.bench.results import Settings
+    from attncc.bench.results import BenchSettings
     from attncc.tools.tuning.compiling import Problem
     from attncc.tools.tuning.search import Search
 
@@ -41,13 +41,13 @@ def _graph_problem(source: str, target: str, pairs: Sequence[str]) -> Problem:
     return Problem(label, target, text, dims, partial(inputs_of_graph, text, dims, captured))
 
 
-def _bench_problems(suites: Sequence[str], only: Sequence[str], settings: Settings) -> list[Problem]:
-    from attncc.bench.race import Race
+def _bench_problems(suites: Sequence[str], only: Sequence[str], settings: BenchSettings) -> list[Problem]:
+    from attncc.bench.benchmark import Benchmark
     from attncc.tools.tuning.compiling import Problem
     from attncc.tools.tuning.trials import inputs_of_case
 
     rows = [job.measurement for job in choose_jobs(suites, settings.family, only)]
-    if not (cases := dict.fromkeys(row.case for row in rows if isinstance(row, Race))):
+    if not (cases := dict.fromkeys(row.case for row in rows if isinstance(row, Benchmark))):
         raise ArgumentError(f"--suite was {', '.join(suites)}, which runs no kernel; name another, such as grid")
     target = settings.target
     return [Problem(str(x), target, x.graph().to_mlir(), x.dims, partial(inputs_of_case, x, target)) for x in cases]
@@ -69,7 +69,7 @@ def _manage(forget: Sequence[str]) -> None:
         click.echo("nothing is tuned")
 
 
-def _report(search: Search, steps: int, settings: Settings, remembers: bool) -> None:
+def _report(search: Search, steps: int, settings: BenchSettings, remembers: bool) -> None:
     for number, climb in enumerate(search.run(steps, settings)):
         if not number:
             click.echo(f"{'':46} {'default µs':>10} {'best µs':>10} {'gain':>7}")
@@ -133,12 +133,12 @@ def command(
         return
     require_torch("tune")
     from attncc.bench.machine import describe_machine, present_target
-    from attncc.bench.results import Settings
+    from attncc.bench.results import BenchSettings
     from attncc.bench.workers import Worker
     from attncc.targets import find_target
     from attncc.tools.tuning.search import Search
 
-    settings = Settings(present_target() if target is None else find_target(target).name, None, rounds, seconds)
+    settings = BenchSettings(present_target() if target is None else find_target(target).name, None, rounds, seconds)
     machine = describe_machine(settings)
     asked = (
         _bench_problems(suites, only, settings) if source is None else [_graph_problem(source, settings.target, dims)]

@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from attncc.bench.results import Settings
+from attncc.bench.results import BenchSettings
 from attncc.bench.workers import Caller, share
 from attncc.compiler.tuned_configs import Changes, Winner, describe, device_of
 from attncc.core.errors import DeviceError
@@ -105,7 +105,7 @@ class Search:
             climb.code.add(code)
         return [[choice for choice, fate in climb.fates.items() if fate == "compiled"] for climb in climbs]
 
-    def _race(self, climb: Climb, choices: Sequence[Choice], settings: Settings) -> None:
+    def _race(self, climb: Climb, choices: Sequence[Choice], settings: BenchSettings) -> None:
         entrants = [choice for choice in dict.fromkeys((climb.best, *choices)) if choice != climb.defaults]
         climb.fates |= dict.fromkeys((climb.defaults, *entrants), "timed")
         for problem, gains in climb.gains.items():
@@ -118,7 +118,7 @@ class Search:
             climb.default_us[problem] = times[0]
             gains |= {choice: times[0] / us for choice, us in zip((climb.defaults, *entrants), times, strict=True)}
 
-    def run(self, steps: int, settings: Settings) -> Iterator[Climb]:
+    def run(self, steps: int, settings: BenchSettings) -> Iterator[Climb]:
         """Each climb comes as it ends, so a search that is cut short keeps what it has found."""
         climbing = self.climbs
         for step in range(1, steps + 1):
@@ -137,7 +137,7 @@ class Search:
             if not (climbing := moved):
                 break
 
-    def confirm(self, climb: Climb, settings: Settings) -> None:
+    def confirm(self, climb: Climb, settings: BenchSettings) -> None:
         """The fastest of many was partly lucky, so it races the default again. It must serve other sizes too."""
         if climb.best != climb.defaults:
             problem, changes = next(iter(climb.gains)), climb.changes(climb.best)

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from attncc import accuracy
+from attncc.bench.benchmark import random_inputs as inputs_of_benchmark
 from attncc.bench.cases import Arrays, Case
-from attncc.bench.contenders import Contender, backward, torch_dtype
-from attncc.bench.race import random_inputs as inputs_of_race
-from attncc.bench.results import Settings
+from attncc.bench.implementations import Implementation, backward, torch_dtype
+from attncc.bench.results import BenchSettings
 from attncc.bench.timing import CLOCKS
 from attncc.compiler.tuned_configs import Changes
 from attncc.core.dtypes import FROM_NUMPY
@@ -32,7 +32,7 @@ _FINEST = 2.0**-14  # below it, the order of a long sum in f32 matters
 
 
 def inputs_of_case(case: Case, target: str, device: str) -> Arrays:
-    inputs = inputs_of_race(case, device)
+    inputs = inputs_of_benchmark(case, device)
     return {**inputs, **backward(case, inputs, target).saved} if case.backward else inputs
 
 
@@ -59,16 +59,16 @@ def _kernel(graph_text: str, target: Target) -> Kernel:
     return compile(Graph.from_mlir(graph_text), target, lazy=True)
 
 
-def _contender(problem: Problem, changes: Changes, inputs: Arrays) -> Contender:
+def _implementation(problem: Problem, changes: Changes, inputs: Arrays) -> Implementation:
     kernel = _kernel(problem.graph_text, problem.target_with(changes))
-    return Contender(lambda: kernel(**inputs))
+    return Implementation(lambda: kernel(**inputs))
 
 
 @lru_cache(maxsize=1)
 def _baseline(problem: Problem) -> tuple[Arrays, Arrays]:
     """The inputs, and what the default tiling makes of them."""
-    inputs = problem.inputs(Settings(problem.target).device)
-    return inputs, _contender(problem, {}, inputs).call()
+    inputs = problem.inputs(BenchSettings(problem.target).device)
+    return inputs, _implementation(problem, {}, inputs).call()
 
 
 def agrees(found: Any, expected: Any, epsilon: float) -> bool:
@@ -84,13 +84,13 @@ def agrees(found: Any, expected: Any, epsilon: float) -> bool:
 def is_right(problem: Problem, changes: Changes) -> bool:
     """Whether every element agrees with the default tiling's."""
     inputs, expected = _baseline(problem)
-    contender, operand = _contender(problem, changes, inputs), torch_dtype(problem.structure.split()[1])
-    for x in contender.call().values():  # the next call is given this memory, and must write all of it again
+    implementation, operand = _implementation(problem, changes, inputs), torch_dtype(problem.structure.split()[1])
+    for x in implementation.call().values():  # the next call is given this memory, and must write all of it again
         x.copy_(torch.full((), torch.nan, device=x.device))
     del x
     return all(
         agrees(x, expected[name], max(torch.finfo(operand).eps, torch.finfo(x.dtype).eps, _FINEST))
-        for name, x in contender.call().items()
+        for name, x in implementation.call().items()
     )
 
 
@@ -110,10 +110,12 @@ def meets_the_rule(problem: Problem, changes: Changes) -> bool:
     return True
 
 
-def race(problem: Problem, candidates: Sequence[Changes], settings: Settings) -> list[float]:
+def race(problem: Problem, candidates: Sequence[Changes], settings: BenchSettings) -> list[float]:
     """Microseconds a call."""
     inputs = _baseline(problem)[0]
-    contenders = {str(number): _contender(problem, changes, inputs) for number, changes in enumerate(candidates)}
-    for contender in contenders.values():
-        contender.call()
-    return [timing.us for timing in CLOCKS[settings.family](contenders, settings).values()]
+    implementations = {
+        str(number): _implementation(problem, changes, inputs) for number, changes in enumerate(candidates)
+    }
+    for implementation in implementations.values():
+        implementation.call()
+    return [timing.us for timing in CLOCKS[settings.family](implementations, settings).values()]

@@ -13,14 +13,14 @@ from itertools import product
 from attncc.dialects.core.control import loop, repeat, when
 from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, apply, constant, emit, minimum, pack, where
-from attncc.dialects.cpu.scratch import ReadOp
+from attncc.dialects.cpu.scratch import ScratchReadOp
 from attncc.dialects.tile import GridOp, LoadOp, MatmulOp
 
 from .avx512 import LANES, intrinsic
 from .copies import transpose
 from .isa import Isa
-from .memory import COLUMNS, ROWS, Box, Scratch, shuffle, spread, to_stored
-from .panels import Panel, Program, each_panel
+from .memory import COLUMNS, ROWS, CpuBox, Scratch, shuffle, spread, to_stored
+from .panels import CpuProgram, Panel, each_panel
 from .products import add_to, addends_of
 from .subnormals import Subnormals
 
@@ -43,7 +43,7 @@ def serves(grid: GridOp, isa: Isa, row_major: bool) -> bool:
     return isa.has_amx and not row_major and any(map(fits, MatmulOp.all_in(grid.body)))
 
 
-def _outlasts_a_loop(read: ReadOp) -> bool:
+def _outlasts_a_loop(read: ScratchReadOp) -> bool:
     """Whether it is the lhs of a matmul in a loop that it is not in. It is then packed once, where it is read."""
     for matmul in filter(None, map(MatmulOp.match, read.result.users)):
         around = matmul.operation.parent
@@ -56,7 +56,7 @@ def _outlasts_a_loop(read: ReadOp) -> bool:
 
 def scratch_sizes(grid: GridOp) -> list[int]:
     """The bytes of the buffers that the unit adds to a scheduled grid's own."""
-    kept = [2 * math.prod(read.result.shape) for read in ReadOp.all_in(grid.body) if _outlasts_a_loop(read)]
+    kept = [2 * math.prod(read.result.shape) for read in ScratchReadOp.all_in(grid.body) if _outlasts_a_loop(read)]
     return [4 * words for words in _WORDS] + kept
 
 
@@ -105,10 +105,10 @@ def _on_registers(name: str, *registers: int, memory: tuple[Val, int] | None = N
     intrinsic(f"llvm.x86.{name}", [*(constant(number, "i8") for number in registers), *place])
 
 
-class MatrixUnit:
+class AmxUnit:
     """Making one configures the registers for the workgroup, which must end with `release`."""
 
-    def __init__(self, program: Program, subnormals: Subnormals) -> None:
+    def __init__(self, program: CpuProgram, subnormals: Subnormals) -> None:
         self.program, self.subnormals, self.packed = program, subnormals, dict[Val, Scratch]()
         self.lhs, self.rhs, self.sums = (
             Scratch((1, words), element, 1, row_major=True)
@@ -120,7 +120,7 @@ class MatrixUnit:
     def release(self) -> None:
         intrinsic("llvm.x86.tilerelease", [])
 
-    def prepare(self, read: ReadOp) -> None:
+    def prepare(self, read: ScratchReadOp) -> None:
         if _outlasts_a_loop(read):
             (rows, depth), lhs = read.result.shape, self.program.scratch_of(read.result)
             packed = self.packed[read.result] = Scratch((1, rows * depth // 2), "i32", 1, row_major=True)
@@ -130,11 +130,11 @@ class MatrixUnit:
 
             repeat(0, constant(rows, "index"), lhs.panel, pack_panel, unroll=False)
 
-    def multiply(self, matmul: MatmulOp, result: Scratch | Box) -> bool:
+    def multiply(self, matmul: MatmulOp, result: Scratch | CpuBox) -> bool:
         """Unless the matmul is not for it. A box already holds the accumulator."""
         if not fits(matmul) or (rhs := self._packed_rhs(matmul)) is None:
             return False
-        addends = [] if isinstance(result, Box) else addends_of(matmul)
+        addends = [] if isinstance(result, CpuBox) else addends_of(matmul)
         each_panel(self.program, result.shape[ROWS], addends, partial(self._panel, matmul, rhs, result, addends))
         return True
 
@@ -147,13 +147,13 @@ class MatrixUnit:
             for n, pairs in enumerate(transpose(list(map(_pair, rows[::2], rows[1::2])))):
                 self.rhs.store(pairs, 0, (column + n) * (depth // 2) + term // 2)
 
-        def narrow(box: Box, column: Val) -> None:
+        def narrow(box: CpuBox, column: Val) -> None:
             for term in range(0, depth, BLOCK):
                 terms = box.load(term, column, BLOCK)
                 pairs = _pair(*(shuffle(terms, terms, range(first, BLOCK, 2)) for first in (0, 1)))
                 self.rhs.store(pairs, 0, column * (depth // 2) + term // 2)
 
-        if ReadOp.match(matmul.rhs.owner) and matmul.rhs.element == "bf16":
+        if ScratchReadOp.match(matmul.rhs.owner) and matmul.rhs.element == "bf16":
             scratch = self.program.scratch_of(matmul.rhs)
             if matmul.transposed:
                 return scratch, depth
@@ -171,7 +171,7 @@ class MatrixUnit:
         return None
 
     def _panel(
-        self, matmul: MatmulOp, rhs: tuple[Scratch, int], result: Scratch | Box, addends: list[Val], panel: Panel
+        self, matmul: MatmulOp, rhs: tuple[Scratch, int], result: Scratch | CpuBox, addends: list[Val], panel: Panel
     ) -> None:
         height, depth = panel.height, matmul.lhs.shape[COLUMNS]
         direct = isinstance(result, Scratch) and not addends

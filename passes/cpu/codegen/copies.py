@@ -11,7 +11,7 @@ from attncc.dialects.core.control import repeat, when
 from attncc.dialects.core.values import Like, Val, constant, emit, where
 
 from .lifetimes import convert
-from .memory import COLUMNS, ROWS, Box, Plane, Scratch, from_stored, shuffle, spread, stored_as, to_stored
+from .memory import COLUMNS, ROWS, CpuBox, Plane, Scratch, from_stored, shuffle, spread, stored_as, to_stored
 
 
 def transpose(vectors: Sequence[Val]) -> list[Val]:
@@ -27,7 +27,7 @@ def transpose(vectors: Sequence[Val]) -> list[Val]:
     return [from_stored(x, vectors[0].element) for x in square]
 
 
-def load_box(box: Box, scratch: Scratch, conversions: Sequence[ir.Operation], lanes: int) -> None:
+def load_box(box: CpuBox, scratch: Scratch, conversions: Sequence[ir.Operation], lanes: int) -> None:
     """Fills `scratch`, with zeros past the tensor's end and in the rows that are skipped."""
     is_cut = (box.extents[ROWS] < scratch.extents[ROWS]) | (box.extents[COLUMNS] < scratch.extents[COLUMNS])
     if is_cut.constant != 0:
@@ -50,12 +50,12 @@ def load_box(box: Box, scratch: Scratch, conversions: Sequence[ir.Operation], la
         repeat(0, box.skipped, 1, clear, unroll=False)
 
 
-def store_box(scratch: Scratch, box: Box, conversions: Sequence[ir.Operation], lanes: int) -> None:
+def store_box(scratch: Scratch, box: CpuBox, conversions: Sequence[ir.Operation], lanes: int) -> None:
     _copy(scratch, box, box, scratch, conversions, lanes)
 
 
 def _copy(
-    source: Plane, destination: Plane, box: Box, scratch: Scratch, conversions: Sequence[ir.Operation], lanes: int
+    source: Plane, destination: Plane, box: CpuBox, scratch: Scratch, conversions: Sequence[ir.Operation], lanes: int
 ) -> None:
     """Whole blocks go by vectors if the box is dense, and the rest by scalars."""
 

@@ -95,7 +95,7 @@ class Plane(Protocol):
 
 
 @dataclass(frozen=True)
-class Tensor:
+class CpuTensor:
     """A caller's tensor. It is addressed by bytes, so that no stride or address need be a multiple of anything."""
 
     bytes: Val
@@ -135,10 +135,10 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class View:
+class CpuView:
     """A `tile.view`. `locate` emits the rows that are left and the indices in the tensor."""
 
-    tensor: Tensor
+    tensor: CpuTensor
     axes: Sequence[int]
     run: int | None
     locate: Callable[[Sequence[Val]], Sequence[Val]]
@@ -150,13 +150,13 @@ def is_scattered(run: int | None, rows: int) -> bool:
     return run is not None and run % rows != 0
 
 
-class Box:
+class CpuBox:
     """The part of a tile's box that lies inside its tensor. A loop may move the box along the axes in `moving`."""
 
     run: int | None = None  # if set, rows lie at even steps only within aligned groups of this many
 
     def __init__(
-        self, tensor: Tensor, origin: Sequence[Val], axes: Sequence[int], shape: Sequence[int], moving: Sequence[int]
+        self, tensor: CpuTensor, origin: Sequence[Val], axes: Sequence[int], shape: Sequence[int], moving: Sequence[int]
     ) -> None:
         self.next_box = [size * (axis in moving) for axis, size in zip(axes, shape, strict=True)]
         self.tensor, self.shape, self.start = tensor, shape, tensor.address(origin).to("index")
@@ -198,10 +198,10 @@ class Box:
             self.prefetch(row + self.next_box[ROWS], column + self.next_box[COLUMNS])
 
 
-class ViewBox(Box):
+class CpuViewBox(CpuBox):
     """A box of a view, whose rows run along the view's axis `row_axis`. It starts at a multiple of its height."""
 
-    def __init__(self, view: View, origin: Sequence[Val], row_axis: int, shape: Sequence[int], moves: bool) -> None:
+    def __init__(self, view: CpuView, origin: Sequence[Val], row_axis: int, shape: Sequence[int], moves: bool) -> None:
         self.view, self.origin, self.row_axis, self.run = view, origin, row_axis, view.run
         rows_left, *indices = view.locate(origin)
         super().__init__(view.tensor, indices, view.axes, shape, view.axes[:1] if moves else ())

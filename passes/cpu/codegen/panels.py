@@ -12,22 +12,22 @@ from dataclasses import dataclass, field
 from attncc.dialects.core.control import operands, repeat
 from attncc.dialects.core.op import error_at
 from attncc.dialects.core.values import Val, constant, maximum, minimum, where
-from attncc.dialects.cpu.scratch import ReadOp
+from attncc.dialects.cpu.scratch import ScratchReadOp
 from attncc.dialects.tile import NO_AXIS, BoxOp, BroadcastOp, GatherOp, IotaOp, LoadOp
 from attncc.passes.support.rewriting import is_elementwise, reapply
 
-from .memory import COLUMNS, ROWS, Box, Scratch, Tensor, View, ViewBox, counting, from_stored
+from .memory import COLUMNS, ROWS, CpuBox, CpuTensor, CpuView, CpuViewBox, Scratch, counting, from_stored
 
 
 @dataclass
-class Program:
+class CpuProgram:
     """What the values of a scheduled program have become."""
 
     scalars: dict[Val, Val]
     lanes: int  # of one register
     panel_vectors: int
-    tensors: dict[Val, Tensor] = field(default_factory=dict)
-    views: dict[Val, View] = field(default_factory=dict)
+    tensors: dict[Val, CpuTensor] = field(default_factory=dict)
+    views: dict[Val, CpuView] = field(default_factory=dict)
     buffers: dict[Val, Scratch] = field(default_factory=dict)
     # Of a row-major program:
     live_rows: Val | None = None  # the rows after these reach no tensor, if that is known
@@ -49,15 +49,15 @@ class Program:
         """The largest power of two that divides `rows` and fits the registers."""
         return min(rows & -rows, self.lanes * self.panel_vectors)
 
-    def box(self, op: BoxOp, tensor: Val, origin: Sequence[Val], tile: Val) -> Box:
+    def box(self, op: BoxOp, tensor: Val, origin: Sequence[Val], tile: Val) -> CpuBox:
         moving = [axis for axis, index in enumerate(origin) if _is_in_loop(index)]
         indices = [self.scalars[x] for x in origin]
         if tensor in self.views:
-            return ViewBox(self.views[tensor], indices, op.axes[ROWS], tile.shape, op.axes[ROWS] in moving)
-        return Box(self.tensors[tensor], indices, op.axes, tile.shape, moving)
+            return CpuViewBox(self.views[tensor], indices, op.axes[ROWS], tile.shape, op.axes[ROWS] in moving)
+        return CpuBox(self.tensors[tensor], indices, op.axes, tile.shape, moving)
 
     def scratch_of(self, tile: Val) -> Scratch:
-        return self.buffers[ReadOp.defining(tile).buffer]
+        return self.buffers[ScratchReadOp.defining(tile).buffer]
 
 
 def _is_in_loop(index: Val) -> bool:
@@ -71,7 +71,7 @@ class _Strip:
     One of `height` and the `width` of a step is the length of its vectors, and the other is None.
     """
 
-    def __init__(self, program: Program, row: Val, height: int | None, tiles: Iterable[Val]) -> None:
+    def __init__(self, program: CpuProgram, row: Val, height: int | None, tiles: Iterable[Val]) -> None:
         self.program, self.row, self._height = program, row, height
         self.shared: dict[Val, Val] = {}
         first = constant(0, "index")
@@ -93,7 +93,7 @@ class _Strip:
     def _compute(self, tile: Val, column: Val, width: int | None, known: dict[Val, Val]) -> Val:
         program, operation = self.program, tile.owner
         assert operation is not None, "vectorize refuses loops that carry tiles"
-        if ReadOp.match(operation):
+        if ScratchReadOp.match(operation):
             row, length = (0, width) if tile.shape[ROWS] == 1 else (self.row, self._height or width)
             return program.scratch_of(tile).load(row, column, length)
         if iota := IotaOp.match(operation):
@@ -123,7 +123,7 @@ class _Strip:
 
 
 class Panel(_Strip):
-    def __init__(self, program: Program, row: Val, height: int, tiles: Iterable[Val]) -> None:
+    def __init__(self, program: CpuProgram, row: Val, height: int, tiles: Iterable[Val]) -> None:
         super().__init__(program, row, height, tiles)
         self.height = height
 
@@ -131,10 +131,10 @@ class Panel(_Strip):
         return self._step(tiles, column, None)
 
 
-class Row(_Strip):
+class RowStrip(_Strip):
     """What does not depend on the column stays a scalar."""
 
-    def __init__(self, program: Program, row: Val, tiles: Iterable[Val]) -> None:
+    def __init__(self, program: CpuProgram, row: Val, tiles: Iterable[Val]) -> None:
         super().__init__(program, row, None, tiles)
 
     def columns(self, tiles: Sequence[Val], first: Val, width: int) -> list[Val]:
@@ -148,7 +148,7 @@ def pieces(columns: int, widest: int) -> list[tuple[int, int, int]]:
     return [piece for piece in zip([0, *stops], stops, widths, strict=False) if piece[0] < piece[1]]
 
 
-def each_panel(program: Program, rows: int, tiles: Sequence[Val], body: Callable[[Panel], None]) -> None:
+def each_panel(program: CpuProgram, rows: int, tiles: Sequence[Val], body: Callable[[Panel], None]) -> None:
     height = program.panel_height(rows)
     repeat(0, constant(rows, "index"), height, lambda row: body(Panel(program, row, height, tiles)), unroll=False)
 

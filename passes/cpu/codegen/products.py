@@ -16,17 +16,17 @@ from attncc.dialects.core.values import Val, constant, fma, maximum, minimum
 from attncc.dialects.tile import LoadOp, MatmulOp
 
 from .isa import CACHE_LINE
-from .memory import COLUMNS, ROWS, Box, Scratch, spread
-from .panels import Panel, Program, each_panel
+from .memory import COLUMNS, ROWS, CpuBox, Scratch, spread
+from .panels import CpuProgram, Panel, each_panel
 
 SUMS_IN_FLIGHT = 8  # two FMA units, four cycles each
 UNROLL = 2  # steps that share their address arithmetic; 4 is slower
 RUN_BYTES, LONGEST_RUN = 16 << 10, 128  # of a panel of lhs: half of L1, and in steps
 
 
-def multiply(program: Program, matmul: MatmulOp, result: Scratch | Box, block_columns: int) -> None:
+def multiply(program: CpuProgram, matmul: MatmulOp, result: Scratch | CpuBox, block_columns: int) -> None:
     """A box already holds the accumulator."""
-    work = _Product(program, matmul, result)
+    work = _PanelMatmul(program, matmul, result)
     each_panel(program, result.shape[ROWS], work.addends, partial(work.panel, block_columns))
 
 
@@ -46,23 +46,23 @@ def add_to(addends: list[Val], total: Val) -> Val:
     return total
 
 
-class _Product:
+class _PanelMatmul:
     """The loops run over the rows of rhs that exist, in place of reading zeros for the others."""
 
-    def __init__(self, program: Program, matmul: MatmulOp, result: Scratch | Box) -> None:
+    def __init__(self, program: CpuProgram, matmul: MatmulOp, result: Scratch | CpuBox) -> None:
         self.result, self.transposed, self.lanes = result, matmul.transposed, program.lanes
         self.lhs, load = program.scratch_of(matmul.lhs), LoadOp.match(matmul.rhs.owner)
         self.rhs = program.box(load, load.tensor, load.origin, load.result) if load else program.scratch_of(matmul.rhs)
         self.depth, self.live_columns = reversed(self.rhs.extents) if self.transposed else self.rhs.extents
         zero = constant(0, "index")
-        skipped = self.rhs.skipped if isinstance(self.rhs, Box) else zero
+        skipped = self.rhs.skipped if isinstance(self.rhs, CpuBox) else zero
         self.first_step, self.first_column = (zero, skipped) if self.transposed else (skipped, zero)
         fitting = RUN_BYTES // (program.lanes * program.panel_vectors * itemsize(matmul.result.element))
         # A short tile waits for memory, so it has time to spare for more additions.
         self.run_length = 32 if result.shape[ROWS] <= 16 else min(fitting, LONGEST_RUN)
-        self.element, self.addends = matmul.result.element, [] if isinstance(result, Box) else addends_of(matmul)
+        self.element, self.addends = matmul.result.element, [] if isinstance(result, CpuBox) else addends_of(matmul)
         self.panels = result.shape[ROWS] // program.panel_height(result.shape[ROWS])
-        if isinstance(result, Box):
+        if isinstance(result, CpuBox):
             self.live_columns = minimum(self.live_columns, result.extents[COLUMNS])
 
     def panel(self, block_columns: int, panel: Panel) -> None:
@@ -106,10 +106,10 @@ class _Product:
         zero, done = spread(constant(0, self.element), panel.height), self.first_column
 
         def block(width: int, first: Val) -> None:
-            if isinstance(box := self.result, Box):  # it arrives while the block is summed
+            if isinstance(box := self.result, CpuBox):  # it arrives while the block is summed
                 for row, n in product(range(0, panel.height, CACHE_LINE // itemsize(self.element)), range(width)):
                     box.shifted(panel.row, first).prefetch(row, n)
-            if isinstance(self.rhs, Box) and self.panels > 1:
+            if isinstance(self.rhs, CpuBox) and self.panels > 1:
                 self._prefetch_share(self.rhs, panel, start, first, width)
             for n, total in enumerate(self._run(panel, first, start, length, [zero] * width)):
                 finish(total, first + n)
@@ -119,7 +119,7 @@ class _Product:
             if (done - first).constant != 0:
                 repeat(first, done, width, partial(block, width), unroll=False)
 
-    def _prefetch_share(self, rhs: Box, panel: Panel, start: Val, first: Val, width: int) -> None:
+    def _prefetch_share(self, rhs: CpuBox, panel: Panel, start: Val, first: Val, width: int) -> None:
         """The blocks of all panels divide the next box among them, in the order of its memory.
 
         Prefetching as rhs is read would ask for each line once a panel, and evict the lines in use, whose sets it has.
@@ -135,7 +135,7 @@ class _Product:
         unrolled, single = (partial(self._steps, panel, first, count) for count in (UNROLL, 1))
         body: Callable[[Val, list[Val]], list[Val]] = unrolled
         stride = UNROLL
-        if isinstance(box := self.rhs, Box) and self.transposed and self.panels == 1:
+        if isinstance(box := self.rhs, CpuBox) and self.transposed and self.panels == 1:
             stride = CACHE_LINE // itemsize(box.tensor.element)
 
             def line(position: Val, sums: list[Val]) -> list[Val]:
@@ -155,7 +155,7 @@ class _Product:
         element, lhs = self.element, self.lhs.shifted(panel.row, start)
         rhs = self.rhs.shifted(first, start) if self.transposed else self.rhs.shifted(start, first)
         for step in range(count):
-            if isinstance(rhs, Box) and not self.transposed and self.panels == 1:
+            if isinstance(rhs, CpuBox) and not self.transposed and self.panels == 1:
                 rhs.prefetch_next(step, 0)
             vector = lhs.load(0, step, panel.height).to(element)
             places = [(n, step) if self.transposed else (step, n) for n in range(len(sums))]

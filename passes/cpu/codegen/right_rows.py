@@ -11,13 +11,13 @@ from iree.compiler import ir
 from attncc.dialects.core.control import arguments, repeat, yielded
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, constant
-from attncc.dialects.cpu.scratch import ReadOp
+from attncc.dialects.cpu.scratch import ScratchReadOp
 from attncc.dialects.tile import LoadOp, ViewOp, storage_behind
 
 from .isa import CACHE_LINE
 from .lifetimes import before_conversions, convert
-from .memory import COLUMNS, ROWS, Box, Scratch, counting, from_stored
-from .panels import Program
+from .memory import COLUMNS, ROWS, CpuBox, Scratch, counting, from_stored
+from .panels import CpuProgram
 
 STREAMS = 8  # parts of the next box that are prefetched in turn: a core gets more from memory by several streams
 MAX_ROWS_IN_PLACE = 128
@@ -48,9 +48,9 @@ def has_whole_rows(load: LoadOp) -> bool:
     return is_dense and rows <= MAX_ROWS_IN_PLACE and first is not None and size is not None and first + columns <= size
 
 
-def right_rows(program: Program, tile: Val, multiple: int) -> RightRows:
+def right_rows(program: CpuProgram, tile: Val, multiple: int) -> RightRows:
     """Rows that do not exist may be loaded, up to a multiple of `multiple`. What they give is arbitrary."""
-    if ReadOp.match(tile.owner):
+    if ScratchReadOp.match(tile.owner):
         return _InScratch(program.scratch_of(tile))
     source, conversions = before_conversions(tile)
     load = LoadOp.defining(source)
@@ -72,7 +72,7 @@ class _InScratch:
 class _InPlace:
     """A table of addresses makes all boxes alike, wherever their rows lie."""
 
-    def __init__(self, box: Box, conversions: Sequence[ir.Operation], table: Scratch, multiple: int) -> None:
+    def __init__(self, box: CpuBox, conversions: Sequence[ir.Operation], table: Scratch, multiple: int) -> None:
         self.box, self.conversions, self.table, self.count = box, conversions, table, box.extents[ROWS]
         self.first, self.itemsize, rows = box.skipped, itemsize(box.tensor.element), box.shape[ROWS]
         run = math.gcd(box.run or rows, rows, 16)

@@ -15,7 +15,7 @@ from attncc.dialects.core.values import Val, constant, fma, where
 from attncc.dialects.tile import MatmulOp
 
 from .memory import COLUMNS, ROWS, Scratch, counting, fold_lanes, shuffle, spread
-from .panels import Program, Row, pieces
+from .panels import CpuProgram, RowStrip, pieces
 from .products import SUMS_IN_FLIGHT, add_to, addends_of
 from .right_rows import RightRows, right_rows
 
@@ -23,8 +23,8 @@ HEIGHTS = (4, 2, 1)  # of blocks: the rows of lhs that share each load from rhs
 DOT_UNROLL = 4  # vectors, which are a cache line of 8-bit floats on AVX-512
 
 
-def multiply_rows(program: Program, matmul: MatmulOp, result: Scratch) -> None:
-    product, live = _RowProduct(program, matmul, result), program.live_rows_of(result.shape[ROWS])
+def multiply_rows(program: CpuProgram, matmul: MatmulOp, result: Scratch) -> None:
+    product, live = _RowMatmul(program, matmul, result), program.live_rows_of(result.shape[ROWS])
     done = constant(0, "index")
     for height in (height for height in HEIGHTS if height <= result.shape[ROWS]):
         start, done = done, live - live % height
@@ -32,8 +32,8 @@ def multiply_rows(program: Program, matmul: MatmulOp, result: Scratch) -> None:
             repeat(start, done, height, partial(product.block, height), unroll=False)
 
 
-class _RowProduct:
-    def __init__(self, program: Program, matmul: MatmulOp, result: Scratch) -> None:
+class _RowMatmul:
+    def __init__(self, program: CpuProgram, matmul: MatmulOp, result: Scratch) -> None:
         self.program, self.result, self.transposed = program, result, matmul.transposed
         self.lhs, self.addends = program.scratch_of(matmul.lhs), addends_of(matmul)
         self.count = matmul.rhs.shape[ROWS]
@@ -42,7 +42,7 @@ class _RowProduct:
         self.pace = (1 << 16) // program.live_rows_of(result.shape[ROWS], at_least=1)
 
     def block(self, height: int, first: Val) -> None:
-        rows = [Row(self.program, first + n, self.addends) for n in range(height)]
+        rows = [RowStrip(self.program, first + n, self.addends) for n in range(height)]
         if self.transposed:
             self._dot_products(rows)
             return
@@ -50,17 +50,17 @@ class _RowProduct:
         for start, stop, width in pieces(self.result.shape[COLUMNS], vectors * self.program.lanes):
             repeat(start, constant(stop, "index"), width, partial(self._combine, rows, width), unroll=False)
 
-    def _ahead(self, rows: Sequence[Row], step: Val) -> Val:
+    def _ahead(self, rows: Sequence[RowStrip], step: Val) -> Val:
         """The row of the next box to prefetch. The blocks share that work, so that memory is busy during all."""
         return (rows[0].row * self.count + step * len(rows)) * self.pace >> 16
 
     def _zeros(self, length: int) -> Val:
         return spread(constant(0, self.result.element), length)
 
-    def _finish(self, row: Row, total: Val, column: Val) -> None:
+    def _finish(self, row: RowStrip, total: Val, column: Val) -> None:
         self.result.store(add_to(row.columns(self.addends, column, total.shape[0]), total), row.row, column)
 
-    def _combine(self, rows: Sequence[Row], width: int, column: Val) -> None:
+    def _combine(self, rows: Sequence[RowStrip], width: int, column: Val) -> None:
         element, lhs = self.result.element, self.lhs.shifted(rows[0].row, 0)
 
         def step(n: Val, sums: list[Val]) -> list[Val]:
@@ -72,7 +72,7 @@ class _RowProduct:
         for row, total in zip(rows, totals, strict=True):
             self._finish(row, total, column)
 
-    def _dot_products(self, rows: Sequence[Row]) -> None:
+    def _dot_products(self, rows: Sequence[RowStrip]) -> None:
         live, dots = self.rhs.count, self.dots
 
         def some(first: Val) -> None:
@@ -91,7 +91,7 @@ class _RowProduct:
         if live.constant != self.count:
             repeat((live + (dots - 1)) // dots * dots, self.count, dots, none, unroll=False)
 
-    def _dots(self, rows: Sequence[Row], first: Val) -> list[Val]:
+    def _dots(self, rows: Sequence[RowStrip], first: Val) -> list[Val]:
         """For each row and each of a few rows of rhs, a vector whose lanes add up to their dot product."""
         lanes, depth, lhs = self.program.lanes, self.lhs.shape[COLUMNS], self.lhs.shifted(rows[0].row, 0)
         ahead = self._ahead(rows, first) // self.dots * self.dots

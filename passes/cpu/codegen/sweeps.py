@@ -8,11 +8,11 @@ from functools import partial
 
 from attncc.dialects.core.control import loop, repeat, when
 from attncc.dialects.core.values import Val, constant, unpack, where
-from attncc.dialects.cpu.scratch import WriteOp
+from attncc.dialects.cpu.scratch import ScratchWriteOp
 from attncc.dialects.tile import ReduceOp, ScatterOp
 
 from .memory import fold_lanes, lane_of, spread
-from .panels import Panel, Program, Row, each_panel, pieces
+from .panels import CpuProgram, Panel, RowStrip, each_panel, pieces
 
 # For each kind of reduction, its start and its step. This maximum is one instruction, and passes over NaN.
 REDUCTIONS: dict[str, tuple[float, Callable[[Val, Val], Val]]] = {
@@ -21,7 +21,7 @@ REDUCTIONS: dict[str, tuple[float, Callable[[Val, Val], Val]]] = {
 }
 
 
-def sweep(program: Program, write: WriteOp) -> None:
+def sweep(program: CpuProgram, write: ScratchWriteOp) -> None:
     tiles = write.swept
     rows, columns = tiles[0].shape
     buffers = [program.buffers[buffer] for buffer in write.buffers]
@@ -47,7 +47,7 @@ def sweep(program: Program, write: WriteOp) -> None:
             buffers[n].store(total, panel.row, 0)
 
     def sweep_row(number: Val) -> None:
-        row = Row(program, number, tiles)
+        row = RowStrip(program, number, tiles)
 
         def step(width: int, column: Val, totals: list[Val]) -> list[Val]:
             return keep([spread(x, width) for x in row.columns(tiles, column, width)], number, column, totals)
@@ -73,7 +73,7 @@ def _reduce_lanes(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
     return unpack(vector)[0]
 
 
-def scatter(program: Program, op: ScatterOp) -> None:
+def scatter(program: CpuProgram, op: ScatterOp) -> None:
     """Lane by lane: two lanes may name one element."""
     tiles, (rows, columns) = [x for x in (op.tile, *op.indices) if x.is_tile], op.tile.shape
     tensor = program.tensors[op.tensor]

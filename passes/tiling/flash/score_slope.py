@@ -12,7 +12,7 @@ from attncc.dialects.core.control import arguments, operands, results, yielded
 from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.values import Val, apply, constant, maximum
 from attncc.dialects.flash import FlashOp
-from attncc.passes.support.hooks import add_hook, empty_twin
+from attncc.passes.support.hooks import add_hook, copy_without_hooks
 from attncc.passes.support.rewriting import Copier, backward_slice, dependents
 
 from .inlining import Hooks
@@ -69,7 +69,7 @@ def slope_of(hooks: Hooks) -> Val:
             slopes[result] = first
         return slopes.get(yielded(flash.score)[0], constant(0.0, real))
 
-    holder = empty_twin(flash)  # only a hook can read tensors
+    holder = copy_without_hooks(flash)  # only a hook can read tensors
     add_hook(holder, "factor", slope, real, "i32")
     assert holder.factor is not None
     (found,) = hooks.of_head(holder.factor)

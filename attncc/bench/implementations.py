@@ -16,11 +16,11 @@ import attncc
 from attncc.core import dtypes
 
 from .cases import Arrays, Case
-from .forms import Packed
+from .storage import Packed
 
 
 @dataclass(frozen=True)
-class Contender:
+class Implementation:
     """`call` starts the work and returns its outputs by name. Calls run inside `setting`, which is not timed."""
 
     call: Callable[[], Arrays]
@@ -29,19 +29,19 @@ class Contender:
     saved: Arrays = field(default_factory=dict)  # the forward's results, which a backward takes as given
 
 
-Entry = Callable[[Case, Arrays, str], Contender]  # from a case, its inputs and the target's name
+Factory = Callable[[Case, Arrays, str], Implementation]  # from a case, its inputs and the target's name
 
 
 def torch_dtype(dtype: str) -> Any:
     return getattr(torch, dtypes.NUMPY[dtype].name)
 
 
-def attention(case: Case, inputs: Arrays, target: str) -> Contender:
+def attention(case: Case, inputs: Arrays, target: str) -> Implementation:
     q, k, v, options = inputs["q"], inputs["k"], inputs["v"], case.options(inputs)
-    return Contender(lambda: {"o": attncc.attention(q, k, v, target=target, **options)})
+    return Implementation(lambda: {"o": attncc.attention(q, k, v, target=target, **options)})
 
 
-def execute(case: Case, inputs: Arrays, target: str) -> Contender:
+def execute(case: Case, inputs: Arrays, target: str) -> Implementation:
     """Tensors are bound by uid where they have one. The outputs start as NaN."""
     graph, device = case.graph(), inputs["q"].device
     kernel = attncc.compile(graph, target, lazy=True)
@@ -55,15 +55,15 @@ def execute(case: Case, inputs: Arrays, target: str) -> Contender:
         kernel.execute(bound, workspace)
         return outputs
 
-    return Contender(call)
+    return Implementation(call)
 
 
-def sdpa(backend: str | None = None) -> Entry:
+def sdpa(backend: str | None = None) -> Factory:
     """PyTorch's own choice of back end, or the one that is named."""
 
-    def entry(case: Case, inputs: Arrays, target: str) -> Contender:
+    def entry(case: Case, inputs: Arrays, target: str) -> Implementation:
         q, k, v, bias = inputs["q"], inputs["k"], inputs["v"], inputs.get("bias")
-        return Contender(
+        return Implementation(
             lambda: {
                 "o": scaled_dot_product_attention(q, k, v, bias, is_causal=case.causal, enable_gqa=case.group > 1)
             },
@@ -73,15 +73,15 @@ def sdpa(backend: str | None = None) -> Entry:
     return entry
 
 
-def packed_flash(case: Case, inputs: Arrays, target: str) -> Contender:
+def packed_flash(case: Case, inputs: Arrays, target: str) -> Implementation:
     """The variable-length kernel behind `torch.nn.attention.varlen`, whose own signature changes between versions."""
     assert isinstance(case, Packed)
     arrays, longest = [inputs[name] for name in ("q", "k", "v", "cu_seq_len_q", "cu_seq_len_kv")], max(case.lengths)
     forward = torch.ops.aten._flash_attention_forward
-    return Contender(lambda: {"o": forward(*arrays, longest, longest, 0.0, case.causal, False)[0]})
+    return Implementation(lambda: {"o": forward(*arrays, longest, longest, 0.0, case.causal, False)[0]})
 
 
-def flex(case: Case, inputs: Arrays, target: str) -> Contender:
+def flex(case: Case, inputs: Arrays, target: str) -> Implementation:
     """Compiled FlexAttention. Its block mask is built here, outside the timing."""
     from torch import _dynamo, _functorch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -98,29 +98,29 @@ def flex(case: Case, inputs: Arrays, target: str) -> Contender:
         found = compiled(q, k, v, mods.score, mask, scale=mods.scale, return_lse=with_stats, kernel_options=options)
         return {"o": found[0], "stats": found[1]} if with_stats else {"o": found}
 
-    return Contender(call)
+    return Implementation(call)
 
 
-def backward(case: Case, inputs: Arrays, target: str) -> Contender:
+def backward(case: Case, inputs: Arrays, target: str) -> Implementation:
     q, k, v, options = inputs["q"], inputs["k"], inputs["v"], case.options(inputs) | {"target": target}
     o, lse = attncc.attention(q, k, v, return_lse=True, **options)
     saved = {"o": o, "stats": lse}
     if case.bias:  # a graph computes only what it is asked for, whereas the call gives a constant its gradient too
-        return Contender(partial(attncc.compile(case.graph(), target, lazy=True), **inputs, **saved), saved=saved)
+        return Implementation(partial(attncc.compile(case.graph(), target, lazy=True), **inputs, **saved), saved=saved)
 
     def call() -> Arrays:
         found = attncc.attention_backward(inputs["d_o"], q, k, v, o, lse, **options)
         return dict(zip(case.results, (found.dq, found.dk, found.dv, *found.captures), strict=True))
 
-    return Contender(call, saved=saved)
+    return Implementation(call, saved=saved)
 
 
-def backward_of(peer: Entry) -> Entry:
+def backward_of(baseline: Factory) -> Factory:
     """The forward runs once, and autograd keeps what it saved."""
 
-    def entry(case: Case, inputs: Arrays, target: str) -> Contender:
+    def entry(case: Case, inputs: Arrays, target: str) -> Implementation:
         leaves = {name[1:]: inputs[name[1:]].detach().requires_grad_() for name in case.results}
-        forward = peer(case, {**inputs, **leaves}, target)
+        forward = baseline(case, {**inputs, **leaves}, target)
         with forward.setting():
             o = forward.call()["o"]
 
@@ -128,6 +128,6 @@ def backward_of(peer: Entry) -> Entry:
             gradients = torch.autograd.grad(o, list(leaves.values()), inputs["d_o"], retain_graph=True)
             return dict(zip(case.results, gradients, strict=True))
 
-        return Contender(call, capturable=False)
+        return Implementation(call, capturable=False)
 
     return entry

@@ -1,4 +1,4 @@
-"""One case: every contender is checked, and those that are right are timed."""
+"""One case: every implementation is checked, and those that are right are timed."""
 
 from __future__ import annotations
 
@@ -11,33 +11,35 @@ import torch
 
 from .cases import Arrays, Case
 from .check import Check
-from .contenders import Contender, Entry, torch_dtype
-from .results import OURS, Result, Row, Settings
+from .implementations import Factory, Implementation, torch_dtype
+from .results import OURS, BenchResult, BenchRow, BenchSettings
 from .timing import CLOCKS, Clock
 
-PEER_SLACK = 10  # peers do not promise our accuracy; this much shows that they compute the same function
+BASELINE_SLACK = 10  # baselines do not promise our accuracy; this much shows that they compute the same function
 
 
-def _same_bits(contender: Contender, runs: int) -> bool:
-    """A race that spoils a few rows passes any tolerance, but not this. The contender writes its outputs in place."""
-    outputs = list(contender.call().values())
+def _same_bits(implementation: Implementation, runs: int) -> bool:
+    """Catches a data race that spoils too few rows to fail a tolerance. Outputs must be written in place."""
+    outputs = list(implementation.call().values())
     first = [x.clone() for x in outputs]
     for _ in range(runs):
         for x in outputs:
             x.fill_(torch.nan)
-        contender.call()
+        implementation.call()
         if not all(torch.equal(x.view(torch.uint8), y.view(torch.uint8)) for x, y in zip(outputs, first, strict=True)):
             return False
     return not any(x.isnan().any() for x in first)
 
 
-def checked(contender: Contender, check: Check, slack: float = 1) -> Result:
-    with contender.setting():
-        measured = check(contender.call())
+def checked(implementation: Implementation, check: Check, slack: float = 1) -> BenchResult:
+    with implementation.setting():
+        measured = check(implementation.call())
     name, worst = max(measured.items(), key=lambda item: item[1].share)
     if worst.share > slack:
-        return Result(problem=f"{name} is off by {worst.error:.3g}; {slack * worst.allowed:.3g} is allowed", wrong=True)
-    return Result(worst.share)
+        return BenchResult(
+            problem=f"{name} is off by {worst.error:.3g}; {slack * worst.allowed:.3g} is allowed", wrong=True
+        )
+    return BenchResult(worst.share)
 
 
 def random_inputs(case: Case, device: str) -> Arrays:
@@ -54,54 +56,57 @@ def _least_bytes(case: Case, inputs: Arrays) -> int:
 
 
 @dataclass(frozen=True)
-class Race:
-    """`repeats` is how many runs of ours must give the same bits. `twins` are other cases that ours runs beside it."""
+class Benchmark:
+    """`repeats` runs of attncc must give the same bits. attncc also runs `extra_cases`, for comparison."""
 
     case: Case
-    ours: Entry
-    peers: Mapping[str, Entry]
+    ours: Factory
+    baselines: Mapping[str, Factory]
     repeats: int = 0
-    twins: Mapping[str, Case] = field(default_factory=dict)
+    extra_cases: Mapping[str, Case] = field(default_factory=dict)
     clock: Clock | None = None  # in place of the device's own
 
     def __str__(self) -> str:
         return str(self.case)
 
-    def prepare(self, suite: str, settings: Settings) -> Row:
+    def prepare(self, suite: str, settings: BenchSettings) -> BenchRow:
         """Compiles and checks. It keeps no arrays, and other processes may use the device meanwhile."""
-        case, row, inputs = self.case, Row(suite, str(self)), random_inputs(self.case, settings.device)
+        case, row, inputs = self.case, BenchRow(suite, str(self)), random_inputs(self.case, settings.device)
         shared, ours = cache(partial(Check, case, inputs)), self.ours(case, inputs, settings.target)
         row.results[OURS] = checked(ours, Check(case, {**inputs, **ours.saved}) if ours.saved else shared())
         if self.repeats and not row.results[OURS].wrong:
             if _same_bits(ours, self.repeats):
                 row.notes.append(f"the same bits in {self.repeats} runs")
             else:
-                row.results[OURS] = Result(problem="runs differ, or leave outputs unwritten", wrong=True)
-        for name, twin in self.twins.items():
-            own = random_inputs(twin, settings.device)
-            contender = self.ours(twin, own, settings.target)
-            row.results[name] = checked(contender, Check(twin, {**own, **contender.saved}))
-        for name in (name for name in self.peers if name in (settings.peers or self.peers)):
+                row.results[OURS] = BenchResult(problem="runs differ, or leave outputs unwritten", wrong=True)
+        for name, extra_case in self.extra_cases.items():
+            own = random_inputs(extra_case, settings.device)
+            implementation = self.ours(extra_case, own, settings.target)
+            row.results[name] = checked(implementation, Check(extra_case, {**own, **implementation.saved}))
+        for name in (name for name in self.baselines if name in (settings.baselines or self.baselines)):
             with warnings.catch_warnings(record=True) as warned:  # in which PyTorch says why a back end refuses
                 warnings.simplefilter("always")
                 try:
-                    row.results[name] = checked(self.peers[name](case, inputs, settings.target), shared(), PEER_SLACK)
+                    row.results[name] = checked(
+                        self.baselines[name](case, inputs, settings.target), shared(), BASELINE_SLACK
+                    )
                 except Exception as error:  # its back ends and compiler refuse with errors of many kinds
                     reasons = [str(x.message) for x in warned if x.category is UserWarning]
                     why = [f"{type(error).__name__}: {error}", *reasons[-1:]]
-                    row.results[name] = Result(problem=" ".join(x.partition("\n")[0][:200] for x in why))
+                    row.results[name] = BenchResult(problem=" ".join(x.partition("\n")[0][:200] for x in why))
         return row
 
-    def time(self, row: Row, settings: Settings) -> Row:
+    def time(self, row: BenchRow, settings: BenchSettings) -> BenchRow:
         """Needs the device to itself. The inputs are those that were checked, since their seed is the same."""
-        cases = {name: self.twins.get(name, self.case) for name, x in row.results.items() if x.problem is None}
+        cases = {name: self.extra_cases.get(name, self.case) for name, x in row.results.items() if x.problem is None}
         if not cases:
             return row
         inputs = {case: random_inputs(case, settings.device) for case in set(cases.values())}
-        contenders = {
-            name: self.peers.get(name, self.ours)(case, inputs[case], settings.target) for name, case in cases.items()
+        implementations = {
+            name: self.baselines.get(name, self.ours)(case, inputs[case], settings.target)
+            for name, case in cases.items()
         }
-        timings = (self.clock or CLOCKS[settings.family])(contenders, settings)
+        timings = (self.clock or CLOCKS[settings.family])(implementations, settings)
         for name, timing in timings.items():
             case, result = cases[name], row.results[name]
             result.timing, result.tflops = timing, case.operations / timing.us / 1e6
