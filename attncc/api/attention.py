@@ -8,7 +8,7 @@ from typing import Any
 
 from attncc.core.errors import GradientError
 from attncc.frontend.attention import attend, draws_seed
-from attncc.frontend.memo import arrays_in, trace_score_mod
+from attncc.frontend.call_cache import arrays_in, trace_score_mod
 from attncc.runtime.autograd import tracked
 
 

@@ -23,7 +23,7 @@ _CHILD = (
 def measure(start: float, name: str, state: str) -> None:
     import attncc
     from attncc.compiler.builder import Builder, target_info
-    from attncc.runtime.programs import check_device, load_program
+    from attncc.runtime.launchers import check_device, load_launcher
     from attncc.targets import find_target
 
     from .cases import CAPPED
@@ -40,7 +40,7 @@ def measure(start: float, name: str, state: str) -> None:
             binary = builder.binary(builder.variants[0])
             check_device(info, f"{family}:0")
             start = time.perf_counter()
-            load_program(binary, info, f"{family}:0")
+            load_launcher(binary, info, f"{family}:0")
             seconds["the driver's work at the first launch"] = time.perf_counter() - start
     print(json.dumps(seconds))
 

@@ -67,7 +67,7 @@ class Builder:
         self._binaries: dict[Variant, Binary] = {}
 
     def _recall_outline(self) -> tuple[Signature, list[Variant]] | None:
-        note = cache.find_note(self._key)
+        note = cache.find_metadata(self._key)
         return (Signature.from_json(note["signature"]), [*map(variant_from_json, note["variants"])]) if note else None
 
     def _work_out_outline(self, module: ir.Module) -> tuple[Signature, list[Variant]]:
@@ -77,15 +77,15 @@ class Builder:
         (graph,) = GraphOp.all_in(module.operation)
         signature, variants = signature_of(graph), pipeline.variants_of(self.graph_text, self.target)
         if source_is_unchanged():
-            cache.keep_note(self._key, {"signature": asdict(signature), "variants": list(map(asdict, variants))})
+            cache.store_metadata(self._key, {"signature": asdict(signature), "variants": list(map(asdict, variants))})
         return signature, variants
 
-    def text(self, variant: Variant, stage: str) -> str:
+    def text(self, variant: Variant, level: str) -> str:
         from . import backend, pipeline
 
         with _compiling():
-            module = pipeline.lower(self.graph_text, self.target, variant, stage)
-            if stage == "kernel":
+            module = pipeline.lower(self.graph_text, self.target, variant, level)
+            if level == "kernel":
                 self._plans[variant] = backend.plan_of(module)
             return to_text(module)
 

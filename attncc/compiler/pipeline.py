@@ -1,4 +1,4 @@
-"""The pipeline: one table of stages, each a list of passes. The stages are those of `attncc compile --emit`."""
+"""The pipeline: one table of levels, each a list of passes. The levels are those of `attncc compile --emit`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ from .specialisation import assume, enumerate_variants
 Pass = Callable[[ir.Module, Target], None]
 
 # Every target runs every pass. One that is not for the target's schedule leaves the module alone.
-_STAGES: dict[str, tuple[Pass, ...]] = {
+_LEVELS: dict[str, tuple[Pass, ...]] = {
     "graph": (),
     "tile": (
         fuse_attention,
@@ -75,8 +75,8 @@ def _name(run: Pass) -> str:
     return run.__name__.replace("_", "-")
 
 
-STAGES = {stage: tuple(map(_name, passes)) for stage, passes in _STAGES.items()}
-PASSES = {_name(run): run for passes in _STAGES.values() for run in passes}
+LEVELS = {level: tuple(map(_name, passes)) for level, passes in _LEVELS.items()}
+PASSES = {_name(run): run for passes in _LEVELS.values() for run in passes}
 
 
 def run_passes(module: ir.Module, names: Iterable[str], target: Target) -> None:
@@ -99,22 +99,22 @@ def variants_of(graph_text: str, target: Target) -> list[Variant]:
     """Together they cover every call that the graph allows. The first whose facts hold serves a call."""
     with ir_context():
         module, graph = _parse_graph(graph_text)
-        run_passes(module, STAGES["tile"][: STAGES["tile"].index("narrow-types")], target)  # tilings depend on hooks
+        run_passes(module, LEVELS["tile"][: LEVELS["tile"].index("narrow-types")], target)  # tilings depend on hooks
         return enumerate_variants(graph, target)
 
 
-def lower(graph_text: str, target: Target, variant: Variant, stage: str) -> ir.Module:
-    """The graph after `stage` and the stages before it. Call it inside `ir_context()`."""
+def lower(graph_text: str, target: Target, variant: Variant, level: str) -> ir.Module:
+    """The graph after `level` and the levels before it. Call it inside `ir_context()`."""
     module, graph = _parse_graph(graph_text)
-    if stage != "graph":
+    if level != "graph":
         assume(graph, variant)
-    for reached, names in STAGES.items():
+    for reached, names in LEVELS.items():
         try:
             run_passes(module, names, target)
         except ScratchError as error:  # how many tiles a mod keeps is known only once they are assigned
             if error.smaller is None:
                 raise
-            return lower(graph_text, error.smaller, variant, stage)
-        if reached == stage:
+            return lower(graph_text, error.smaller, variant, level)
+        if reached == level:
             break
     return module

@@ -2,7 +2,7 @@
 
 Batch, heads, lengths and strides are symbols, and the scale, the window, the seed and the factors travel with the
 launch, so none of them is part of the structure. Mods are traced on every call: their constants are. This is the
-general path, whose work `memo` remembers.
+general path, whose work `call_cache` remembers.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ from attncc.runtime.binary import CPU_DRIVER
 from attncc.targets import find_target
 
 from .call import Call, Input, checked_scalar
+from .call_cache import BoundKernel, cached_call
 from .graph import Graph
 from .kernel import Kernel, compile
 from .layouts import ResultLayout, result_strides
-from .memo import Bound, serve
 from .options import Options, check_dropout, is_tensor, parse_options
 from .tracer import Mod
 
@@ -125,7 +125,7 @@ def _add_arrays(call: Call, options: Options) -> None:
                 raise mask.misfit(axis, call.scores[axis])
 
 
-def bind_call(call: Call, options: Options, has_window: bool, mods: Sequence[Mod], request: Request) -> Bound:
+def bind_call(call: Call, options: Options, has_window: bool, mods: Sequence[Mod], request: Request) -> BoundKernel:
     """Adds the options to the call, and finds its kernel."""
     layout, target, wanted = request
     if not isinstance(target, str | None):
@@ -146,12 +146,12 @@ def bind_call(call: Call, options: Options, has_window: bool, mods: Sequence[Mod
         else {"out": (*q.shape[:-1], v.shape[-1])}
     )
     laid = zip(shapes.items(), (q, k, v), strict=False) if layout != "dense" else ()
-    return Bound(
+    return BoundKernel(
         kernel._runner, call.bound, {name: result_strides(layout, shape, x.strides) for (name, shape), x in laid}
     )
 
 
-def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod], request: Request) -> Bound:
+def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod], request: Request) -> BoundKernel:
     options, (layout, target, wanted), (q, k, v) = parse_options(keywords), request, arrays
     if options.dropout and options.seed is None:
         raise ArgumentError(f"dropout is {options.dropout} and there is no seed; deterministic=True needs one")
@@ -178,9 +178,9 @@ def results(
     target: str | None = None,
 ) -> dict[str, Any]:
     """For adapters: those of "out", "lse", "max" and "sum_exp" that are `wanted`, or else what `attention` gives."""
-    if "dropout" in options and draws_seed(options):  # before the memo is asked, since it must not be remembered
+    if "dropout" in options and draws_seed(options):  # before the call cache, since it must not be remembered
         options = {**options, "seed": secrets.randbits(63)}
-    return serve(_bind, (q, k, v), options, (layout, target, wanted))
+    return cached_call(_bind, (q, k, v), options, (layout, target, wanted))
 
 
 def attend(

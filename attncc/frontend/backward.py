@@ -13,9 +13,9 @@ from attncc.runtime.autograd import forbid_derivative
 
 from .attention import Request, bind_call
 from .call import Call, describe_given
+from .call_cache import BoundKernel, arrays_in, cached_call, trace_score_mod
 from .graph import require_backward
 from .layouts import ResultLayout
-from .memo import Bound, arrays_in, serve, trace_score_mod
 from .options import Options, parse_options
 from .tensors import Gradients
 from .tracer import Mod
@@ -64,7 +64,7 @@ class _BackwardCall(Call):
         return id(source) if learned else super().read_key(mod, source, walks)
 
 
-def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod], request: Request) -> Bound:
+def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod], request: Request) -> BoundKernel:
     options, (q, k, v, d_out, out, lse, d_lse) = parse_options(keywords), arrays
     if options.dropout and options.seed is None:
         raise ArgumentError(f"dropout is {options.dropout} and there is no seed; the backward needs the forward's")
@@ -91,7 +91,7 @@ def gradients(
     target: str | None = None,
 ) -> dict[str, Any]:
     """For adapters: those of "dq", "dk", "dv", "dbias", "dsinks", "dcapture0", ... that are `wanted`, or else all."""
-    return serve(_bind, (q, k, v, d_out, out, lse, d_lse), options, (layout, target, wanted))
+    return cached_call(_bind, (q, k, v, d_out, out, lse, d_lse), options, (layout, target, wanted))
 
 
 def attention_backward(

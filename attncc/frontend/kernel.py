@@ -13,11 +13,11 @@ from attncc.core.installation import missing_packages
 from attncc.core.variant import Variant
 from attncc.runtime.autograd import forbid_derivative
 from attncc.runtime.binary import CPU_DRIVER, TargetInfo
+from attncc.runtime.launchers import Launcher, check_device, load_launcher, most_processors
 from attncc.runtime.other_gpu import other_gpu
 from attncc.runtime.paths import user_file
-from attncc.runtime.programs import Program, check_device, load_program, most_processors
 from attncc.runtime.runner import Runner, padded_workspace
-from attncc.runtime.saved import Saved, to_copy
+from attncc.runtime.saved import SavedKernel, to_copy
 from attncc.runtime.signature import within
 
 if TYPE_CHECKING:
@@ -38,10 +38,10 @@ class Kernel:
     it. That of a loaded one has the whole file.
     """
 
-    def __init__(self, source: Builder | Saved, target: TargetInfo, captured: Mapping[str, Any]) -> None:
-        def load(variant: Variant, device: str) -> Program:
+    def __init__(self, source: Builder | SavedKernel, target: TargetInfo, captured: Mapping[str, Any]) -> None:
+        def load(variant: Variant, device: str) -> Launcher:
             check_device(target, device)
-            return load_program(source.binary(variant), target, device)
+            return load_launcher(source.binary(variant), target, device)
 
         self._source = source
         self._runner = Runner(source.signature, target, source.variants, load, captured)
@@ -56,7 +56,7 @@ class Kernel:
         return f"<attncc.Kernel ({inputs}) -> ({outputs}) for {self.target}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        assert isinstance(self._source, Saved)
+        assert isinstance(self._source, SavedKernel)
         return _unpickle_saved, (self._source.to_bytes(_PICKLED),)
 
     def __call__(self, /, *positional: object, **inputs: Any) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Kernel:
         source, runner = self._source, self._runner
         with user_file(path, "written") as file:
             binaries = {variant: source.binary(variant) for variant in source.variants}
-            Saved(source.graph_text, runner.target, source.signature, binaries, runner.defaults).write(file)
+            SavedKernel(source.graph_text, runner.target, source.signature, binaries, runner.defaults).write(file)
 
 
 def compile(graph: Graph, target: str | Target = "cpu", lazy: bool = False) -> Kernel:
@@ -142,14 +142,14 @@ class _CompiledKernel(Kernel):
 class _KernelAtFirstUse(Kernel):
     """Asking which GPU is here starts its driver, and no driver survives a fork. So loading does not ask."""
 
-    def __init__(self, saved: Saved, path: object) -> None:
+    def __init__(self, saved: SavedKernel, path: object) -> None:
         self._saved, self._chosen = saved, cache(partial(_kernel_for_this_machine, saved, path))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_saved, (self._saved.to_bytes(_PICKLED),)
 
     @cached_property
-    def _source(self) -> Builder | Saved:  # type: ignore[override]
+    def _source(self) -> Builder | SavedKernel:  # type: ignore[override]
         return self._chosen()._source
 
     @cached_property
@@ -167,10 +167,10 @@ def load(path: str | os.PathLike[str]) -> Kernel:
 
 
 def _unpickle_saved(data: bytes) -> Kernel:
-    return _kernel_of(Saved.from_bytes(_PICKLED, data), _PICKLED)
+    return _kernel_of(SavedKernel.from_bytes(_PICKLED, data), _PICKLED)
 
 
-def _kernel_of(saved: Saved, path: object) -> Kernel:
+def _kernel_of(saved: SavedKernel, path: object) -> Kernel:
     if why := saved.why_stale():
         _require_compiler(FormatError, f"{path} {why}")
     choose = _kernel_for_this_machine if saved.target.driver == CPU_DRIVER else _KernelAtFirstUse
@@ -182,17 +182,17 @@ def _require_compiler(kind: type[Error], why: str) -> None:
         raise kind(f"{why}; install {packages}, and it is rebuilt from its graph")
 
 
-def _kernel_for_this_machine(saved: Saved, path: object) -> Kernel:
+def _kernel_for_this_machine(saved: SavedKernel, path: object) -> Kernel:
     target = saved.target.name
     if gpu := other_gpu(saved.target, saved.binaries.values()):
         _require_compiler(DeviceError, f"{path} was built for {target}, which does not run on {gpu}")
         target = target.partition(":")[0]
-    elif not saved.why_stale() and (not saved.has_known_faults or missing_packages()):
+    elif not saved.why_stale() and (not saved.has_known_bugs or missing_packages()):
         return Kernel(saved, saved.target, saved.captured)
     return _CompiledKernel(graph_in(saved, path).to_mlir(), target, saved.captured)
 
 
-def graph_in(saved: Saved, path: object) -> Graph:
+def graph_in(saved: SavedKernel, path: object) -> Graph:
     from .graph import Graph
 
     try:
@@ -201,6 +201,6 @@ def graph_in(saved: Saved, path: object) -> Graph:
         raise FormatError(f"{path}: {error}") from None
 
 
-def read_saved(path: str | os.PathLike[str]) -> Saved:
+def read_saved(path: str | os.PathLike[str]) -> SavedKernel:
     with user_file(path, "read") as file:
-        return Saved.read(file)
+        return SavedKernel.read(file)

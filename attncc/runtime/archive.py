@@ -27,7 +27,7 @@ FORMAT_VERSION = 2  # it only adds to version 1, whose readers would misread lau
 MANIFEST, GRAPH = "manifest.json", "graph.mlir"
 MAX_BYTES = 1 << 30  # unpacked
 _MAX_MANIFEST_BYTES = 16 << 20
-DRAFT_SUFFIX = ".attncc-draft"
+TEMPORARY_SUFFIX = ".attncc-draft"
 # What zipfile and json raise on damaged input, and what indexing does if the JSON has another form.
 DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, LookupError, ValueError, RuntimeError,
           TypeError, AttributeError, OverflowError)  # fmt: skip
@@ -57,7 +57,7 @@ def write_atomically(path: Path, data: bytes | Mapping[str, bytes]) -> None:
         path.write_bytes(content)
         return
     final = Path(os.path.realpath(path))
-    draft = final.with_name(f".{secrets.token_hex(8)}{DRAFT_SUFFIX}")
+    draft = final.with_name(f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}")
     try:
         with draft.open("xb") as file:
             if final.exists():

@@ -15,7 +15,7 @@ from typing import Any
 
 from attncc.core.errors import FormatError
 
-from .archive import DRAFT_SUFFIX, pack_binary, read_archive, unpack_binary, write_archive
+from .archive import TEMPORARY_SUFFIX, pack_binary, read_archive, unpack_binary, write_archive
 from .binary import Binary
 from .process import process_lock
 
@@ -48,7 +48,7 @@ def entries(suffixes: tuple[str, ...] = (_VARIANT,)) -> list[tuple[Path, os.stat
 
 def all_files() -> list[tuple[Path, os.stat_result]]:
     """Nothing else in the folder is ours, but for the empty files that serve as locks."""
-    return entries((_VARIANT, _NOTE, DRAFT_SUFFIX))
+    return entries((_VARIANT, _NOTE, TEMPORARY_SUFFIX))
 
 
 def clear() -> None:
@@ -75,11 +75,11 @@ def _write(key: str, suffix: str, description: Mapping[str, Any], files: Mapping
         write_archive(directory() / (key + suffix), {"key": key, **description}, files)
 
 
-def find_note(key: str) -> Any:
+def find_metadata(key: str) -> Any:
     return stored[0]["note"] if (stored := _read(key, _NOTE)) else None
 
 
-def keep_note(key: str, note: Any) -> None:
+def store_metadata(key: str, note: Any) -> None:
     _write(key, _NOTE, {"note": note}, {})
     if key.startswith("0"):  # listing the folder costs more than a note does, and a variant mostly follows
         _trim()
@@ -129,7 +129,7 @@ def _trim() -> None:
     found, abandoned = all_files(), time.time() - _DRAFT_SECONDS
     excess = sum(status.st_size for _, status in found) - MAX_DISK_BYTES
     for path, status in found:
-        if excess > 0 or (path.name.endswith(DRAFT_SUFFIX) and status.st_mtime < abandoned):
+        if excess > 0 or (path.name.endswith(TEMPORARY_SUFFIX) and status.st_mtime < abandoned):
             with suppress(OSError):  # it may be another user's
                 path.unlink(missing_ok=True)
                 excess -= status.st_size

@@ -79,7 +79,7 @@ def open_driver() -> Driver:
     return Driver()
 
 
-class Device:
+class CudaDevice:
     def __init__(self, driver: Driver, index: int) -> None:
         if not 0 <= index < driver.device_count:
             raise DeviceError(f"there is no CUDA device {index}, of {driver.device_count} visible: {TO_INSTALL}")
@@ -158,5 +158,5 @@ class Device:
 
 
 @once_per_process
-def open_device(index: int) -> Device:
-    return Device(open_driver(), index)
+def open_device(index: int) -> CudaDevice:
+    return CudaDevice(open_driver(), index)

@@ -11,13 +11,13 @@ from ctypes import byref, c_void_p
 from .arrays import LEGACY_STREAM, Array, is_torch
 from .binary import Binary, TargetInfo
 from .cuda_driver import open_device
-from .plan import Launch, Place, SizedPlan, places_of
+from .plan import BufferSpan, Launch, SizedPlan, spans_of
 
 # CUlaunchConfig: the grid, the block and shared memory; the stream; the attributes and their count.
 _SIZES, _ATTRIBUTES = struct.Struct("<7I4x"), struct.Struct("<QI4x")
 _CONFIGURATION_BYTES = _SIZES.size + 8 + _ATTRIBUTES.size
 # A kernel with this instruction waits by itself for the one before it, and so may be started before that has ended.
-EARLY_START = b"griddepcontrol.wait"
+PDL_WAIT = b"griddepcontrol.wait"
 # CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, and its value in a union of 64 bytes.
 _EARLY_START_ATTRIBUTE = (ctypes.c_uint64 * 9)(6, 1)
 
@@ -49,7 +49,7 @@ class _Function:
         self.free: list[_Block] = []
 
 
-class CudaProgram:
+class CudaLauncher:
     """A binary loaded on a CUDA device."""
 
     def __init__(self, binary: Binary, target: TargetInfo, index: int) -> None:
@@ -59,7 +59,7 @@ class CudaProgram:
         numbers = {buffer.name: n for n, buffer in enumerate(self.plan.buffers)}
         # IREE drops a kernel that no call would launch. Several launches may share one.
         loaded = {
-            symbol: (self.device.function(ptx, symbol, shared_bytes), EARLY_START in ptx)
+            symbol: (self.device.function(ptx, symbol, shared_bytes), PDL_WAIT in ptx)
             for symbol, shared_bytes in {x.symbol: x.shared_bytes for x in self.plan.launches}.items()
             if (ptx := binary.code.get(f"{symbol}.ptx"))
         }
@@ -69,7 +69,7 @@ class CudaProgram:
             if x.symbol in loaded
         }
 
-    def launcher(self, sized: SizedPlan, places: Sequence[Place]) -> Callable[..., None]:
+    def launcher(self, sized: SizedPlan, places: Sequence[BufferSpan]) -> Callable[..., None]:
         """The result takes the addresses that `places` count, and a stream unless that is PyTorch's current one."""
         # An empty array may have no address, so the kernel is given that of another, which it does not touch.
         spare = next(place for place in places if place[2])
@@ -104,7 +104,7 @@ class CudaProgram:
         return launch
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
-        launch, used = self.launcher(sized, places_of(layouts)), [n for n, array in enumerate(layouts) if array.size]
+        launch, used = self.launcher(sized, spans_of(layouts)), [n for n, array in enumerate(layouts) if array.size]
 
         def start(arrays: Sequence[Array]) -> None:
             addresses, from_torch = [x.address for x in arrays], [is_torch(arrays[n].owner) for n in used]

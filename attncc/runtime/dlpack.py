@@ -15,7 +15,7 @@ DTYPES = {  # by type code and bits
 _READ_ONLY, _IS_COPIED = 1, 2
 
 
-class Tensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p), ("device_type", c_int32), ("device_id", c_int32), ("ndim", c_int32),
         ("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16),
@@ -23,14 +23,14 @@ class Tensor(ctypes.Structure):
     )  # fmt: skip
 
 
-class _Managed(ctypes.Structure):
-    _fields_ = (("tensor", Tensor), ("manager", c_void_p), ("deleter", c_void_p))
+class _DLManagedTensor(ctypes.Structure):
+    _fields_ = (("tensor", DLTensor), ("manager", c_void_p), ("deleter", c_void_p))
 
 
-class _Versioned(ctypes.Structure):
+class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("major", c_uint32), ("minor", c_uint32), ("manager", c_void_p), ("deleter", c_void_p),
-        ("flags", c_uint64), ("tensor", Tensor),
+        ("flags", c_uint64), ("tensor", DLTensor),
     )  # fmt: skip
 
 
@@ -41,7 +41,7 @@ _capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsul
 _NAME, _VERSIONED_NAME = b"dltensor", b"dltensor_versioned"
 
 
-def export(x: Any, stream: int | None) -> tuple[object, Tensor, bool]:
+def export(x: Any, stream: int | None) -> tuple[object, DLTensor, bool]:
     """Asks `x` for a capsule. Returns it, the tensor that is valid while it lives, and whether that may be written.
 
     The capsule is never marked as used, so its own destructor hands the tensor back to the producer.
@@ -51,8 +51,8 @@ def export(x: Any, stream: int | None) -> tuple[object, Tensor, bool]:
     except TypeError:  # a producer from before version 1
         capsule = x.__dlpack__(stream=stream) if stream is not None else x.__dlpack__()
     if _is_named(capsule, _NAME):
-        return capsule, _Managed.from_address(_pointer(capsule, _NAME)).tensor, True
-    versioned = _Versioned.from_address(_pointer(capsule, _VERSIONED_NAME))
+        return capsule, _DLManagedTensor.from_address(_pointer(capsule, _NAME)).tensor, True
+    versioned = _DLManagedTensorVersioned.from_address(_pointer(capsule, _VERSIONED_NAME))
     if versioned.major != 1:
         raise BufferError(f"it gave DLPack version {versioned.major}, not 1")
     return capsule, versioned.tensor, not versioned.flags & (_READ_ONLY | _IS_COPIED)
@@ -62,9 +62,9 @@ def capsule_of_bytes(address: int, length: int, device_type: int, device_id: int
     """Someone else's memory. The consumer may delete the tensor late and on any thread, so its deleter is C's free."""
     libc = ctypes.CDLL(None)
     libc.malloc.restype = c_void_p
-    block = libc.malloc(ctypes.sizeof(_Managed) + ctypes.sizeof(c_int64))
-    managed, size = _Managed.from_address(block), c_int64.from_address(block + ctypes.sizeof(_Managed))
+    block = libc.malloc(ctypes.sizeof(_DLManagedTensor) + ctypes.sizeof(c_int64))
+    managed, size = _DLManagedTensor.from_address(block), c_int64.from_address(block + ctypes.sizeof(_DLManagedTensor))
     size.value = length
-    managed.tensor = Tensor(address, device_type, device_id, 1, 1, 8, 1, ctypes.pointer(size), None, 0)
+    managed.tensor = DLTensor(address, device_type, device_id, 1, 1, 8, 1, ctypes.pointer(size), None, 0)
     managed.manager, managed.deleter = None, ctypes.cast(libc.free, c_void_p)
     return _capsule(block, _NAME, None)

@@ -25,7 +25,7 @@ from .arrays import BASE_ALIGNMENT, Array, describe, is_torch
 from .binary import INTERRUPT_SETTER, Binary, TargetInfo
 from .interrupts import run_interruptibly
 from .iree_devices import INLINE_DRIVER, IREE_ERRORS, call_hip, open_device, processor_count, reason
-from .plan import Place, SizedPlan, places_of
+from .plan import BufferSpan, SizedPlan, spans_of
 from .vulkan_device import find_device
 
 Start = Callable[[Sequence[Array]], None]
@@ -57,7 +57,7 @@ def timed_without_copies(repeats: int) -> Iterator[list[float]]:
         _timing.reset(token)
 
 
-class _Program:
+class _IreeModule:
     """A binary loaded on a device."""
 
     def __init__(self, binary: Binary, target: TargetInfo, index: int, driver: str | None = None) -> None:
@@ -115,20 +115,20 @@ def _import_host(device: Any, address: int, length: int) -> Any:
     return device.allocator.import_host_allocation(memory, _HOST_MEMORY, rt.BufferUsage.DEFAULT)
 
 
-class CpuProgram:
+class CpuLauncher:
     """Runs in place: on IREE's threads, or on the caller's if there is little to do. The bits are the same."""
 
     def __init__(self, binary: Binary, target: TargetInfo, index: int) -> None:
         self.plan, self.processors = binary.plan, processor_count(target.driver, index)
         # Not the binary itself, which holds this program.
-        self._loaded = cache(partial(_Program, replace(binary, loaded={}), target, index))
+        self._loaded = cache(partial(_IreeModule, replace(binary, loaded={}), target, index))
 
-    def _is_long(self, sized: SizedPlan, places: Sequence[Place]) -> bool:
+    def _is_long(self, sized: SizedPlan, places: Sequence[BufferSpan]) -> bool:
         if sized.work == math.inf:
             return sum(length for _, _, length in places) >= _LONG_BYTES
         return sized.work >= _LONG_WORK * self.processors
 
-    def launcher(self, sized: SizedPlan, places: Sequence[Place]) -> Callable[[Sequence[int]], None]:
+    def launcher(self, sized: SizedPlan, places: Sequence[BufferSpan]) -> Callable[[Sequence[int]], None]:
         """The result takes the addresses that `places` count."""
         program = self._loaded(INLINE_DRIVER if sized.work < INLINE_WORK or self.processors == 1 else None)
         device, nothing = program.device, _import_host(program.device, _NOTHING.address, _NOTHING.size)
@@ -155,11 +155,11 @@ class CpuProgram:
         return launch_and_check if faults else launch
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Start:
-        launch = self.launcher(sized, places_of(layouts))
+        launch = self.launcher(sized, spans_of(layouts))
         return lambda arrays: launch([array.address for array in arrays])
 
 
-class CopyingProgram(_Program):
+class CopyingLauncher(_IreeModule):
     """For host arrays on a GPU. Each array's span is copied, so its strides and its address modulo 16 are kept."""
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Start:
@@ -202,7 +202,7 @@ class CopyingProgram(_Program):
         array.view()[...] = replace(array, address=address + array.offset, owner=mapping).view()
 
 
-class VulkanProgram(CopyingProgram):
+class VulkanLauncher(CopyingLauncher):
     """A driver need not check a kernel or a buffer against its limits, and may just give wrong results."""
 
     def __init__(self, binary: Binary, target: TargetInfo, index: int) -> None:
@@ -222,7 +222,7 @@ class VulkanProgram(CopyingProgram):
         return super().prepare(sized, layouts)
 
 
-class RocmProgram(_Program):
+class RocmLauncher(_IreeModule):
     """For arrays on an AMD device. IREE imports only dense tensors, so each span goes as a tensor of bytes."""
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Start:

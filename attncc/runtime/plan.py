@@ -20,7 +20,7 @@ from .replay import apply
 Step: TypeAlias = tuple[Any, ...]
 Range: TypeAlias = tuple[int, int]
 # Where a buffer is: its array's position among a call's addresses, `Array.offset` and `Array.buffer_bytes`.
-Place: TypeAlias = tuple[int, int, int]
+BufferSpan: TypeAlias = tuple[int, int, int]
 
 # A division by zero divides by one, as in the host function: sizes may be 0 when there is no work.
 _UNSIGNED: dict[str, Callable[..., int]] = {
@@ -78,7 +78,7 @@ class Launch:
     unbound: tuple[Binding, ...] = ()  # reached by addresses, which earlier launches have left in the workspace
 
 
-def places_of(arrays: Sequence[Array]) -> tuple[Place, ...]:
+def spans_of(arrays: Sequence[Array]) -> tuple[BufferSpan, ...]:
     return tuple([(n, array.offset, array.buffer_bytes) for n, array in enumerate(arrays)])
 
 

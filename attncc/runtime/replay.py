@@ -1,7 +1,7 @@
 """Records what a function does with its numbers, as straight-line Python that repeats it on other numbers.
 
 Checking and sizing a call is arithmetic on shapes and strides, spread over many small functions. They run once on
-`Variable`s. Whenever they look at one's value, the recording gains a guard, and so it holds wherever its guards do:
+`SymbolicNumber`s. Each look at a value adds a guard to the trace, which therefore holds wherever its guards do:
 
     lambda n, d: (n * d, "long") if n > 64 else ...        def replay(v0, v1):
                                                                if not v0 > 64: return None
@@ -19,17 +19,17 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class _Recording:
+class _GuardedTrace:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.constants: dict[str, object] = {}
         self._names: dict[int, str] = {}
-        self._variables: dict[str, Variable] = {}
+        self._variables: dict[str, SymbolicNumber] = {}
         self._guards: set[str] = set()
 
     def text(self, x: object) -> str:
         """Only integers are ever written out. Any other constant is known by a name."""
-        if type(x) is Variable:
+        if type(x) is SymbolicNumber:
             return x.name
         if type(x) is int:
             return f"({x})"
@@ -37,9 +37,9 @@ class _Recording:
         self.constants[name] = x
         return name
 
-    def variable(self, expression: str, value: object) -> Variable:
+    def variable(self, expression: str, value: object) -> SymbolicNumber:
         if expression not in self._variables:
-            new = self._variables[expression] = Variable(self, f"t{len(self._variables)}", value)
+            new = self._variables[expression] = SymbolicNumber(self, f"t{len(self._variables)}", value)
             self.lines.append(f"{new.name} = {expression}")
         return self._variables[expression]
 
@@ -51,7 +51,7 @@ class _Recording:
 
     def rebuilt(self, x: Any) -> str | None:
         """An expression for tuples and dataclasses with variables in them, and None for a constant."""
-        if type(x) is Variable:
+        if type(x) is SymbolicNumber:
             return x.name
         if type(x) is tuple:
             parts = x
@@ -67,11 +67,11 @@ class _Recording:
 
 
 def _value(x: object) -> Any:
-    return x.value if type(x) is Variable else x
+    return x.value if type(x) is SymbolicNumber else x
 
 
 def _arithmetic(symbol: str, function: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
-    def method(self: Variable, other: object) -> Variable:
+    def method(self: SymbolicNumber, other: object) -> SymbolicNumber:
         a, b = (other, self) if reflected else (self, other)
         recording = self.recording
         return recording.variable(f"{recording.text(a)} {symbol} {recording.text(b)}", function(_value(a), _value(b)))
@@ -80,7 +80,7 @@ def _arithmetic(symbol: str, function: Callable[[Any, Any], Any], reflected: boo
 
 
 def _comparison(symbol: str, function: Callable[[Any, Any], Any]) -> Any:
-    def method(self: Variable, other: object) -> bool:
+    def method(self: SymbolicNumber, other: object) -> bool:
         condition = f"{self.name} {symbol} {self.recording.text(other)}"
         return self.recording.guard(condition, bool(function(self.value, _value(other))))
 
@@ -90,19 +90,19 @@ def _comparison(symbol: str, function: Callable[[Any, Any], Any]) -> Any:
 def _pinning(function: Callable[..., Any]) -> Any:
     """For a use that shows the whole value: the recording then holds for that value alone."""
 
-    def method(self: Variable, *arguments: object) -> Any:
+    def method(self: SymbolicNumber, *arguments: object) -> Any:
         self.recording.guard(f"{self.name} == {self.recording.text(self.value)}", True)
         return function(self.value, *arguments)
 
     return method
 
 
-class Variable:
+class SymbolicNumber:
     """Passes for a number. It is no subclass of one, so that nothing can read its value unrecorded."""
 
     __slots__ = ("name", "recording", "value")
 
-    def __init__(self, recording: _Recording, name: str, value: Any) -> None:
+    def __init__(self, recording: _GuardedTrace, name: str, value: Any) -> None:
         self.recording, self.name, self.value = recording, name, value
 
     __add__, __radd__ = _arithmetic("+", operator.add), _arithmetic("+", operator.add, True)
@@ -117,7 +117,7 @@ class Variable:
     __index__, __hash__ = _pinning(operator.index), _pinning(hash)
     __repr__, __format__ = _pinning(repr), _pinning(format)
 
-    def __neg__(self) -> Variable:
+    def __neg__(self) -> SymbolicNumber:
         return self.recording.variable(f"-{self.name}", -self.value)
 
     def __abs__(self) -> Any:
@@ -136,20 +136,20 @@ class Variable:
 def apply(function: Callable[..., T], *arguments: Any) -> T:
     """Calls a pure function. A recording repeats the call, and so needs no guard for what happens inside it."""
     for x in arguments:
-        if type(x) is Variable:
+        if type(x) is SymbolicNumber:
             call = f"{x.recording.text(function)}({', '.join(map(x.recording.text, arguments))})"
             result: Any = x.recording.variable(call, function(*map(_value, arguments)))
             return result
     return function(*arguments)
 
 
-def record(function: Callable[[Sequence[Any]], T], numbers: Sequence[object]) -> Callable[..., T | None]:
+def trace_with_guards(function: Callable[[Sequence[Any]], T], numbers: Sequence[object]) -> Callable[..., T | None]:
     """`replay(*others)` is `function(others)`, or None if that might take another path than `function(numbers)`.
 
     `function` must depend on nothing else that changes. Its result may hold numbers in tuples and dataclasses.
     """
-    recording = _Recording()
-    given = [Variable(recording, f"v{n}", number) for n, number in enumerate(numbers)]
+    recording = _GuardedTrace()
+    given = [SymbolicNumber(recording, f"v{n}", number) for n, number in enumerate(numbers)]
     result = function(given)
     lines = [*recording.lines, f"return {recording.rebuilt(result) or recording.text(result)}"]
     namespace: dict[str, Any] = dict(recording.constants)

@@ -17,10 +17,10 @@ from .allocation import WORKSPACE_ALIGNMENT, as_result, copy_with_strides, new_a
 from .arrays import BASE_ALIGNMENT, HOST, ITEMSIZES, Array, dense_strides, describe
 from .autograd import mark_written, tracked
 from .binary import CPU_DRIVER, TargetInfo
-from .direct import DirectCall, InPlace, Layout
+from .launchers import Launcher
 from .overlap import overlap, overlaps_itself
-from .plan import Place, SizedPlan
-from .programs import Program
+from .plan import BufferSpan, SizedPlan
+from .planned_call import FakeTensor, InPlace, PlannedCall
 from .repacking import in_graph_order, strides_for_gpu
 from .replay import apply
 from .scalars import bits_of, check_option
@@ -36,7 +36,7 @@ def padded_workspace(needed: int) -> int:
 
 
 @dataclass
-class _Call:
+class _CheckedCall:
     """A checked call. Numbers are positions among the signature's tensors in memory; the workspace comes last."""
 
     spans: list[tuple[int, int]]
@@ -63,7 +63,7 @@ class Runner:
         signature: Signature,
         target: TargetInfo,
         variants: Sequence[Variant],
-        load: Callable[[Variant, str], Program],
+        load: Callable[[Variant, str], Launcher],
         defaults: Mapping[str, Any],
     ) -> None:
         self.signature, self.target, self.variants, self.defaults = signature, target, variants, dict(defaults)
@@ -78,7 +78,7 @@ class Runner:
         queries = [node.q for node in signature.nodes[:1]]
         self._first_query = next((n for n, spec in enumerate(self._inputs) if spec.name in queries), 0)
         assert BASE_ALIGNMENT % target.alignment == 0
-        self._calls: dict[object, _Call] = {}
+        self._calls: dict[object, _CheckedCall] = {}
         self._allocations: dict[object, _Allocation] = {}
 
     def execute(self, tensors: Mapping[Any, Any], workspace: object = None) -> None:
@@ -128,11 +128,11 @@ class Runner:
         self._run([*arrays, *outputs.values()], values, None, True)
         return {name: as_result(output, like) for name, output in outputs.items()}
 
-    def plan(self, inputs: Mapping[str, Any], strides: Strides) -> DirectCall | None:
-        """What `call` would do, for inputs that are `Layout`s; or None unless it only allocates and launches."""
+    def plan(self, inputs: Mapping[str, Any], strides: Strides) -> PlannedCall | None:
+        """What `call` would do, for inputs that are `FakeTensor`s; or None unless it only allocates and launches."""
         arrays, values = self._sorted(inputs)
         allocation, device = self._plan_allocation(arrays), arrays[0].device
-        layouts = tuple(x for x in arrays if isinstance(x, Layout))
+        layouts = tuple(x for x in arrays if isinstance(x, FakeTensor))
         new = [(x.name, shape, own or strides.get(x.name), x.dtype) for x, shape, own in allocation.outputs]
         if allocation.copies or len(layouts) < len(arrays) or (self._options and device == HOST):
             return None
@@ -142,7 +142,7 @@ class Runner:
         repacks, program, sized = self._size(arrays, values)
         if repacks or not isinstance(program, InPlace | None):
             return None
-        places: tuple[Place, ...] = ()
+        places: tuple[BufferSpan, ...] = ()
         if program and sized:
             if sized.workspace_bytes:
                 new.append(("", (padded_workspace(sized.workspace_bytes),), None, "u8"))
@@ -150,7 +150,7 @@ class Runner:
             positions = [*(x.owner for x in layouts), *range(-len(new), 0), -1]  # the last: for no workspace
             places = tuple([(positions[n], arrays[n].offset, arrays[n].buffer_bytes) for n in self._buffers(program)])
         indexed = layouts if self._indexed and device == HOST else ()
-        return DirectCall(self.signature, tuple(new), program, sized, places, indexed, values if indexed else ())
+        return PlannedCall(self.signature, tuple(new), program, sized, places, indexed, values if indexed else ())
 
     def _sorted(self, inputs: Mapping[str, Any]) -> tuple[list[Array], tuple[int, ...]]:
         """The inputs that are in memory, and the bits of those that go by value."""
@@ -210,9 +210,9 @@ class Runner:
             named = self._named(arrays)
             self.signature.check_indices(named, lambda name: named[name].view(), values)
 
-    def _prepare(self, arrays: Sequence[Array], values: Sequence[int]) -> _Call:
+    def _prepare(self, arrays: Sequence[Array], values: Sequence[int]) -> _CheckedCall:
         repacks, program, sized = self._size(arrays, values)
-        call = _Call([array.span for array in arrays], repacks=repacks)
+        call = _CheckedCall([array.span for array in arrays], repacks=repacks)
         if program and sized:
             call.buffers, call.workspace_bytes = self._buffers(program), sized.workspace_bytes
             layouts = [*arrays, replace(_NO_WORKSPACE, shape=(sized.workspace_bytes,))]
@@ -221,7 +221,7 @@ class Runner:
 
     def _size(
         self, arrays: Sequence[Array], values: Sequence[int]
-    ) -> tuple[dict[int, tuple[int, ...]], Program | None, SizedPlan | None]:
+    ) -> tuple[dict[int, tuple[int, ...]], Launcher | None, SizedPlan | None]:
         """Checks a call. Gives the arrays that must be repacked, or else what to launch, if there is any work."""
         named, repacks = self._named(arrays), {}
         dims = self.signature.check(named)
@@ -246,7 +246,7 @@ class Runner:
             sized.work = self.signature.work(named)
         return {}, program, sized
 
-    def _buffers(self, program: Program) -> list[int]:
+    def _buffers(self, program: Launcher) -> list[int]:
         positions = {name: n for n, name in enumerate([*(spec.name for spec in self._specs), None])}
         return [positions[buffer.name] for buffer in program.plan.buffers]
 
@@ -265,7 +265,7 @@ class Runner:
                     name = f"the output {self._specs[n].label}" if n < len(self._specs) else "workspace"
                     raise ArgumentError(f"{name} overlaps {self._specs[other].label}; it must have memory of its own")
 
-    def _callers_workspace(self, workspace: Array, arrays: Sequence[Array], call: _Call) -> Array:
+    def _callers_workspace(self, workspace: Array, arrays: Sequence[Array], call: _CheckedCall) -> Array:
         size, needed = workspace.size, padded_workspace(call.workspace_bytes)
         if workspace.dtype != "u8":
             raise ArgumentTypeError(f"workspace has type {workspace.dtype}; it must be u8")
@@ -297,7 +297,7 @@ class Runner:
 _NO_WORKSPACE = Array(0, (0,), (1,), "u8", HOST, None, True)
 
 
-def _aligned(workspace: Array, call: _Call) -> Array:
+def _aligned(workspace: Array, call: _CheckedCall) -> Array:
     address = workspace.address + -workspace.address % WORKSPACE_ALIGNMENT
     return Array(
         address, (call.workspace_bytes,), (1,), "u8", workspace.device, workspace.owner, True, workspace.capsule

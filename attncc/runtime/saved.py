@@ -66,7 +66,7 @@ def _conforms(value: Any, annotation: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedKernel:
     graph_text: str
     target: TargetInfo
     signature: Signature
@@ -93,7 +93,7 @@ class Saved:
         return f"was built for a CPU with {', '.join(missing)}, which this one lacks" if missing else None
 
     @property
-    def has_known_faults(self) -> bool:
+    def has_known_bugs(self) -> bool:
         return self.attncc_version in _FAULTY_RELEASES
 
     def write(self, path: Path) -> None:
@@ -120,15 +120,15 @@ class Saved:
         return pack_archive(label, description | contents, files)
 
     @staticmethod
-    def read(path: Path) -> Saved:
-        return Saved._of(path, *read_archive(path))
+    def read(path: Path) -> SavedKernel:
+        return SavedKernel._of(path, *read_archive(path))
 
     @staticmethod
-    def from_bytes(label: object, data: bytes) -> Saved:
-        return Saved._of(label, *unpack_archive(label, io.BytesIO(data)))
+    def from_bytes(label: object, data: bytes) -> SavedKernel:
+        return SavedKernel._of(label, *unpack_archive(label, io.BytesIO(data)))
 
     @staticmethod
-    def _of(path: object, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Saved:
+    def _of(path: object, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> SavedKernel:
         try:
             target = TargetInfo(**manifest["target"] | {x: tuple(manifest["target"][x]) for x in _SEQUENCES})
             binaries = {variant_from_json(x): unpack_binary(x, files) for x in manifest["variants"]}
@@ -143,6 +143,6 @@ class Saved:
             if not binaries or target.alignment not in (1, 2, 4, 8, 16):
                 raise ValueError(f"it has {len(binaries)} variants, aligned to {target.alignment} bytes")
             versions = manifest["iree_version"], manifest["attncc_version"]
-            return Saved(files[GRAPH].decode(), target, signature, binaries, captured, *versions)
+            return SavedKernel(files[GRAPH].decode(), target, signature, binaries, captured, *versions)
         except DAMAGE as error:
             raise FormatError(f"{path} is not a kernel saved by attncc: its manifest is wrong ({error!r})") from None

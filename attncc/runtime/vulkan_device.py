@@ -49,7 +49,7 @@ def _spell(shape: Iterable[int]) -> str:
 
 
 @dataclass(frozen=True)
-class Device:
+class VulkanDevice:
     name: str
     subgroups: tuple[int, ...]  # the sizes that a kernel can have, if it can shuffle
     matrices: tuple[Shape, ...]  # products of f16 that are summed in f32
@@ -107,7 +107,7 @@ def _chain(*kinds: tuple[int, int]) -> dict[tuple[int, int], Any]:
 
 
 @once_per_process
-def find_device() -> Device:
+def find_device() -> VulkanDevice:
     """The device that kernels run on."""
     open_device("vulkan", 0)  # its error says what to install
     loader, instance = ctypes.CDLL(_LOADER), ctypes.c_void_p()
@@ -159,13 +159,13 @@ def _matrices(loader: ctypes.CDLL, instance: ctypes.c_void_p, handle: ctypes.c_v
     return tuple((m, n, k) for m, n, k, *kind in struct.iter_unpack("16x9I4x", rows.raw[:-1]) if kind == wanted)
 
 
-def _describe(found: dict[tuple[int, int], Any], matrices: tuple[Shape, ...]) -> Device:
+def _describe(found: dict[tuple[int, int], Any], matrices: tuple[Shape, ...]) -> VulkanDevice:
     properties, control = found[_PROPERTIES], found[_SIZE_CONTROL]
     least, most = _word(control, 16), _word(control, 20)
     if not _word(control, 28) & _COMPUTE_STAGE:  # no size can be asked for
         least = most = _word(found[_PROPERTIES_1_1], 64)
     shuffles = _word(found[_PROPERTIES_1_1], 72) & _SHUFFLE
-    return Device(
+    return VulkanDevice(
         name=properties[36:292].partition(b"\0")[0].decode(errors="replace"),
         subgroups=tuple(1 << bit for bit in range(8) if shuffles and least <= 1 << bit <= most),
         matrices=matrices,

@@ -43,7 +43,7 @@ from .codegen.interrupts import may_go_on, poll_in_nested_loops
 from .codegen.isa import CpuTarget, Isa
 from .codegen.lifetimes import adds_in_place, before_conversions
 from .codegen.memory import ROWS, CpuBox, CpuTensor, CpuView, Scratch, from_stored
-from .codegen.panels import CpuProgram
+from .codegen.panels import CpuLauncher
 from .codegen.products import multiply
 from .codegen.right_rows import TABLE_SHAPE, has_whole_rows
 from .codegen.row_products import multiply_rows
@@ -80,7 +80,7 @@ class _Vectorizer(Copier):
     def __init__(self, isa: Isa, lanes: int, row_major: bool) -> None:
         super().__init__()
         self.row_major = row_major
-        self.isa, self.program = isa, CpuProgram(self.copies, lanes, isa.panel_vectors)
+        self.isa, self.program = isa, CpuLauncher(self.copies, lanes, isa.panel_vectors)
         self.workspace_bytes = constant(0, "i64")
         self.unit: amx.AmxUnit | None = None
         self.subnormals: Subnormals  # once the grid is reached

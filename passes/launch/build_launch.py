@@ -35,7 +35,7 @@ from attncc.passes.gpu.codegen.memory import RawMemory
 from attncc.passes.support.rewriting import backward_slice, replace
 from attncc.passes.target import Target
 
-from .plan.calls import WHOLE_WORKSPACE, Call, Template
+from .plan.calls import WHOLE_WORKSPACE, CallSite, LaunchTemplate
 from .plan.executable import Executable
 from .plan.host import emit_host_function
 from .plan.steps import Steps, Word
@@ -50,7 +50,7 @@ _TABLE_TYPE = "memref<?xi32, #hal.descriptor_type<storage_buffer>>"
 def build_launch(module: ir.Module, target: Target) -> None:
     steps, kernels = Steps(), KernelOp.all_in(module.operation)
     faults = [fault for kernel in kernels for fault in kernel.faults]
-    builders = {kernel.operation: _Builder(number, kernel, target) for number, kernel in enumerate(kernels)}
+    builders = {kernel.operation: _KernelPackager(number, kernel, target) for number, kernel in enumerate(kernels)}
     calls = _take_calls(module, builders, steps)
     needs = sorted({call.workspace_bytes for call in calls}) or [steps.add("constant", 64, 0)]
     workspace = reduce(lambda a, b: steps.add("maxui", 64, a, b), needs)
@@ -72,19 +72,19 @@ def build_launch(module: ir.Module, target: Target) -> None:
         attributes["hal.device.targets"] = to_attribute([ir.Attribute.parse(target.iree_device)])
 
 
-def _take_calls(module: ir.Module, builders: Mapping[ir.Operation, _Builder], steps: Steps) -> list[Call]:
+def _take_calls(module: ir.Module, builders: Mapping[ir.Operation, _KernelPackager], steps: Steps) -> list[CallSite]:
     """In order. A kernel that no `launch.call` names is launched where it stands."""
-    called, earlier, calls = {op.kernel for op in CallOp.all_in(module.operation)}, dict[str, _Builder](), []
+    called, earlier, calls = {op.kernel for op in CallOp.all_in(module.operation)}, dict[str, _KernelPackager](), []
     for operation in ops_of(module.body):
         if builder := builders.get(operation):
             name = builder.kernel.name
             builder.kernel.require(name not in called or name not in earlier, "is called, so needs a name of its own")
             earlier[name] = builder
             if name not in called:
-                calls.append(Call(steps, builder.template, operation))
+                calls.append(CallSite(steps, builder.template, operation))
         elif op := CallOp.match(operation):
             op.require(op.kernel in earlier, f"there is no earlier kernel {op.kernel!r}")
-            calls.append(Call(steps, earlier[op.kernel].template, operation))
+            calls.append(CallSite(steps, earlier[op.kernel].template, operation))
             operation.erase()
     return calls
 
@@ -162,14 +162,14 @@ def _allocated_shared_bytes(kernel: KernelOp) -> int:
     return total
 
 
-class _Builder:
+class _KernelPackager:
     """One kernel's executables, and its launches in steps of their own."""
 
     def __init__(self, number: int, kernel: KernelOp, target: Target) -> None:
         self.number, self.kernel, self.target, self.steps = number, kernel, target, Steps()
         self.size = _take_shape(kernel, self.steps)
         self.launches: list[dict[str, Any]] = []
-        self.template = Template(self.steps, self.size["blocks"], self.size["workspace"], self.launches)
+        self.template = LaunchTemplate(self.steps, self.size["blocks"], self.size["workspace"], self.launches)
         self.table_words = 0
 
     def table_start(self) -> int:

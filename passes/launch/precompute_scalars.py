@@ -32,14 +32,14 @@ def precompute_scalars(module: ir.Module, target: Target) -> None:
     for kernel in KernelOp.all_in(module.operation):
         if target.precomputes_scalars and Tiling(**kernel.tiling).by_keys:
             erase_unused(kernel.body)
-            for x in _Choice(kernel).within(target.max_constants):
+            for x in _HostValues(kernel).within(target.max_constants):
                 assert x.owner is not None
                 with ir.InsertionPoint.after(x.owner), x.owner.location:
                     supplied = PrecomputedOp.create([x], [x.type])
                 x.value.replace_all_uses_except(supplied.result.value, supplied.operation)
 
 
-class _Choice:
+class _HostValues:
     def __init__(self, kernel: KernelOp) -> None:
         steps, known = Steps(), dict[Val, int]()
         self.numbers: dict[Val, int] = {}  # of all that the host can compute; equal values have one number

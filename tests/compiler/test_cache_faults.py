@@ -185,7 +185,7 @@ def test_a_file_system_without_locks(compiles, monkeypatch):
 
 def swap(path):
     """Another key's entry under this one's name."""
-    cache.keep_note("other", {"signature": None})
+    cache.store_metadata("other", {"signature": None})
     next(path.parent.glob("other.*")).replace(path)
 
 

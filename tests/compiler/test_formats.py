@@ -43,8 +43,8 @@ def test_a_kernel_runs_without_the_compiler(path, monkeypatch):
 @each("forward.cpu.attn")
 def test_only_a_release_with_known_faults_is_rebuilt(path):
     kernel, stored = attncc.load(path), read_saved(path)
-    assert isinstance(kernel._source, saved.Saved) == (stored.attncc_version != "0.1.0")
-    assert saved.Saved.from_bytes("a copy", stored.to_bytes("a copy")).attncc_version == stored.attncc_version
+    assert isinstance(kernel._source, saved.SavedKernel) == (stored.attncc_version != "0.1.0")
+    assert saved.SavedKernel.from_bytes("a copy", stored.to_bytes("a copy")).attncc_version == stored.attncc_version
     assert_as_released(path, kernel)
 
 
@@ -58,7 +58,7 @@ def test_a_kernel_is_rebuilt_or_else_refused(path, change, monkeypatch):
     else:
         monkeypatch.setattr(saved, "IREE_VERSION", "99.0.0")
     kernel = attncc.load(path)
-    assert not isinstance(kernel._source, saved.Saved)
+    assert not isinstance(kernel._source, saved.SavedKernel)
     assert_as_released(path, kernel)
     monkeypatch.setitem(sys.modules, "iree.compiler", None)
     with pytest.raises(attncc.FormatError, match=r"(AVX2|IREE 99).*install iree-base-compiler"):
@@ -73,6 +73,6 @@ def test_a_hopper_kernel_opens_and_is_rebuilt(path, monkeypatch):
     assert all(f"{x.symbol}.ptx" in found.code for found in stored.binaries.values() for x in found.plan.launches)
     monkeypatch.setattr(saved, "IREE_VERSION", "99.0.0")
     rebuilt = attncc.load(path)
-    assert rebuilt.target == "cuda:sm_90a" and not isinstance(rebuilt._source, saved.Saved)
+    assert rebuilt.target == "cuda:sm_90a" and not isinstance(rebuilt._source, saved.SavedKernel)
     graph = attncc.Graph.from_mlir(rebuilt._source.graph_text)
     assert_as_released(path, lambda **inputs: simulator.simulate(graph, rebuilt.target, inputs | dict(stored.captured)))

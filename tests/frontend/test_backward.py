@@ -12,7 +12,7 @@ from fuzz.options import small_case
 import attncc
 from attncc.compiler.builder import Builder
 from attncc.frontend.attention import _kernel_for
-from attncc.frontend.memo import forget_calls
+from attncc.frontend.call_cache import clear_call_cache
 from attncc.interpreter import interpret
 from attncc.runtime.vulkan_device import find_device
 from attncc.simulator import simulate
@@ -111,7 +111,7 @@ def test_all_masks_share_one_binary_whose_slots_are_in_the_manifest(tmp_path, mo
 
     monkeypatch.setattr("attncc.frontend.attention.compile", compile)
     _kernel_for.cache_clear()
-    forget_calls()
+    clear_call_cache()
     for mask in ({"causal": True}, {"causal": True, "align": "bottom_right"}, {"window": (5, 2)}, {"window": (-1, 9)}):
         case = plain_case(*SMALL, **mask)
         case.assert_right(case.backward())

@@ -29,7 +29,7 @@ from runtime_cases import (
 import attncc
 from attncc.core.variant import Variant
 from attncc.random_inputs import random_inputs
-from attncc.runtime import iree_launch, programs, runner
+from attncc.runtime import iree_launch, launchers, runner
 from attncc.runtime.arrays import describe
 from attncc.runtime.scalars import bits_of
 from attncc.runtime.signature import TensorSpec, choose_variant
@@ -285,14 +285,14 @@ def test_a_kernel_keeps_no_array_alive():
 def with_launcher(monkeypatch, launcher):
     """A GPU's launcher, driving IREE's CPU device."""
     monkeypatch.setattr(
-        attncc.frontend.kernel, "load_program", lambda binary, target, device: launcher(binary, target, 0)
+        attncc.frontend.kernel, "load_launcher", lambda binary, target, device: launcher(binary, target, 0)
     )
     return attncc.compile(GRAPH, lazy=True)
 
 
 def test_copying_to_a_device_repacks_and_keeps_gaps(monkeypatch):
     monkeypatch.setattr(runner, "CPU_DRIVER", None)
-    kernel = with_launcher(monkeypatch, programs.CopyingProgram)
+    kernel = with_launcher(monkeypatch, launchers.CopyingLauncher)
     check_awkward_layouts(kernel)
     for inputs in (qkv(), qkv(keys=0)):
         storage = np.full((2, 4, 5, D + 3), 7, np.float32)
@@ -305,7 +305,7 @@ def test_copying_to_a_device_repacks_and_keeps_gaps(monkeypatch):
 def test_the_rocm_launcher_imports_spans_in_place_after_waiting(monkeypatch):
     calls = []
     monkeypatch.setattr(iree_launch, "call_hip", lambda name, *arguments: calls.append(name))
-    kernel, inputs = with_launcher(monkeypatch, programs.RocmProgram), random_inputs(GRAPH, SIZES)
+    kernel, inputs = with_launcher(monkeypatch, launchers.RocmLauncher), random_inputs(GRAPH, SIZES)
     outputs = {"o": random_inputs(GRAPH, SIZES)["q"], "lse": random_inputs(GRAPH, SIZES)["q"][..., 0]}
     kernel.execute(inputs | outputs)
     assert_accurate(GRAPH, inputs, outputs)

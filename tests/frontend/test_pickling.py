@@ -38,7 +38,7 @@ def test_a_compiled_kernel_keeps_its_captures_and_its_graph_as_it_was(copier):
 def test_a_loaded_kernel_keeps_its_code(copier):
     assert_as_released(path := FORMATS / "2/forward.cpu.attn", kernel := attncc.load(path))
     twin = copier(kernel)
-    assert isinstance(twin._source, saved.Saved)
+    assert isinstance(twin._source, saved.SavedKernel)
     assert_as_released(path, twin)
 
 

@@ -18,7 +18,7 @@ def test_the_pipeline_through_text(name):
     target, text = find_target(name), g.to_mlir()
     with ir_context():
         direct = parse(text)
-        for passes in pipeline.STAGES.values():
+        for passes in pipeline.LEVELS.values():
             reread = parse(text)
             verify(reread)
             for module in (direct, reread):

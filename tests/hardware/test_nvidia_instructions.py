@@ -15,7 +15,7 @@ from attncc.core.errors import DeviceError
 from attncc.dialects.core.types import ir_context
 from attncc.dialects.module import to_text
 from attncc.runtime.cuda_driver import open_device
-from attncc.runtime.cuda_launch import CudaProgram
+from attncc.runtime.cuda_launch import CudaLauncher
 from attncc.targets import find_target
 
 SECONDS = 25  # for one launch, and for the first also for starting CUDA
@@ -133,7 +133,7 @@ def run_on_gpu(binary, target, data, out_bytes):
     import torch
 
     out = torch.full((out_bytes,), 0xFF, dtype=torch.uint8, device="cuda")
-    return kernels.launch(CudaProgram(binary, target, 0), torch.tensor(data, device="cuda"), out).cpu().numpy()
+    return kernels.launch(CudaLauncher(binary, target, 0), torch.tensor(data, device="cuda"), out).cpu().numpy()
 
 
 @pytest.mark.parametrize("name", CASES)

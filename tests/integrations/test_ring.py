@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from attncc.distributed import blocks, ring_attention, shard, unshard  # noqa: E402
 from attncc.distributed.layouts import LAYOUTS  # noqa: E402
-from attncc.frontend import attention, memo  # noqa: E402
+from attncc.frontend import attention, call_cache  # noqa: E402
 
 BANDS = {
     "causal": {"causal": True},
@@ -99,7 +99,7 @@ def rank_counts_kernels():
             (out.sum() + lse.square().sum()).backward()
         return {(x.inputs, x.code, x.wanted) for (x,), _ in asked.call_args_list}
 
-    memo.forget_calls()
+    call_cache.clear_call_cache()
     return structures(6, "contiguous") | structures(10, "zigzag")
 
 

@@ -19,11 +19,11 @@ import attncc
 from attncc.compiler.builder import Builder, target_info
 from attncc.core import dtypes
 from attncc.frontend.attention import _kernel_for
-from attncc.frontend.memo import forget_calls
+from attncc.frontend.call_cache import clear_call_cache
 from attncc.runtime import cuda_driver, cuda_launch, dlpack
 from attncc.runtime.arrays import default_target, describe
 from attncc.runtime.cache import find_or_build
-from attncc.runtime.saved import Saved
+from attncc.runtime.saved import SavedKernel
 from attncc.runtime.signature import choose_variant
 from attncc.targets import find_target
 
@@ -45,7 +45,7 @@ def mock(library, tmp_path, monkeypatch):
     """A fresh driver. `mock[name]` is one of its variables."""
     monkeypatch.setattr(cuda_driver, "LIBRARY", str(shutil.copy(library, tmp_path)))
     driver = cuda_driver.Driver()
-    open_device = cache(lambda index: cuda_driver.Device(driver, index))
+    open_device = cache(lambda index: cuda_driver.CudaDevice(driver, index))
     monkeypatch.setattr(cuda_driver, "open_driver", lambda: driver)
     monkeypatch.setattr(cuda_driver, "open_device", open_device)
     monkeypatch.setattr(cuda_launch, "open_device", open_device)
@@ -81,7 +81,7 @@ def kernel_for(target):
     """One that no earlier test has loaded."""
     builder, variant, binary = built(target)
     info, binaries = target_info(builder.target), {variant: fresh(binary)}
-    return attncc.Kernel(Saved(builder.graph_text, info, builder.signature, binaries, {}), info, {})
+    return attncc.Kernel(SavedKernel(builder.graph_text, info, builder.signature, binaries, {}), info, {})
 
 
 def workspace_for(kernel, index=0):
@@ -154,7 +154,7 @@ def test_a_remembered_call_launches_what_the_general_path_does(mock, monkeypatch
     monkeypatch.setattr("attncc.runtime.arrays._torch_device", lambda device: "cuda:1")
     monkeypatch.setattr("attncc.runtime.cache.find_or_build", lambda *given: fresh(find_or_build(*given)))
     monkeypatch.setattr(torch, "empty_strided", cache(torch.empty_strided))  # so that both have the same outputs
-    request.addfinalizer(lambda: (forget_calls(), _kernel_for.cache_clear()))
+    request.addfinalizer(lambda: (clear_call_cache(), _kernel_for.cache_clear()))
     storage = torch.zeros(2, 4, 900, D + 8, dtype=torch.float16)
     for seed, (start, keys) in enumerate([(0, 600), (0, 600), (0, 601), (8, 777), (8, 777), (0, 900)]):
         q, k = storage[:, :, :3, :D], storage[:, :2, :keys, start : start + D]
@@ -171,7 +171,7 @@ def test_a_kernel_that_waits_for_the_one_before_it_is_started_early(mock):
     builder, variant, binary = built("cuda:sm_80")
     code = {name: ptx + b"// griddepcontrol.wait" for name, ptx in binary.code.items()}
     info, binaries = target_info(builder.target), {variant: replace(fresh(binary), code=code)}
-    kernel = attncc.Kernel(Saved(builder.graph_text, info, builder.signature, binaries, {}), info, {})
+    kernel = attncc.Kernel(SavedKernel(builder.graph_text, info, builder.signature, binaries, {}), info, {})
     kernel.execute(tensors(), workspace_for(kernel))
     assert taken(mock["log"])
 

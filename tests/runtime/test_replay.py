@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attncc.runtime.replay import apply, record
+from attncc.runtime.replay import apply, trace_with_guards
 
 
 @dataclass
@@ -29,18 +29,18 @@ PAIRS = st.tuples(st.integers(-2, 4), st.integers(-2, 4))
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.sampled_from(FUNCTIONS), PAIRS, st.lists(PAIRS, max_size=20))
 def test_a_recording_agrees_wherever_it_holds(function, first, others):
-    replay = record(lambda numbers: function(*numbers), first)
+    replay = trace_with_guards(lambda numbers: function(*numbers), first)
     assert replay(*first) == function(*first)
     assert all(replay(*x) in (None, function(*x)) for x in others)
 
 
 def test_only_what_was_looked_at_is_guarded():
-    replay = record(lambda x: (x[0] * x[1], apply(max, x[1], 5)) if x[0] > 64 else (), (100, 2))
+    replay = trace_with_guards(lambda x: (x[0] * x[1], apply(max, x[1], 5)) if x[0] > 64 else (), (100, 2))
     assert (replay(65, 9), replay(64, 2)) == ((585, 9), None)
 
 
 def test_an_applied_check_raises_again():
-    replay = record(lambda x: (apply(math.sqrt, x[0]),), (4.0,))
+    replay = trace_with_guards(lambda x: (apply(math.sqrt, x[0]),), (4.0,))
     assert replay(9.0) == (3.0,)
     with pytest.raises(ValueError, match=r"domain|nonnegative"):
         replay(-1.0)

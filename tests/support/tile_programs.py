@@ -17,7 +17,7 @@ from attncc.dialects.core.values import constant
 from attncc.dialects.module import to_text, verify
 from attncc.interpreter import run_module
 from attncc.runtime.arrays import HOST, describe
-from attncc.runtime.programs import load_program
+from attncc.runtime.launchers import load_launcher
 from attncc.targets.cpu import ISAS, cpu_target, runs_here
 
 every_isa = pytest.mark.parametrize("isa", list(filter(runs_here, ISAS)), ids=lambda isa: isa.name)
@@ -65,9 +65,9 @@ class Program:
     def run(self, isa):
         """Lowers the module in place."""
         target = cpu_target(isa)
-        pipeline.run_passes(self.module, pipeline.STAGES["scheduled"] + pipeline.STAGES["kernel"], target)
+        pipeline.run_passes(self.module, pipeline.LEVELS["scheduled"] + pipeline.LEVELS["kernel"], target)
         binary = backend.compile_binary(to_text(self.module), backend.plan_of(self.module), target)
-        program = load_program(binary, target_info(target), HOST)
+        program = load_launcher(binary, target_info(target), HOST)
         named = {name: describe(name, array) for name, array in self.arrays.items()}
         sized = program.plan.sized(named, {}, {}, 1)
         workspace = describe("workspace", np.zeros(sized.workspace_bytes, np.uint8))

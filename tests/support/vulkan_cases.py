@@ -6,12 +6,12 @@ import numpy as np
 
 import attncc
 from attncc import accuracy
-from attncc.runtime.vulkan_device import Device
+from attncc.runtime.vulkan_device import VulkanDevice
 from attncc.targets.vulkan import target_for
 
-H100 = Device("H100", (32,), ((16, 16, 16), (16, 8, 16), (16, 8, 8)), 49152, 1024, 2**32 - 1)
-ARC = Device("Arc", (8, 16, 32), ((8, 8, 16),), 65536, 1024, 2**32 - 1)
-LAVAPIPE = Device("lavapipe", (8,), ((8, 8, 8),), 32768, 1024, 2**27)
+H100 = VulkanDevice("H100", (32,), ((16, 16, 16), (16, 8, 16), (16, 8, 8)), 49152, 1024, 2**32 - 1)
+ARC = VulkanDevice("Arc", (8, 16, 32), ((8, 8, 16),), 65536, 1024, 2**32 - 1)
+LAVAPIPE = VulkanDevice("lavapipe", (8,), ((8, 8, 8),), 32768, 1024, 2**27)
 TARGETS = {
     "intel-xe": "vulkan:intel-xe",
     "intel-xe2": "vulkan:intel-xe2",

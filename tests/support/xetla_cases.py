@@ -9,7 +9,7 @@ import attncc
 from attncc.bench.cases import XETLA, modulo_11, random_fill
 from attncc.bench.sample import Sample
 from attncc.compiler.builder import target_info
-from attncc.runtime.programs import check_device
+from attncc.runtime.launchers import check_device
 from attncc.targets import find_target
 
 SMALL = [case for case in XETLA if case.keys <= 34]

@@ -10,7 +10,7 @@ from attncc.dialects.gpu.layouts import CHUNK, MatrixLayout, RegisterLayout, Sha
 from attncc.passes.gpu.codegen.target import ELEMENTS, GpuTarget, operand_of
 from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
-from attncc.runtime.vulkan_device import FLOAT64, KEEPS_SUBNORMAL_F16, QUAD, Device, Shape, find_device
+from attncc.runtime.vulkan_device import FLOAT64, KEEPS_SUBNORMAL_F16, QUAD, Shape, VulkanDevice, find_device
 
 from .cooperative import RUN, CooperativeThread, narrowest_passage, scratch_size
 from .policy import PLAIN_THREADS, SUBGROUPS, matrix_rules, plain_rules
@@ -126,7 +126,7 @@ TARGETS = {
 }
 
 
-def target_for(device: Device) -> VulkanTarget:
+def target_for(device: VulkanDevice) -> VulkanTarget:
     """Vulkan does not say which subgroup size a matrix belongs to. Intel's belong to its narrowest."""
     has_f64, keeps = FLOAT64 not in device.lacks, KEEPS_SUBNORMAL_F16 not in device.lacks
     for shape in _SHAPES:

@@ -9,7 +9,7 @@ from attncc.core.errors import DeviceError
 
 def _why_not(name: str) -> str | None:
     from attncc.compiler.builder import target_info
-    from attncc.runtime.programs import check_device
+    from attncc.runtime.launchers import check_device
     from attncc.targets import find_target
 
     try:

@@ -107,7 +107,7 @@ def _operations_per_score(flash: FlashOp) -> int:
 def _work(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> Work:
     module = pipeline.lower(builder.graph_text, builder.target, variant, "graph")
     assume(GraphOp.all_in(module.operation)[0], variant)
-    passes = pipeline.STAGES["tile"]
+    passes = pipeline.LEVELS["tile"]
     pipeline.run_passes(module, passes[: passes.index("tile-flash")], builder.target)
     counted, operations = [], 0
     for product in MatmulOp.all_in(module.operation):

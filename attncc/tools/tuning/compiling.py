@@ -17,7 +17,7 @@ from attncc.dialects.graph import NodeOp, SdpaOp
 from attncc.dialects.graph.backward import SdpaBackwardOp
 from attncc.dialects.module import parse
 from attncc.passes.target import FEW_QUERIES, Target, TileRule, Tiling
-from attncc.runtime.programs import load_program
+from attncc.runtime.launchers import load_launcher
 from attncc.runtime.signature import within
 from attncc.targets import find_target
 
@@ -78,7 +78,7 @@ def build(problem: Problem, changes: Changes) -> str | None:
         builder = Builder(problem.graph_text, problem.target_with(changes))
         binary = builder.binary(problem.variant_of(builder))
         if builder.target.driver == "cuda":
-            load_program(binary, target_info(builder.target), "cuda:0")
+            load_launcher(binary, target_info(builder.target), "cuda:0")
         return digest_of(sorted(binary.code.values()), binary.plan)
     return None
 

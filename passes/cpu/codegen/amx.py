@@ -20,7 +20,7 @@ from .avx512 import LANES, intrinsic
 from .copies import transpose
 from .isa import Isa
 from .memory import COLUMNS, ROWS, CpuBox, Scratch, shuffle, spread, to_stored
-from .panels import CpuProgram, Panel, each_panel
+from .panels import CpuLauncher, Panel, each_panel
 from .products import add_to, addends_of
 from .subnormals import Subnormals
 
@@ -108,7 +108,7 @@ def _on_registers(name: str, *registers: int, memory: tuple[Val, int] | None = N
 class AmxUnit:
     """Making one configures the registers for the workgroup, which must end with `release`."""
 
-    def __init__(self, program: CpuProgram, subnormals: Subnormals) -> None:
+    def __init__(self, program: CpuLauncher, subnormals: Subnormals) -> None:
         self.program, self.subnormals, self.packed = program, subnormals, dict[Val, Scratch]()
         self.lhs, self.rhs, self.sums = (
             Scratch((1, words), element, 1, row_major=True)

@@ -20,7 +20,7 @@ from .memory import COLUMNS, ROWS, CpuBox, CpuTensor, CpuView, CpuViewBox, Scrat
 
 
 @dataclass
-class CpuProgram:
+class CpuLauncher:
     """What the values of a scheduled program have become."""
 
     scalars: dict[Val, Val]
@@ -71,7 +71,7 @@ class _Strip:
     One of `height` and the `width` of a step is the length of its vectors, and the other is None.
     """
 
-    def __init__(self, program: CpuProgram, row: Val, height: int | None, tiles: Iterable[Val]) -> None:
+    def __init__(self, program: CpuLauncher, row: Val, height: int | None, tiles: Iterable[Val]) -> None:
         self.program, self.row, self._height = program, row, height
         self.shared: dict[Val, Val] = {}
         first = constant(0, "index")
@@ -123,7 +123,7 @@ class _Strip:
 
 
 class Panel(_Strip):
-    def __init__(self, program: CpuProgram, row: Val, height: int, tiles: Iterable[Val]) -> None:
+    def __init__(self, program: CpuLauncher, row: Val, height: int, tiles: Iterable[Val]) -> None:
         super().__init__(program, row, height, tiles)
         self.height = height
 
@@ -134,7 +134,7 @@ class Panel(_Strip):
 class RowStrip(_Strip):
     """What does not depend on the column stays a scalar."""
 
-    def __init__(self, program: CpuProgram, row: Val, tiles: Iterable[Val]) -> None:
+    def __init__(self, program: CpuLauncher, row: Val, tiles: Iterable[Val]) -> None:
         super().__init__(program, row, None, tiles)
 
     def columns(self, tiles: Sequence[Val], first: Val, width: int) -> list[Val]:
@@ -148,7 +148,7 @@ def pieces(columns: int, widest: int) -> list[tuple[int, int, int]]:
     return [piece for piece in zip([0, *stops], stops, widths, strict=False) if piece[0] < piece[1]]
 
 
-def each_panel(program: CpuProgram, rows: int, tiles: Sequence[Val], body: Callable[[Panel], None]) -> None:
+def each_panel(program: CpuLauncher, rows: int, tiles: Sequence[Val], body: Callable[[Panel], None]) -> None:
     height = program.panel_height(rows)
     repeat(0, constant(rows, "index"), height, lambda row: body(Panel(program, row, height, tiles)), unroll=False)
 

@@ -17,14 +17,14 @@ from attncc.dialects.tile import LoadOp, MatmulOp
 
 from .isa import CACHE_LINE
 from .memory import COLUMNS, ROWS, CpuBox, Scratch, spread
-from .panels import CpuProgram, Panel, each_panel
+from .panels import CpuLauncher, Panel, each_panel
 
 SUMS_IN_FLIGHT = 8  # two FMA units, four cycles each
 UNROLL = 2  # steps that share their address arithmetic; 4 is slower
 RUN_BYTES, LONGEST_RUN = 16 << 10, 128  # of a panel of lhs: half of L1, and in steps
 
 
-def multiply(program: CpuProgram, matmul: MatmulOp, result: Scratch | CpuBox, block_columns: int) -> None:
+def multiply(program: CpuLauncher, matmul: MatmulOp, result: Scratch | CpuBox, block_columns: int) -> None:
     """A box already holds the accumulator."""
     work = _PanelMatmul(program, matmul, result)
     each_panel(program, result.shape[ROWS], work.addends, partial(work.panel, block_columns))
@@ -49,7 +49,7 @@ def add_to(addends: list[Val], total: Val) -> Val:
 class _PanelMatmul:
     """The loops run over the rows of rhs that exist, in place of reading zeros for the others."""
 
-    def __init__(self, program: CpuProgram, matmul: MatmulOp, result: Scratch | CpuBox) -> None:
+    def __init__(self, program: CpuLauncher, matmul: MatmulOp, result: Scratch | CpuBox) -> None:
         self.result, self.transposed, self.lanes = result, matmul.transposed, program.lanes
         self.lhs, load = program.scratch_of(matmul.lhs), LoadOp.match(matmul.rhs.owner)
         self.rhs = program.box(load, load.tensor, load.origin, load.result) if load else program.scratch_of(matmul.rhs)

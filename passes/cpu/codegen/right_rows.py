@@ -17,7 +17,7 @@ from attncc.dialects.tile import LoadOp, ViewOp, storage_behind
 from .isa import CACHE_LINE
 from .lifetimes import before_conversions, convert
 from .memory import COLUMNS, ROWS, CpuBox, Scratch, counting, from_stored
-from .panels import CpuProgram
+from .panels import CpuLauncher
 
 STREAMS = 8  # parts of the next box that are prefetched in turn: a core gets more from memory by several streams
 MAX_ROWS_IN_PLACE = 128
@@ -48,7 +48,7 @@ def has_whole_rows(load: LoadOp) -> bool:
     return is_dense and rows <= MAX_ROWS_IN_PLACE and first is not None and size is not None and first + columns <= size
 
 
-def right_rows(program: CpuProgram, tile: Val, multiple: int) -> RightRows:
+def right_rows(program: CpuLauncher, tile: Val, multiple: int) -> RightRows:
     """Rows that do not exist may be loaded, up to a multiple of `multiple`. What they give is arbitrary."""
     if ScratchReadOp.match(tile.owner):
         return _InScratch(program.scratch_of(tile))

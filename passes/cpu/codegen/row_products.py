@@ -15,7 +15,7 @@ from attncc.dialects.core.values import Val, constant, fma, where
 from attncc.dialects.tile import MatmulOp
 
 from .memory import COLUMNS, ROWS, Scratch, counting, fold_lanes, shuffle, spread
-from .panels import CpuProgram, RowStrip, pieces
+from .panels import CpuLauncher, RowStrip, pieces
 from .products import SUMS_IN_FLIGHT, add_to, addends_of
 from .right_rows import RightRows, right_rows
 
@@ -23,7 +23,7 @@ HEIGHTS = (4, 2, 1)  # of blocks: the rows of lhs that share each load from rhs
 DOT_UNROLL = 4  # vectors, which are a cache line of 8-bit floats on AVX-512
 
 
-def multiply_rows(program: CpuProgram, matmul: MatmulOp, result: Scratch) -> None:
+def multiply_rows(program: CpuLauncher, matmul: MatmulOp, result: Scratch) -> None:
     product, live = _RowMatmul(program, matmul, result), program.live_rows_of(result.shape[ROWS])
     done = constant(0, "index")
     for height in (height for height in HEIGHTS if height <= result.shape[ROWS]):
@@ -33,7 +33,7 @@ def multiply_rows(program: CpuProgram, matmul: MatmulOp, result: Scratch) -> Non
 
 
 class _RowMatmul:
-    def __init__(self, program: CpuProgram, matmul: MatmulOp, result: Scratch) -> None:
+    def __init__(self, program: CpuLauncher, matmul: MatmulOp, result: Scratch) -> None:
         self.program, self.result, self.transposed = program, result, matmul.transposed
         self.lhs, self.addends = program.scratch_of(matmul.lhs), addends_of(matmul)
         self.count = matmul.rhs.shape[ROWS]

@@ -12,7 +12,7 @@ from attncc.dialects.cpu.scratch import ScratchWriteOp
 from attncc.dialects.tile import ReduceOp, ScatterOp
 
 from .memory import fold_lanes, lane_of, spread
-from .panels import CpuProgram, Panel, RowStrip, each_panel, pieces
+from .panels import CpuLauncher, Panel, RowStrip, each_panel, pieces
 
 # For each kind of reduction, its start and its step. This maximum is one instruction, and passes over NaN.
 REDUCTIONS: dict[str, tuple[float, Callable[[Val, Val], Val]]] = {
@@ -21,7 +21,7 @@ REDUCTIONS: dict[str, tuple[float, Callable[[Val, Val], Val]]] = {
 }
 
 
-def sweep(program: CpuProgram, write: ScratchWriteOp) -> None:
+def sweep(program: CpuLauncher, write: ScratchWriteOp) -> None:
     tiles = write.swept
     rows, columns = tiles[0].shape
     buffers = [program.buffers[buffer] for buffer in write.buffers]
@@ -73,7 +73,7 @@ def _reduce_lanes(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
     return unpack(vector)[0]
 
 
-def scatter(program: CpuProgram, op: ScatterOp) -> None:
+def scatter(program: CpuLauncher, op: ScatterOp) -> None:
     """Lane by lane: two lanes may name one element."""
     tiles, (rows, columns) = [x for x in (op.tile, *op.indices) if x.is_tile], op.tile.shape
     tensor = program.tensors[op.tensor]

@@ -20,7 +20,7 @@ WHOLE_WORKSPACE = Argument("workspace", 64)  # the most bytes that any kernel ne
 
 
 @dataclass(frozen=True)
-class Template:
+class LaunchTemplate:
     """`blocks`, `workspace_bytes` and the launches number `steps`."""
 
     steps: Steps
@@ -29,10 +29,10 @@ class Template:
     launches: list[dict[str, Any]]
 
 
-class Call:
+class CallSite:
     """`operation` is a `launch.call`, or a kernel that has none. `steps` are the plan's."""
 
-    def __init__(self, steps: Steps, template: Template, operation: ir.Operation) -> None:
+    def __init__(self, steps: Steps, template: LaunchTemplate, operation: ir.Operation) -> None:
         self._steps, self._template, self._place = steps, template, place(operation.location)
         self._names: dict[str | None, str] = {}
         self._known: dict[Argument, int] = {}

@@ -1,7 +1,7 @@
 """Remembers what `attention` and its backward have worked out, so that a warm call only allocates and launches.
 
     the call                                            is served by
-    has the layouts and options of an earlier one       that one's `Repeat`
+    has the layouts and options of an earlier one       that one's `WarmCall`
     differs from earlier ones in sizes or numbers       a recording of the general path, if its guards hold
     is new                                              the general path, which then plans it on stand-ins
     needs copies, or has arrays of another library      the general path, on the arrays, every time
@@ -17,19 +17,19 @@ from typing import Any, NamedTuple, TypeAlias
 
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.runtime.arrays import describe
-from attncc.runtime.direct import DirectCall, Repeat
-from attncc.runtime.replay import record
+from attncc.runtime.planned_call import PlannedCall, WarmCall
+from attncc.runtime.replay import trace_with_guards
 from attncc.runtime.runner import Runner, remember
 
-from .keys import READERS, Form, NoForm, stand_in
+from .call_keys import READERS, NotSymbolic, SymbolicSignature, fake_argument
 from .options import BY_VALUE, parse_options
 from .traced import Captured
 from .tracer import Mod, trace
 
-MAX_CALLS, MAX_FORMS, MAX_RECORDINGS = 1024, 256, 16  # the last is for one form
+MAX_CALLS, MAX_SIGNATURES, MAX_TRACES = 1024, 256, 16  # the last is for one form
 
 
-class Bound(NamedTuple):
+class BoundKernel(NamedTuple):
     """A kernel with its inputs, and the strides of those outputs that are not dense."""
 
     runner: Runner
@@ -37,7 +37,7 @@ class Bound(NamedTuple):
     strides: Mapping[str, tuple[int, ...]]
 
 
-class _Call(NamedTuple):
+class _Arguments(NamedTuple):
     """`sources` are the arrays that the mods read, each once."""
 
     arrays: Sequence[Any]
@@ -47,24 +47,24 @@ class _Call(NamedTuple):
 
 
 # The general path: from the arrays (q first), the options, the traced mods and a request that may be part of a key.
-Bind: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any], Sequence[Mod], Any], Bound]
+Bind: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any], Sequence[Mod], Any], BoundKernel]
 
 _MOD_OPTIONS = dict.fromkeys(("score_mod", "mask_mod", "block_mask")).keys()  # a set with an order
 _DEFAULTS = parse_options({})
 _UNKNOWN: Any = object()
-_CALLS: dict[object, Repeat | None] = {}  # None: only the general path serves it
-_FORMS: dict[object, tuple[Callable[..., Any], ...]] = {}
+_CALLS: dict[object, WarmCall | None] = {}  # None: only the general path serves it
+_TRACES: dict[object, tuple[Callable[..., Any], ...]] = {}
 
 
-def forget_calls() -> None:
+def clear_call_cache() -> None:
     _CALLS.clear()
-    _FORMS.clear()
+    _TRACES.clear()
 
 
-os.register_at_fork(after_in_child=forget_calls)  # they hold programs, which belong to a process
+os.register_at_fork(after_in_child=clear_call_cache)  # they hold programs, which belong to a process
 
 
-def serve(bind: Bind, arrays: tuple[Any, ...], options: Mapping[str, Any], request: Hashable) -> dict[str, Any]:
+def cached_call(bind: Bind, arrays: tuple[Any, ...], options: Mapping[str, Any], request: Hashable) -> dict[str, Any]:
     """The outputs of the kernel that `bind` gives, by name."""
     mods: Sequence[Mod] = ()
     sources: Sequence[Any] = ()
@@ -81,32 +81,32 @@ def serve(bind: Bind, arrays: tuple[Any, ...], options: Mapping[str, Any], reque
     except (KeyError, TypeError, ValueError, RuntimeError):  # not ours to judge: the general path does that
         repeat = None
     if repeat is None:
-        return _run(bind, _Call(arrays, options, mods, sources), request)
+        return _run(bind, _Arguments(arrays, options, mods, sources), request)
     if repeat is _UNKNOWN:
-        return _learn(bind, _Call(arrays, options, mods, sources), request, code, key, addresses)
+        return _learn(bind, _Arguments(arrays, options, mods, sources), request, code, key, addresses)
     return repeat(addresses)
 
 
-def _run(bind: Bind, call: _Call, request: Hashable) -> dict[str, Any]:
+def _run(bind: Bind, call: _Arguments, request: Hashable) -> dict[str, Any]:
     runner, inputs, strides = bind(call.arrays, call.options, call.mods, request)
     return runner.call(inputs, strides)
 
 
 def _learn(
-    bind: Bind, call: _Call, request: Hashable, code: Hashable, key: Hashable, addresses: list[int]
+    bind: Bind, call: _Arguments, request: Hashable, code: Hashable, key: Hashable, addresses: list[int]
 ) -> dict[str, Any]:
     """Every refusal is left to the general path, whose messages show the caller's own values."""
     outputs = planned = None
     try:
         planner = _Planner(bind, call, request, code)
-        if (recordings := _FORMS.get(planner.key)) is not None:
+        if (recordings := _TRACES.get(planner.key)) is not None:
             planned = planner.replay(recordings)
-    except (NoForm, ArgumentError, ArgumentTypeError):
+    except (NotSymbolic, ArgumentError, ArgumentTypeError):
         recordings = ()
     if recordings is None:  # most calls never change their sizes, so the first is not worth recording
         outputs, (planned,) = _run(bind, call, request), planner.plan(planner.numbers)
-        remember(_FORMS, planner.key, (), MAX_FORMS)
-    repeat = planned.repeater(call.arrays[0]) if planned else None
+        remember(_TRACES, planner.key, (), MAX_SIGNATURES)
+    repeat = planned.warm_call(call.arrays[0]) if planned else None
     outputs = outputs or (repeat(addresses) if repeat else _run(bind, call, request))
     remember(_CALLS, key, repeat, MAX_CALLS)
     return outputs
@@ -155,27 +155,27 @@ def _sources(mods: Sequence[Mod]) -> tuple[list[Any], Hashable]:
 class _Planner:
     """Plans one call on stand-ins for its arrays."""
 
-    def __init__(self, bind: Bind, call: _Call, request: Hashable, code: Hashable) -> None:
+    def __init__(self, bind: Bind, call: _Arguments, request: Hashable, code: Hashable) -> None:
         self.bind, self.call, self.request = bind, call, request
-        form = Form()
+        form = SymbolicSignature()
         self.forms = [form.of(x) for x in (*call.arrays, *call.sources)]
         self.forms += [form.of(x, name in BY_VALUE) for name, x in call.options.items()]
         self.numbers, self.key = form.numbers, (bind, request, code, *call.options, *self.forms)
 
-    def plan(self, numbers: Sequence[Any]) -> tuple[DirectCall | None]:
+    def plan(self, numbers: Sequence[Any]) -> tuple[PlannedCall | None]:
         """In a tuple, since a recording gives None where it does not hold."""
         (arrays, options, mods, sources), rest = self.call, iter(numbers)
-        given = [stand_in(x, rest) for x in self.forms]
+        given = [fake_argument(x, rest) for x in self.forms]
         read = dict(zip(map(id, sources), given[len(arrays) :], strict=False))
         named = dict(zip(options, given[len(arrays) + len(sources) :], strict=True))
         laid = [mod.reading(lambda source: read[id(source)]) for mod in mods]
         runner, inputs, strides = self.bind(given[: len(arrays)], named, laid, self.request)
         return (runner.plan(inputs, strides),)
 
-    def replay(self, recordings: tuple[Callable[..., Any], ...]) -> DirectCall | None:
+    def replay(self, recordings: tuple[Callable[..., Any], ...]) -> PlannedCall | None:
         for recording in recordings:
             if found := recording(*self.numbers):
                 return found[0]
-        recording = record(self.plan, self.numbers)
-        _FORMS[self.key] = (recording, *recordings[: MAX_RECORDINGS - 1])
+        recording = trace_with_guards(self.plan, self.numbers)
+        _TRACES[self.key] = (recording, *recordings[: MAX_TRACES - 1])
         return (recording(*self.numbers) or self.plan(self.numbers))[0]

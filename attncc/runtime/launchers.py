@@ -11,18 +11,18 @@ from attncc.core.errors import ArgumentError, DeviceError
 from . import cuda_driver
 from .arrays import HOST, Array
 from .binary import CPU_DRIVER, Binary, TargetInfo
-from .cuda_launch import CudaProgram
+from .cuda_launch import CudaLauncher
 from .iree_devices import open_device, processor_count
-from .iree_launch import CopyingProgram, CpuProgram, RocmProgram, VulkanProgram
+from .iree_launch import CopyingLauncher, CpuLauncher, RocmLauncher, VulkanLauncher
 from .plan import Plan, SizedPlan
 from .process import process_lock
 from .vulkan_device import find_device
 
 MAX_PROCESSORS = 1024  # stands in for a device that is not here
-_IN_PLACE = {(CPU_DRIVER, HOST): CpuProgram, ("cuda", "cuda"): CudaProgram, ("hip", "rocm"): RocmProgram}
+_IN_PLACE = {(CPU_DRIVER, HOST): CpuLauncher, ("cuda", "cuda"): CudaLauncher, ("hip", "rocm"): RocmLauncher}
 
 
-class Program(Protocol):
+class Launcher(Protocol):
     """A binary that is ready to run on one device."""
 
     plan: Plan
@@ -53,12 +53,12 @@ def check_device(target: TargetInfo, device: str = HOST) -> None:
         open_device(target.driver, int(index or 0))
 
 
-def load_program(binary: Binary, target: TargetInfo, device: str) -> Program:
+def load_launcher(binary: Binary, target: TargetInfo, device: str) -> Launcher:
     kind, _, index = device.partition(":")
     key = (os.getpid(), device)
-    with process_lock(load_program):
+    with process_lock(load_launcher):
         if key not in binary.loaded:
-            copying = VulkanProgram if target.driver == "vulkan" else CopyingProgram
+            copying = VulkanLauncher if target.driver == "vulkan" else CopyingLauncher
             binary.loaded[key] = _IN_PLACE.get((target.driver, kind), copying)(binary, target, int(index or 0))
         return binary.loaded[key]
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from attncc.runtime.arrays import BASE_ALIGNMENT, HOST, describe, numpy_address
-from attncc.runtime.direct import Layout
+from attncc.runtime.planned_call import FakeTensor
 
 from .block_masks import ModMask
 
 
-class NoForm(Exception):
+class NotSymbolic(Exception):
     """The call makes an array of its own: from a tuple of lengths, or to change the byte order."""
 
 
@@ -63,7 +63,7 @@ READERS = _Readers({np.ndarray: _read_numpy, tuple: _read_tuple, ModMask: _read_
 READERS |= dict.fromkeys((bool, int, float, str, type(None), type), _read_plain)
 
 
-class Form:
+class SymbolicSignature:
     """Takes a call apart into `numbers`, which may change without a new kernel, and a description of the rest."""
 
     def __init__(self) -> None:
@@ -81,11 +81,11 @@ class Form:
             return "sizes", self.of(x.sizes, by_value=True)
         if reader is _read_tuple:
             if not by_value:
-                raise NoForm
+                raise NotSymbolic
             return "tuple", *[self.of(item, by_value) for item in x]
         array = describe("an array", x)
         if array.owner is not x:
-            raise NoForm
+            raise NotSymbolic
         value = x.item() if array.device == HOST and array.size == 1 else None
         self.numbers += array.address % BASE_ALIGNMENT, value, *array.shape, *array.strides
         self.arrays += 1
@@ -96,16 +96,16 @@ def _traced_already(*indices: Any) -> Any:
     raise AssertionError("a mod is traced once a call")
 
 
-def stand_in(form: tuple[Any, ...], numbers: Iterator[Any]) -> Any:
-    """The inverse of `Form.of`."""
+def fake_argument(form: tuple[Any, ...], numbers: Iterator[Any]) -> Any:
+    """The inverse of `SymbolicSignature.of`."""
     match form:
         case ("number",):
             return next(numbers)
         case "constant", _, x:
             return x
         case "sizes", sizes:
-            return ModMask(_traced_already, stand_in(sizes, numbers))
+            return ModMask(_traced_already, fake_argument(sizes, numbers))
         case "array", position, rank, dtype, device:
             address, value, *sizes = [next(numbers) for _ in range(2 + 2 * rank)]
-            return Layout(address, tuple(sizes[:rank]), tuple(sizes[rank:]), dtype, device, position, False, value)
-    return tuple(stand_in(item, numbers) for item in form[1:])
+            return FakeTensor(address, tuple(sizes[:rank]), tuple(sizes[rank:]), dtype, device, position, False, value)
+    return tuple(fake_argument(item, numbers) for item in form[1:])

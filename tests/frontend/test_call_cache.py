@@ -15,7 +15,7 @@ from runtime_cases import D, Foreign, misaligned, qkv
 
 import attncc
 from attncc.accuracy import check
-from attncc.frontend import memo
+from attncc.frontend import call_cache
 from attncc.frontend.attention import _kernel_for, attend, results
 from attncc.frontend.backward import gradients
 from attncc.frontend.layouts import result_strides
@@ -23,7 +23,7 @@ from attncc.runtime import iree_launch
 
 
 def general(q, k, v, **options):
-    """The memo leaves arrays of other libraries alone."""
+    """The call cache leaves arrays of other libraries alone."""
     return attncc.attention(q, Foreign(k), v, **options)
 
 
@@ -36,7 +36,7 @@ def assert_general(q, k, v, **options):
 
 @pytest.fixture(autouse=True)
 def fresh():
-    memo.forget_calls()
+    call_cache.clear_call_cache()
 
 
 LAYOUTS = [
@@ -55,7 +55,7 @@ def test_random_sizes_layouts_and_numbers():
         arrays = [LAYOUTS[rng.integers(5) * (rng.random() < 0.3)](x) for x in qkv(batch, 4, 2, queries, keys).values()]
         window = tuple(map(int, rng.choice([-1, 0, 2, 2**40], 2)))
         assert_general(*arrays, scale=rng.normal(), window=window, align="bottom_right")
-    assert max(map(len, memo._FORMS.values())) == memo.MAX_RECORDINGS
+    assert max(map(len, call_cache._TRACES.values())) == call_cache.MAX_TRACES
 
 
 def test_growing_lengths_take_the_general_path_only_at_first(monkeypatch):
@@ -168,14 +168,14 @@ def test_small_calls_have_the_same_bits_on_the_callers_thread(monkeypatch):
     inputs, found = qkv(3, 4, 2, 9, 9), []
     for limit in (0, 2**40):
         monkeypatch.setattr(iree_launch, "INLINE_WORK", limit)
-        memo.forget_calls()
+        call_cache.clear_call_cache()
         attncc.attention(**inputs, causal=True, scale=1)
         found.append(attncc.attention(**inputs, causal=True, scale=1))
     np.testing.assert_array_equal(*found)
 
 
 def test_threads_share_the_tables_while_those_fill_and_empty(monkeypatch):
-    monkeypatch.setattr(memo, "MAX_CALLS", 5)
+    monkeypatch.setattr(call_cache, "MAX_CALLS", 5)
     cases = [qkv(batch, keys=keys) for batch in (1, 2) for keys in range(1, 9)]
     expected, interval = [general(**x, causal=True, scale=1) for x in cases], sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
@@ -188,7 +188,7 @@ def test_threads_share_the_tables_while_those_fill_and_empty(monkeypatch):
 
 
 def test_ever_new_calls_leave_nothing_behind(monkeypatch):
-    monkeypatch.setattr(memo, "MAX_CALLS", 20)
+    monkeypatch.setattr(call_cache, "MAX_CALLS", 20)
     cases, counts = [qkv(keys=keys) for keys in range(2, 52)], []
     for turn in range(3):
         for n in range(2000):

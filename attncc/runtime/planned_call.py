@@ -10,17 +10,17 @@ from attncc.core.errors import DeviceError
 
 from .allocation import WORKSPACE_ALIGNMENT, allocator
 from .arrays import BASE_ALIGNMENT, Array, address_getter, describe
-from .cuda_launch import CudaProgram
-from .iree_launch import CpuProgram
-from .plan import Place, SizedPlan
+from .cuda_launch import CudaLauncher
+from .iree_launch import CpuLauncher
+from .plan import BufferSpan, SizedPlan
 from .signature import Signature
 
-Repeat: TypeAlias = Callable[[list[int]], dict[str, Any]]
-InPlace = CpuProgram | CudaProgram
+WarmCall: TypeAlias = Callable[[list[int]], dict[str, Any]]
+InPlace = CpuLauncher | CudaLauncher
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Layout(Array):
+class FakeTensor(Array):
     """Stands for an array while a call is planned. Its `address` is right only modulo 16, and is never followed.
 
     `owner` is its position among the addresses of a call. `capsule` is the value of a host array of one element.
@@ -34,7 +34,7 @@ class Layout(Array):
 
 
 @dataclass(slots=True)
-class DirectCall:
+class PlannedCall:
     """Each of `new` is (name, shape, strides or None, type), and the workspace, which has no name, is the last.
 
     `places` count the inputs' addresses from the first, and those of `new` from the last, as negative indices.
@@ -46,11 +46,11 @@ class DirectCall:
     new: tuple[tuple[str, tuple[int, ...], tuple[int, ...] | None, str], ...]
     program: InPlace | None
     sized: SizedPlan | None
-    places: tuple[Place, ...]
-    indexed: tuple[Layout, ...]
+    places: tuple[BufferSpan, ...]
+    indexed: tuple[FakeTensor, ...]
     values: tuple[int, ...]
 
-    def repeater(self, like: Any) -> Repeat:
+    def warm_call(self, like: Any) -> WarmCall:
         """The result gives new arrays of the kind of `like`, by name. It appends to the list that it is given."""
         makers = [(name, allocator(name, like, shape, strides, dtype)) for name, shape, strides, dtype in self.new]
         launch = self.program.launcher(self.sized, self.places) if self.program and self.sized else None

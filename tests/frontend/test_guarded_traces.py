@@ -8,11 +8,11 @@ from fuzz.options import small_case
 
 import attncc
 from attncc.compiler.builder import Builder
-from attncc.frontend import memo
+from attncc.frontend import call_cache
 from attncc.frontend.attention import _kernel_for
-from attncc.runtime.iree_launch import CpuProgram
+from attncc.runtime.iree_launch import CpuLauncher
 from attncc.runtime.plan import Argument, Binding, Plan
-from attncc.runtime.replay import record
+from attncc.runtime.replay import trace_with_guards
 
 
 class Caught(Exception):
@@ -25,7 +25,7 @@ def program_that_takes_everything(built, target, device):
     arguments += [Argument("value", 64, x.name) for x in signature.tensors if x.by_value]
     arguments += [Argument("stride", 64, x.name, n) for x in signature.in_memory for n in range(len(x.shape))]
     buffers = tuple(Binding(x.output, x.name) for x in signature.in_memory)
-    program = object.__new__(CpuProgram)
+    program = object.__new__(CpuLauncher)
     program.plan = Plan(buffers, tuple(arguments), (("constant", 64, 0),), (), 0)
     program.processors, program.variant = 1, variant
     return program
@@ -34,17 +34,17 @@ def program_that_takes_everything(built, target, device):
 @pytest.fixture
 def planner_of(monkeypatch):
     def catch(bind, call, request, code, key, addresses):
-        raise Caught(memo._Planner(bind, call, request, code))
+        raise Caught(call_cache._Planner(bind, call, request, code))
 
     def planner_of(call):
         with pytest.raises(Caught) as caught:
             call()
         return caught.value.args[0]
 
-    monkeypatch.setattr(memo, "_learn", catch)
+    monkeypatch.setattr(call_cache, "_learn", catch)
     monkeypatch.setattr(Builder, "binary", lambda self, variant: (self.signature, variant))
-    monkeypatch.setattr(attncc.frontend.kernel, "load_program", program_that_takes_everything)
-    memo.forget_calls()
+    monkeypatch.setattr(attncc.frontend.kernel, "load_launcher", program_that_takes_everything)
+    call_cache.clear_call_cache()
     yield planner_of
     _kernel_for.cache_clear()
 
@@ -66,7 +66,7 @@ def outcome(function, *arguments):
 def test_other_numbers_get_the_general_paths_plan_or_none(planner_of, seed):
     planner = planner_of(small_case(seed, "forward").attention if seed % 3 else small_case(seed, "backward").backward)
     numbers, rng = planner.numbers, np.random.default_rng(seed)
-    replay = record(planner.plan, numbers)
+    replay = trace_with_guards(planner.plan, numbers)
     assert outcome(replay, *numbers) == outcome(planner.plan, numbers)
     places = [n for n, x in enumerate(numbers) if type(x) is int]
     for _ in range(200):
