@@ -49,7 +49,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that loading and running a saved kernel never imports IREE's compiler.
-_HOMES = {
+_MODULES = {
     "BlockMask": "frontend.block_masks",
     "Graph": "frontend.graph",
     "Kernel": "frontend.kernel",
@@ -65,9 +65,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'attncc' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"attncc.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(import_module(f"attncc.{_MODULES[name]}"), name)
     return value
 
 

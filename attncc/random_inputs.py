@@ -12,7 +12,7 @@ from attncc.compiler.signature import node_spec, shapes_in
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError
 from attncc.core.variant import MAX_DIM
-from attncc.dialects.graph import FACTORS, LENGTHS, LIKE_SCORES, MASK_TILE, SdpaOp
+from attncc.dialects.graph import FACTORS, LENGTHS, MASK_TILE, SCORE_SHAPED, SdpaOp
 from attncc.frontend.graph import Graph
 from attncc.frontend.tensors import Tensor
 from attncc.runtime.nodes import NodeSpec, Shape
@@ -70,7 +70,7 @@ def _role(option: str, node: NodeSpec, shapes: Mapping[str, Shape]) -> _Role:
             size = (1, 1, *shapes[name])[axis]
             if other == "block_mask":
                 reach.append(size * MASK_TILE * (8 if axis == -1 else 1))
-            elif other in LIKE_SCORES and size != 1:
+            elif other in SCORE_SHAPED and size != 1:
                 reach.append(size)
         return _Role(option, min(reach), scores[axis]) if len(shapes[stored]) == 3 else _Role(option, min(reach))
     if option.startswith("page_table"):

@@ -14,12 +14,12 @@ SIGNATURES = {
     "factor": ("b h", "s"),
     "mask": ("b h i j", "keep"),
     "key_range": ("b h i i", "j j"),
-    "covers": ("b h i i j j", "keep"),
-    "touches": ("b h i i j j", "keep"),
+    "is_full": ("b h i i j j", "keep"),
+    "non_empty": ("b h i i j j", "keep"),
     "sink": ("b h", "s"),
-    "weight": ("b h i j", "keep"),
-    "gains": ("", "s s"),
-    "slope": ("", "s"),
+    "dropout_keep": ("b h i j", "keep"),
+    "out_scales": ("", "s s"),
+    "gradient_scale": ("", "s"),
     "gradient": ("s s b h i j", "s"),
     "possible": ("b h i j", "keep keep"),
 }
@@ -50,12 +50,12 @@ class FlashOp(AttentionOp):
     score = Region()
     mask = OptionalRegion()
     key_range = OptionalRegion()
-    covers = OptionalRegion()
-    touches = OptionalRegion()
+    is_full = OptionalRegion()
+    non_empty = OptionalRegion()
     factor = OptionalRegion()
     sink = OptionalRegion()
-    weight = OptionalRegion()
-    gains = OptionalRegion()
+    dropout_keep = OptionalRegion()
+    out_scales = OptionalRegion()
     spanning = Attr[tuple[str, ...]](tuple, (), items=(str,))
     banded = Attr[bool](bool, False)
     window = Attr[tuple[int | str, ...]](tuple, (), items=(int, str))
@@ -89,7 +89,7 @@ class FlashBackwardOp(GradientsOp, FlashOp):
 
     NAME = "attn.flash_backward"
     gradient = OptionalRegion()
-    slope = OptionalRegion()
+    gradient_scale = OptionalRegion()
 
     def takes(self, name: str) -> bool:
         return super().takes(name) or name in SAVED or f"d{name}" in self.outputs
@@ -122,10 +122,10 @@ class CheckReadsOp(FlashOp):
         self.require(len(self.faults) == len(self.sizes), "needs a size for each fault")
 
 
-class WatchedReadOp(ReadOp):
+class GradReadOp(ReadOp):
     """A read whose gradient goes to the node's `output`."""
 
-    NAME = "attn.watched_read"
+    NAME = "attn.grad_read"
     output = Attr[str](str)
 
 

@@ -9,7 +9,7 @@ from attncc.core.dtypes import FROM_MLIR
 from attncc.core.errors import ArgumentError
 from attncc.dialects.core.values import Val
 from attncc.dialects.graph import (
-    LIKE_SCORES,
+    SCORE_SHAPED,
     AttentionOp,
     BoundOp,
     GraphOp,
@@ -45,7 +45,7 @@ def _in_memory(x: Val) -> bool:
 
 def node_spec(node: AttentionOp) -> NodeSpec:
     given = {option: name_of(x) for option, x in node.tensors.items() if _in_memory(x)}
-    indexed = [name for option, name in given.items() if option in (*LIKE_SCORES, "block_mask")]
+    indexed = [name for option, name in given.items() if option in (*SCORE_SHAPED, "block_mask")]
     reads = [*indexed, *(name_of(op.tensor) for op in ReadOp.all_in(node.operation) if _in_memory(op.tensor))]
     q, k, v = map(name_of, (node.q, node.k, node.v))
     window = node.window if isinstance(node, SdpaOp) else ()

@@ -108,7 +108,7 @@ def _matrices(node: ArrayOp) -> list[Val]:
 def _box_tensors(node: FlashOp) -> list[Val]:
     """Inputs that are read a tile at a time, with the keys along their last axis."""
     found = []
-    for mod in (node.score, node.mask, node.weight):
+    for mod in (node.score, node.mask, node.dropout_keep):
         if mod is not None:
             i, j = arguments(mod)[-2:]
             found += [read.tensor for read in ReadOp.all_in(mod) if read.indices[-1:] == [j] and i in read.indices]

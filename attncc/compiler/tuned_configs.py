@@ -43,7 +43,7 @@ def structure_of(module: ir.Module) -> str:
         node.causal or max(node.left, node.right) >= 0 or not {"left", "right"}.isdisjoint(node.inputs)
     )
     words += [name for name in ("alibi", "softcap", "dropout") if getattr(node, name) or name in node.inputs]
-    words += [f"{name}:{FROM_MLIR[node.tensors[name].element]}" for name in graph.LIKE_SCORES if name in node.inputs]
+    words += [f"{name}:{FROM_MLIR[node.tensors[name].element]}" for name in graph.SCORE_SHAPED if name in node.inputs]
     words += [name for name in ("block_mask", *graph.LENGTHS, *graph.PAGE_TABLES) if name in node.inputs]
     words += ["unordered"] * (isinstance(node, SdpaBackwardOp) and node.unordered)
     words += ["composite"] * (node.implementation == "composite") + [f"mma:{node.mma_dtype}"] * bool(node.mma_dtype)

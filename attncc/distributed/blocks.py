@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attncc.dialects.graph import LIKE_SCORES
+from attncc.dialects.graph import SCORE_SHAPED
 from attncc.frontend.attention import UNROUNDED, results
 from attncc.frontend.backward import gradients
 from attncc.frontend.traced import capture
@@ -50,7 +50,7 @@ class BlockAttention:
     def _options_of(self, block: ScoreBlock) -> Options:
         options = self.options | ({"window": block.window} if self.has_band else {})
         for name, x in self.options.items():
-            if name in LIKE_SCORES:
+            if name in SCORE_SHAPED:
                 options[name] = part_of(x, block)
             elif name in ("score_mod", "mask_mod"):
                 options[name] = _shifted(x, block)

@@ -10,7 +10,7 @@ import torch
 
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError
-from attncc.dialects.graph import LIKE_SCORES, PAGE_TABLES
+from attncc.dialects.graph import PAGE_TABLES, SCORE_SHAPED
 from attncc.frontend.options import check_align, check_bound, is_tensor, parse_options
 from attncc.frontend.traced import capture
 from attncc.frontend.tracer import trace
@@ -98,7 +98,7 @@ def _value(name: str, x: Any) -> Any:
 def _check_shapes(options: Options, scores: tuple[int, ...]) -> None:
     """Of the tensors that no kernel sees whole."""
     batch, heads, queries, keys = scores
-    for name in LIKE_SCORES:
+    for name in SCORE_SHAPED:
         shape = tuple(options[name].shape) if name in options else ()
         if len(shape) > 4 or any(n not in (1, full) for n, full in zip(shape[::-1], scores[::-1], strict=False)):
             raise ArgumentError(f"{name} has shape {shape}; it must broadcast to the whole sequence's {scores}")

@@ -15,12 +15,12 @@ from typing import Any, TypeAlias
 
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.core.variant import MAX_DIM
-from attncc.dialects.graph import FACTORS, LARGEST_FACTOR, LIKE_SCORES, SdpaOp
+from attncc.dialects.graph import FACTORS, LARGEST_FACTOR, SCORE_SHAPED, SdpaOp
 from attncc.runtime.arrays import default_target
 from attncc.runtime.binary import CPU_DRIVER
 from attncc.targets import find_target
 
-from .call import Call, Input, checked_scalar
+from .call import CallInputs, Input, checked_scalar
 from .call_cache import BoundKernel, cached_call
 from .graph import Graph
 from .kernel import Kernel, compile
@@ -58,7 +58,7 @@ def _kernel_for(structure: _Structure) -> Kernel:
         x.name: graph._declare_value(x.name, x.dtype) if x.by_value else graph.tensor(x.name, x.shape, dtype=x.dtype)
         for x in structure.inputs
     }
-    like_scores = (x for x in structure.inputs if x.name in LIKE_SCORES)
+    like_scores = (x for x in structure.inputs if x.name in SCORE_SHAPED)
     own = [size for x in like_scores for size in x.shape[-2:] if str(size).startswith(x.name)]
     if own:
         with graph._building():
@@ -89,7 +89,7 @@ def _outgrows_f32(options: Options) -> bool:
     return False
 
 
-def _add_scalars(call: Call, options: Options, has_window: bool, real: str) -> None:
+def _add_scalars(call: CallInputs, options: Options, has_window: bool, real: str) -> None:
     for name in ("scale", *FACTORS):
         if (x := getattr(options, name)) is not None:
             call.add_scalar(name, x, real)
@@ -108,10 +108,10 @@ def _add_scalars(call: Call, options: Options, has_window: bool, real: str) -> N
         call.add_scalar("offset", 0 if options.offset is None else options.offset, "i64")
 
 
-def _add_arrays(call: Call, options: Options) -> None:
-    for name in LIKE_SCORES:
+def _add_arrays(call: CallInputs, options: Options) -> None:
+    for name in SCORE_SHAPED:
         if (x := getattr(options, name)) is not None:
-            call.add_like_scores(name, x)
+            call.add_score_shaped(name, x)
     if options.block_mask is not None:
         call.add_bits(options.block_mask)
     if options.sinks is not None:
@@ -125,7 +125,9 @@ def _add_arrays(call: Call, options: Options) -> None:
                 raise mask.misfit(axis, call.scores[axis])
 
 
-def bind_call(call: Call, options: Options, has_window: bool, mods: Sequence[Mod], request: Request) -> BoundKernel:
+def bind_call(
+    call: CallInputs, options: Options, has_window: bool, mods: Sequence[Mod], request: Request
+) -> BoundKernel:
     """Adds the options to the call, and finds its kernel."""
     layout, target, wanted = request
     if not isinstance(target, str | None):
@@ -156,7 +158,7 @@ def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod
     if options.dropout and options.seed is None:
         raise ArgumentError(f"dropout is {options.dropout} and there is no seed; deterministic=True needs one")
     request = (layout, target, wanted or (_OUT_AND_LSE if options.return_lse else _OUT))
-    return bind_call(Call(q, k, v, options), options, keywords.get("window") is not None, mods, request)
+    return bind_call(CallInputs(q, k, v, options), options, keywords.get("window") is not None, mods, request)
 
 
 def draws_seed(options: Mapping[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from attncc.dialects.graph.attention import output_shapes
 from attncc.runtime.autograd import forbid_derivative
 
 from .attention import Request, bind_call
-from .call import Call, describe_given
+from .call import CallInputs, describe_given
 from .call_cache import BoundKernel, arrays_in, cached_call, trace_score_mod
 from .graph import require_backward
 from .layouts import ResultLayout
@@ -23,7 +23,7 @@ from .tracer import Mod
 NO_SECOND_DERIVATIVE = "attention is differentiated twice; it has first derivatives only"
 
 
-class _BackwardCall(Call):
+class _BackwardInputs(CallInputs):
     """A gradient has the shape that the graph declares for its input, so those inputs are declared as they are."""
 
     def __init__(self, q: Any, k: Any, v: Any, options: Options, wanted: frozenset[str] | None) -> None:
@@ -40,8 +40,8 @@ class _BackwardCall(Call):
             raise ArgumentTypeError(f"{name} has type {array.dtype}; it must be a float type")
         self.add(name, output_shapes(self.stored)[like], array)
 
-    def add_like_scores(self, name: str, x: Any) -> None:
-        super().add_like_scores(name, x)
+    def add_score_shaped(self, name: str, x: Any) -> None:
+        super().add_score_shaped(name, x)
         if name == "bias" and self.has_dbias:
             array, symbols = describe_given(name, x), list[Dim]()
             for axis, size in enumerate(array.shape, 4 - len(array.shape)):
@@ -69,7 +69,7 @@ def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod
     if options.dropout and options.seed is None:
         raise ArgumentError(f"dropout is {options.dropout} and there is no seed; the backward needs the forward's")
     require_backward(mods)
-    call = _BackwardCall(q, k, v, options, request[2])
+    call = _BackwardInputs(q, k, v, options, request[2])
     for name, x, like in (("d_out", d_out, "o"), ("out", out, "o"), ("lse", lse, "lse")):
         call.add_saved(name, x, like)
     if d_lse is not None:

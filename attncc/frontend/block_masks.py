@@ -9,7 +9,7 @@ from typing import Any
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.core.variant import MAX_DIM
 
-from .bindings import Bindings, bindings_of
+from .closures import Closure, closure_of
 from .traced import Indexable, capture, is_array
 from .tracer import check_function
 
@@ -33,9 +33,9 @@ class ModMask(BlockMask):
     """It holds no tiles: a kernel finds the empty and the full ones of any mod as it runs. None is any size."""
 
     def __init__(
-        self, mask_mod: Callable[..., Any], sizes: tuple[int | None, ...], bindings: Bindings | None = None
+        self, mask_mod: Callable[..., Any], sizes: tuple[int | None, ...], closure: Closure | None = None
     ) -> None:
-        self.bits, self.mask_mod, self.sizes, self.bindings = None, mask_mod, sizes, bindings
+        self.bits, self.mask_mod, self.sizes, self.closure = None, mask_mod, sizes, closure
 
     def joined(self, other: Any) -> Callable[..., Any]:
         """The mod that keeps what both this mask and the mod `other`, if there is one, keep."""
@@ -79,7 +79,7 @@ def block_mask(mask_mod: Callable[..., Any], B: int | None, H: int | None, Sq: i
             if size is None or not 0 <= size <= MAX_DIM:
                 raise ArgumentError(f"{name} was {size}; it must be from 0 to {MAX_DIM}")
         sizes.append(None if size is None or (broadcasts and size == 1) else int(size))
-    return ModMask(mask_mod, tuple(sizes), bindings_of(mask_mod))
+    return ModMask(mask_mod, tuple(sizes), closure_of(mask_mod))
 
 
 def bits_of(mask: BlockMask) -> Any:

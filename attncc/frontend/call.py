@@ -26,7 +26,7 @@ class Input(NamedTuple):
     by_value: bool = False
 
 
-class Call:
+class CallInputs:
     """`scores` is (B, Hq, Sq, Skv) in this call, and `symbols` is what the graph calls those sizes."""
 
     def __init__(self, q: Any, k: Any, v: Any, options: Options) -> None:
@@ -85,7 +85,7 @@ class Call:
         else:
             self.add_value(name, apply(ALIGNMENTS.index, x) if isinstance(x, str) else x, dtype)
 
-    def add_like_scores(self, name: str, x: Any) -> None:
+    def add_score_shaped(self, name: str, x: Any) -> None:
         """Batch and heads broadcast by a stride of 0. Along queries or keys, the kernel is compiled to broadcast."""
         array = describe_given(name, x)
         missing, checked = 4 - len(array.shape), 2 if self.has_lengths else 4

@@ -25,7 +25,7 @@ from .promotion import (
     type_of,
 )
 from .scalars import Term, promote
-from .tape import BOOL, INT, REAL, Node, current_tape, refusal
+from .tape import BOOL, INT, REAL, Expr, current_tape, refusal
 
 Function = Callable[..., Typed]
 
@@ -122,7 +122,7 @@ def _torch_divide(input: Value, other: Value, *, rounding_mode: str | None = Non
     return result(s.trunc(rounded(s.divide(a, b), "f32" if in_f32 else dtype)), dtype)
 
 
-def _remainder(compute: Callable[[Term, Term], Node]) -> Function:
+def _remainder(compute: Callable[[Term, Term], Expr]) -> Function:
     def function(input: Value, other: Value) -> Typed:
         dtype = _numeric(input, other)
         found = compute(convert(input, dtype), convert(other, dtype, sign_matters=True))
@@ -137,7 +137,7 @@ def power(input: Value, exponent: Value) -> Typed:
     if ELEMENT_OF[dtype] == REAL:
         return result(s.power(convert(input, dtype), convert(exponent, dtype)), dtype)
     base, times = convert(input, dtype), convert(exponent, dtype, sign_matters=True, most=63)
-    if s.never_negative(times) or (isinstance(times, Node) and (current_tape().for_torch or dtype != "i64")):
+    if s.never_negative(times) or (isinstance(times, Expr) and (current_tape().for_torch or dtype != "i64")):
         return result(s.integer_power(base, times), dtype)
     return result(s.power(base, times), default_float())
 
@@ -189,7 +189,7 @@ def _new_full(input: Value, size: Any, fill_value: Value, dtype: object = None, 
     return _full_like(input, fill_value, dtype)
 
 
-def _logical(combine: Callable[[Term, Term], Node]) -> Function:
+def _logical(combine: Callable[[Term, Term], Expr]) -> Function:
     return _binary(combine, choose=lambda *_: "bool")
 
 

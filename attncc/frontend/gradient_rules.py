@@ -18,8 +18,8 @@ from attncc.runtime.arrays import is_torch
 
 from . import scalars
 from .promotion import ELEMENT_OF, Typed, convert
-from .tape import CONSTANT, DETACH, DOUBLE, REAL, RECORDING, SEED, SINGLE, Node, Tape, needed_by, record, refusal
-from .traced import Indexable, Row, Symbolic, Traced, as_term
+from .tape import CONSTANT, DETACH, DOUBLE, REAL, RECORDING, SEED, SINGLE, Expr, Tape, needed_by, record, refusal
+from .traced import Indexable, Symbolic, Traced, TracedRow, as_term
 
 _PASSING = (SINGLE, DOUBLE, DETACH, "arith.negf", "arith.extf", "arith.truncf", "arith.addf", "arith.subf")
 _LOCK = threading.Lock()
@@ -83,7 +83,7 @@ def _is_float(x: object) -> bool:
 
 
 def _may_learn(x: Any) -> bool:
-    return _is_float(x) or isinstance(x, Indexable | Row) or (is_torch(x) and x.requires_grad)
+    return _is_float(x) or isinstance(x, Indexable | TracedRow) or (is_torch(x) and x.requires_grad)
 
 
 def _apply(function: Any, /, *given: Any, **keywords: Any) -> Any:
@@ -118,10 +118,10 @@ def _output(
 ) -> Any:
     """Output `n`, with the gradient that the backward gives it. A mod whose backward cannot be traced still runs."""
     output = outputs[n]
-    if isinstance(output, Indexable | Row) or (is_torch(output) and output.numel() == 1):
-        output = term if isinstance(term := as_term(tape, output), Row) else Traced(tape, term)
+    if isinstance(output, Indexable | TracedRow) or (is_torch(output) and output.numel() == 1):
+        output = term if isinstance(term := as_term(tape, output), TracedRow) else Traced(tape, term)
     learns = learns and not any(outputs[n] is x for x in context._constant)
-    if isinstance(output, Row):
+    if isinstance(output, TracedRow):
         if learns:
             tape.no_backward = str(refusal(f"gets a row from {function.__name__}; apply that to single values"))
         return output.detach()
@@ -140,8 +140,8 @@ def _output(
 
 
 def _slopes(
-    tape: Tape, function: Any, context: _Context, seeds: Sequence[Traced], sources: Sequence[Any], seed: Node
-) -> list[tuple[Node, Node]]:
+    tape: Tape, function: Any, context: _Context, seeds: Sequence[Traced], sources: Sequence[Any], seed: Expr
+) -> list[tuple[Expr, Expr]]:
     """Each input that gets a gradient, and the derivative by it."""
     name = f"{function.__name__}.backward"
     has_vjp = function.vjp is not sys.modules["torch"].autograd.Function.vjp
@@ -157,17 +157,17 @@ def _slopes(
         if gradient is None or not _may_learn(x):
             continue
         source, term = as_term(tape, x), as_term(tape, gradient)
-        if isinstance(source, Row) or isinstance(term, Row):
+        if isinstance(source, TracedRow) or isinstance(term, TracedRow):
             raise refusal(f"needs the gradient of a row from {name}; apply the function to single values")
         slope = scalars.promote(convert(term, "f64") if type(term) is not Typed else term.term, REAL)
         if not _is_linear(tape, slope, seed):
             raise refusal(f"uses {name}, which is not linear in the gradient that it is given; no kernel can do that")
-        if isinstance(source.term, Node) and source.term.element == REAL:
+        if isinstance(source.term, Expr) and source.term.element == REAL:
             found.append((source.term, slope))
     return found
 
 
-def _is_linear(tape: Tape, value: Node, seed: Node) -> bool:
+def _is_linear(tape: Tape, value: Expr, seed: Expr) -> bool:
     """Whether `value` is `seed` times something that does not depend on it."""
     linear, dependent = {seed}, {seed}
     for node in needed_by(tape.nodes, value):

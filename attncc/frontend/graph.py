@@ -45,8 +45,8 @@ from .block_masks import ModMask
 from .labels import check_label
 from .mlir_text import naming
 from .options import SETTINGS, Options, parse_options
-from .places import user_place
 from .regions import emit_region
+from .source_sites import user_site
 from .tensors import (
     Gradients,
     GraphValue,
@@ -89,7 +89,7 @@ class Graph:
         if dtype not in dtypes.FLOATS:
             raise ArgumentTypeError(f"io_dtype was {dtype}; it must be one of {', '.join(dtypes.FLOATS)}")
         name = check_label("name", name)
-        with _in_context(), user_place().location():
+        with _in_context(), user_site().location():
             module = ir.Module.create()
             module.operation.attributes[FORMAT_VERSION_ATTRIBUTE] = to_attribute(FORMAT_VERSION)
             with ir.InsertionPoint(module.body):
@@ -233,7 +233,7 @@ class Graph:
     @contextmanager
     def _building(self) -> Iterator[None]:
         """Ops made inside point at the user's line. If one is refused, the graph stays as it was."""
-        with _in_context(), user_place().location(), remembering_shapes(self._shapes):
+        with _in_context(), user_site().location(), remembering_shapes(self._shapes):
             parts, tensors, captures = len(self._op.body.operations), len(self._tensors), len(self._captures)
             try:
                 yield

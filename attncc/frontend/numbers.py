@@ -13,8 +13,8 @@ import numpy as np
 
 from attncc.core import dtypes
 
-from .places import literals_at
 from .scalars import maximum, minimum, widen
+from .source_sites import literals_at
 from .tape import READ, Tape, record
 
 MAX_VALUES = 16  # of one mod. A loop over a range can make thousands, and the rest are compiled in
@@ -45,9 +45,9 @@ def as_operand(tape: Tape, x: Any, sign_matters: bool = False, real: str = "f32"
     """
     if type(x) in (int, float):
         fits = abs(x) < (2**63 if type(x) is int else _LARGEST_FLOAT)
-        if not fits or not tape.spare_values or not tape.place or x in literals_at(tape.place):
+        if not fits or not tape.runtime_slots or not tape.site or x in literals_at(tape.site):
             return x
-        tape.spare_values -= 1
+        tape.runtime_slots -= 1
         is_float = type(x) is float
     elif is_symbolic_number(x):
         is_float = isinstance(x, sys.modules["torch"].SymFloat)

@@ -22,15 +22,15 @@ from attncc.dialects.graph import (
     IMPLEMENTATIONS,
     IO_DTYPES,
     LENGTHS,
-    LIKE_SCORES,
     MMA_DTYPES,
     PAGE_TABLES,
+    SCORE_SHAPED,
 )
 from attncc.runtime.arrays import Array
 from attncc.runtime.replay import apply
 
-from .bindings import check_bindings
 from .block_masks import BlockMask, ModMask, bits_of
+from .closures import check_closure
 from .labels import check_label
 from .traced import Indexable, capture, is_array
 
@@ -210,7 +210,7 @@ def _scalar(name: str, x: object) -> object:
 
 _KEYWORDS: dict[str, Callable[[str, Any], object]] = {
     **dict.fromkeys(("scale", "softcap", "align", "seed", "offset", *FACTORS), _scalar),
-    **dict.fromkeys((*LIKE_SCORES, "sinks", *PAGE_TABLES), _tensor),
+    **dict.fromkeys((*SCORE_SHAPED, "sinks", *PAGE_TABLES), _tensor),
     **dict.fromkeys(LENGTHS, _lengths),
     **dict.fromkeys(("causal", "deterministic", "return_lse", "padding_mask"), _flag),
     **dict.fromkeys(("score_mod", "mask_mod"), lambda name, x: x),  # tracing checks them
@@ -241,7 +241,7 @@ def parse_options(keywords: Mapping[str, Any]) -> Options:
             setattr(options, name, _KEYWORDS[name](name, value))
     options.unordered = keywords.get("deterministic") is not None and not options.deterministic
     if isinstance(mask := options.block_mask, ModMask):
-        check_bindings(mask.mask_mod, mask.bindings)
+        check_closure(mask.mask_mod, mask.closure)
         options.block_mask, options.mod_mask, options.mask_mod = None, mask, mask.joined(options.mask_mod)
     if options.padding_mask is not None:
         lengths = [name for name in LENGTHS if getattr(options, name) is not None]

@@ -19,7 +19,7 @@ from attncc.core import dtypes
 from . import scalars
 from .numbers import as_operand, is_symbolic_number
 from .scalars import Term, element_of, promote, widen
-from .tape import BOOL, DOUBLE, INT, READ, REAL, SINGLE, Node, current_tape, record, refusal
+from .tape import BOOL, DOUBLE, INT, READ, REAL, SINGLE, Expr, current_tape, record, refusal
 
 # No tensor that a kernel reads has these types, but a mod may cast to them.
 _CAST_ONLY = {"i8": np.int8, "i16": np.int16, "u16": np.uint16, "u32": np.uint32}
@@ -116,17 +116,17 @@ def floating(*values: Any) -> str:
 def convert(x: Any, dtype: str, sign_matters: bool = False, most: int | None = None) -> Term:
     """An operand, for an operation in `dtype`. A number stays one if it can."""
     term, own = (x.term, x.dtype) if type(x) is Typed else (x, type_of(x))
-    if own == dtype and type(term) is Node:
+    if own == dtype and type(term) is Expr:
         return term
     element = ELEMENT_OF[dtype]
-    if not isinstance(term, Node):
+    if not isinstance(term, Expr):
         tape = current_tape()
         limited = own == "int" and element == INT and dtype != "i64" and not tape.for_torch
         if limited and not _RANGES[dtype].start <= term < _RANGES[dtype].stop:
             raise refusal(f"uses {term} with a value of type {dtype}, which cannot hold it; cast that to int first")
-        if tape.spare_values or type(term) not in _PYTHON:
+        if tape.runtime_slots or type(term) not in _PYTHON:
             term = as_operand(tape, term, sign_matters, "f64" if dtype == "f64" else "f32", most)
-        if not isinstance(term, Node):
+        if not isinstance(term, Expr):
             return _number(term, dtype)
         own = "i32" if own == "int" and term.op == "arith.minsi" else "f32" if term.op == "arith.extf" else ""
     if own == dtype:
@@ -175,7 +175,7 @@ def nearest_of(x: float, dtype: str) -> float:
     return _nearest(x.hex(), dtype)
 
 
-def wrapped(x: Term, dtype: str) -> Node:
+def wrapped(x: Term, dtype: str) -> Expr:
     x = promote(x, INT)
     if dtype in ("i64", "i32"):
         return x if dtype == "i64" else widen(record("arith.trunci", "i32", x))
@@ -185,7 +185,7 @@ def wrapped(x: Term, dtype: str) -> Node:
     return scalars.add(scalars.bitwise_and(scalars.subtract(x, values.start), len(values) - 1), values.start)
 
 
-def rounded(x: Node, dtype: str, source: str = "") -> Node:
+def rounded(x: Expr, dtype: str, source: str = "") -> Expr:
     """A type below f32 is reached through that, unless NumPy casts an f64."""
     tape = current_tape()
     if dtype == "f64":
@@ -200,7 +200,7 @@ def rounded(x: Node, dtype: str, source: str = "") -> Node:
 def result(x: Term, dtype: str) -> Typed:
     """What an operation has computed at full width, as a value of `dtype`."""
     element = ELEMENT_OF[dtype]
-    node = x if type(x) is Node and x.element == element else promote(x, element)
+    node = x if type(x) is Expr and x.element == element else promote(x, element)
     if dtype in ("bool", "i64", "f64"):
         return Typed(node, dtype)
     return Typed(wrapped(node, dtype) if element == INT else rounded(node, dtype), dtype)

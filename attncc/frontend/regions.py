@@ -14,20 +14,20 @@ from attncc.dialects.graph import SdpaOp, YieldOp
 from attncc.dialects.graph.mods import STEPS, TIE, WIDE, AddGradientOp
 
 from .promotion import nearest_of
-from .tape import ARGUMENT, CONSTANT, DOUBLE, READ, REAL, SEED, SINGLE, Node, needed_by
+from .tape import ARGUMENT, CONSTANT, DOUBLE, READ, REAL, SEED, SINGLE, Expr, needed_by
 from .tracer import Mod
 
 
-def emit_region(sdpa: SdpaOp, mod: Mod, tensors: Mapping[Node, Val]) -> None:
+def emit_region(sdpa: SdpaOp, mod: Mod, tensors: Mapping[Expr, Val]) -> None:
     """Fills the mod's region of `sdpa`. `tensors` gives the input that each read is from."""
     types = [parse_type(node.element) for node in mod.nodes.values() if node.op == ARGUMENT]
     emit_body(sdpa.add_block(mod.option, types), mod, tensors)
 
 
-def emit_body(block: ir.Block, mod: Mod, tensors: Mapping[Node, Val]) -> None:
+def emit_body(block: ir.Block, mod: Mod, tensors: Mapping[Expr, Val]) -> None:
     values = dict(zip(mod.nodes.values(), arguments(block), strict=False))
     nodes = needed_by(mod.nodes, mod.result)
-    deciding, doubles = _deciding(nodes), set[Node]()
+    deciding, doubles = _deciding(nodes), set[Expr]()
     with ir.InsertionPoint(block):
         for node in nodes:
             if node not in values:
@@ -35,15 +35,15 @@ def emit_body(block: ir.Block, mod: Mod, tensors: Mapping[Node, Val]) -> None:
                 takes_double = node.element == REAL and not doubles.isdisjoint(node.operands)
                 if node.op == DOUBLE or (takes_double and node.op.startswith("attn.")):
                     doubles.add(node)
-                with node.place.location() if node.place else block.owner.location:
+                with node.site.location() if node.site else block.owner.location:
                     inputs += [values[x] for x in node.operands]
                     values[node] = _emit_node(node, inputs, node in deciding, takes_double and node not in doubles)
         YieldOp.create([values[mod.result]])
 
 
-def _deciding(nodes: Sequence[Node]) -> set[Node]:
+def _deciding(nodes: Sequence[Expr]) -> set[Expr]:
     """The floats that reach a comparison, a rounding or an integer."""
-    found = set[Node]()
+    found = set[Expr]()
     for node in reversed(nodes):
         tests_for_nan = node.op == "arith.cmpf" and node.operands[0] is node.operands[1]
         rounds = node.op == "arith.truncf" and node.element != "f32"
@@ -53,7 +53,7 @@ def _deciding(nodes: Sequence[Node]) -> set[Node]:
     return found
 
 
-def _emit_node(node: Node, inputs: list[Val], decides: bool, is_wide: bool) -> Val:
+def _emit_node(node: Expr, inputs: list[Val], decides: bool, is_wide: bool) -> Val:
     detail: Any = node.detail
     if node.op == SINGLE and (decides or node.operands[0].op == "arith.sitofp"):
         number = inputs[0].constant

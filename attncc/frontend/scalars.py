@@ -10,16 +10,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from .tape import ARGUMENT, BOOL, CONSTANT, DETACH, INT, REAL, Node, record, refusal
+from .tape import ARGUMENT, BOOL, CONSTANT, DETACH, INT, REAL, Expr, record, refusal
 
-Term: TypeAlias = Node | bool | int | float
+Term: TypeAlias = Expr | bool | int | float
 
 _LARGEST_CAST = float(2**63 - 2**39)  # the largest f32 that fits an i64, since a pass may narrow the float
 _LARGEST_UNROLLED_POWER = 64
 
 
 def element_of(x: Term) -> str:
-    if isinstance(x, Node):
+    if isinstance(x, Expr):
         return x.element
     if not isinstance(x, int | float):
         raise refusal(f"computes with {x!r:.60}; it can use numbers, traced values and elements of tensors")
@@ -27,13 +27,13 @@ def element_of(x: Term) -> str:
 
 
 def _common(a: Term, b: Term, least: str = BOOL) -> str:
-    kinds = (a.element if type(a) is Node else element_of(a), b.element if type(b) is Node else element_of(b), least)
+    kinds = (a.element if type(a) is Expr else element_of(a), b.element if type(b) is Expr else element_of(b), least)
     return REAL if REAL in kinds else INT if INT in kinds else BOOL
 
 
-def promote(x: Term, element: str) -> Node:
+def promote(x: Term, element: str) -> Expr:
     """`x` in a type that is at least as wide as its own."""
-    if isinstance(x, Node):
+    if isinstance(x, Expr):
         if x.element == element:
             return x
         name = "arith.extui" if element == INT else "arith.uitofp" if x.element == BOOL else "arith.sitofp"
@@ -43,7 +43,7 @@ def promote(x: Term, element: str) -> Node:
     return record(CONSTANT, element, detail=float(x).hex() if element == REAL else int(x))
 
 
-def _binary(on_bools: str | None, on_integers: str, on_floats: str | None, a: Term, b: Term) -> Node:
+def _binary(on_bools: str | None, on_integers: str, on_floats: str | None, a: Term, b: Term) -> Expr:
     element = _common(a, b, BOOL if on_bools else INT)
     name = on_floats if element == REAL else on_integers if element == INT else on_bools
     if name is None:
@@ -51,13 +51,13 @@ def _binary(on_bools: str | None, on_integers: str, on_floats: str | None, a: Te
     return record(name, element, promote(a, element), promote(b, element))
 
 
-def _compare(on_integers: str, on_floats: str, a: Term, b: Term) -> Node:
+def _compare(on_integers: str, on_floats: str, a: Term, b: Term) -> Expr:
     element = _common(a, b, INT)
     name, predicate = ("arith.cmpf", on_floats) if element == REAL else ("arith.cmpi", on_integers)
     return record(name, BOOL, promote(a, element), promote(b, element), detail=predicate)
 
 
-def _real(name: str, x: Term) -> Node:
+def _real(name: str, x: Term) -> Expr:
     return record(name, REAL, promote(x, REAL))
 
 
@@ -84,16 +84,16 @@ floor, ceil = partial(_rounding, "math.floor"), partial(_rounding, "math.ceil")
 rint = partial(_rounding, "math.roundeven")
 
 
-def truth(x: Term) -> Node:
+def truth(x: Term) -> Expr:
     return promote(x, BOOL) if element_of(x) == BOOL else not_equal(x, 0)
 
 
-def where(condition: Term, input: Term, other: Term) -> Node:
+def where(condition: Term, input: Term, other: Term) -> Expr:
     element = _common(input, other)
     return record("arith.select", element, truth(condition), promote(input, element), promote(other, element))
 
 
-def negative(x: Term) -> Node:
+def negative(x: Term) -> Expr:
     return _real("arith.negf", x) if element_of(x) == REAL else subtract(0, x)
 
 
@@ -102,7 +102,7 @@ def absolute(x: Term) -> Term:
     return _real("math.absf", x) if element == REAL else maximum(x, negative(x)) if element == INT else x
 
 
-def invert(x: Term) -> Node:
+def invert(x: Term) -> Expr:
     return bitwise_xor(x, True if element_of(x) == BOOL else -1)
 
 
@@ -110,11 +110,11 @@ def trunc(x: Term) -> Term:
     return where(less(x, 0), ceil(x), floor(x)) if element_of(x) == REAL else x
 
 
-def sign(x: Term) -> Node:
+def sign(x: Term) -> Expr:
     return where(greater(x, 0), 1, where(less(x, 0), -1, detach(x)))
 
 
-def extreme(larger: bool, a: Term, b: Term, tie: float) -> Node:
+def extreme(larger: bool, a: Term, b: Term, tie: float) -> Expr:
     """`tie` is a's share of the gradient where the two are equal."""
     if _common(a, b) != REAL:
         return maximum(a, b) if larger else minimum(a, b)
@@ -127,18 +127,18 @@ def clip(input: Term, min: Term | None = None, max: Term | None = None) -> Term:
     return raised if max is None else extreme(False, raised, max, tie=1.0)
 
 
-def divide(a: Term, b: Term) -> Node:
+def divide(a: Term, b: Term) -> Expr:
     return record("arith.divf", REAL, promote(a, REAL), promote(b, REAL))
 
 
-def _signs_differ(rest: Node, b: Term) -> Node:
+def _signs_differ(rest: Expr, b: Term) -> Expr:
     """False if `rest` is 0."""
-    if not isinstance(b, Node):
+    if not isinstance(b, Expr):
         return less(rest, 0) if b > 0 else greater(rest, 0)
     return bitwise_and(not_equal(rest, 0), bitwise_xor(less(rest, 0), less(b, 0)))
 
 
-def floor_divide(a: Term, b: Term, rounded: Callable[[Node], Node] = lambda x: x) -> Term:
+def floor_divide(a: Term, b: Term, rounded: Callable[[Expr], Expr] = lambda x: x) -> Term:
     """Of floats, by Python's steps, each `rounded`: floor(a / b) would make 10 of 1 // 0.1."""
     if _common(a, b) != REAL:
         return record("attn.floor_div", INT, promote(a, INT), promote(b, INT))
@@ -147,41 +147,41 @@ def floor_divide(a: Term, b: Term, rounded: Callable[[Node], Node] = lambda x: x
     near = where(_signs_differ(rest, b), rounded(subtract(near, 1)), near)
     whole = floor(near)
     whole = where(greater(rounded(subtract(near, whole)), 0.5), rounded(add(whole, 1)), whole)
-    return whole if b != 0 and not isinstance(b, Node) else where(equal(b, 0), detach(rounded(divide(a, b))), whole)
+    return whole if b != 0 and not isinstance(b, Expr) else where(equal(b, 0), detach(rounded(divide(a, b))), whole)
 
 
-def remainder(a: Term, b: Term) -> Node:
+def remainder(a: Term, b: Term) -> Expr:
     if _common(a, b) != REAL:
         return record("attn.floor_mod", INT, promote(a, INT), promote(b, INT))
     rest = fmod(a, b)
     return where(_signs_differ(rest, b), add(rest, b), rest)
 
 
-def fmod(a: Term, b: Term) -> Node:
+def fmod(a: Term, b: Term) -> Expr:
     if _common(a, b) != REAL:
         return where(_signs_differ(remainder(a, b), promote(a, INT)), subtract(remainder(a, b), b), remainder(a, b))
     return record("arith.remf", REAL, promote(a, REAL), promote(b, REAL))
 
 
-def divide_toward_zero(a: Term, b: Term) -> Node:
+def divide_toward_zero(a: Term, b: Term) -> Expr:
     """Of integers."""
     return add(floor_divide(a, b), _signs_differ(remainder(a, b), promote(a, INT)))
 
 
-def shift(name: str, x: Term, count: Term) -> Node:
+def shift(name: str, x: Term, count: Term) -> Expr:
     """A count outside 0 to 63 is poison in MLIR. In NumPy it shifts every bit out."""
-    if not isinstance(count, Node) and 0 <= count < 64:
+    if not isinstance(count, Expr) and 0 <= count < 64:
         return _binary(None, name, None, x, count)
     fits = bitwise_and(greater_equal(count, 0), less(count, 64))
     shifted = _binary(None, name, None, x, where(fits, count, 63))
     return where(fits, shifted, 0) if name == "arith.shli" else shifted
 
 
-def _is_natural_constant(node: Node) -> bool:
+def _is_natural_constant(node: Expr) -> bool:
     return node.op == CONSTANT and isinstance(node.detail, int) and node.detail >= 0
 
 
-def _is_natural_closure_value(node: Node) -> bool:
+def _is_natural_closure_value(node: Expr) -> bool:
     """As `numbers.as_operand` records it: a 0-d i32, clamped from below."""
     if node.op != "arith.maxsi" or not _is_natural_constant(node.operands[1]):
         return False
@@ -190,7 +190,7 @@ def _is_natural_closure_value(node: Node) -> bool:
 
 def never_negative(x: Term) -> bool:
     keeps_sign = ("arith.addi", "arith.muli", "arith.minsi", "arith.maxsi", "attn.floor_div", "attn.floor_mod")
-    if not isinstance(x, Node):
+    if not isinstance(x, Expr):
         return x >= 0
     pending, seen = [x], set()
     while pending:
@@ -207,23 +207,23 @@ def never_negative(x: Term) -> bool:
     return True
 
 
-def _repeated_product(base: Node, count: int) -> Node:
+def _repeated_product(base: Expr, count: int) -> Expr:
     if count <= 1:
         return base if count else promote(1, base.element)
     half = _repeated_product(base, count // 2)
     return multiply(multiply(half, half), base) if count % 2 else multiply(half, half)
 
 
-def _bits_of(x: Node) -> int:
+def _bits_of(x: Expr) -> int:
     """No fewer than an integer has, if it is not negative."""
     if x.op in ("attn.floor_mod", "arith.andi", "arith.minsi") and _is_natural_constant(x.operands[1]):
         return int(str(x.operands[1].detail)).bit_length()
     return 31 if x.op == ARGUMENT else 63
 
 
-def integer_power(base: Term, exponent: Term) -> Node:
+def integer_power(base: Term, exponent: Term) -> Expr:
     """It wraps. As in PyTorch, a negative exponent gives 0, unless the base is 1 or -1."""
-    if not isinstance(exponent, Node):
+    if not isinstance(exponent, Expr):
         return _repeated_product(promote(base, INT), int(exponent))
     if base == 2:
         return shift("arith.shli", 1, exponent)
@@ -236,10 +236,10 @@ def integer_power(base: Term, exponent: Term) -> Node:
     return where(bitwise_or(greater_equal(exponent, 0), equal(absolute(base), 1)), result, 0)
 
 
-def power(base: Term, exponent: Term) -> Node:
+def power(base: Term, exponent: Term) -> Expr:
     """Of floats."""
     x = promote(base, REAL)
-    if isinstance(exponent, Node) or not (
+    if isinstance(exponent, Expr) or not (
         abs(exponent) == 0.5 or (abs(exponent) <= _LARGEST_UNROLLED_POWER and exponent == int(exponent))
     ):
         return record("math.powf", REAL, x, promote(exponent, REAL))
@@ -247,12 +247,12 @@ def power(base: Term, exponent: Term) -> Node:
     return divide(1, result) if exponent < 0 else result
 
 
-def to_integer(x: Term) -> Node:
+def to_integer(x: Term) -> Expr:
     """Rounds toward zero and saturates. NaN gives 0."""
     return record("arith.fptosi", INT, where(equal(x, x), clip(x, -_LARGEST_CAST, _LARGEST_CAST), 0.0))
 
 
-def widen(x: Node) -> Node:
+def widen(x: Expr) -> Expr:
     """A tensor's element as one of the three types that mods compute in."""
     if x.element in (BOOL, INT, REAL):
         return x
@@ -261,20 +261,20 @@ def widen(x: Node) -> Node:
     return record("arith.extf", REAL, x)
 
 
-def logaddexp(a: Term, b: Term) -> Node:
+def logaddexp(a: Term, b: Term) -> Expr:
     gap = absolute(subtract(promote(a, REAL), b))  # equal infinities have no difference
     return add(maximum(a, b), log1p(exp(negative(where(is_nan(gap), 0.0, gap)))))
 
 
-def is_nan(x: Term) -> Node:
+def is_nan(x: Term) -> Expr:
     return not_equal(x, x)
 
 
 def detach(x: Term) -> Term:
-    if isinstance(x, Node) and x.element == REAL and x.op not in (CONSTANT, DETACH):
+    if isinstance(x, Expr) and x.element == REAL and x.op not in (CONSTANT, DETACH):
         return record(DETACH, REAL, x)
     return x
 
 
-def add_gradient(value: Term, source: Node, slope: Term) -> Node:
+def add_gradient(value: Term, source: Expr, slope: Term) -> Expr:
     return record("attn.add_gradient", REAL, promote(value, REAL), source, promote(slope, REAL))

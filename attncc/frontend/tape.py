@@ -17,7 +17,7 @@ from operator import attrgetter
 from attncc.core.errors import TraceError
 from attncc.dialects.graph import MAX_MOD_OPS
 
-from .places import Place, user_place
+from .source_sites import SourceSite, user_site
 
 BOOL, INT, REAL = "i1", "i64", "f64"
 ARGUMENT, CONSTANT, READ, DETACH = "argument", "arith.constant", "attn.read", "attn.detach"
@@ -29,15 +29,15 @@ ELEMENT = "element"  # an argument of pointwise code: unlike an index, it may be
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class Expr:
     """`detail` is an argument's name, a constant (a float in hex), a predicate, a source's number, or a tie."""
 
     number: int
     op: str
     element: str
-    operands: tuple[Node, ...]
+    operands: tuple[Expr, ...]
     detail: Hashable
-    place: Place | None
+    site: SourceSite | None
 
     @property
     def argument(self) -> str:
@@ -52,10 +52,10 @@ class Tape:
     option: str
     dtypes: dict[str, object]
     device: object
-    nodes: dict[Hashable, Node]  # the arguments first; keyed by content, so that nothing is recorded twice
+    nodes: dict[Hashable, Expr]  # the arguments first; keyed by content, so that nothing is recorded twice
     sources: list[object] = field(default_factory=list)  # the tensors and arrays that are read
-    place: Place | None = None  # of the user's expression that is being recorded
-    spare_values: int = 0  # how many more of the mod's Python numbers may travel with the launch
+    site: SourceSite | None = None  # of the user's expression that is being recorded
+    runtime_slots: int = 0  # how many more of the mod's Python numbers may travel with the launch
     accumulator: str = "f32"  # the score's type
     for_torch: bool = False  # types promote by PyTorch's rules, and not by NumPy's
     uses: set[bool] = field(default_factory=set)  # `for_torch`, for each library whose functions or arrays it uses
@@ -82,19 +82,19 @@ def current_tape() -> Tape:
     return tape
 
 
-def record(op: str, element: str, *operands: Node, detail: Hashable = None) -> Node:
+def record(op: str, element: str, *operands: Expr, detail: Hashable = None) -> Expr:
     tape = RECORDING.get() or current_tape()
     key = (op, element, detail, *map(_NUMBER, operands))
     node = tape.nodes.get(key)
     if node is None:
         if len(tape.nodes) - tape.notes >= MAX_MOD_OPS:
             raise refusal(f"has more than {MAX_MOD_OPS} operations; put long tables in an array and index that")
-        node = tape.nodes[key] = Node(len(tape.nodes), op, element, operands, detail, tape.place)
+        node = tape.nodes[key] = Expr(len(tape.nodes), op, element, operands, detail, tape.site)
         tape.notes += op == SINGLE
     return node
 
 
-def needed_by(nodes: Mapping[Hashable, Node], result: Node) -> list[Node]:
+def needed_by(nodes: Mapping[Hashable, Expr], result: Expr) -> list[Expr]:
     """What `result` depends on, in order."""
     needed = {result}
     for node in reversed(list(nodes.values())):
@@ -105,4 +105,4 @@ def needed_by(nodes: Mapping[Hashable, Node], result: Node) -> list[Node]:
 
 def refusal(message: str) -> TraceError:
     tape = RECORDING.get()
-    return TraceError(f"{user_place()}: {f'{tape.option} ' if tape else ''}{message}")
+    return TraceError(f"{user_site()}: {f'{tape.option} ' if tape else ''}{message}")

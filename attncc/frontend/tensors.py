@@ -22,7 +22,7 @@ from attncc.dialects.graph.nodes import ArrayOp, PointwiseOp
 from .labels import check_label
 from .options import SETTINGS, is_integer
 from .tape import RECORDING
-from .traced import Indexable, View, call, is_array
+from .traced import Indexable, TensorSlice, call, is_array
 
 T = TypeVar("T")
 
@@ -36,8 +36,8 @@ class GraphValue(Indexable):
     _graph: Any
     _value: Val
 
-    def view(self) -> View:
-        return View(self, self.shape, dtypes.MLIR[self.dtype], [None] * len(self.shape))
+    def view(self) -> TensorSlice:
+        return TensorSlice(self, self.shape, dtypes.MLIR[self.dtype], [None] * len(self.shape))
 
     def __eq__(self, other: object) -> Any:
         return self._compare("equal", other)

@@ -16,10 +16,10 @@ from attncc.runtime.arrays import is_torch
 
 from . import scalars
 from .functions import FUNCTIONS, as_index, detach, total
-from .places import user_place
 from .promotion import ELEMENT_OF, Typed, cast, of_numpy
 from .scalars import element_of, promote, widen
-from .tape import INT, READ, REAL, RECORDING, Node, Tape, current_tape, record, refusal
+from .source_sites import user_site
+from .tape import INT, READ, REAL, RECORDING, Expr, Tape, current_tape, record, refusal
 
 MAX_ROW = 512  # a sum over a row is unrolled
 
@@ -210,7 +210,7 @@ class Traced(Computed):
         return f"<traced {self.typed.dtype}>"
 
 
-class Row(Computed):
+class TracedRow(Computed):
     """Elementwise results along one axis of a tensor, on their way to a sum or an index."""
 
     __slots__ = ("items",)
@@ -235,7 +235,7 @@ class Row(Computed):
         if len(keys) > 1 or not isinstance(keys[0], int | np.integer | slice):
             raise refusal(f"indexes a computed row with {key!r:.60}; use an integer or a slice, or index its tensors")
         if isinstance(keys[0], slice) and (items := self.items[keys[0]]):
-            return Row(items)
+            return TracedRow(items)
         if isinstance(keys[0], slice) or not -len(self.items) <= keys[0] < len(self.items):
             raise refusal(f"takes {keys[0]} of a row of {len(self.items)} elements; it must lie within them")
         return call("clone", self.items[keys[0]])
@@ -251,7 +251,7 @@ class Row(Computed):
 
 
 def _items(x: Computed) -> list[Traced]:
-    if isinstance(x, Row):
+    if isinstance(x, TracedRow):
         return x.items
     assert isinstance(x, Traced)
     return [x]
@@ -261,15 +261,15 @@ def _assigned(target: Any, value: Computed) -> Computed:
     """What PyTorch leaves in `target` when it writes `value` there: the type stays, and under no_grad the gradient."""
     tape = current_tape()
     olds = as_term(tape, target)
-    olds = [x.typed for x in olds.items] if isinstance(olds, Row) else [olds] * len(_items(value))
+    olds = [x.typed for x in olds.items] if isinstance(olds, TracedRow) else [olds] * len(_items(value))
     items = []
     for old, new in zip(olds, (x.typed for x in _items(value)), strict=True):
         if isinstance(old, Typed) and ELEMENT_OF[old.dtype] == ELEMENT_OF[new.dtype]:
             new = cast(new, old.dtype)
-            if isinstance(old.term, Node) and old.term.element == REAL and not _records_gradients(tape):
+            if isinstance(old.term, Expr) and old.term.element == REAL and not _records_gradients(tape):
                 new = Typed(scalars.add_gradient(new.term, old.term, 1.0), new.dtype)
         items.append(Traced(tape, new))
-    return Row(items) if isinstance(value, Row) else items[0]
+    return TracedRow(items) if isinstance(value, TracedRow) else items[0]
 
 
 def _records_gradients(tape: Tape) -> bool:
@@ -281,12 +281,12 @@ class Indexable(Symbolic):
 
     __slots__ = ()
 
-    def view(self) -> View:
+    def view(self) -> TensorSlice:
         raise NotImplementedError
 
     def __getitem__(self, key: object) -> Any:
         tape, view = current_tape(), self.view()
-        tape.place = user_place()
+        tape.site = user_site()
         free = [axis for axis, index in enumerate(view.indices) if index is None]
         keys = list(key) if isinstance(key, tuple) else [key]
         if ellipses := [n for n, x in enumerate(keys) if x is Ellipsis]:
@@ -297,7 +297,9 @@ class Indexable(Symbolic):
         for axis, index in zip(free, keys, strict=False):
             if not (isinstance(index, slice) and index.start is index.stop is index.step is None):
                 indices[axis] = _index(tape, index)
-        view = View(view.source, view.sizes, view.element, indices, view.detached or not _records_gradients(tape))
+        view = TensorSlice(
+            view.source, view.sizes, view.element, indices, view.detached or not _records_gradients(tape)
+        )
         return view if any(index is None for index in indices) else Traced(tape, view.read(tape))
 
     def __eq__(self, other: object) -> Any:
@@ -312,7 +314,7 @@ class Indexable(Symbolic):
     __hash__ = Symbolic.__hash__
 
 
-class View(Indexable):
+class TensorSlice(Indexable):
     __slots__ = ("detached", "element", "indices", "sizes", "source")
 
     def __init__(
@@ -320,7 +322,7 @@ class View(Indexable):
     ) -> None:
         self.source, self.sizes, self.element, self.indices, self.detached = source, sizes, element, indices, detached
 
-    def view(self) -> View:
+    def view(self) -> TensorSlice:
         return self
 
     @property
@@ -334,7 +336,7 @@ class View(Indexable):
     def at(self, tape: Tape, number: int) -> Typed:
         """The element whose free indices all equal `number`."""
         indices = [promote(number, INT) if index is None else index for index in self.indices]
-        return View(self.source, self.sizes, self.element, indices, self.detached).read(tape)
+        return TensorSlice(self.source, self.sizes, self.element, indices, self.detached).read(tape)
 
     def read(self, tape: Tape) -> Typed:
         if (self.indices and isinstance(self.source, np.ndarray)) or is_torch(self.source):
@@ -354,8 +356,8 @@ class Captured(Indexable):
         self.array, self.shape, self.dtype = array, tuple(array.shape), array.dtype
         dtypes.canonical(self.dtype, "the type of a captured array")
 
-    def view(self) -> View:
-        return View(self.array, self.shape, dtypes.MLIR[dtypes.canonical(self.dtype)], [None] * len(self.shape))
+    def view(self) -> TensorSlice:
+        return TensorSlice(self.array, self.shape, dtypes.MLIR[dtypes.canonical(self.dtype)], [None] * len(self.shape))
 
     def __repr__(self) -> str:
         return f"<captured {dtypes.canonical(self.dtype)} array of shape {self.shape}>"
@@ -370,9 +372,9 @@ def capture(array: Any) -> Captured:
     return array if isinstance(array, Captured) else Captured(array)
 
 
-def _index(tape: Tape, index: object) -> Node:
+def _index(tape: Tape, index: object) -> Expr:
     term = as_index(as_term(tape, index))
-    if not isinstance(term, Node | int | float):
+    if not isinstance(term, Expr | int | float):
         raise refusal(f"uses {index!r:.60} as an index; it can use integers, traced integers and `:`")
     if element_of(term) != INT:
         raise refusal("uses a float or a bool as an index; divide with //, or cast with .astype(int)")
@@ -380,14 +382,14 @@ def _index(tape: Tape, index: object) -> Node:
 
 
 def as_term(tape: Tape, x: Any) -> Any:
-    """A typed value or a number for one value, a `Row` for several, and anything else (a type, a device) as it is."""
+    """One value becomes a `Typed` or a number, and several a `TracedRow`. A dtype or a device is returned as is."""
     if type(x) is Traced:
         if x.tape is not tape:
             raise refusal("uses a traced value from another call of a mod; compute it again from the arguments")
         return x.typed
     if type(x) in (int, float):
         return x
-    if type(x) is Row and len(x.items) == 1:
+    if type(x) is TracedRow and len(x.items) == 1:
         return as_term(tape, x.items[0])
     if isinstance(x, np.generic | np.ndarray):
         if x.ndim:
@@ -405,7 +407,7 @@ def as_term(tape: Tape, x: Any) -> Any:
             f"computes with a tensor of shape {view.shape}; index every axis, or sum over one whose size is a "
             f"number from 1 to {MAX_ROW}"
         )
-    return Row([Traced(tape, view.at(tape, n)) for n in range(length)])
+    return TracedRow([Traced(tape, view.at(tape, n)) for n in range(length)])
 
 
 def _what_can_be_called() -> str:
@@ -423,10 +425,10 @@ def _sum(tape: Tape, name: str, terms: Sequence[Any], keywords: Mapping[str, obj
 
 
 def _columns(terms: Sequence[Any]) -> list[list[Any]]:
-    lengths = {len(x.items) for x in terms if isinstance(x, Row)} or {1}
+    lengths = {len(x.items) for x in terms if isinstance(x, TracedRow)} or {1}
     if len(lengths) > 1:
         raise refusal(f"combines rows of lengths {sorted(lengths)}; they must match")
-    return [[x.items[n] if isinstance(x, Row) else x for x in terms] for n in range(lengths.pop())]
+    return [[x.items[n] if isinstance(x, TracedRow) else x for x in terms] for n in range(lengths.pop())]
 
 
 def call(name: str, /, *operands: object, **keywords: object) -> Any:
@@ -439,7 +441,7 @@ def call(name: str, /, *operands: object, **keywords: object) -> Any:
             if isinstance(x, Indexable) and (graph := getattr(x, "_graph", None)):
                 return graph._apply(name, operands, keywords)
     tape = current_tape()
-    tape.place = user_place()
+    tape.site = user_site()
     function = FUNCTIONS.get(name)
     if function is None and name not in _REDUCTIONS:
         if name == "divmod":
@@ -447,7 +449,7 @@ def call(name: str, /, *operands: object, **keywords: object) -> Any:
         raise refusal(f"calls {name}; {_what_can_be_called()}")
     if name == "detach" and isinstance(operands[0], Indexable):
         view = operands[0].view()
-        return View(view.source, view.sizes, view.element, view.indices, detached=True)
+        return TensorSlice(view.source, view.sizes, view.element, view.indices, detached=True)
     if keywords and keywords.pop("inplace", False) and isinstance(operands[0], Computed):
         return getattr(operands[0], f"{name}_")(*operands[1:], **keywords)
     terms = [as_term(tape, x) for x in operands]
@@ -455,8 +457,8 @@ def call(name: str, /, *operands: object, **keywords: object) -> Any:
         keywords = {key: as_term(tape, x) for key, x in keywords.items()}
     if function is None:
         result = _sum(tape, name, terms, keywords)
-    elif Row in map(type, terms):
-        return Row([call(name, *column, **keywords) for column in _columns(terms)])
+    elif TracedRow in map(type, terms):
+        return TracedRow([call(name, *column, **keywords) for column in _columns(terms)])
     else:
         try:
             result = function(*terms, **keywords)
@@ -467,5 +469,5 @@ def call(name: str, /, *operands: object, **keywords: object) -> Any:
             raise refusal(f"calls {name} with arguments that it cannot use; here it takes ({takes})") from error
         for x in operands:
             if type(x) not in (Traced, int, float) and getattr(x, "shape", None) == (1,):  # a row of one
-                return Row([Traced(tape, result if _records_gradients(tape) else detach(result))])
+                return TracedRow([Traced(tape, result if _records_gradients(tape) else detach(result))])
     return Traced(tape, result if _records_gradients(tape) else detach(result))

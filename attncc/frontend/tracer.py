@@ -19,13 +19,13 @@ from .gradient_rules import following_autograd
 from .numbers import MAX_VALUES, as_source, is_symbolic_number
 from .promotion import ELEMENT_OF, TYPES, Typed, convert, rounded, type_of
 from .scalars import promote
-from .tape import ARGUMENT, BOOL, ELEMENT, INT, READ, REAL, RECORDING, Node, Tape, current_tape, needed_by, record
-from .traced import Row, Traced, as_term
+from .tape import ARGUMENT, BOOL, ELEMENT, INT, READ, REAL, RECORDING, Expr, Tape, current_tape, needed_by, record
+from .traced import Traced, TracedRow, as_term
 
 _INDICES = dict.fromkeys("bhij", INT)
 _TAKES = {"score_mod": {"score": REAL} | _INDICES, "mask_mod": _INDICES}
-_ARGUMENTS: dict[str, dict[Hashable, Node]] = {
-    option: {name: Node(n, ARGUMENT, element, (), name, None) for n, (name, element) in enumerate(takes.items())}
+_ARGUMENTS: dict[str, dict[Hashable, Expr]] = {
+    option: {name: Expr(n, ARGUMENT, element, (), name, None) for n, (name, element) in enumerate(takes.items())}
     for option, takes in _TAKES.items()
 }
 _FOREIGN: WeakSet[CodeType] = WeakSet()  # mods last found to be written in another library than that of q
@@ -36,9 +36,9 @@ class Mod:
     """A traced mod. `reads` gives the tensor or array behind each of its reads, in order of first use."""
 
     option: str
-    nodes: Mapping[Hashable, Node]
-    result: Node
-    reads: Mapping[Node, Any]
+    nodes: Mapping[Hashable, Expr]
+    result: Expr
+    reads: Mapping[Expr, Any]
     no_backward: str | None = None  # why it has none
 
     @property
@@ -47,7 +47,7 @@ class Mod:
         return tuple(self.nodes), self.result.number
 
     @property
-    def learned(self) -> list[Any]:
+    def trainable(self) -> list[Any]:
         """The tensors that get a gradient, in the order of a backward's `captures`."""
         floats = (x for read, x in self.reads.items() if dtypes.FROM_MLIR[read.element] in dtypes.FLOATS)
         return list({id(x): x for x in floats}.values()) if self.option == "score_mod" else []
@@ -63,18 +63,18 @@ class Mod:
         values = {x: _as_node(as_term(tape, y), x.element) for x, y in zip(takes, given, strict=True)}
         for node in needed_by(self.nodes, self.result):
             if node not in values:
-                tape.place = node.place
+                tape.site = node.site
                 detail = tape.source_number(self.reads[node]) if node.op == READ else node.detail
                 values[node] = record(node.op, node.element, *[values[x] for x in node.operands], detail=detail)
         tape.no_backward = tape.no_backward or self.no_backward
         return _traced(tape, values[self.result])
 
 
-def _traced(tape: Tape, node: Node) -> Traced:
+def _traced(tape: Tape, node: Expr) -> Traced:
     return Traced(tape, Typed(node, {BOOL: "bool", INT: "i64", REAL: tape.accumulator}[node.element]))
 
 
-def _as_node(x: Any, element: str) -> Node:
+def _as_node(x: Any, element: str) -> Expr:
     return promote(x.term if type(x) is Typed else x, element)
 
 
@@ -122,7 +122,7 @@ def trace(option: str, function: Any, accumulator: str, like: Any = None, *, fol
     was_foreign = bool(_FOREIGN) and code is not None and code in _FOREIGN
     for is_last, for_torch in enumerate((native != was_foreign, native == was_foreign)):
         tape = Tape(option, _library_types(native), like.device if native else "cpu", _ARGUMENTS[option].copy())
-        tape.spare_values, tape.accumulator, tape.for_torch = 0 if fold else MAX_VALUES, accumulator, for_torch
+        tape.runtime_slots, tape.accumulator, tape.for_torch = 0 if fold else MAX_VALUES, accumulator, for_torch
         try:
             result = _run(tape, function)
         except Exception:  # which the wrong library's types may have caused
@@ -133,7 +133,7 @@ def trace(option: str, function: Any, accumulator: str, like: Any = None, *, fol
                 break
         if code is not None:
             (_FOREIGN.discard if was_foreign else _FOREIGN.add)(code)
-    reads: dict[Node, Any] = {}
+    reads: dict[Expr, Any] = {}
     if tape.sources:
         for node in needed_by(tape.nodes, result):
             if node.op == READ:
@@ -142,7 +142,7 @@ def trace(option: str, function: Any, accumulator: str, like: Any = None, *, fol
     return Mod(option, tape.nodes, result, reads, tape.no_backward)
 
 
-def _run(tape: Tape, function: Any) -> Node:
+def _run(tape: Tape, function: Any) -> Expr:
     option, token = tape.option, RECORDING.set(tape)
     try:
         inputs = [_traced(tape, node) for node in tape.nodes.values()]
@@ -158,11 +158,11 @@ def _run(tape: Tape, function: Any) -> Node:
                 raise
             advice = "makes a tensor of a traced value; use the value as it is, or cast it with .to(dtype)"
             raise TraceError(f"{_defined_at(function)}{option} {advice}") from error
-        is_whole = type(returned) is not Row and any(size != 1 for size in getattr(returned, "shape", ()))
+        is_whole = type(returned) is not TracedRow and any(size != 1 for size in getattr(returned, "shape", ()))
         term = None if is_whole else as_term(tape, returned)
         term = convert(term, "f64") if is_symbolic_number(term) else term
-        if not isinstance(term, Typed | Node | int | float) or (option == "mask_mod" and not _is_bool(term)):
-            shown = "a row that was never summed" if isinstance(term, Row) else f"{returned!r:.60}"
+        if not isinstance(term, Typed | Expr | int | float) or (option == "mask_mod" and not _is_bool(term)):
+            shown = "a row that was never summed" if isinstance(term, TracedRow) else f"{returned!r:.60}"
             needed = "a bool, such as a comparison" if option == "mask_mod" else "a score"
             raise TraceError(f"{_defined_at(function)}{option} returned {shown}; it must return {needed}")
         return _as_node(term, BOOL if option == "mask_mod" else REAL)
@@ -171,7 +171,7 @@ def _run(tape: Tape, function: Any) -> Node:
 
 
 def _is_bool(x: Any) -> bool:
-    return not isinstance(x, Node) and type_of(x) == "bool"
+    return not isinstance(x, Expr) and type_of(x) == "bool"
 
 
 def mod_to_data(mod: Mod) -> dict[str, Any]:
@@ -189,7 +189,7 @@ def mod_from_data(
     nodes = _ARGUMENTS[option].copy()
     listed = list(nodes.values())
     for op, element, detail, operands in steps:
-        listed.append(Node(len(listed), op, element, tuple(listed[n] for n in operands), detail, None))
+        listed.append(Expr(len(listed), op, element, tuple(listed[n] for n in operands), detail, None))
         nodes[op, element, detail, *operands] = listed[-1]
     sources = {listed[n]: as_source(x, listed[n].element) for n, x in reads}
     return Mod(option, nodes, listed[result], sources, no_backward)
@@ -199,7 +199,7 @@ def trace_elements(option: str, function: Callable[..., Traced], takes: Sequence
     """For a function of one element of each of some tensors, whose MLIR types are `takes`. Integers count as i64, and
     floats as f32 at least."""
     kinds = [ELEMENT_OF[dtypes.FROM_MLIR[x]] for x in takes]
-    nodes: dict[Hashable, Node] = {n: Node(n, ELEMENT, x, (), n, None) for n, x in enumerate(kinds)}
+    nodes: dict[Hashable, Expr] = {n: Expr(n, ELEMENT, x, (), n, None) for n, x in enumerate(kinds)}
     tape = Tape(option, _library_types(False), "cpu", nodes)
     token = RECORDING.set(tape)
     try:

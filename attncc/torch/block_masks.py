@@ -14,8 +14,8 @@ from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.core.variant import MAX_DIM
 from attncc.dialects.graph import LENGTHS, PAGE_TABLES
 from attncc.dialects.graph.attention import score_shape
-from attncc.frontend.bindings import Bindings, bindings_of, check_bindings
 from attncc.frontend.block_masks import BlockMask, ModMask
+from attncc.frontend.closures import Closure, check_closure, closure_of
 from attncc.frontend.numbers import Constant
 
 from .recipes import Options
@@ -60,21 +60,21 @@ class LazyBlockMask(flex.BlockMask):
         block_size: tuple[int, int],
         device: Any,
         listing: Options,
-        bindings: Bindings | None,
+        closure: Closure | None,
     ) -> None:
         self.mask_mod, self.seq_lengths, self.BLOCK_SIZE = mask_mod, sizes[2:], block_size
         self._batch, self._device, self._listing = sizes[:2], device, listing
-        self._bindings = bindings
+        self._closure = closure
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self._batch, *self.seq_lengths)
 
     def check_mod(self) -> None:
-        check_bindings(self.mask_mod, self._bindings)
+        check_closure(self.mask_mod, self._closure)
 
     def _mod_versions(self) -> list[int]:
-        return _versions(self._bindings.values.values()) if self._bindings else []
+        return _versions(self._closure.values.values()) if self._closure else []
 
     def may_be_edited(self) -> bool:
         """Under torch.compile, only the device can tell whether lists that were handed out have changed."""
@@ -96,7 +96,7 @@ class LazyBlockMask(flex.BlockMask):
 
     def _remade(self, lengths: tuple[int, ...], device: Any) -> LazyBlockMask:
         sizes = (*self._batch, *lengths)
-        return LazyBlockMask(self.mask_mod, sizes, self.BLOCK_SIZE, device, self._listing, self._bindings)
+        return LazyBlockMask(self.mask_mod, sizes, self.BLOCK_SIZE, device, self._listing, self._closure)
 
     def to(self, device: Any) -> flex.BlockMask:
         return super().to(device) if self.may_be_edited() else self._remade(self.seq_lengths, device)
@@ -169,7 +169,7 @@ def create_block_mask(
     if compute_dq_write_order:
         listing.update(compute_dq_write_order=True, dq_kv_order=dq_kv_order)
     block_size = (_size("BLOCK_SIZE", pair[0], 1), _size("BLOCK_SIZE", pair[1], 1))
-    return LazyBlockMask(mask_mod, sizes, block_size, device, listing, bindings_of(mask_mod))
+    return LazyBlockMask(mask_mod, sizes, block_size, device, listing, closure_of(mask_mod))
 
 
 def _table(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
@@ -261,7 +261,7 @@ def lower_block_mask(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     mask = options["block_mask"]
     if isinstance(mask, ModMask):
         _check_sizes(mask.built_for(q.ndim == 3, k.ndim == 3), _score_shape(q, k, v, options))
-        check_bindings(mask.mask_mod, mask.bindings)
+        check_closure(mask.mask_mod, mask.closure)
         keep = mask.mask_mod
     elif isinstance(mask, flex.BlockMask):
         scores, shape = _score_shape(q, k, v, options), (1, 1, *mask.shape)[-4:]

@@ -84,7 +84,7 @@ def gradient_names(recipe: Options, tensor_count: int) -> list[str | None]:
     """What the backward calls the gradients of q, k, v and each tensor. None where there is none."""
     sources = {f"d{name}": recipe.get(name) for name in ("bias", "sinks")}
     if (mod := recipe.get("score_mod")) is not None:
-        sources |= {f"dcapture{n}": x for n, x in enumerate(mod.learned)}
+        sources |= {f"dcapture{n}": x for n, x in enumerate(mod.trainable)}
     names = {x.position: name for name, x in sources.items() if type(x) is Slot and x.is_tensor}
     return ["dq", "dk", "dv", *map(names.get, range(tensor_count))]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from attncc.core.variant import MAX_DIM
-from attncc.frontend.tape import CONSTANT, INT, Node
+from attncc.frontend.tape import CONSTANT, INT, Expr
 from attncc.frontend.tracer import trace
 
 # For each comparison of a and b: whether it is a - b or b - a that must not exceed 0, once 1 is added if it is strict.
@@ -38,7 +38,7 @@ class _NotABand(Exception):
     pass
 
 
-def _line(node: Node) -> _Line:
+def _line(node: Expr) -> _Line:
     if node.argument in ("i", "j"):
         return _Line(node.argument == "i", node.argument == "j", 0)
     if node.op == CONSTANT and node.element == INT and isinstance(node.detail, int) and abs(node.detail) <= MAX_DIM:
@@ -48,7 +48,7 @@ def _line(node: Node) -> _Line:
     raise _NotABand
 
 
-def _conditions(node: Node) -> list[_Line]:
+def _conditions(node: Expr) -> list[_Line]:
     """Lines that are all at most 0 exactly where `node` is true."""
     if node.op == CONSTANT and node.detail:
         return []

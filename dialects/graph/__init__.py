@@ -21,7 +21,7 @@ from .attention import (
     AttentionOp,
 )
 from .mods import MAX_MOD_OPS, SCALAR_OPS, DimOp, FloorDivOp, FloorModOp, FloorOp, ReadOp, YieldOp
-from .sdpa import ALIGNMENTS, FACTORS, FILL_LIMIT, LARGEST_FACTOR, LIKE_SCORES, MASK_TILE, SdpaOp
+from .sdpa import ALIGNMENTS, FACTORS, FILL_LIMIT, LARGEST_FACTOR, MASK_TILE, SCORE_SHAPED, SdpaOp
 from .tensors import (
     ELEMENTS,
     MAX_RANK,
@@ -37,11 +37,44 @@ from .tensors import (
 )
 
 __all__ = [
-    "ALIGNMENTS", "COMPUTE_DTYPES", "ELEMENTS", "FACTORS", "FILL_LIMIT", "FORMAT_VERSION", "FORMAT_VERSION_ATTRIBUTE",
-    "IMPLEMENTATIONS", "IO_DTYPES", "LARGEST_FACTOR", "LENGTHS", "LIKE_SCORES", "MASK_TILE", "MAX_HEAD_SIZE",
-    "MAX_MOD_OPS", "MAX_RANK", "MAX_SPAN", "MMA_DTYPES", "OUTPUTS", "PAGE_TABLES", "SCALAR_OPS", "AttentionOp",
-    "BoundOp", "Dim", "DimOp", "FloorDivOp", "FloorModOp", "FloorOp", "GraphOp", "NodeOp", "OutputOp", "ReadOp",
-    "SdpaOp", "TensorOp", "YieldOp", "graph_tensor_type", "overlaps_itself", "shape_of",
+    "ALIGNMENTS",
+    "COMPUTE_DTYPES",
+    "ELEMENTS",
+    "FACTORS",
+    "FILL_LIMIT",
+    "FORMAT_VERSION",
+    "FORMAT_VERSION_ATTRIBUTE",
+    "IMPLEMENTATIONS",
+    "IO_DTYPES",
+    "LARGEST_FACTOR",
+    "LENGTHS",
+    "MASK_TILE",
+    "MAX_HEAD_SIZE",
+    "MAX_MOD_OPS",
+    "MAX_RANK",
+    "MAX_SPAN",
+    "MMA_DTYPES",
+    "OUTPUTS",
+    "PAGE_TABLES",
+    "SCALAR_OPS",
+    "SCORE_SHAPED",
+    "AttentionOp",
+    "BoundOp",
+    "Dim",
+    "DimOp",
+    "FloorDivOp",
+    "FloorModOp",
+    "FloorOp",
+    "GraphOp",
+    "NodeOp",
+    "OutputOp",
+    "ReadOp",
+    "SdpaOp",
+    "TensorOp",
+    "YieldOp",
+    "graph_tensor_type",
+    "overlaps_itself",
+    "shape_of",
 ]  # fmt: skip
 
 FORMAT_VERSION = 2  # every graph of version 1 is also one of version 2, whose mods may hold more ops

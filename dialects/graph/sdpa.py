@@ -18,7 +18,7 @@ FILL_LIMIT = -8192.0  # a bias below it stands for a mask, so its score skips th
 MASK_TILE = 128  # each bit of a block mask keeps a square of scores with this side
 
 FACTORS = ("dropout_scale", "descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o")
-LIKE_SCORES = ("bias", "mask", "dropout_mask")
+SCORE_SHAPED = ("bias", "mask", "dropout_mask")
 _INTEGERS = ("left", "right", "align", "seed", "offset")
 _SINGLE = ("scale", "softcap", *FACTORS, *_INTEGERS)
 
@@ -31,7 +31,7 @@ class SdpaOp(AttentionOp):
     """
 
     NAME = "attn.sdpa"
-    TENSOR_OPTIONS = (*LIKE_SCORES, *_SINGLE, "alibi", "sinks", "block_mask", *LENGTHS, *PAGE_TABLES)
+    TENSOR_OPTIONS = (*SCORE_SHAPED, *_SINGLE, "alibi", "sinks", "block_mask", *LENGTHS, *PAGE_TABLES)
 
     score_mod = OptionalRegion()  # (score, b, h, i, j) -> score
     mask_mod = OptionalRegion()  # (b, h, i, j) -> keep
@@ -98,7 +98,7 @@ class SdpaOp(AttentionOp):
             return isinstance(size, int) or size == full or least(size) > 1
 
         dumps = any(name == "rng_dump" and x.users for name, x in zip(self.outputs, self.results, strict=True))
-        tensors = [x for name, x in self.tensors.items() if name in (("bias", "mask") if dumps else LIKE_SCORES)]
+        tensors = [x for name, x in self.tensors.items() if name in (("bias", "mask") if dumps else SCORE_SHAPED)]
         return [x for x in tensors if all(map(is_settled, shape_of(x)[::-1], self.score_shape[:1:-1]))]
 
     def _verify_dropout(self) -> None:
@@ -132,7 +132,7 @@ class SdpaOp(AttentionOp):
         def spans(size: Dim, full: Dim) -> bool:
             return size in (1, full) or (isinstance(full, str) and full not in named)
 
-        if name in LIKE_SCORES:
+        if name in SCORE_SHAPED:
             padded = (1,) * (4 - len(shape)) + shape
             if isinstance(padded[0], str) and padded[0] not in named:  # 1 or B: the runtime checks, and reads clamp
                 padded = (1, *padded[1:])

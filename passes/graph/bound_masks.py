@@ -5,7 +5,7 @@ After:   key_range: [0, last_i + 1)    covers: last_j <= first_i    banded
 
 Comparisons in which j stands alone, joined by `and` and `or`, are solved for j. If `and` alone joins them and
 there is nothing else, the mask is a band and that range is all there is to know. Any other mask may have holes, and
-also gets `touches` if interval arithmetic can decide some tiles. A mask that is pure data, or very long, gets no
+also gets `non_empty` if interval arithmetic can decide some tiles. A mask that is pure data, or very long, gets no
 hook: its tiles are classed by evaluating it.
 """
 
@@ -30,7 +30,7 @@ SMALL = Interval(-(2**61), 2**61)  # solving subtracts one side from the other, 
 
 def bound_masks(module: ir.Module, target: Target) -> None:
     for flash in FlashOp.all_in(module.operation):
-        if flash.mask is not None and flash.key_range is None and flash.covers is None and flash.touches is None:
+        if flash.mask is not None and flash.key_range is None and flash.is_full is None and flash.non_empty is None:
             flash.require(not flash.narrowed, "has narrow hooks; run bound-masks before narrow-types")
             require_scalar_code(flash)
             if len(flash.mask.operations) <= MAX_OPS:
@@ -48,13 +48,13 @@ class _Bounds:
         solved = [self._slope_of_comparison(part) is not None for part in self._parts(self.keep) if part in self.on_j]
         if any(solved) or not solved:
             add_hook(self.flash, "key_range", self._key_range)
-        self._add_test("covers", "low", useless=False)
+        self._add_test("is_full", "low", useless=False)
         joins = [x.owner for x in self.on_j if _is_join(x)]
         exact = self.ranges.wrapping.isdisjoint(dependents(self.ranges.block, arguments(self.ranges.block)[2:]))
         if all(solved) and exact and all(join is not None and join.name == "arith.andi" for join in joins):
             self.flash.banded = True
         if not self.flash.banded or isinstance(self.flash, FlashBackwardOp):  # by keys, it finds the queries
-            self._add_test("touches", "high", useless=True)
+            self._add_test("non_empty", "high", useless=True)
 
     def _add_test(self, name: str, end: str, *, useless: bool) -> None:
         def test(b: Val, h: Val, first_i: Val, last_i: Val, first_j: Val, last_j: Val) -> Val:

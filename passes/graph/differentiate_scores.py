@@ -18,7 +18,7 @@ from iree.compiler import ir
 from attncc.dialects.core.control import arguments, operands, yielded
 from attncc.dialects.core.op import error_at, ops_of
 from attncc.dialects.core.values import Val, apply, constant, fma, where
-from attncc.dialects.flash import AccumulateOp, FlashBackwardOp, WatchedReadOp
+from attncc.dialects.flash import AccumulateOp, FlashBackwardOp, GradReadOp
 from attncc.dialects.graph.mods import WIDE, AddGradientOp, DetachOp, tie_of
 from attncc.passes.support.hooks import add_hook
 from attncc.passes.support.rewriting import Copier, backward_slice, dependents
@@ -77,7 +77,7 @@ def differentiate_scores(module: ir.Module, target: Target) -> None:
             scaled, factors = _scaled_product(flash.score)
             add_hook(flash, "gradient", partial(_gradient, flash.score, scaled))
             if factors:
-                add_hook(flash, "slope", partial(_product_of, flash.score, factors))
+                add_hook(flash, "gradient_scale", partial(_product_of, flash.score, factors))
 
 
 def _scaled_product(score: ir.Block) -> tuple[Val, list[Val]]:
@@ -86,7 +86,7 @@ def _scaled_product(score: ir.Block) -> tuple[Val, list[Val]]:
     They are left to the end. In the matmuls' operand, a scale over a cap would push a gradient of f16 below its range.
     """
     x, factors = arguments(score)[0], list[Val]()
-    varying = dependents(score, [*arguments(score), *(read.result for read in WatchedReadOp.all_in(score))])
+    varying = dependents(score, [*arguments(score), *(read.result for read in GradReadOp.all_in(score))])
     while len(x.users) == 1 and (user := x.users[0]).name in _LINEAR and operands(user)[0] == x:
         if user.name in ("arith.mulf", "math.fma"):
             if operands(user)[1] in varying:
@@ -105,7 +105,7 @@ def _product_of(score: ir.Block, factors: list[Val]) -> Val:
 def _gradient(score: ir.Block, scaled: Val, product: Val, seed: Val, *indices: Val) -> Val:
     forward, body, (s, _, _, i, j) = Copier(), ops_of(score)[:-1], arguments(score)
     forward.inline(score, [product, *indices])
-    sources = [s, *(read.result for read in WatchedReadOp.all_in(score))]
+    sources = [s, *(read.result for read in GradReadOp.all_in(score))]
     active, varying = dependents(score, sources), dependents(score, [s, i, j])
     # What is made of the product and of numbers that the whole head shares, by ops that keep them finite.
     tame = {s}
@@ -119,7 +119,7 @@ def _gradient(score: ir.Block, scaled: Val, product: Val, seed: Val, *indices: V
         if (adjoint := adjoints.get(result)) is None or result not in active or operation.name in STEPS:
             continue
         with operation.location:
-            if read := WatchedReadOp.match(operation):
+            if read := GradReadOp.match(operation):
                 AccumulateOp.create([adjoint, read.tensor, *forward.each(read.indices)], output=read.output)
                 continue
             for position, x in enumerate(inputs[:2] if AddGradientOp.match(operation) else inputs):

@@ -18,7 +18,7 @@ from iree.compiler import ir
 from attncc.core.variant import MAX_DIM
 from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, apply, binary, constant, maximum, minimum, where
-from attncc.dialects.flash import ADDRESSING, FlashBackwardOp, FlashOp, LengthOp, WatchedReadOp
+from attncc.dialects.flash import ADDRESSING, FlashBackwardOp, FlashOp, GradReadOp, LengthOp
 from attncc.dialects.graph import FILL_LIMIT, DimOp, GraphOp, ReadOp, SdpaOp, TensorOp, shape_of
 from attncc.dialects.graph.backward import SAVED, SdpaBackwardOp, is_capture
 from attncc.passes.support.hooks import MAX_TILE, add_hook
@@ -56,7 +56,7 @@ def _read(tensor: Val, *indices: Val | int) -> Val:
 
 def _watched(value: Val, output: str) -> Val:
     read = ReadOp.defining(value)
-    return WatchedReadOp.create([read.tensor, *read.indices], [value.type], output=output).result
+    return GradReadOp.create([read.tensor, *read.indices], [value.type], output=output).result
 
 
 class _Watcher(Copier):
@@ -100,9 +100,9 @@ class _Options:
         if "sinks" in self.tensors or (self.unread and not self.is_backward):
             add_hook(flash, "sink", self._sink)
         if sdpa.dropout or "dropout_mask" in self.tensors:
-            add_hook(flash, "weight", self._weight)
+            add_hook(flash, "dropout_keep", self._weight)
         if sdpa.dropout or self._given(*GAINS, "scale_o") or (self.unread and self.is_backward):
-            add_hook(flash, "gains", self._gains)
+            add_hook(flash, "out_scales", self._gains)
         return flash
 
     def _given(self, *names: str) -> bool:

@@ -17,7 +17,7 @@ from iree.compiler import ir
 from attncc.dialects.core.control import arguments, operands, yielded
 from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.values import Val, fma
-from attncc.dialects.flash import FlashBackwardOp, FlashOp, WatchedReadOp
+from attncc.dialects.flash import FlashBackwardOp, FlashOp, GradReadOp
 from attncc.dialects.graph import YieldOp
 from attncc.dialects.graph.mods import WIDE, GradientRuleOp
 from attncc.passes.support.hooks import add_hook, require_scalar_code
@@ -39,7 +39,7 @@ def _simplify(flash: FlashOp) -> None:
     *body, end = ops_of(block)
     # A backward applies the factor to sums over heads, and has no derivative by what is in it.
     shared = [] if not isinstance(flash, FlashBackwardOp) else arguments(block)[1:3]
-    folder = _Folder(block, [*shared, *(read.result for read in WatchedReadOp.all_in(block))])
+    folder = _Folder(block, [*shared, *(read.result for read in GradReadOp.all_in(block))])
     with ir.InsertionPoint(end), end.location:
         folder.copy(body)
         score = folder[yielded(block)[0]]

@@ -64,7 +64,7 @@ def test_growing_lengths_take_the_general_path_only_at_first(monkeypatch):
     for n, x in enumerate(cases):
         np.testing.assert_array_equal(attncc.attention(**x, causal=True, scale=n), expected[n])
         if n == 1:
-            monkeypatch.setattr("attncc.frontend.attention.Call", None)
+            monkeypatch.setattr("attncc.frontend.attention.CallInputs", None)
 
 
 def test_a_recording_still_refuses():

@@ -140,10 +140,10 @@ def check_hooks(flash, h, i, j, keep):
     by_key = sums[last + 1] - sums[first]  # for each span of queries, how many are kept before each key
     kept, sizes = by_key[:, last + 1] - by_key[:, first], last - first + 1
     rectangles = 0, h, i[first], i[last], j[:, first], j[:, last]
-    if flash.covers is not None:
-        assert np.all(kept == np.outer(sizes, sizes), where=call(flash.covers, *rectangles)[0])
-    if flash.touches is not None:
-        assert np.all(call(flash.touches, *rectangles)[0], where=kept > 0)
+    if flash.is_full is not None:
+        assert np.all(kept == np.outer(sizes, sizes), where=call(flash.is_full, *rectangles)[0])
+    if flash.non_empty is not None:
+        assert np.all(call(flash.non_empty, *rectangles)[0], where=kept > 0)
     if flash.key_range is not None:
         start, stop = call(flash.key_range, *rectangles[:4])
         assert np.all((start <= j) & (j < stop), where=np.diff(by_key) > 0)
@@ -200,7 +200,7 @@ def test_the_hooks_of_a_band_are_tight(mask):
         (flash,) = FlashOp.all_in(module.operation)
         assert flash.banded
         ranges = zip(*call(flash.key_range, 0, 1, first, last), strict=True)
-        covered = call(flash.covers, 0, 1, first[:, None], last[:, None], first, last)[0]
+        covered = call(flash.is_full, 0, 1, first[:, None], last[:, None], first, last)[0]
     for (top, bottom), (start, stop), row in zip(SPANS, ranges, covered, strict=True):
         rows = keep[top : bottom + 1]
         assert np.flatnonzero(rows.any(0)).tolist() == list(range(start, stop))
@@ -216,7 +216,7 @@ def test_every_tile_of_a_block_mask_is_decided_without_looking_inside():
     with ir_context():
         module = lowered(g, "bound-masks", "narrow-types")
         (flash,) = FlashOp.all_in(module.operation)
-        for hook in (flash.covers, flash.touches):
+        for hook in (flash.is_full, flash.non_empty):
             (found,) = call(hook, 0, 0, first[:, None], first[:, None] + 127, first, first + 127, tables={"bits": bits})
             assert np.array_equal(found, np.unpackbits(bits[0, 0], axis=1, bitorder="little"))
 

@@ -68,7 +68,7 @@ class Share(NamedTuple):
     values: Array
 
 
-class _Step(NamedTuple):
+class _ForwardStep(NamedTuple):
     op: str
     function: Callable[..., Array]
     inputs: list[int]
@@ -82,7 +82,7 @@ class Differentiated:
     def __init__(self, block: ir.Block, tensors: Mapping[Val, Array], captures: list[Val], real: np.dtype[Any]) -> None:
         self.real, self.shapes = real, [tensors[x].shape for x in captures]
         slots, types = {x: n for n, x in enumerate(arguments(block))}, element_types(block, real)
-        self.steps: dict[int, _Step] = {}
+        self.steps: dict[int, _ForwardStep] = {}
         for operation in ops_of(block)[:-1]:
             capture = None
             if read := ReadOp.match(operation):
@@ -91,7 +91,7 @@ class Differentiated:
             else:
                 function, inputs = scalar_function(operation, types(operation)), operands(operation)
             numbers = [slots[x] for x in inputs]
-            self.steps[len(slots)] = _Step(operation.name, function, numbers, capture, tie_of(operation))
+            self.steps[len(slots)] = _ForwardStep(operation.name, function, numbers, capture, tie_of(operation))
             slots[Val(operation.result)] = len(slots)
         self.result = slots[yielded(block)[0]]
 

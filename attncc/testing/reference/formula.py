@@ -23,7 +23,7 @@ from attncc.testing.scalar_ops import Array
 from .dropout import draws, threshold
 from .mods import mod_function
 from .read_checks import ReadCheck
-from .storage import Side
+from .storage import StoredRows
 
 _BLOCK_ELEMENTS = 2**21  # scores that one thread holds at a time; smaller products mostly wait for the threads of BLAS
 _SATURATES_AT = {"f8e4m3": 448.0, "f8e5m2": 57344.0}
@@ -33,12 +33,12 @@ _SATURATES_AT = {"f8e4m3": 448.0, "f8e5m2": 57344.0}
 class Arithmetic:
     """`real` is the type of products, scores and mods; `operand` rounds what goes into either matmul.
 
-    The weights, which are at most 1, are multiplied by `lift` while they are rounded.
+    The weights, which are at most 1, are multiplied by `p_scale` while they are rounded.
     """
 
     real: np.dtype[Any]
     operand: Callable[[Array], Array]
-    lift: float = 1.0
+    p_scale: float = 1.0
 
 
 def saturate(x: Array, dtype: str) -> Array:
@@ -83,7 +83,7 @@ class Formula:
         self.shape = spec.sizes({name: x.shape for name, x in named.items()})
         batch, heads, queries, keys = self.shape
         self.has_lengths = node.has_lengths
-        self.queries, self.keys = Side("q", given, batch, queries), Side("kv", given, batch, keys)
+        self.queries, self.keys = StoredRows("q", given, batch, queries), StoredRows("kv", given, batch, keys)
         self.keys.seen = spec.seen_keys([self.queries.lengths, self.keys.lengths], named.__getitem__)
         self.numbers: dict[str, Any] = {
             "scale": 1 / math.sqrt(given["q"].shape[-1]),
@@ -141,7 +141,7 @@ class Formula:
         def part(x: Array) -> Array:
             return self.queries.rows(x, batches)[:, heads, rows]
 
-        numbers, real, lift = self.numbers, self.arithmetic.real, self.arithmetic.lift
+        numbers, real, p_scale = self.numbers, self.arithmetic.real, self.arithmetic.p_scale
         b, h, i, j = np.ogrid[batches, heads, rows, : k.shape[2]]
         q = self.arithmetic.operand(part(self.given["q"]).astype(real))
         s = q @ k.swapaxes(2, 3)
@@ -161,7 +161,9 @@ class Formula:
         keep = self._keep(b, h, i, j) if s.size else True
         factor = math.prod(numbers[name] for name in ("dropout_scale", "scale_s", "descale_s", "descale_v"))
         blind = (s == -np.inf).all(axis=3, keepdims=True)
-        part(self.out)[...] = np.where(blind, 0, self.arithmetic.operand(weights * keep * lift) @ v * (factor / lift))
+        part(self.out)[...] = np.where(
+            blind, 0, self.arithmetic.operand(weights * keep * p_scale) @ v * (factor / p_scale)
+        )
         scale = numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
         self._observe((batches, heads, rows), Softmax(q, k, v, scale, s, weights, keep * factor))
 

@@ -15,7 +15,7 @@ from attncc.testing.scalar_ops import Array
 
 from .derivatives import Differentiated, Share
 from .formula import Arithmetic, Formula, blocks, score_places
-from .storage import Side
+from .storage import StoredRows
 
 _BLOCK_ELEMENTS = 2**19  # scores held at a time, once for each value of the mod
 # By the lse's type: from what size it is computed again, and by what share of itself it may then be off.
@@ -61,7 +61,7 @@ class GradientFormula(Formula):
         self.sums = {name[1:]: np.zeros(given[name[1:]].shape, real) for name in self.wanted}
         numbered = {name: np.arange(math.prod(given[name].shape[:-1])) for name in "kv"}
         numbered = {name: rows.reshape(*given[name].shape[:-1], 1) for name, rows in numbered.items()}
-        self.row_numbers = Side("kv", given | numbered, self.shape[0], self.shape[3])
+        self.row_numbers = StoredRows("kv", given | numbered, self.shape[0], self.shape[3])
         self.by_query = {name: given[name] for name in ("q", "d_o", "o")}
         for name in given.keys() & {"lse", "d_lse"}:
             self.by_query[name] = (given[name].T if self.queries.packed else given[name]).reshape(

@@ -20,7 +20,7 @@ from attncc.testing.scalar_ops import Array, function_of
 from .mods import places
 
 
-class _Step(NamedTuple):
+class _CheckStep(NamedTuple):
     """`compute` is absent if no index or choice needs the value. A read has the number of each axis's fault."""
 
     compute: Callable[..., Array] | None
@@ -51,7 +51,7 @@ class ReadCheck:
         }
         conditions = [guard.condition for found in guards.values() for guard in found.values()]
         needed = set(backward_slice(block, [*conditions, *(x for read in reads for x in read.indices)]))
-        slots, self.steps = {x: n for n, x in enumerate(arguments(block))}, list[_Step]()
+        slots, self.steps = {x: n for n, x in enumerate(arguments(block))}, list[_CheckStep]()
         for operation in body if reads else ():
             axes, inputs = [], operands(operation)
             if read := ReadOp.match(operation):
@@ -64,7 +64,7 @@ class ReadCheck:
                     )
             compute = None if operation not in needed else partial(_read, array) if read else function_of(operation)
             guarded = {n: (slots[guard.condition], guard.holds) for n, guard in guards[operation].items()}
-            self.steps.append(_Step(compute, [slots[x] for x in inputs], guarded, axes))
+            self.steps.append(_CheckStep(compute, [slots[x] for x in inputs], guarded, axes))
             slots[Val(operation.result)] = len(slots)
 
     def __call__(self, counts: Callable[[], Array], *given: Array) -> None:

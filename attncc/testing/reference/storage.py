@@ -9,7 +9,7 @@ import numpy as np
 from attncc.testing.scalar_ops import Array
 
 
-class Side:
+class StoredRows:
     """The queries ("q") or the keys ("kv") of one node. `given` holds its tensors, by option."""
 
     def __init__(self, side: str, given: Mapping[str, Array], batch: int, room: int) -> None:

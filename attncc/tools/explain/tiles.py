@@ -56,7 +56,7 @@ def _run(hook: ir.Block, dims: Mapping[str, int], *inputs: Array) -> list[Array]
 @np.errstate(all="ignore")
 def count_tiles(flash: FlashOp, tiling: Tiling, dims: Mapping[str, int]) -> TileCounts | str:
     """The counts, or why there are none. The rules are those of `passes/tiling/flash/forward.py`."""
-    hooks = [hook for hook in (flash.key_range, flash.touches, flash.covers) if hook is not None]
+    hooks = [hook for hook in (flash.key_range, flash.non_empty, flash.is_full) if hook is not None]
     data = [op.tensor for hook in (*hooks, flash.mask) if hook is not None for op in ReadOp.all_in(hook)]
     data += [x for name, x in flash.tensors.items() if "seq_len" in name]
     if read := {name_of(x) for x in data}:
@@ -78,11 +78,11 @@ def count_tiles(flash: FlashOp, tiling: Tiling, dims: Mapping[str, int]) -> Tile
         start, stop = _run(flash.key_range, dims, *rectangle[:4])
         stop = np.minimum(stop, keys)
         visited &= (last_j >= np.minimum(start, stop)) & (first_j < stop)
-    if tiling.lists_tiles and flash.touches is not None:  # the kernel may find more, by evaluating the mask
-        visited &= _run(flash.touches, dims, *rectangle)[0]
+    if tiling.lists_tiles and flash.non_empty is not None:  # the kernel may find more, by evaluating the mask
+        visited &= _run(flash.non_empty, dims, *rectangle)[0]
     full = visited & (last_j < keys)
     if flash.mask is not None:
-        full &= flash.covers is not None and _run(flash.covers, dims, *rectangle)[0]
+        full &= flash.is_full is not None and _run(flash.is_full, dims, *rectangle)[0]
 
     area = (last_i + 1 - first_i) * (np.minimum(last_j + 1, keys) - first_j)
     alike = batch * heads // (shape[0] * shape[1])

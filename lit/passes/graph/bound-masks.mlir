@@ -26,7 +26,7 @@ module @causal_range {
 
 // -----
 
-// A band needs no `touches`.
+// A band needs no `non_empty`.
 // CHECK-LABEL: module @causal_covers {
 // CHECK: ^bb0(%{{arg[0-9]+}}: i64, %{{arg[0-9]+}}: i64, %[[FIRST_I:arg[0-9]+]]: i64, %[[LAST_I:arg[0-9]+]]: i64, %[[FIRST_J:arg[0-9]+]]: i64, %[[LAST_J:arg[0-9]+]]: i64):
 // CHECK: %[[ALL:[a-z0-9_-]+]] = arith.cmpi sle, %[[LAST_J]], %[[FIRST_I]]

@@ -94,7 +94,7 @@ module @capture {
     %t = "attn.tensor"() {name = "t", shape = [128]} : () -> tensor<128xf64>
     %dq, %dcapture0 = "attn.flash_backward"(%x, %x, %x, %x, %x, %lse, %t) ({
     ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
-      %w = "attn.watched_read"(%t, %j) {output = "dcapture0"} : (tensor<128xf64>, i64) -> f64
+      %w = "attn.grad_read"(%t, %j) {output = "dcapture0"} : (tensor<128xf64>, i64) -> f64
       %half = arith.constant 0.5 : f64
       %r = math.fma %w, %half, %s : f64
       "attn.yield"(%r) : (f64) -> ()

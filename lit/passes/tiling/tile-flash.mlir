@@ -72,7 +72,7 @@ module @ragged {
 
 // -----
 
-// The mask runs only where `covers` is false.
+// The mask runs only where `is_full` is false.
 // CHECK-LABEL: module @covered {
 // CHECK: scf.for
 // CHECK: %[[COVERED:[a-z0-9_-]+]] = arith.cmpi ule, {{.*}} : i32

@@ -22,7 +22,7 @@ from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, as_val, constant, where
 from attncc.dialects.flash import ADDRESSING, CheckReadsOp, FlashOp
-from attncc.dialects.graph import LIKE_SCORES, MASK_TILE, Dim, DimOp, FloorOp, ReadOp, SdpaOp, TensorOp, shape_of
+from attncc.dialects.graph import MASK_TILE, SCORE_SHAPED, Dim, DimOp, FloorOp, ReadOp, SdpaOp, TensorOp, shape_of
 from attncc.dialects.graph.mods import guards_of
 from attncc.passes.analysis.intervals import Interval, Ranges
 from attncc.passes.cpu.codegen.isa import CpuTarget
@@ -167,7 +167,7 @@ class ReadChecks:
         """Axes of options that may end before the lengths do: the side of each, and the positions in an element."""
         found = {}
         for name, x in self.sdpa.tensors.items():
-            steps = (MASK_TILE, 8 * MASK_TILE) if name == "block_mask" else (1, 1) if name in LIKE_SCORES else ()
+            steps = (MASK_TILE, 8 * MASK_TILE) if name == "block_mask" else (1, 1) if name in SCORE_SHAPED else ()
             for side, step in enumerate(steps):
                 if (number := len(x.shape) - 2 + side) >= 0:
                     axis, needed = _Axis(name, x, number), self.flash.score_shape[2 + side]

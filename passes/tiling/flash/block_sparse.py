@@ -53,7 +53,7 @@ def walk_range(program: Program) -> Walk:
     count = program.node.tiling.keys
 
     def tile_at(step: Val) -> tuple[Val, Val]:
-        return step, program.test("covers", step * count, step * count + (count - 1), program.flash.mask is None)
+        return step, program.test("is_full", step * count, step * count + (count - 1), program.flash.mask is None)
 
     return Walk(*program.column_tiles(), tile_at)
 
@@ -122,8 +122,8 @@ class TileLists:
                 first, stop = (x * self.tiling.keys for x in cells.tiles(cell))
                 last = minimum(stop, program.columns.length) - 1
                 touched, covered = (
-                    program.test("touches", first, last, True),
-                    program.test("covers", first, last, False),
+                    program.test("non_empty", first, last, True),
+                    program.test("is_full", first, last, False),
                 )
                 (found,) = branch(
                     touched & ~covered,

@@ -37,12 +37,12 @@ def factors_of(program: Program) -> tuple[Val, Val]:
     """What a step's gradients of the scores, and its weights, must be multiplied by. All heads share both."""
     flash, one = program.flash, constant(1.0, program.flash.accumulator)
     factor = program.hooks.of_head(flash.factor)[0] if flash.factor is not None else one
-    return factor, Val.__mul__(*program.hooks.of_head(flash.gains)) if flash.gains is not None else one
+    return factor, Val.__mul__(*program.hooks.of_head(flash.out_scales)) if flash.out_scales is not None else one
 
 
 def product_factor(program: Program) -> Val:
     """What the sums for dq and dk must be multiplied by."""
-    factor, slope = factors_of(program)[0], getattr(program.flash, "slope", None)
+    factor, slope = factors_of(program)[0], getattr(program.flash, "gradient_scale", None)
     return factor if slope is None else factor * program.hooks.of_head(slope)[0]
 
 
@@ -113,7 +113,11 @@ class Derivatives:
         )
         exponent = hide(program, program.hooks, self.rows, columns, exponent, covered)
         p = apply("math.exp2", exponent if row_terms.base_2 else exponent * LOG2_E)
-        keep = program.on_tile(flash.weight, self.rows, columns) if flash.weight is not None else constant(True, "i1")
+        keep = (
+            program.on_tile(flash.dropout_keep, self.rows, columns)
+            if flash.dropout_keep is not None
+            else constant(True, "i1")
+        )
         terms: list[Term] = []
         assert flash.gradient is not None
         by_product = program.on_tile(flash.gradient, self.rows, columns, products[0], p, terms=terms)
@@ -121,6 +125,6 @@ class Derivatives:
 
         def pull() -> Val:
             kept = where(keep, products[1], 0.0)
-            return kept + delta if flash.gains is None else fma(kept, self.gain, delta)
+            return kept + delta if flash.out_scales is None else fma(kept, self.gain, delta)
 
         return Step(first, where(keep, p, 0.0), broadcast(by_product, p.info), terms, pull, operands)

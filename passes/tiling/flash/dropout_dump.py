@@ -24,8 +24,8 @@ def dump_weights(kernels: Kernels, flash: FlashOp, result: Val) -> None:
 
             def write(first_key: Val) -> None:
                 kept = filled(1.0, result.element, tiling.rows, tiling.keys)
-                if flash.weight is not None:
-                    keep = hooks.on_tile(flash.weight, queries, Positions.starting_at(first_key, 1, tiling.keys))
+                if flash.dropout_keep is not None:
+                    keep = hooks.on_tile(flash.dropout_keep, queries, Positions.starting_at(first_key, 1, tiling.keys))
                     kept = broadcast(where(keep, constant(1.0, result.element), 0.0), kept.info)
                 tile.StoreOp.create([kept, kernel.output(result), b, h, first_query, first_key], axes=(2, 3))
 

@@ -59,7 +59,7 @@ def write_outputs(program: Program, sums: Sums, maxima: dict[str, Reduction], nu
     if "amax_s" in maxima:
         maxima["amax_s"].record(node.kernel, number, unless_padding(largest_weight, 0.0, always=True))
     if sums.o is not None:
-        gain, scale = hooks.of_head(flash.gains) if flash.gains is not None else [constant(1.0, real)] * 2
+        gain, scale = hooks.of_head(flash.out_scales) if flash.out_scales is not None else [constant(1.0, real)] * 2
         o = unless_padding(sums.o * (largest_weight * (gain / sums.excess)), 0.0, always="amax_o" in maxima)
         if "amax_o" in maxima:
             maxima["amax_o"].record(node.kernel, number, largest_in_rows(apply("math.absf", o)))

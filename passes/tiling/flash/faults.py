@@ -124,7 +124,7 @@ def _faults_of_rows(program: Program, way: Val, ways: Val) -> Val:
     def step(number: Val, state: list[Val]) -> list[Val]:
         first = number * tiling.keys
         last = minimum(first + tiling.keys, program.columns.length) - 1
-        return branch(program.test("touches", first, last, True), lambda: [evaluate(first, *state)], lambda: state)
+        return branch(program.test("non_empty", first, last, True), lambda: [evaluate(first, *state)], lambda: state)
 
     start, stop = program.column_tiles()
     (found,) = loop(start + way, stop, ways, [filled(0.0, real, tiling.rows, 1)], step, unroll=False)

@@ -118,8 +118,8 @@ class Forward:
             p, rescale, *updated = advance(scores.at(keys, covered), *state[: len(statistics)])
             if not self.d_v:
                 return updated
-            if flash.weight is not None:
-                p = where(scores.hooks.on_tile(flash.weight, scores.queries, keys), p, 0.0)
+            if flash.dropout_keep is not None:
+                p = where(scores.hooks.on_tile(flash.dropout_keep, scores.queries, keys), p, 0.0)
             rescaled, v = rescale(state[-1]), scores.load("v", keys, column, self.columns)
             return [*updated, matmul(flash, p.to(scores.operand), v, rescaled)]
 

@@ -110,17 +110,19 @@ class Program:
         return maximum(self.block.last - self.block.span.length + self.columns.length, 0) // self.node.tiling.keys
 
     def _touched_tiles(self, length: Val) -> tuple[Val, Val]:
-        """Without the longest run of tiles at each end that `touches` rules out. It rules out any part of one, too."""
+        """Without the longest run of tiles at each end that `non_empty` rules out. It rules out any part of one too."""
         count = self.node.tiling.keys
         tiles, last = ceil_div(length, count), maximum(length - 1, 0)
-        if self.flash.touches is None:
+        if self.flash.non_empty is None:
             return constant(0), tiles
-        before = last_that_holds(lambda n: ~self.test("touches", constant(0), maximum(n * count - 1, 0), True), tiles)
-        after = last_that_holds(lambda n: ~self.test("touches", minimum((tiles - n) * count, last), last, True), tiles)
+        before = last_that_holds(lambda n: ~self.test("non_empty", constant(0), maximum(n * count - 1, 0), True), tiles)
+        after = last_that_holds(
+            lambda n: ~self.test("non_empty", minimum((tiles - n) * count, last), last, True), tiles
+        )
         return before, maximum(tiles - after, before)
 
     def test(self, hook: str, first_column: Val, last_column: Val, otherwise: bool) -> Val:
-        """`covers` or `touches`, for the block's rows and those columns."""
+        """`is_full` or `non_empty`, for the block's rows and those columns."""
         if (block := getattr(self.flash, hook)) is None:
             return constant(otherwise, "i1")
         queries, keys = self._in_order((self.block.first, self.block.last), (first_column, last_column))

@@ -22,7 +22,7 @@ SPECIAL_FUNCTIONS = {f"math.{name}" for name in ("tanh", "exp", "exp2")}  # that
 
 def _reads_tiles(flash: FlashOp) -> bool:
     """Whether a hook that runs on every tile reads an element for each score."""
-    for hook in (flash.score, flash.weight):
+    for hook in (flash.score, flash.dropout_keep):
         if hook is not None:
             on_i, on_j = (dependents(hook, [x]) for x in arguments(hook)[-2:])
             if any(read.result in on_i and read.result in on_j for read in ReadOp.all_in(hook)):
@@ -47,7 +47,7 @@ def _gains_by_hope(flash: FlashOp, target: Target) -> bool:
     """
     may_lag = operand_bytes(flash, target) == 2 and not (target.flushes_f16 or needs_true_maximum(flash))
     climbs = flash.deterministic and depends_on(flash, "score", "j")
-    return may_lag and flash.weight is None and not (climbs or _has_special_functions(flash))
+    return may_lag and flash.dropout_keep is None and not (climbs or _has_special_functions(flash))
 
 
 def _may_add_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
@@ -61,7 +61,7 @@ def backward_tiling(flash: FlashOp, target: Target, keys: int, *, by_keys: bool)
     sizes, size = [x.shape[-1] for x in (flash.q, flash.v)], operand_bytes(flash, target)
     lists = flash.mask is not None and not flash.banded and keys > SHORT_KEYS
     # Anything but a multiple of the product keeps another tile in registers, as a read does.
-    heavy = yielded(flash.score)[0] != arguments(flash.score)[0] or flash.weight is not None
+    heavy = yielded(flash.score)[0] != arguments(flash.score)[0] or flash.dropout_keep is not None
     for rule in target.backward_rules:
         allowed = not rule.tiling.adds_dq or _may_add_dq(flash, target, rule.tiling)
         fits = rule.fits(MAX_DIM, keys, max(sizes), size, heavy, flash.mask is not None)

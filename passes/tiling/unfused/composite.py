@@ -53,7 +53,7 @@ class Composite(Forward):
         scores, count = Scores(program), kernel.tiling.keys
 
         def step(first: Val) -> None:
-            covered = program.test("covers", first, first + (count - 1), self.flash.mask is None)
+            covered = program.test("is_full", first, first + (count - 1), self.flash.mask is None)
             s = scores.at(Positions.starting_at(first, 1, count), covered) * scores.unit
             store(program, kernel.buffer(self.scores, written=True), s, first)
 
@@ -72,9 +72,9 @@ class Composite(Forward):
 
         def step(first: Val) -> None:
             p = rows.weights(first)
-            if flash.weight is not None:
+            if flash.dropout_keep is not None:
                 sides = Positions(queries, program.block.first), Positions.starting_at(first, 1, count)
-                p = where(hooks.on_tile(flash.weight, *sides), p, 0.0)
+                p = where(hooks.on_tile(flash.dropout_keep, *sides), p, 0.0)
             store(program, kernel.buffer(weights, written=True), p, first)
 
         # Past the length too: the product's tiles may be wider than these, and must find zeros there.

@@ -137,14 +137,14 @@ def _first_change(mod: Any, recorded: Values, reads_arrays: bool) -> str:
     return ""
 
 
-class Bindings:
+class Closure:
     """A mod, and the values that it referred to when this was made.
 
     Compiled code checks a mask only as it is compiled. So a new mask marks the last one of the same code if that has
     changed, and a guard on the mark makes Dynamo compile, and check, again.
     """
 
-    _latest: ClassVar[WeakValueDictionary[object, Bindings]] = WeakValueDictionary()
+    _latest: ClassVar[WeakValueDictionary[object, Closure]] = WeakValueDictionary()
 
     def __init__(self, mod: Any) -> None:
         values = _values_in(mod)
@@ -156,16 +156,16 @@ class Bindings:
         self._latest[code] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bindings, (self.mod,)
+        return Closure, (self.mod,)
 
 
 def _is_in_dynamo() -> bool:
     return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
-def bindings_of(mod: Any) -> Bindings | None:
+def closure_of(mod: Any) -> Closure | None:
     """None in compiled code, which cannot look into a closure."""
-    return None if _is_in_dynamo() else Bindings(mod)
+    return None if _is_in_dynamo() else Closure(mod)
 
 
 def _ask(change: Callable[[], str], is_marked: bool) -> str:
@@ -175,9 +175,9 @@ def _ask(change: Callable[[], str], is_marked: bool) -> str:
 _ask._dynamo_marked_constant = True  # type: ignore[attr-defined]  # as by torch.compiler.assume_constant_result
 
 
-def check_bindings(mod: Any, bindings: Bindings | None) -> None:
+def check_closure(mod: Any, closure: Closure | None) -> None:
     """A mod that has been put in the place of the mask's first is the caller's choice."""
-    if bindings is not None and bindings.mod is mod and (change := _ask(bindings.change, bool(bindings.is_marked))):
+    if closure is not None and closure.mod is mod and (change := _ask(closure.change, bool(closure.is_marked))):
         raise ArgumentError(
             f"block_mask's mod has changed since the mask was made: {change}. Give each mask values of its own, as in "
             "`lambda b, h, i, j, w=w`, or keep one that changes in a tensor and change that in place"

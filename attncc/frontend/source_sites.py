@@ -19,7 +19,7 @@ _LOADS_LITERAL = ("LOAD_CONST", "LOAD_SMALL_INT")
 _TAKES_OPERANDS = ("BINARY_", "COMPARE_OP", "CALL")
 
 
-class Place(NamedTuple):
+class SourceSite(NamedTuple):
     code: CodeType
     instruction: int
 
@@ -37,14 +37,14 @@ class Place(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def literals_at(place: Place) -> frozenset[object]:
-    """The numbers that the source spells out as operands of the operator or call at `place`.
+def literals_at(site: SourceSite) -> frozenset[object]:
+    """The numbers that the source spells out as operands of the operator or call at `site`.
 
     In `i - j + 1 < w`, that is 1 for the addition and nothing for the comparison.
     """
-    wanted = next(islice(place.code.co_positions(), place.instruction // 2, None))
+    wanted = next(islice(site.code.co_positions(), site.instruction // 2, None))
     pending: list[tuple[tuple[int, int], object]] = []
-    for instruction in dis.get_instructions(place.code):
+    for instruction in dis.get_instructions(site.code):
         line, _, column, _ = span = tuple(instruction.positions or (None,) * 4)
         start = (line or 0, column or 0)
         if instruction.opname in _LOADS_LITERAL and isinstance(instruction.argval, int | float):
@@ -56,9 +56,9 @@ def literals_at(place: Place) -> frozenset[object]:
     return frozenset()
 
 
-def user_place() -> Place:
+def user_site() -> SourceSite:
     """The innermost call that is outside this package and the dispatchers of NumPy and PyTorch."""
     frame = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
         frame = frame.f_back
-    return Place(frame.f_code, frame.f_lasti)
+    return SourceSite(frame.f_code, frame.f_lasti)
