@@ -221,7 +221,7 @@ class _Interpreter:
         if gather := tile.GatherOp.match(operation):
             return lambda memory, *indices: _gather(gather, memory, indices)
         if matmul := tile.MatmulOp.match(operation):
-            left, right = ((1, 0) if turned else (0, 1) for turned in (matmul.across_rows, matmul.transposed))
+            left, right = ((1, 0) if turned else (0, 1) for turned in (matmul.transposed_lhs, matmul.transposed))
             return lambda a, b, addend=0: _product(a.transpose(left), b.transpose(right), dtype) + addend
         if reduce := tile.ReduceOp.match(operation):
             combine = np.add if reduce.kind == "sum" else np.fmax

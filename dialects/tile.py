@@ -83,8 +83,8 @@ class TensorOp(Op):
 
     Its operands are the offset (i64), each size (i32) and each stride (i64), with offset and strides in bytes.
     The address of its first element and all strides but the last are multiples of `alignment`. When that is set,
-    the last axis is dense and no stride is negative. With `in_atoms`, it is a dense f32 tensor that only whole boxes
-    reach, so the target may keep each 16 rows in an order of its own.
+    the last axis is dense and no stride is negative. With `fragment_order`, it is a dense f32 tensor accessed only in
+    whole boxes, so the target may store each 16 rows in the order of its MMA accumulators (the dQ accumulator).
     """
 
     NAME, PURE = "tile.tensor", True
@@ -93,7 +93,7 @@ class TensorOp(Op):
     name = Attr[str | None](str, None)
     alignment = Attr[int | None](int, None)
     written = Attr[bool](bool, False)
-    in_atoms = Attr[bool](bool, False)
+    fragment_order = Attr[bool](bool, False)
 
     @classmethod
     def build(cls, element: str, offset: Val, sizes: Sequence[Val], strides: Sequence[Val], **attributes: Any) -> Val:
@@ -253,7 +253,7 @@ class StoreOp(BoxOp):
         self.verify_box(self.tensor, self.origin, self.tile)
         storage = storage_behind(self.tensor)
         self.require(storage is not None and storage.written, "stores only to a tensor that is marked as written")
-        uniform = storage is None or not storage.in_atoms or self.tile.constant is not None
+        uniform = storage is None or not storage.fragment_order or self.tile.constant is not None
         self.require(uniform, "stores only a constant to a tensor in atoms")
 
 
@@ -267,7 +267,7 @@ class AddOp(BoxOp):
     def verify(self) -> None:
         self.verify_box(self.tensor, self.origin, self.tile)
         storage = TensorOp.match(self.tensor.owner)
-        fits = storage is not None and storage.written and storage.in_atoms
+        fits = storage is not None and storage.written and storage.fragment_order
         self.require(fits, "adds only to a tile.tensor that is marked as written and as in atoms")
 
 
@@ -372,13 +372,13 @@ class ProductOp(Op):
     types, and are exact in the result's. They may be rounded to `precision` first, if that is set. In a kernel by keys,
     K Q^T has the same bits as Q K^T has in one by queries: the backward subtracts one's maximum from the other.
 
-    With `across_rows` it is `lhs.T @ rhs`. Its rows are then no program's own, and only a `tile.add` may take it.
+    With `transposed_lhs` it is `lhs.T @ rhs`. Its rows are then no program's own, and only a `tile.add` may take it.
     """
 
     lhs, rhs = Operand(), Operand()
     addends = Operands()
     transposed = Attr[bool](bool, False)
-    across_rows = Attr[bool](bool, False)
+    transposed_lhs = Attr[bool](bool, False)
     precision = Attr[str | None](str, None)
 
     @property
@@ -389,11 +389,11 @@ class ProductOp(Op):
         lhs, rhs, result = self.lhs, self.rhs, self.result
         self.require(all(is_tile(x) and x.element in FLOAT_BITS for x in (lhs, rhs, result)), "takes float tiles")
         depth, columns = reversed(rhs.shape) if self.transposed else rhs.shape
-        (rows, terms), side = (lhs.shape[::-1], "rows") if self.across_rows else (lhs.shape, "columns")
+        (rows, terms), side = (lhs.shape[::-1], "rows") if self.transposed_lhs else (lhs.shape, "columns")
         self.require(terms == depth, f"lhs has {terms} {side}; rhs is {depth} deep")
         self.require(result.shape == (rows, columns), f"must give a {rows}x{columns} tile")
         plain = not (self.transposed or self.addends)
-        self.require(plain or not self.across_rows, "across rows, it takes no accumulator and no transpose")
+        self.require(plain or not self.transposed_lhs, "across rows, it takes no accumulator and no transpose")
         self.require([x.type for x in self.addends] in ([], [result.type]), "the accumulator must match the result")
 
 
@@ -402,7 +402,7 @@ class MatmulOp(ProductOp):
 
     def verify(self) -> None:
         super().verify()
-        added = not self.across_rows or all(map(AddOp.match, self.result.users))
+        added = not self.transposed_lhs or all(map(AddOp.match, self.result.users))
         self.require(added, "a product across rows is for tile.add alone")
 
 

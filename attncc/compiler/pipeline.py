@@ -16,8 +16,8 @@ from attncc.passes.cpu.assign_scratch import assign_scratch
 from attncc.passes.cpu.codegen.isa import ScratchError
 from attncc.passes.cpu.expand_maths import expand_maths
 from attncc.passes.cpu.vectorize import vectorize
+from attncc.passes.gpu.allocate_pipelines import allocate_pipelines
 from attncc.passes.gpu.assign_layouts import assign_layouts
-from attncc.passes.gpu.buffer_rings import buffer_rings
 from attncc.passes.gpu.distribute import distribute
 from attncc.passes.gpu.pipeline_copies import pipeline_copies
 from attncc.passes.gpu.pipeline_matmuls import pipeline_matmuls
@@ -62,7 +62,7 @@ _LEVELS: dict[str, tuple[Pass, ...]] = {
         share_kernels,
         assign_scratch,
         assign_layouts,
-        buffer_rings,
+        allocate_pipelines,
         pipeline_copies,
         pipeline_matmuls,
         specialise_warps,

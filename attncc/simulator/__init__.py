@@ -2,8 +2,17 @@
 
 from .block import Statistics
 from .faults import Kind, SimulationError
-from .global_memory import Buffer
+from .global_memory import DeviceBuffer
 from .graph import Simulation, simulate
-from .kernel import Kernel, kernel_functions
+from .kernel import SimulatedKernel, kernel_functions
 
-__all__ = ["Buffer", "Kernel", "Kind", "Simulation", "SimulationError", "Statistics", "kernel_functions", "simulate"]
+__all__ = [
+    "DeviceBuffer",
+    "Kind",
+    "SimulatedKernel",
+    "Simulation",
+    "SimulationError",
+    "Statistics",
+    "kernel_functions",
+    "simulate",
+]

@@ -11,10 +11,9 @@ import numpy as np
 from attncc.testing.scalar_ops import Array
 
 from . import banks
-from .global_memory import Buffer, GlobalMemory
+from .global_memory import DeviceBuffer, GlobalMemoryModel
 from .ordering import Barriers, Clocks, Mbarrier, Via
-from .program import Program
-from .shared_memory import SharedMemory, check_aligned
+from .shared_memory import SharedMemoryModel, check_aligned
 
 WIDEST_ACCESS = 16  # bytes
 
@@ -30,26 +29,29 @@ class Statistics:
 
 
 @dataclass
-class Launch:
-    program: Program
+class LaunchState:
+    chip: str
+    subgroup: int
+    allocations: Sequence[tuple[int, int]]  # of shared memory: start and end
+    blocks_per_sm: int
     threads: int
     grid: tuple[int, int, int]
     constants: Sequence[int]
-    buffers: Sequence[Buffer]
-    memory: GlobalMemory
+    buffers: Sequence[DeviceBuffer]
+    memory: GlobalMemoryModel
     statistics: Statistics
     conflicts: Counter[int] = field(default_factory=Counter)  # by step
 
 
-class Block:
-    def __init__(self, launch: Launch, number: int) -> None:
-        self.launch, self.number, self.program = launch, number, launch.program
+class ThreadBlock:
+    def __init__(self, launch: LaunchState, number: int) -> None:
+        self.launch, self.number = launch, number
         self.id = np.unravel_index(number, launch.grid, order="F")
-        self.warps = -(-launch.threads // self.program.subgroup)
+        self.warps = -(-launch.threads // launch.subgroup)
         self.clocks = Clocks(self.warps)
         self.barriers = Barriers(self.clocks)
-        lockstep = self.program.chip.startswith("gfx")
-        self.shared = SharedMemory(self.program.allocations, self.clocks, self.program.subgroup, lockstep)
+        lockstep = launch.chip.startswith("gfx")
+        self.shared = SharedMemoryModel(launch.allocations, self.clocks, launch.subgroup, lockstep)
         # The rest is Hopper's.
         self.mbarriers: dict[int, Mbarrier] = {}
         self.maps_written: dict[int, tuple[int, int]] = {}  # by a tensor map's address: the warp and its time
@@ -57,14 +59,14 @@ class Block:
         self.wgmma_fenced = np.zeros(self.warps, np.bool_)
         self.wgmma_count = np.zeros(self.warps, np.int64)
         self.register_limits = np.full(
-            self.warps, min(2**16 // (32 * self.warps * self.program.resident), 255) // 8 * 8
+            self.warps, min(2**16 // (32 * self.warps * launch.blocks_per_sm), 255) // 8 * 8
         )
         self.register_pool = self.register_limits.sum()
 
     def count_conflicts(self, step: int, threads: Array, addresses: Array, size: int, write: bool) -> None:
-        program, launch = self.program, self.launch
-        launch.statistics.shared_accesses += len(set((threads // program.subgroup).tolist()))
-        if found := banks.conflicts(program.chip, program.subgroup, threads, addresses, size, write):
+        launch = self.launch
+        launch.statistics.shared_accesses += len(set((threads // launch.subgroup).tolist()))
+        if found := banks.conflicts(launch.chip, launch.subgroup, threads, addresses, size, write):
             launch.conflicts[step] += found
 
     def load(self, step: int, shared: bool, addresses: Array, size: int, alignment: int, threads: Array) -> Array:

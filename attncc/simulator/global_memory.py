@@ -13,16 +13,16 @@ from attncc.testing.scalar_ops import Array
 from .faults import Fault, Kind
 from .shared_memory import first
 
-_ROOM = 42  # bits of address that each buffer has to itself
+_BUFFER_BITS = 42  # bits of address that each buffer has to itself
 _numbers = itertools.count()
 
 
 def fresh_address() -> int:
-    return (next(_numbers) % 2**14 << _ROOM) + (1 << _ROOM - 1)
+    return (next(_numbers) % 2**14 << _BUFFER_BITS) + (1 << _BUFFER_BITS - 1)
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class DeviceBuffer:
     """The only bytes that a kernel may touch. They start `offset` bytes after the binding's aligned `address`."""
 
     data: Array  # flat uint8, changed in place
@@ -31,21 +31,21 @@ class Buffer:
     address: int = field(default_factory=fresh_address)
 
 
-class GlobalMemory:
+class GlobalMemoryModel:
     """Blocks run one after another, but nothing orders them on a device: none may rely on another's writes."""
 
-    def __init__(self, buffers: Mapping[Buffer, bool]) -> None:
+    def __init__(self, buffers: Mapping[DeviceBuffer, bool]) -> None:
         """Each buffer comes with whether it may be written."""
-        self.buffers = {buffer.address >> _ROOM: buffer for buffer in buffers}
+        self.buffers = {buffer.address >> _BUFFER_BITS: buffer for buffer in buffers}
         written = (buffer for buffer in buffers if buffers[buffer])
         self.writers = {buffer: np.zeros(len(buffer.data), np.int32) for buffer in written}  # by byte: 1 + its block
         self.early_threads: set[int] = set()  # of the block that runs: the kernel before may not have ended for them
 
-    def _locate(self, addresses: Array, size: int, threads: Array) -> Iterator[tuple[Buffer, Array, Array]]:
+    def _locate(self, addresses: Array, size: int, threads: Array) -> Iterator[tuple[DeviceBuffer, Array, Array]]:
         """Each buffer that is touched, which addresses lie in it, and the indices of their bytes."""
         if self.early_threads and (early := self.early_threads.intersection(threads.tolist())):
             raise Fault(Kind.MISSING_WAIT, "touches global memory before griddepcontrol.wait", min(early))
-        numbers = addresses >> _ROOM
+        numbers = addresses >> _BUFFER_BITS
         for number in set(numbers.tolist()):
             chosen = numbers == number
             if (buffer := self.buffers.get(number)) is None:
@@ -58,7 +58,7 @@ class GlobalMemory:
                 raise Fault(Kind.OUT_OF_BOUNDS, message, thread)
             yield buffer, chosen, starts[chosen, None] + np.arange(size)
 
-    def _check_alone(self, buffer: Buffer, indices: Array, matters: Array, block: int, threads: Array) -> None:
+    def _check_alone(self, buffer: DeviceBuffer, indices: Array, matters: Array, block: int, threads: Array) -> None:
         writers = self.writers[buffer][indices] - 1
         if (wrong := (writers >= 0) & (writers != block) & matters).any():
             index, other, thread = first(wrong, indices, writers, threads[:, None])

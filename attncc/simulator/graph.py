@@ -27,8 +27,8 @@ from attncc.targets import find_target
 
 from .block import Statistics
 from .faults import Kind, SimulationError
-from .global_memory import Buffer, fresh_address
-from .kernel import Kernel, kernel_functions
+from .global_memory import DeviceBuffer, fresh_address
+from .kernel import SimulatedKernel, kernel_functions
 
 POISON = 0xFF  # in every byte, it is a NaN of every float type
 
@@ -39,7 +39,7 @@ class Simulation:
 
     module: ir.Module  # reports quote its ops
     plan: Plan
-    kernels: Mapping[str, Kernel]
+    kernels: Mapping[str, SimulatedKernel]
     processors: int = 1
     statistics: Statistics = field(default_factory=Statistics)
 
@@ -48,7 +48,9 @@ class Simulation:
         """`module` has been through `build-launch`. Call it inside `ir_context()`."""
         plan, functions = plan_of(module), kernel_functions(module)
         launches = {x.symbol: x for x in plan.launches}
-        kernels = {name: Kernel(functions[name], x.threads, x.subgroup or 1, chip) for name, x in launches.items()}
+        kernels = {
+            name: SimulatedKernel(functions[name], x.threads, x.subgroup or 1, chip) for name, x in launches.items()
+        }
         return Simulation(module, plan, kernels)
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
@@ -72,14 +74,14 @@ class Simulation:
         return start
 
 
-def _buffer(name: str, array: Array) -> Buffer:
+def _buffer(name: str, array: Array) -> DeviceBuffer:
     """All the bytes from the lowest element to the highest, as badly aligned as the array is."""
     low, high = array.span
     data = replace(array, address=array.address + low, shape=(high - low,), strides=(1,), dtype="u8").view()
-    return Buffer(data, name, array.offset + low, fresh_address() + (array.address - array.offset) % 256)
+    return DeviceBuffer(data, name, array.offset + low, fresh_address() + (array.address - array.offset) % 256)
 
 
-def _check_gaps(buffer: Buffer, array: Array) -> None:
+def _check_gaps(buffer: DeviceBuffer, array: Array) -> None:
     """Whatever lies between the rows of an output belongs to the caller."""
     bits = array.view().view(f"u{array.itemsize}")
     written, bits[...] = bits.copy(), np.iinfo(bits.dtype).max

@@ -1,4 +1,4 @@
-"""Runs a kernel's function: block after block, and within a block each strand until it must wait."""
+"""Runs a kernel's function: block after block, and within a block each state until it must wait."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from iree.compiler import ir
 from attncc.dialects.core.op import ops_of
 
 from . import instructions  # noqa: F401 (importing a model registers it)
-from .block import Block, Launch, Statistics
+from .block import LaunchState, Statistics, ThreadBlock
 from .faults import Fault, Kind, SimulationError
-from .global_memory import Buffer, GlobalMemory
+from .global_memory import DeviceBuffer, GlobalMemoryModel
 from .ordering import GENERIC
-from .program import Program
-from .warp import Blocked, Lanes, Strand
+from .program import DecodedProgram
+from .warp import Blocked, Lanes, WarpState
 
 WARPGROUP = 128
 
@@ -31,7 +31,7 @@ def kernel_functions(module: ir.Module) -> dict[str, ir.Operation]:
     return {function.attributes["sym_name"].value: function for function in functions}
 
 
-class Kernel:
+class SimulatedKernel:
     """A decoded function. Use it inside `ir_context()`, and keep its module alive."""
 
     def __init__(self, function: ir.Operation, threads: int, subgroup: int = 32, chip: str = "sm_90a") -> None:
@@ -39,15 +39,15 @@ class Kernel:
         # Hopper's warpgroups go their own ways; elsewhere it is quickest to run the whole block as one array.
         width = min(-(-threads // subgroup) * subgroup, WARPGROUP if chip == "sm_90a" else 1024)
         with np.errstate(all="ignore"):
-            self.program = Program(function, width, subgroup, chip)
+            self.program = DecodedProgram(function, width, subgroup, chip)
 
     def launch(
         self,
         blocks: int | tuple[int, int, int],
         constants: Sequence[int],
-        buffers: Sequence[Buffer],
+        buffers: Sequence[DeviceBuffer],
         statistics: Statistics | None = None,
-        unbound: Mapping[Buffer, bool] | None = None,
+        unbound: Mapping[DeviceBuffer, bool] | None = None,
     ) -> Statistics:
         """`blocks` is a count, or the grid's sizes in x, y and z. Adds to `statistics` if it is given.
 
@@ -55,64 +55,65 @@ class Kernel:
         """
         x, y, z = (blocks, 1, 1) if isinstance(blocks, int) else blocks
         bound = {buffer: binding not in self.program.read_only for binding, buffer in enumerate(buffers)}
-        memory, statistics = GlobalMemory({**bound, **(unbound or {})}), statistics or Statistics()
-        launch = Launch(self.program, self.threads, (x, y, z), constants, buffers, memory, statistics)
+        memory, statistics = GlobalMemoryModel({**bound, **(unbound or {})}), statistics or Statistics()
+        device = self.program.chip, self.program.subgroup, self.program.allocations, self.program.blocks_per_sm
+        launch = LaunchState(*device, self.threads, (x, y, z), constants, buffers, memory, statistics)
         with np.errstate(all="ignore"):
             for number in range(math.prod(launch.grid)):
-                self._run_block(Block(launch, number))
+                self._run_block(ThreadBlock(launch, number))
         for step, count in launch.conflicts.items():
             statistics.bank_conflicts += count
             statistics.conflicts_by_op[str(self.program.origins[step])] += count
         return statistics
 
-    def _run_block(self, block: Block) -> None:
-        program, strands = self.program, []
+    def _run_block(self, block: ThreadBlock) -> None:
+        program, states = self.program, []
         for first in range(0, self.threads, program.width):
             lanes = Lanes(np.arange(first, first + program.width) < self.threads, first, program.subgroup)
-            strands.append(Strand(block, list(program.registers), lanes))
-        while strands:
-            outcomes = [self._run_strand(strand) for strand in strands]
-            waiting = [(strand, wait) for strand, (_, wait) in zip(strands, outcomes, strict=True) if wait]
+            states.append(WarpState(block, list(program.registers), lanes))
+        while states:
+            outcomes = [self._run_warps(state) for state in states]
+            waiting = [(state, wait) for state, (_, wait) in zip(states, outcomes, strict=True) if wait]
             moved = any(moved for moved, _ in outcomes)
-            strands = [strand for strand, _ in waiting] if moved else self._split(waiting)
+            states = [state for state, _ in waiting] if moved else self._split(waiting)
         self._check_exit(block)
 
-    def _run_strand(self, strand: Strand) -> tuple[bool, Blocked | None]:
+    def _run_warps(self, state: WarpState) -> tuple[bool, Blocked | None]:
         """Whether it took a step, and what it now waits for unless it has finished."""
         steps, moved = self.program.steps, False
         end = len(steps)
         try:
-            while (at := strand.step) < end:
-                outcome = steps[at](strand)
+            while (at := state.step) < end:
+                outcome = steps[at](state)
                 if outcome is None:
-                    strand.step = at + 1
+                    state.step = at + 1
                 elif isinstance(outcome, Blocked):
                     return moved, outcome
                 else:
-                    strand.step = outcome
+                    state.step = outcome
                 moved = True
         except Fault as fault:
-            raise SimulationError(fault.kind, self._report(strand, fault.thread, fault.message)) from None
+            raise SimulationError(fault.kind, self._report(state, fault.thread, fault.message)) from None
         return True, None
 
-    def _report(self, strand: Strand, thread: int | None, message: str) -> str:
-        thread = strand.lanes.threads[0] if thread is None else thread
-        origin = self.program.origins[strand.step]
-        return f"kernel {self.name}, block {strand.block.number}, thread {thread}: {message}\n  in {origin}"
+    def _report(self, state: WarpState, thread: int | None, message: str) -> str:
+        thread = state.lanes.threads[0] if thread is None else thread
+        origin = self.program.origins[state.step]
+        return f"kernel {self.name}, block {state.block.number}, thread {thread}: {message}\n  in {origin}"
 
-    def _split(self, waiting: list[tuple[Strand, Blocked]]) -> list[Strand]:
-        """When every strand waits, frees the warps that only wait because they share a strand."""
-        strands = []
-        for strand, wait in waiting:
-            stuck = strand.lanes.of_warps(wait.warps)
-            mixed = strand.members.where(~stuck).count
-            strands += [strand.restricted(stuck), strand.restricted(~stuck)] if mixed else [strand]
-        if len(strands) == len(waiting):
-            reports = [self._report(strand, None, wait.reason) for strand, wait in waiting]
+    def _split(self, waiting: list[tuple[WarpState, Blocked]]) -> list[WarpState]:
+        """When every state waits, frees the warps that only wait because they share a state."""
+        states = []
+        for state, wait in waiting:
+            stuck = state.lanes.of_warps(wait.warps)
+            mixed = state.members.where(~stuck).count
+            states += [state.restricted(stuck), state.restricted(~stuck)] if mixed else [state]
+        if len(states) == len(waiting):
+            reports = [self._report(state, None, wait.reason) for state, wait in waiting]
             raise SimulationError(Kind.DEADLOCK, "\n".join(reports))
-        return strands
+        return states
 
-    def _check_exit(self, block: Block) -> None:
+    def _check_exit(self, block: ThreadBlock) -> None:
         place = f"kernel {self.name}, block {block.number}"
         for address, mbarrier in block.mbarriers.items():
             if block.clocks.known[:, GENERIC, mbarrier.agent].max() < mbarrier.last_copy:

@@ -101,7 +101,7 @@ class Clocks:
 
 
 @dataclass
-class Meeting:
+class BarrierPhase:
     """One use of a barrier."""
 
     expected: int  # warps
@@ -114,27 +114,27 @@ class Barriers:
 
     def __init__(self, clocks: Clocks) -> None:
         self.clocks = clocks
-        self.open: dict[int, Meeting] = {}
-        self.latest: dict[int, tuple[int, Meeting]] = {}  # by warp: the barrier where it last arrived
+        self.open: dict[int, BarrierPhase] = {}
+        self.latest: dict[int, tuple[int, BarrierPhase]] = {}  # by warp: the barrier where it last arrived
 
     def arrive(self, warp: int, number: int, expected: int) -> None:
         if number not in self.open:
-            self.open[number] = Meeting(expected, self.clocks.nothing())
-        meeting = self.open[number]
-        require(meeting.expected == expected, f"barrier {number} is open for {meeting.expected} warps, not {expected}")
-        require(warp not in meeting.arrived, f"warp {warp} arrives twice at barrier {number} before it completes")
-        meeting.arrived.add(warp)
-        self.clocks.release(warp, meeting.clock)
-        self.latest[warp] = number, meeting
-        if len(meeting.arrived) == expected:
+            self.open[number] = BarrierPhase(expected, self.clocks.nothing())
+        phase = self.open[number]
+        require(phase.expected == expected, f"barrier {number} is open for {phase.expected} warps, not {expected}")
+        require(warp not in phase.arrived, f"warp {warp} arrives twice at barrier {number} before it completes")
+        phase.arrived.add(warp)
+        self.clocks.release(warp, phase.clock)
+        self.latest[warp] = number, phase
+        if len(phase.arrived) == expected:
             del self.open[number]
 
     def delay(self, warp: int) -> str | None:
         """Why the warp cannot leave its barrier yet."""
-        number, meeting = self.latest[warp]
-        if len(meeting.arrived) == meeting.expected:
+        number, phase = self.latest[warp]
+        if len(phase.arrived) == phase.expected:
             return None
-        return f"barrier {number} expects {meeting.expected} warps, and has only {sorted(meeting.arrived)}"
+        return f"barrier {number} expects {phase.expected} warps, and has only {sorted(phase.arrived)}"
 
     def leave(self, warp: int) -> None:
         self.clocks.acquire(warp, self.latest[warp][1].clock)

@@ -1,9 +1,9 @@
 """Decodes a function, once, into a flat list of steps. Control flow becomes jumps under lane masks.
 
-To model an op, register a function that takes the `Program` and the op and emits its steps:
+To model an op, register a function that takes the `DecodedProgram` and the op and emits its steps:
 
     @op("rocdl.exp2")
-    def _exp2(program: Program, operation: ir.Operation) -> None:
+    def _exp2(program: DecodedProgram, operation: ir.Operation) -> None:
         program.compute(operation, np.exp2)
 """
 
@@ -23,10 +23,10 @@ from attncc.testing import scalar_ops
 from attncc.testing.scalar_ops import DTYPES, Array
 
 from .faults import Fault, Kind, SimulationError, require
-from .warp import Blocked, Frame, Strand, blend
+from .warp import Blocked, Frame, WarpState, blend
 
-Step: TypeAlias = Callable[[Strand], int | Blocked | None]  # returns None to go on, or the step to jump to
-Decoder: TypeAlias = Callable[["Program", ir.Operation], None]
+Step: TypeAlias = Callable[[WarpState], int | Blocked | None]  # returns None to go on, or the step to jump to
+Decoder: TypeAlias = Callable[["DecodedProgram", ir.Operation], None]
 
 _DECODERS: dict[str, Decoder] = {}
 
@@ -39,7 +39,7 @@ def op(*names: str) -> Callable[[Decoder], Decoder]:
     return register
 
 
-class Form(NamedTuple):
+class LaneType(NamedTuple):
     """What one lane holds of a value."""
 
     dtype: np.dtype[Any]
@@ -58,20 +58,20 @@ def as_bytes(rows: Array) -> Array:
 
 
 @cache
-def garbage(form: Form, lanes: int) -> Array:
+def garbage(lane_type: LaneType, lanes: int) -> Array:
     """All ones: NaN, -1 or true."""
-    return form.from_bits(np.full((lanes, form.bytes), 1 if form.dtype == np.bool_ else 0xFF, np.uint8))
+    return lane_type.from_bits(np.full((lanes, lane_type.bytes), 1 if lane_type.dtype == np.bool_ else 0xFF, np.uint8))
 
 
 @cache
-def form_of(type: ir.Type) -> Form:
-    """For a memref, the form of one element. A pointer is an i64."""
+def lane_type_of(type: ir.Type) -> LaneType:
+    """For a memref, the lane_type of one element. A pointer is an i64."""
     if isinstance(type, ir.MemRefType):
-        return form_of(type.element_type)
+        return lane_type_of(type.element_type)
     info = type_info(type)
     element = "i64" if info.element.startswith("!llvm.ptr") else info.element
     require(element in DTYPES, f"the type {type}", Kind.UNMODELLED)
-    return Form(DTYPES[element], info.shape)
+    return LaneType(DTYPES[element], info.shape)
 
 
 class Origin(NamedTuple):
@@ -85,16 +85,16 @@ class Origin(NamedTuple):
         return f"{place(self.operation.location)}`{text if len(text) < 240 else text[:150] + ' ... ' + text[-80:]}`"
 
 
-class Program:
-    """`width` is the number of lanes in a strand, and `chip` a name such as sm_90a, gfx942 or intel-xe."""
+class DecodedProgram:
+    """`width` is the number of lanes in a state, and `chip` a name such as sm_90a, gfx942 or intel-xe."""
 
     def __init__(self, function: ir.Operation, width: int, subgroup: int, chip: str) -> None:
         blocks = function.attributes.get("nvvm.minctasm")
-        self.resident = 1 if blocks is None else blocks.value  # that must fit on one multiprocessor
+        self.blocks_per_sm = 1 if blocks is None else blocks.value
         self.width, self.subgroup, self.chip = width, subgroup, chip
         self.steps: list[Step] = []
         self.origins: list[Origin] = []
-        self.registers: list[Any] = []  # what each strand starts with: constants, and None elsewhere
+        self.registers: list[Any] = []  # what each state starts with: constants, and None elsewhere
         self.slots: dict[ir.Value, int] = {}
         self.structs: dict[ir.Value, list[int]] = {}
         self.allocations: list[tuple[int, int]] = []  # of shared memory: start and end
@@ -105,7 +105,7 @@ class Program:
         except Fault as fault:
             raise SimulationError(fault.kind, f"{fault.message}\n  in {self.origin}") from None
 
-    def decode(self, block: ir.Block) -> list[int]:
+    def decode(self, block: ir.ThreadBlock) -> list[int]:
         """Returns the slots of the terminator's operands."""
         *body, terminator = ops_of(block)
         for operation in body:
@@ -139,83 +139,83 @@ class Program:
         """For an op with one result, which is `function(*operands)`."""
         sources, result = self.slots_of(operation.operands), self.define(operation.result)
 
-        def step(strand: Strand) -> None:
-            registers = strand.registers
+        def step(state: WarpState) -> None:
+            registers = state.registers
             registers[result] = function(*[registers[source] for source in sources])
 
         self.emit(step)
 
     def perform(self, operation: ir.Operation, function: Callable[..., Any]) -> None:
-        """For an op that needs the strand. `function(strand, *operands)` returns its result, or a tuple of several."""
+        """For an op that needs the state. `function(state, *operands)` returns its result, or a tuple of several."""
         sources, results = self.slots_of(operation.operands), [self.define(value) for value in operation.results]
 
-        def step(strand: Strand) -> None:
-            registers = strand.registers
-            values = function(strand, *[registers[source] for source in sources])
+        def step(state: WarpState) -> None:
+            registers = state.registers
+            values = function(state, *[registers[source] for source in sources])
             for result, value in zip(results, values if len(results) > 1 else [values], strict=False):
                 registers[result] = value
 
         self.emit(step)
 
 
-def assign(strand: Strand, targets: Sequence[int], sources: Sequence[int], diverged: bool = False) -> None:
-    registers = strand.registers
+def assign(state: WarpState, targets: Sequence[int], sources: Sequence[int], diverged: bool = False) -> None:
+    registers = state.registers
     for target, value in zip(targets, [registers[source] for source in sources], strict=True):
-        registers[target] = blend(strand.lanes, value, registers[target]) if diverged else value
+        registers[target] = blend(state.lanes, value, registers[target]) if diverged else value
 
 
-def _leave(strand: Strand) -> int | None:
-    strand.lanes = strand.frames.pop().outer
-    return None if strand.lanes.count else strand.frames[-1].skip
+def _leave(state: WarpState) -> int | None:
+    state.lanes = state.frames.pop().outer
+    return None if state.lanes.count else state.frames[-1].skip
 
 
 @op("scf.if")
-def _if(program: Program, operation: ir.Operation) -> None:
+def _if(program: DecodedProgram, operation: ir.Operation) -> None:
     (condition,), results = program.slots_of(operation.operands), [program.define(x) for x in operation.results]
 
-    def enter(strand: Strand) -> int | None:
-        strand.frames.append(Frame(strand.lanes, otherwise))
-        strand.lanes = strand.lanes.where(strand.registers[condition])
-        return None if strand.lanes.count else otherwise
+    def enter(state: WarpState) -> int | None:
+        state.frames.append(Frame(state.lanes, otherwise))
+        state.lanes = state.lanes.where(state.registers[condition])
+        return None if state.lanes.count else otherwise
 
-    def switch(strand: Strand) -> int | None:
-        outer = strand.frames[-1].outer
-        strand.frames[-1] = Frame(outer, end)
-        strand.lanes = outer.where(~strand.registers[condition])
-        return None if strand.lanes.count else end
+    def switch(state: WarpState) -> int | None:
+        outer = state.frames[-1].outer
+        state.frames[-1] = Frame(outer, end)
+        state.lanes = outer.where(~state.registers[condition])
+        return None if state.lanes.count else end
 
     program.emit(enter)
     yes = program.decode(operation.regions[0].blocks[0])
-    program.emit(lambda strand: assign(strand, results, yes))
+    program.emit(lambda state: assign(state, results, yes))
     otherwise = len(program.steps)
     if len(operation.regions[1].blocks):
         program.emit(switch)
         no = program.decode(operation.regions[1].blocks[0])
-        program.emit(lambda strand: assign(strand, results, no, strand.lanes is not strand.frames[-1].outer))
+        program.emit(lambda state: assign(state, results, no, state.lanes is not state.frames[-1].outer))
     end = program.emit(_leave)
 
 
 @op("scf.for")
-def _for(program: Program, operation: ir.Operation) -> None:
+def _for(program: DecodedProgram, operation: ir.Operation) -> None:
     (start, stop, stride, *initial), body = program.slots_of(operation.operands), operation.regions[0].blocks[0]
     counter, *carried = (program.define(argument) for argument in body.arguments)
     program.slots.update(zip(operation.results, carried, strict=True))
     read = scalar_ops.unsigned if "unsignedCmp" in operation.attributes else scalar_ops.signed
 
-    def enter(strand: Strand) -> None:
-        require((strand.registers[stride][strand.lanes.index] > 0).all(), "the loop's step is not positive")
-        strand.frames.append(Frame(strand.lanes, end))
-        assign(strand, [counter, *carried], [start, *initial])
+    def enter(state: WarpState) -> None:
+        require((state.registers[stride][state.lanes.index] > 0).all(), "the loop's step is not positive")
+        state.frames.append(Frame(state.lanes, end))
+        assign(state, [counter, *carried], [start, *initial])
 
-    def test(strand: Strand) -> int | None:
-        strand.lanes = strand.lanes.where(read(strand.registers[counter]) < read(strand.registers[stop]))
-        return None if strand.lanes.count else end
+    def test(state: WarpState) -> int | None:
+        state.lanes = state.lanes.where(read(state.registers[counter]) < read(state.registers[stop]))
+        return None if state.lanes.count else end
 
-    def advance(strand: Strand) -> int:
-        assign(strand, carried, yielded, strand.lanes is not strand.frames[-1].outer)
-        before = strand.registers[counter]
-        after = strand.registers[counter] = before + strand.registers[stride]
-        require((read(after) > read(before))[strand.lanes.index].all(), "the loop's counter overflows")
+    def advance(state: WarpState) -> int:
+        assign(state, carried, yielded, state.lanes is not state.frames[-1].outer)
+        before = state.registers[counter]
+        after = state.registers[counter] = before + state.registers[stride]
+        require((read(after) > read(before))[state.lanes.index].all(), "the loop's counter overflows")
         return top
 
     program.emit(enter)

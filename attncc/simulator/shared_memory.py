@@ -30,7 +30,7 @@ def check_aligned(addresses: Array, alignment: int, threads: Array, what: str) -
         raise Fault(Kind.MISALIGNED, f"{what} {address:#x} is not a multiple of {alignment}", thread)
 
 
-class SharedMemory:
+class SharedMemoryModel:
     """Each access is `size` bytes at `addresses`, which are multiples of it, by the matching one of `threads`.
 
     Unless a warp runs in `lockstep`, its lanes too must meet before one touches what another has.

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from attncc.testing.scalar_ops import Array
 
+from .block import ThreadBlock
 from .faults import Fault, Kind, require
-
-if TYPE_CHECKING:
-    from .block import Block
 
 
 class Lanes:
-    """The active lanes of a strand whose lane 0 is thread `first`."""
+    """The active lanes of a state whose lane 0 is thread `first`."""
 
     def __init__(self, mask: Array, first: int, subgroup: int) -> None:
         self.mask, self.first, self.subgroup = mask, first, subgroup
@@ -104,10 +102,10 @@ def blend(lanes: Lanes, new: Any, old: Any) -> Any:
 
 
 @dataclass
-class Strand:
-    """Warps that share a program counter. A strand is split only when that is the one way to make progress."""
+class WarpState:
+    """Warps that share a program counter. A state is split only when that is the one way to make progress."""
 
-    block: Block
+    block: ThreadBlock
     registers: list[Any]
     lanes: Lanes
     frames: list[Frame] = field(default_factory=list)
@@ -122,7 +120,7 @@ class Strand:
         """Its lanes, active or not."""
         return self.frames[0].outer if self.frames else self.lanes
 
-    def restricted(self, keep: Array) -> Strand:
+    def restricted(self, keep: Array) -> WarpState:
         frames = [frame._replace(outer=frame.outer.where(keep)) for frame in self.frames]
         part = replace(self, registers=list(self.registers), lanes=self.lanes.where(keep), frames=frames)
         if not part.lanes.count:

@@ -23,7 +23,7 @@ class RegisterLayout:
     whole repeats across and down a tile. A side of 1 is held by every lane.
     """
 
-    HOME: ClassVar[str] = "registers"
+    SPACE: ClassVar[str] = "registers"
     rows: int
     columns: int
     lane: tuple[tuple[int, int], ...]
@@ -73,7 +73,7 @@ class SharedLayout:
     rows lies in eight different banks. With 32, 64 or 128 bytes a row, that is the pattern of TMA and wgmma.
     """
 
-    HOME: ClassVar[str] = "shared"
+    SPACE: ClassVar[str] = "shared"
     row_bytes: int
     swizzled: bool = False
     padding: int = 0
@@ -147,7 +147,7 @@ class StripLayout(SharedLayout):
 
 
 @dataclass(frozen=True)
-class TurnedLayout(SharedLayout):
+class TransposedVLayout(SharedLayout):
     """The transpose of a tile of bytes, followed by as much room again, where the tile lands before it is turned.
 
     Each 16 rows lie in the order 0 1 8 9, 2 3 10 11, ...: four neighbours are the columns that one of NVIDIA's lanes
@@ -171,7 +171,7 @@ class MatrixLayout:
     one below another, as in the register layout.
     """
 
-    HOME: ClassVar[str] = "matrices"
+    SPACE: ClassVar[str] = "matrices"
     rows: int
     columns: int
     depth: int
@@ -186,24 +186,26 @@ class MatrixLayout:
 
 
 @dataclass(frozen=True)
-class SplitLayout:
+class DqLayout:
     """A product across rows, cut into `down` x `across` parts. A group of warps holds each in its registers."""
 
-    HOME: ClassVar[str] = "split"
+    SPACE: ClassVar[str] = "dq"
     down: int
     across: int
 
 
-Layout = RegisterLayout | SharedLayout | MatrixLayout | SplitLayout
+Layout = RegisterLayout | SharedLayout | MatrixLayout | DqLayout
 
 
 def describe_layout(layout: Layout) -> dict[str, Any]:
-    return {"home": layout.HOME, **asdict(layout)}
+    return {"space": layout.SPACE, **asdict(layout)}
 
 
 def read_layout(description: dict[str, Any]) -> Layout:
-    fields = {key: value for key, value in description.items() if key != "home"}
-    for kind in (RegisterLayout, MatrixLayout, SplitLayout):
-        if description["home"] == kind.HOME:
+    fields = {key: value for key, value in description.items() if key != "space"}
+    for kind in (RegisterLayout, MatrixLayout, DqLayout):
+        if description["space"] == kind.SPACE:
             return kind(**fields)
-    return (StripLayout if "row_flips" in fields else TurnedLayout if "columns" in fields else SharedLayout)(**fields)
+    return (StripLayout if "row_flips" in fields else TransposedVLayout if "columns" in fields else SharedLayout)(
+        **fields
+    )

@@ -1,7 +1,7 @@
-"""The scheduled dialect: tile programs in which every tile has a home, and copies and matmuls may be in flight.
+"""The scheduled dialect: tile programs in which every tile has a space, and copies and matmuls may be in flight.
 
-A ring is a queue of tiles in shared memory. `fill` appends one, `acquire` waits for the oldest, and `release` drops
-it. Barriers and slot numbers follow from that order, so they appear only when the ops are lowered.
+A pipeline is a queue of tiles in shared memory. `fill` appends one, `acquire` waits for the oldest, and `release` drops
+it. Barriers and stage numbers follow from that order, so they appear only when the ops are lowered.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ def kernel_of(operation: ir.Operation) -> KernelOp:
 
 
 class ScheduledOp(Op):
-    def home(self, tile: Val) -> str | None:
-        return kernel_of(self.operation).layouts.get(tile.info.layout or "", {}).get("home")
+    def space(self, tile: Val) -> str | None:
+        return kernel_of(self.operation).layouts.get(tile.info.layout or "", {}).get("space")
 
     def verify_structure(self) -> None:
         super().verify_structure()
@@ -36,28 +36,30 @@ class ScheduledOp(Op):
         self.require(parent is not None, "belongs inside a tile.kernel")
 
 
-class StageOp(ScheduledOp, BoxOp):
+class CopyToSharedOp(ScheduledOp, BoxOp):
     """A `tile.load` into shared memory, converting to the result's element type."""
 
-    NAME = "sched.stage"
+    NAME = "sched.copy_to_shared"
     tensor = Operand()
     origin = Operands()
 
     def verify(self) -> None:
         self.verify_box(self.tensor, self.origin, self.result, converts=True)
-        self.require(self.home(self.result) == SharedLayout.HOME, "gives a tile in shared memory")
+        self.require(self.space(self.result) == SharedLayout.SPACE, "gives a tile in shared memory")
 
 
-class ReadOp(ScheduledOp):
+class LoadSharedOp(ScheduledOp):
     """Takes a tile, or its transpose, from shared memory into registers."""
 
-    NAME = "sched.read"
+    NAME = "sched.load_shared"
     source = Operand()
     transposed = Attr[bool](bool, False)
 
     def verify(self) -> None:
-        source, homes = self.source, (self.home(self.source), self.home(self.result))
-        self.require(homes == (SharedLayout.HOME, RegisterLayout.HOME), "moves a tile from shared memory to registers")
+        source, spaces = self.source, (self.space(self.source), self.space(self.result))
+        self.require(
+            spaces == (SharedLayout.SPACE, RegisterLayout.SPACE), "moves a tile from shared memory to registers"
+        )
         expected = source.info._replace(shape=source.shape[::-1]) if self.transposed else source.info
         self.require(expected[:3] == self.result.info[:3], "keeps the tile's shape and element type")
 
@@ -69,15 +71,17 @@ class ConvertOp(ScheduledOp):
     source = Operand()
 
     def verify(self) -> None:
-        homes = {self.home(self.source), self.home(self.result)}
-        self.require(homes == {RegisterLayout.HOME, MatrixLayout.HOME}, "moves a tile between registers and matrices")
+        spaces = {self.space(self.source), self.space(self.result)}
+        self.require(
+            spaces == {RegisterLayout.SPACE, MatrixLayout.SPACE}, "moves a tile between registers and matrices"
+        )
         self.require(self.source.info[:3] == self.result.info[:3], "keeps the tile's shape and element type")
 
 
-class RingOp(ScheduledOp):
-    """Room for boxes of `tensor`, from byte `offset` of shared memory. Its type is [slots, rows, columns]."""
+class PipelineOp(ScheduledOp):
+    """Room for boxes of `tensor`, from byte `offset` of shared memory. Its type is [stages, rows, columns]."""
 
-    NAME = "sched.ring"
+    NAME = "sched.pipeline"
     ALIGNMENT = 1024  # bytes: the period of the widest swizzle
     tensor = Operand()
     axes = Attr[tuple[int, ...]](tuple, items=(int,))
@@ -85,18 +89,18 @@ class RingOp(ScheduledOp):
     offset = Attr[int](int)
 
     @classmethod
-    def build(cls, stage: StageOp, slots: int, offset: int) -> Val:
-        tile = stage.result
-        type = make_type(TypeInfo("memref", tile.element, (slots, *tile.shape)))
-        return cls.create([stage.tensor], [type], axes=stage.axes, layout=tile.info.layout, offset=offset).result
+    def build(cls, copy: CopyToSharedOp, stages: int, offset: int) -> Val:
+        tile = copy.result
+        type = make_type(TypeInfo("memref", tile.element, (stages, *tile.shape)))
+        return cls.create([copy.tensor], [type], axes=copy.axes, layout=tile.info.layout, offset=offset).result
 
     @classmethod
-    def slot_size(cls, layout: SharedLayout, shape: tuple[int, ...], element: str) -> int:
+    def stage_size(cls, layout: SharedLayout, shape: tuple[int, ...], element: str) -> int:
         size, unit = layout.size(shape[0], shape[1] * itemsize(element)), cls.ALIGNMENT if layout.swizzled else 16
         return -(-size // unit) * unit
 
     @property
-    def slots(self) -> int:
+    def stages(self) -> int:
         return self.result.shape[0]
 
     @property
@@ -110,63 +114,63 @@ class RingOp(ScheduledOp):
         return layout
 
     @property
-    def slot_bytes(self) -> int:
-        return self.slot_size(self.shared_layout, self.result.shape[1:], self.result.element)
+    def stage_bytes(self) -> int:
+        return self.stage_size(self.shared_layout, self.result.shape[1:], self.result.element)
 
     @property
     def end(self) -> int:
-        return self.offset + self.slots * self.slot_bytes
+        return self.offset + self.stages * self.stage_bytes
 
     def verify(self) -> None:
         kernel = kernel_of(self.operation)
         self.require(storage_behind(self.tensor) is not None, "needs a tile.tensor or a tile.view")
-        self.require(self.result.info.kind == "memref" and len(self.result.shape) == 3, "gives [slots, rows, columns]")
-        shared = kernel.layouts.get(self.layout, {}).get("home") == SharedLayout.HOME
+        self.require(self.result.info.kind == "memref" and len(self.result.shape) == 3, "gives [stages, rows, columns]")
+        shared = kernel.layouts.get(self.layout, {}).get("space") == SharedLayout.SPACE
         self.require(shared, f"{self.layout!r} is not a layout of shared memory")
         limit = kernel.shared_limit
         self.require(self.end <= limit, f"ends at byte {self.end}, but shared memory holds {limit}")
-        for other in RingOp.all_in(kernel.body):
+        for other in PipelineOp.all_in(kernel.body):
             if other.operation == self.operation:
                 break
-            self.require(other.end <= self.offset or self.end <= other.offset, "overlaps an earlier ring")
+            self.require(other.end <= self.offset or self.end <= other.offset, "overlaps an earlier pipeline")
         users = self.result.users
         counts = Counter(user.name for user in users)
         filled = counts[FillOp.NAME] + counts[FinishFillOp.NAME]
         self.require(filled > 0 or not counts[AcquireOp.NAME], "is acquired but never filled: the wait would not end")
 
 
-class RingUser(ScheduledOp):
+class PipelineUser(ScheduledOp):
     RESULTS = 0
-    ring = Operand()
+    pipeline = Operand()
 
     def verify(self) -> None:
-        self.require(RingOp.match(self.ring.owner) is not None, "needs a sched.ring")
+        self.require(PipelineOp.match(self.pipeline.owner) is not None, "needs a sched.pipeline")
 
-    def require_next(self, kind: type[RingUser]) -> None:
-        """The next op of its own kind or of `kind` on this ring, in this block, must be of `kind`."""
+    def require_next(self, kind: type[PipelineUser]) -> None:
+        """The next op of its own kind or of `kind` on this pipeline, in this block, must be of `kind`."""
         siblings = ops_of(self.operation.block)
-        later = (RingUser.match(op) for op in siblings[siblings.index(self.operation) + 1 :])
-        found = next((op for op in later if isinstance(op, kind | type(self)) and op.ring == self.ring), None)
-        self.require(isinstance(found, kind), f"must be followed by {kind.NAME} of its ring, in the same block")
+        later = (PipelineUser.match(op) for op in siblings[siblings.index(self.operation) + 1 :])
+        found = next((op for op in later if isinstance(op, kind | type(self)) and op.pipeline == self.pipeline), None)
+        self.require(isinstance(found, kind), f"must be followed by {kind.NAME} of its pipeline, in the same block")
 
 
-class CopyOp(RingUser):
+class CopyOp(PipelineUser):
     origin = Operands()
 
     def verify(self) -> None:
         super().verify()
-        rank = len(RingOp.defining(self.ring).tensor.shape)
+        rank = len(PipelineOp.defining(self.pipeline).tensor.shape)
         self.require([is_index(x) for x in self.origin] == [True] * rank, f"needs an origin of {rank} i32 indices")
 
 
 class FillOp(CopyOp):
-    """Waits for a free slot and appends the box at `origin`."""
+    """Waits for a free stage and appends the box at `origin`."""
 
     NAME = "sched.fill"
 
 
 class StartFillOp(CopyOp):
-    """The first half of a fill in which all threads take part. A barrier must have freed the slot."""
+    """The first half of a fill in which all threads take part. A barrier must have freed the stage."""
 
     NAME = "sched.start_fill"
 
@@ -175,35 +179,35 @@ class StartFillOp(CopyOp):
         self.require_next(FinishFillOp)
 
 
-class FinishFillOp(RingUser):
+class FinishFillOp(PipelineUser):
     """This thread's share of the started fill is done. After a barrier the tile may be acquired."""
 
     NAME = "sched.finish_fill"
 
 
-class AcquireOp(RingUser):
-    """The oldest tile of the ring, valid until the release."""
+class AcquireOp(PipelineUser):
+    """The oldest tile of the pipeline, valid until the release."""
 
     NAME, RESULTS = "sched.acquire", 1
 
     def verify(self) -> None:
         super().verify()
-        expected = RingOp.defining(self.ring).tile_type
-        self.require(self.result.type == expected, f"must give the ring's tile, {expected}")
+        expected = PipelineOp.defining(self.pipeline).tile_type
+        self.require(self.result.type == expected, f"must give the pipeline's tile, {expected}")
         self.require_next(ReleaseOp)
 
 
-class DivideOp(RingUser):
+class SchedulingBarrierOp(PipelineUser):
     """Waits again for the tile that is acquired. That takes no time, but the assembler moves nothing across it."""
 
-    NAME = "sched.divide"
+    NAME = "sched.scheduling_barrier"
 
     def verify(self) -> None:
         super().verify()
         self.require_next(ReleaseOp)
 
 
-class ReleaseOp(RingUser):
+class ReleaseOp(PipelineUser):
     """With `fenced`, a product across rows has been started since the tile was last read. That orders the reads."""
 
     NAME = "sched.release"
@@ -223,7 +227,7 @@ class StartMatmulOp(ScheduledOp, ProductOp):
 
     def verify(self) -> None:
         super().verify()
-        self.require(self.home(self.rhs) == SharedLayout.HOME, "rhs must be in shared memory")
+        self.require(self.space(self.rhs) == SharedLayout.SPACE, "rhs must be in shared memory")
         users = [user.name for user in self.result.users]
         self.require(users == [WaitMatmulOp.NAME], "must be used by one sched.wait_matmul and nothing else")
 
@@ -245,10 +249,10 @@ class WaitMatmulOp(ScheduledOp):
         self.require(is_tile(self.result) and self.result.type == self.started.type, "gives the product's type")
 
 
-class RolesOp(ScheduledOp):
-    """One warpgroup runs `producer`, which fills the rings, while the others run `consumer`."""
+class WarpPartitionsOp(ScheduledOp):
+    """One warpgroup runs `producer`, which fills the pipelines, while the others run `consumer`."""
 
-    NAME, RESULTS = "sched.roles", 0
+    NAME, RESULTS = "sched.warp_partitions", 0
     producer, consumer = Region(), Region()
 
     def verify(self) -> None:
@@ -256,16 +260,16 @@ class RolesOp(ScheduledOp):
         self.require(not AcquireOp.all_in(self.producer), "only the consumers acquire")
 
 
-class TakeTurnOp(ScheduledOp):
+class PingPongWaitOp(ScheduledOp):
     """Consumer warpgroups take turns to start matmuls, so that one's softmax falls under another's products."""
 
-    NAME, RESULTS = "sched.take_turn", 0
+    NAME, RESULTS = "sched.ping_pong_wait", 0
 
     def verify(self) -> None:
         siblings = ops_of(self.operation.block)
-        passed = any(PassTurnOp.match(op) for op in siblings[siblings.index(self.operation) :])
-        self.require(passed, "must be followed by sched.pass_turn, in the same block")
+        passed = any(PingPongArriveOp.match(op) for op in siblings[siblings.index(self.operation) :])
+        self.require(passed, "must be followed by sched.ping_pong_arrive, in the same block")
 
 
-class PassTurnOp(ScheduledOp):
-    NAME, RESULTS = "sched.pass_turn", 0
+class PingPongArriveOp(ScheduledOp):
+    NAME, RESULTS = "sched.ping_pong_arrive", 0

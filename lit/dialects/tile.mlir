@@ -461,7 +461,7 @@ func.func @f(%rows: tensor<8x1xf32>) {
 
 // CHECK: tile.matmul: a product across rows is for tile.add alone
 func.func @crossed_rows_have_no_owner(%t: tensor<8x4xf32>) {
-  %0 = "tile.matmul"(%t, %t) {across_rows = true} : (tensor<8x4xf32>, tensor<8x4xf32>) -> tensor<4x4xf32>
+  %0 = "tile.matmul"(%t, %t) {transposed_lhs = true} : (tensor<8x4xf32>, tensor<8x4xf32>) -> tensor<4x4xf32>
   %1 = arith.negf %0 : tensor<4x4xf32>
   return
 }
@@ -470,7 +470,7 @@ func.func @crossed_rows_have_no_owner(%t: tensor<8x4xf32>) {
 
 // CHECK: tile.matmul: across rows, it takes no accumulator and no transpose
 func.func @crossed_and_transposed(%t: tensor<8x8xf32>) {
-  %0 = "tile.matmul"(%t, %t) {across_rows = true, transposed = true} : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
+  %0 = "tile.matmul"(%t, %t) {transposed_lhs = true, transposed = true} : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
   return
 }
 
@@ -487,7 +487,7 @@ func.func @add_in_plain_order(%at: i64, %n: i32, %t: tensor<8x8xf32>) {
 
 // CHECK: tile.store: stores only a constant to a tensor in atoms
 func.func @store_in_atoms(%at: i64, %n: i32, %t: tensor<8x8xf32>) {
-  %x = "tile.tensor"(%at, %n, %n, %at, %at) {in_atoms = true, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
+  %x = "tile.tensor"(%at, %n, %n, %at, %at) {fragment_order = true, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
   "tile.store"(%t, %x, %n, %n) {axes = [0, 1]} : (tensor<8x8xf32>, memref<?x?xf32>, i32, i32) -> ()
   return
 }

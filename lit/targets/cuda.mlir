@@ -1,6 +1,6 @@
-// RUN: attncc opt %s --passes options-into-regions,clean-up,bound-masks,simplify-scores,clean-up,narrow-types,tile-flash,clean-up,assign-layouts,buffer-rings,pipeline-copies,pipeline-matmuls,specialise-warps --target cuda:sm_90a > %t.hopper
+// RUN: attncc opt %s --passes options-into-regions,clean-up,bound-masks,simplify-scores,clean-up,narrow-types,tile-flash,clean-up,assign-layouts,allocate-pipelines,pipeline-copies,pipeline-matmuls,specialise-warps --target cuda:sm_90a > %t.hopper
 // RUN: attncc opt %t.hopper --passes distribute --target cuda:sm_90a | FileCheck %s --check-prefix HOPPER
-// RUN: attncc opt %s --passes options-into-regions,clean-up,bound-masks,simplify-scores,clean-up,narrow-types,tile-flash,clean-up,assign-layouts,buffer-rings,pipeline-copies,pipeline-matmuls,specialise-warps --target cuda:sm_80 > %t.ampere
+// RUN: attncc opt %s --passes options-into-regions,clean-up,bound-masks,simplify-scores,clean-up,narrow-types,tile-flash,clean-up,assign-layouts,allocate-pipelines,pipeline-copies,pipeline-matmuls,specialise-warps --target cuda:sm_80 > %t.ampere
 // RUN: attncc opt %t.ampere --passes distribute --target cuda:sm_80 | FileCheck %s --check-prefix AMPERE
 
 // The scheduled level goes through its text on the way.
@@ -11,11 +11,11 @@
 // HOPPER-NOT: tensormap.cp_fenceproxy
 // HOPPER: griddepcontrol.wait
 // HOPPER: tensormap.cp_fenceproxy
-// The producer gives up registers and copies by TMA, once a slot is empty.
+// The producer gives up registers and copies by TMA, once a stage is empty.
 // HOPPER: setmaxnreg.dec
 // HOPPER: mbarrier.try_wait
 // HOPPER: cp.async.bulk.tensor
-// The consumers take the registers, and multiply once a slot is full.
+// The consumers take the registers, and multiply once a stage is full.
 // HOPPER: setmaxnreg.inc
 // HOPPER: mbarrier.try_wait
 // HOPPER: wgmma.mma_async

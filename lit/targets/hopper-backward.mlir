@@ -1,15 +1,15 @@
 // RUN: attncc opt %s --passes options-into-regions,clean-up,simplify-scores,clean-up,differentiate-scores,clean-up,narrow-types,tile-flash,clean-up --target cuda:sm_90a > %t.tile
 // RUN: FileCheck %s --check-prefix TILE < %t.tile
-// RUN: attncc opt %t.tile --passes assign-layouts,buffer-rings,pipeline-matmuls --target cuda:sm_90a | FileCheck %s --check-prefix SCHEDULED
+// RUN: attncc opt %t.tile --passes assign-layouts,allocate-pipelines,pipeline-matmuls --target cuda:sm_90a | FileCheck %s --check-prefix SCHEDULED
 // RUN: not attncc opt %t.tile --passes assign-layouts --target cuda:sm_80 2>&1 | FileCheck %s --check-prefix AMPERE
 
 // The first kernel clears the sums of dq, the only pass adds to them, and the last rounds them.
-// TILE: %[[CLEARED:[0-9]+]] = "tile.tensor"({{.*}}in_atoms = true, written = true}
+// TILE: %[[CLEARED:[0-9]+]] = "tile.tensor"({{.*}}fragment_order = true, written = true}
 // TILE: "tile.store"(%{{[0-9]+}}, %[[CLEARED]],
 // TILE: name = "prepare0"
-// TILE: %[[SUMS:[0-9]+]] = "tile.tensor"({{.*}}in_atoms = true, written = true}
+// TILE: %[[SUMS:[0-9]+]] = "tile.tensor"({{.*}}fragment_order = true, written = true}
 // TILE: scf.for
-// TILE: %[[DQ:[0-9]+]] = "tile.matmul"(%[[DS:[0-9]+]], %{{[0-9]+}}) {across_rows = true}
+// TILE: %[[DQ:[0-9]+]] = "tile.matmul"(%[[DS:[0-9]+]], %{{[0-9]+}}) {transposed_lhs = true}
 // TILE-NEXT: "tile.matmul"(%[[DS]],
 // TILE: "tile.add"(%[[DQ]], %[[SUMS]],
 // TILE: name = "backward_keys2", tiling = {adds_dq = true
@@ -19,8 +19,8 @@
 
 // The bias is staged as it lies and read transposed. Its release and the row terms' share the product's fence, and the
 // additions run under dk's matmul.
-// SCHEDULED: "sched.read"({{.*}}) {transposed = true} : (tensor<64x128xbf16, "shared{{[0-9]}}">) -> tensor<128x64xbf16, "registers">
-// SCHEDULED: %[[STARTED:[0-9]+]] = "sched.start_matmul"({{.*}}) {across_rows = true} {{.*}} -> tensor<64x128xf32, "split">
+// SCHEDULED: "sched.load_shared"({{.*}}) {transposed = true} : (tensor<64x128xbf16, "shared{{[0-9]}}">) -> tensor<128x64xbf16, "registers">
+// SCHEDULED: %[[STARTED:[0-9]+]] = "sched.start_matmul"({{.*}}) {transposed_lhs = true} {{.*}} -> tensor<64x128xf32, "dq">
 // SCHEDULED-NEXT: "sched.start_matmul"
 // SCHEDULED-NEXT: "sched.release"({{.*}}) {fenced = true}
 // SCHEDULED-NEXT: "sched.release"({{.*}}) {fenced = true}
@@ -28,7 +28,7 @@
 // SCHEDULED: %[[DQ:[0-9]+]] = "sched.wait_matmul"(%[[STARTED]]) {pending = 1 : i64}
 // SCHEDULED: "tile.add"(%[[DQ]],
 // SCHEDULED-NEXT: "sched.wait_matmul"({{.*}}) {pending = 0 : i64}
-// SCHEDULED: split = {across = 2 : i64, down = 1 : i64, home = "split"}
+// SCHEDULED: dq = {across = 2 : i64, down = 1 : i64, space = "dq"}
 
 // AMPERE: tile.matmul: cuda:sm_80 cannot make this product across rows
 !x = tensor<1x1x512x128xbf16>

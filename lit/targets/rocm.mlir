@@ -1,11 +1,11 @@
-// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts,buffer-rings,pipeline-copies --target rocm:gfx942 | FileCheck %s --check-prefix SCHEDULED
-// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts,buffer-rings,pipeline-copies,distribute --target rocm:gfx90a | FileCheck %s --check-prefix CDNA
-// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts,buffer-rings,pipeline-copies,distribute --target rocm:gfx1100 | FileCheck %s --check-prefix RDNA3
+// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts,allocate-pipelines,pipeline-copies --target rocm:gfx942 | FileCheck %s --check-prefix SCHEDULED
+// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts,allocate-pipelines,pipeline-copies,distribute --target rocm:gfx90a | FileCheck %s --check-prefix CDNA
+// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts,allocate-pipelines,pipeline-copies,distribute --target rocm:gfx1100 | FileCheck %s --check-prefix RDNA3
 
-// k and v get two slots each, and q goes straight to registers.
-// SCHEDULED: %[[K:[0-9]+]] = "sched.ring"{{.*}} -> memref<2x64x32xf16>
-// SCHEDULED: %[[V:[0-9]+]] = "sched.ring"{{.*}} -> memref<2x64x32xf16>
-// SCHEDULED-NOT: "sched.ring"
+// k and v get two stages each, and q goes straight to registers.
+// SCHEDULED: %[[K:[0-9]+]] = "sched.pipeline"{{.*}} -> memref<2x64x32xf16>
+// SCHEDULED: %[[V:[0-9]+]] = "sched.pipeline"{{.*}} -> memref<2x64x32xf16>
+// SCHEDULED-NOT: "sched.pipeline"
 // SCHEDULED: %[[Q:[0-9]+]] = "tile.load"{{.*}} -> tensor<128x32xf16, "registers">
 // The bias is asked for before the next step's tiles, and well before it is needed.
 // SCHEDULED: scf.for

@@ -1,27 +1,27 @@
-// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts --target vulkan:intel-xe2 | FileCheck %s --check-prefix HOMES
-// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts,buffer-rings,pipeline-copies,distribute --target vulkan:intel-xe2 | FileCheck %s --check-prefix XE2
-// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts,buffer-rings,pipeline-copies,distribute --target vulkan:generic | FileCheck %s --check-prefix GENERIC
+// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts --target vulkan:intel-xe2 | FileCheck %s --check-prefix LAYOUTS
+// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts,allocate-pipelines,pipeline-copies,distribute --target vulkan:intel-xe2 | FileCheck %s --check-prefix XE2
+// RUN: attncc opt %s --passes options-into-regions,narrow-types,tile-flash,clean-up,assign-layouts,allocate-pipelines,pipeline-copies,distribute --target vulkan:generic | FileCheck %s --check-prefix GENERIC
 
 // The output enters the matrices before the loop.
-// HOMES: %[[ZERO:[0-9]+]] = "sched.convert"{{.*}} -> tensor<128x16xf32, "matrices">
-// HOMES: %[[LOOP:[0-9]+]]:3 = scf.for {{.*}}, %[[O:[a-z0-9]+]] = %[[ZERO]])
+// LAYOUTS: %[[ZERO:[0-9]+]] = "sched.convert"{{.*}} -> tensor<128x16xf32, "matrices">
+// LAYOUTS: %[[LOOP:[0-9]+]]:3 = scf.for {{.*}}, %[[O:[a-z0-9]+]] = %[[ZERO]])
 // The scores leave them at once.
-// HOMES: %[[S:[0-9]+]] = "tile.matmul"{{.*}} -> tensor<128x32xf32, "matrices">
-// HOMES-NEXT: "sched.convert"(%[[S]]) {{.*}} -> tensor<128x32xf32, "registers">
+// LAYOUTS: %[[S:[0-9]+]] = "tile.matmul"{{.*}} -> tensor<128x32xf32, "matrices">
+// LAYOUTS-NEXT: "sched.convert"(%[[S]]) {{.*}} -> tensor<128x32xf32, "registers">
 // The factors and the weights come to the output, which stays where it is.
-// HOMES: %[[FACTORS:[0-9]+]] = "sched.convert"{{.*}} -> tensor<128x16xf32, "matrices">
-// HOMES-NEXT: %[[SCALED:[0-9]+]] = arith.mulf %[[O]], %[[FACTORS]] : tensor<128x16xf32, "matrices">
-// HOMES: %[[P:[0-9]+]] = "sched.convert"{{.*}} -> tensor<128x32xf16, "matrices">
-// HOMES-NEXT: %[[NEXT:[0-9]+]] = "tile.matmul"(%[[P]], %{{[0-9]+}}, %[[SCALED]])
-// HOMES-NEXT: scf.yield {{.*}}, %[[NEXT]] :
+// LAYOUTS: %[[FACTORS:[0-9]+]] = "sched.convert"{{.*}} -> tensor<128x16xf32, "matrices">
+// LAYOUTS-NEXT: %[[SCALED:[0-9]+]] = arith.mulf %[[O]], %[[FACTORS]] : tensor<128x16xf32, "matrices">
+// LAYOUTS: %[[P:[0-9]+]] = "sched.convert"{{.*}} -> tensor<128x32xf16, "matrices">
+// LAYOUTS-NEXT: %[[NEXT:[0-9]+]] = "tile.matmul"(%[[P]], %{{[0-9]+}}, %[[SCALED]])
+// LAYOUTS-NEXT: scf.yield {{.*}}, %[[NEXT]] :
 // It leaves after the loop.
-// HOMES: "sched.convert"(%[[LOOP]]#2) {{.*}} -> tensor<128x16xf32, "registers">
+// LAYOUTS: "sched.convert"(%[[LOOP]]#2) {{.*}} -> tensor<128x16xf32, "registers">
 
-// XE2: %[[RINGS:[a-z_0-9]+]] = memref.alloc() : memref<768xvector<4xi32>
+// XE2: %[[PIPELINES:[a-z_0-9]+]] = memref.alloc() : memref<768xvector<4xi32>
 // XE2: %[[SCRATCH:[a-z_0-9]+]] = memref.alloc() : memref<1152xvector<4xi32>
 // XE2: %[[FACTORS:[a-z_0-9]+]] = memref.alloc() : memref<128xf32
-// k is read straight from its ring, whose rows are padded from two chunks to three.
-// XE2: gpu.subgroup_mma_load_matrix %[[RINGS]][{{.*}}] leadDimension 3 transpose {{.*}}<16x16xf16, "BOp">
+// k is read straight from its pipeline, whose rows are padded from two chunks to three.
+// XE2: gpu.subgroup_mma_load_matrix %[[PIPELINES]][{{.*}}] leadDimension 3 transpose {{.*}}<16x16xf16, "BOp">
 // From there to the second product, a subgroup waits only for itself.
 // XE2-NOT: gpu.barrier{{$}}
 // XE2: spirv.ControlBarrier <Subgroup>

@@ -1,10 +1,10 @@
-"""assign-layouts: gives each tile of a GPU kernel a home, in its type.
+"""assign-layouts: gives each tile of a GPU kernel a space, in its type.
 
 Before:  k = tile.load;    s = matmul(q, k) + tile.load(bias)
-After:   k = sched.stage;  s = matmul(q, k) + sched.read(sched.stage(bias))
+After:   k = sched.copy_to_shared;  s = matmul(q, k) + sched.load_shared(sched.copy_to_shared(bias))
 
 All that is computed lives in registers, in the layout of the target's matrix instruction. A matmul's right operand
-is staged in shared memory. So is a box that a mod reads on every step, if a copy engine can fetch it and it fits.
+is shared in shared memory. So is a box that a mod reads on every step, if a copy engine can fetch it and it fits.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def _origin_of(operand: Val) -> tile.LoadOp | None:
     """
     chain = _conversions(operand)
     uses = [(tile.MatmulOp.match(use.owner.operation), use.operand_number) for use in operand.value.uses]
-    sides = {None if matmul is None else side ^ matmul.across_rows for matmul, side in uses}
+    sides = {None if matmul is None else side ^ matmul.transposed_lhs for matmul, side in uses}
     private = sides in ({0}, {1}) and all(len(results(op)[0].users) == 1 for op in chain[1:])
     return tile.LoadOp.match(chain[-1]) if chain and private else None
 
@@ -72,7 +72,7 @@ def in_loop(operation: ir.Operation) -> bool:
 
 def side_of(x: Val) -> str | None:
     """Which operand of matmuls a tile is, "lhs" or "rhs", if either."""
-    matmuls = [matmul for user in x.users if (matmul := tile.MatmulOp.match(user)) and not matmul.across_rows]
+    matmuls = [matmul for user in x.users if (matmul := tile.MatmulOp.match(user)) and not matmul.transposed_lhs]
     return None if not matmuls else "rhs" if any(matmul.rhs == x for matmul in matmuls) else "lhs"
 
 
@@ -88,56 +88,56 @@ class _Assignment:
 
     def run(self) -> None:
         kernel, target = self.kernel, self.target
-        matmuls = [matmul for matmul in tile.MatmulOp.all_in(kernel.body) if not matmul.across_rows]
+        matmuls = [matmul for matmul in tile.MatmulOp.all_in(kernel.body) if not matmul.transposed_lhs]
         loaded_lhs = {matmul.lhs: load for matmul in matmuls if (load := _origin_of(matmul.lhs))}
         for rhs, transposed in self._right_operands(matmuls).items():
             if (load := _origin_of(rhs)) is None:
                 raise error_at(rhs.users[0], "rhs must come straight from a tile.load that nothing else uses")
-            self._stage(load, rhs, transposed=transposed)
-        staged_lhs = [self._stage(load, lhs) for lhs, load in loaded_lhs.items() if self._stages_lhs(lhs)]
-        self._split_products(staged_lhs)
+            self._to_shared(load, rhs, transposed=transposed)
+        shared_lhs = [self._to_shared(load, lhs) for lhs, load in loaded_lhs.items() if self._lhs_via_shared(lhs)]
+        self._assign_dq_layouts(shared_lhs)
         if self.free < 0:
             room = target.shared_bytes_for(self.tiling)
             raise error_at(
                 kernel.operation, f"needs {room - self.free} bytes of shared memory; {target.name} has {room}"
             )
         for load in tile.LoadOp.all_in(kernel.body):
-            if self._stages_box(load):
+            if self._mod_tile_via_shared(load):
                 user = next(op for op in ops_of(load.operation.block) if load.result in uses_of(op))
                 if load.result.shape[0] == 1:  # it is small, so it is fetched and read where it stands
-                    staged = self._stage(load, load.result)
-                    self._read(staged, ir.InsertionPoint.after(staged.owner))
+                    shared = self._to_shared(load, load.result)
+                    self._read(shared, ir.InsertionPoint.after(shared.owner))
                     continue
                 if not in_loop(load.operation):  # every step fetches it, and only those that take the branch read it
                     load.operation.move_before(load.operation.parent)
                 if dense_source(load):
-                    self._read(self._stage(load, load.result), ir.InsertionPoint(user))
+                    self._read(self._to_shared(load, load.result), ir.InsertionPoint(user))
                 else:
-                    self._stage_transposed(load, ir.InsertionPoint(user))
+                    self._transposed_via_shared(load, ir.InsertionPoint(user))
         # Elements that are fetched one by one are all in flight at once, and need the registers more.
-        later = dropwhile(lambda operation: not scheduled.StageOp.match(operation), walk(kernel.body))
+        later = dropwhile(lambda operation: not scheduled.CopyToSharedOp.match(operation), walk(kernel.body))
         fetches = [*tile.LoadOp.all_in(kernel.body), *filter(None, map(tile.GatherOp.match, later))]
         if self.tiling.lhs_in_registers and not any(op.result.shape[1:] > (1,) for op in fetches):
-            for staged in staged_lhs:
-                self._read(staged, ir.InsertionPoint.after(staged.owner))
+            for shared in shared_lhs:
+                self._read(shared, ir.InsertionPoint.after(shared.owner))
         self._rest_in_registers()
         if self.matrices:
-            self.layouts[self.matrices.HOME] = self.matrices
+            self.layouts[self.matrices.SPACE] = self.matrices
             move_into_matrices(kernel)
         kernel.layouts = {name: describe_layout(layout) for name, layout in self.layouts.items()}
         kernel.schedule = target.schedule_for(operand_of(kernel)).value
         kernel.shared_limit = self.limit
 
-    def _split_products(self, staged_lhs: list[Val]) -> None:
+    def _assign_dq_layouts(self, shared_lhs: list[Val]) -> None:
         for matmul in tile.MatmulOp.all_in(self.kernel.body):
-            if matmul.across_rows:
-                product, layout = matmul.result, self.target.split_layout(self.tiling, matmul.result.shape)
+            if matmul.transposed_lhs:
+                product, layout = matmul.result, self.target.dq_layout(self.tiling, matmul.result.shape)
                 if layout is None or not self.tiling.adds_dq:
                     raise error_at(matmul.operation, f"{self.target.name} cannot make this product across rows")
-                shared = matmul.rhs in staged_lhs and not self.tiling.lhs_in_registers
+                shared = matmul.rhs in shared_lhs and not self.tiling.lhs_in_registers
                 matmul.require(shared, "rhs must be another matmul's left operand, in shared memory")
-                self.layouts[layout.HOME] = layout
-                product.value.set_type(make_type(product.info._replace(layout=layout.HOME)))
+                self.layouts[layout.SPACE] = layout
+                product.value.set_type(make_type(product.info._replace(layout=layout.SPACE)))
 
     def _right_operands(self, matmuls: list[tile.MatmulOp]) -> dict[Val, bool]:
         """Each with whether it is transposed. Matmuls that want one tile in different layouts get a load each."""
@@ -155,13 +155,15 @@ class _Assignment:
             found[matmul.rhs] = matmul.transposed
         return found
 
-    def _stages_lhs(self, lhs: Val) -> bool:
+    def _lhs_via_shared(self, lhs: Val) -> bool:
         """A left operand that is bound for registers goes there directly when shared memory is full."""
-        return not self.tiling.lhs_in_registers or (self.target.stages_held_lhs and self._size(lhs) <= self.free)
+        return not self.tiling.lhs_in_registers or (self.target.rs_lhs_via_shared and self._size(lhs) <= self.free)
 
-    def _stages_box(self, load: tile.LoadOp) -> bool:
-        turned = dense_source(load, side=0) if self.target.stages_transposed and min(load.result.shape) > 1 else None
-        if (tensor := dense_source(load) or turned) is None:
+    def _mod_tile_via_shared(self, load: tile.LoadOp) -> bool:
+        transposed = (
+            dense_source(load, side=0) if self.target.transposed_via_shared and min(load.result.shape) > 1 else None
+        )
+        if (tensor := dense_source(load) or transposed) is None:
             return False
         parent = load.operation.parent
         made_inside = {x for operation in walk(parent) for x in results(operation)} if parent.name == "scf.if" else None
@@ -171,48 +173,50 @@ class _Assignment:
         (rows, columns), size = load.result.shape, itemsize(load.result.element)
         one_row = load.axes[0] == tile.NO_AXIS and tensor.sizes[-1].constant == columns <= LONGEST_ROW
         whole = (rows > 1 or (one_row and self.tiling.stages_rows)) and columns * size % 32 == 0
-        wanted = self.target.stages_boxes and whole and each_step and self.multiplies
+        wanted = self.target.mod_tiles_via_shared and whole and each_step and self.multiplies
         return bool(wanted) and size <= 4 and self._size(load.result) <= self.free
 
     def _layout(self, box: Val, transposed: bool) -> SharedLayout:
         if box.shape[0] == 1:  # it needs no swizzle, and is padded so that the next tile is aligned
             width = box.shape[1] * itemsize(box.element)
-            return SharedLayout(width, padding=-width % scheduled.RingOp.ALIGNMENT)
+            return SharedLayout(width, padding=-width % scheduled.PipelineOp.ALIGNMENT)
         return self.target.shared_layout(box.shape[1], box.element, transposed)
 
     def _size(self, box: Val, transposed: bool = True) -> int:
-        return scheduled.RingOp.slot_size(self._layout(box, transposed), box.shape, box.element)
+        return scheduled.PipelineOp.stage_size(self._layout(box, transposed), box.shape, box.element)
 
-    def _stage(self, load: tile.LoadOp, value: Val, transposed: bool = True) -> Val:
+    def _to_shared(self, load: tile.LoadOp, value: Val, transposed: bool = True) -> Val:
         """Replaces `value`, which is the load's result or a conversion of it, with a tile in shared memory."""
         layout = self._layout(value, transposed)
         name = next((name for name, known in self.layouts.items() if known == layout), f"shared{len(self.layouts)}")
         self.layouts[name] = layout
-        deep = in_loop(load.operation) and side_of(value) == "rhs"
-        self.free -= self._size(value, transposed) * (self.tiling.slots if deep else 1)
+        multistage = in_loop(load.operation) and side_of(value) == "rhs"
+        self.free -= self._size(value, transposed) * (self.tiling.slots if multistage else 1)
         with ir.InsertionPoint(load.operation), load.operation.location:
             type = tensor_type(value.shape, value.element, name)
-            staged = scheduled.StageOp.create([load.tensor, *load.origin], [type], axes=load.axes).result
-        value.value.replace_all_uses_with(staged.value)
+            shared = scheduled.CopyToSharedOp.create([load.tensor, *load.origin], [type], axes=load.axes).result
+        value.value.replace_all_uses_with(shared.value)
         for operation in _conversions(value):
             operation.erase()
-        return staged
+        return shared
 
-    def _stage_transposed(self, load: tile.LoadOp, at: ir.InsertionPoint) -> None:
-        """The box is staged as it lies in memory, and turned over as it is read."""
+    def _transposed_via_shared(self, load: tile.LoadOp, at: ir.InsertionPoint) -> None:
+        """The box is shared as it lies in memory, and transposed over as it is read."""
         box = load.result
         with ir.InsertionPoint(load.operation), load.operation.location:
-            twin = tile.LoadOp.build(load.tensor, load.origin, load.axes[::-1], box.shape[::-1])
-        staged = self._stage(tile.LoadOp.defining(twin), twin)
+            swapped = tile.LoadOp.build(load.tensor, load.origin, load.axes[::-1], box.shape[::-1])
+        shared = self._to_shared(tile.LoadOp.defining(swapped), swapped)
         with at, load.operation.location:
-            read = scheduled.ReadOp.create([staged], [tensor_type(box.shape, box.element, REGISTERS)], transposed=True)
+            read = scheduled.LoadSharedOp.create(
+                [shared], [tensor_type(box.shape, box.element, REGISTERS)], transposed=True
+            )
         replace(load.operation, read.results)
 
-    def _read(self, staged: Val, at: ir.InsertionPoint) -> None:
-        stage = scheduled.StageOp.defining(staged)
-        with at, stage.operation.location:
-            read = scheduled.ReadOp.create([staged], [tensor_type(staged.shape, staged.element, REGISTERS)])
-        staged.value.replace_all_uses_except(read.result.value, read.operation)
+    def _read(self, shared: Val, at: ir.InsertionPoint) -> None:
+        copy = scheduled.CopyToSharedOp.defining(shared)
+        with at, copy.operation.location:
+            read = scheduled.LoadSharedOp.create([shared], [tensor_type(shared.shape, shared.element, REGISTERS)])
+        shared.value.replace_all_uses_except(read.result.value, read.operation)
 
     def _rest_in_registers(self) -> None:
         for operation in walk(self.kernel.body):

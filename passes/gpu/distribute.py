@@ -1,7 +1,7 @@
 """distribute: rewrites a scheduled GPU kernel as the program of one thread.
 
 A tile in registers becomes the elements that its layout deals to the thread, and each op on it becomes that many
-scalar ops. The target's `Thread` emits matmuls, copies and waits. A ring's two counts, of tiles filled and of tiles
+scalar ops. The target's `Thread` emits matmuls, copies and waits. A pipeline's two counts, of tiles filled and of tiles
 released, are threaded through the loops and branches that change them.
 """
 
@@ -22,21 +22,20 @@ from attncc.dialects.gpu.layouts import MatrixLayout, RegisterLayout
 from attncc.passes.support.rewriting import Copier, is_elementwise
 from attncc.passes.target import Target
 
-from .codegen.affine_indices import Ramp
-from .codegen.boxes import Box
+from .codegen.affine_indices import AffineIndex
+from .codegen.boxes import ThreadBox
 from .codegen.copies import start_copy
 from .codegen.elementwise import elementwise, is_rounded_operand
-from .codegen.fragment_order import fill_atoms, load_atoms
+from .codegen.fragment_order import fill_fragments, load_fragments
 from .codegen.fragments import Fragment, access_of, each, is_fp8
 from .codegen.gathers import gather, scatter
-from .codegen.memory import Boxes, Ring, SharedTile, Tensor, View
-from .codegen.target import GpuTarget
-from .codegen.thread import Thread
+from .codegen.memory import Boxes, GlobalTensor, GlobalView, Pipeline, SharedTile
+from .codegen.thread import CodegenTarget, Thread
 from .codegen.walker import Walker
 
 
 def distribute(module: ir.Module, target: Target) -> None:
-    if not isinstance(target, GpuTarget):
+    if not isinstance(target, CodegenTarget):
         return
     for kernel in tile.KernelOp.all_in(module.operation):
         kernel.require(kernel.schedule is not None, "has no layouts; run assign-layouts before distribute")
@@ -58,7 +57,7 @@ def _has_arguments_in_memory(kernel: tile.KernelOp, target: Target) -> bool:
 
 def _only_prepares(operation: ir.Operation) -> bool:
     """Whether it leaves global memory alone. A view's region runs where the view is used."""
-    declarations = (tile.ArgumentOp, tile.TensorOp, tile.ViewOp, tile.WorkspaceOp, scheduled.RingOp)
+    declarations = (tile.ArgumentOp, tile.TensorOp, tile.ViewOp, tile.WorkspaceOp, scheduled.PipelineOp)
     if isinstance(op := Op.match(operation), (*declarations, tile.IotaOp, tile.BroadcastOp)):
         return True
     return op is None and all(_only_prepares(inner) for block in blocks_of(operation) for inner in ops_of(block))
@@ -75,43 +74,45 @@ class _Distributor(Walker):
     def lower(self, operation: ir.Operation) -> Sequence[object]:
         if not (self.has_waited or tile.GridOp.match(operation) or _only_prepares(operation)):
             self.has_waited = True
-            if not scheduled.RolesOp.match(operation):  # which wait in the middle of their set-up
+            if not scheduled.WarpPartitionsOp.match(operation):  # which wait in the middle of their set-up
                 self.thread.await_earlier_kernels()
         if op := Op.match(operation):
-            found = self._ours(op)
+            found = self._lower_op(op)
             return [] if found is None else [found]
         return [elementwise(self, operation)] if is_elementwise(operation) else super().lower(operation)
 
     # Our own ops. Each returns what stands for its result, if it has one.
 
     @singledispatchmethod
-    def _ours(self, op: Op) -> object:
-        raise error_at(op.operation, "cannot be distributed; run buffer-rings and the pipelining passes first")
+    def _lower_op(self, op: Op) -> object:
+        raise error_at(op.operation, "cannot be distributed; run allocate-pipelines and the pipelining passes first")
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.ArgumentOp) -> Fragment:
         return Fragment.of(Copier().rewrite(op.operation)[0])
 
-    @_ours.register
-    def _(self, op: tile.TensorOp) -> Tensor:
+    @_lower_op.register
+    def _(self, op: tile.TensorOp) -> GlobalTensor:
         sizes, strides = self.scalars(op.sizes), self.scalars(op.strides)
         memory, aligned = self.thread.global_memory(op), op.alignment is not None
-        return Tensor(memory, op.result.element, self.scalar(op.offset), sizes, strides, aligned, op.in_atoms)
+        return GlobalTensor(
+            memory, op.result.element, self.scalar(op.offset), sizes, strides, aligned, op.fragment_order
+        )
 
-    @_ours.register
-    def _(self, op: tile.ViewOp) -> View:
+    @_lower_op.register
+    def _(self, op: tile.ViewOp) -> GlobalView:
         def locate(indices: Sequence[Val]) -> list[Val]:
             self.lowered.update(zip(arguments(op.locate), map(Fragment.of, indices), strict=True))
             self.run(ops_of(op.locate)[:-1])
             return self.scalars(yielded(op.locate))
 
-        return View(self.lowered[op.tensor], op.axes, op.run, locate, op.first, self.scalars(op.window))
+        return GlobalView(self.lowered[op.tensor], op.axes, op.run, locate, op.first, self.scalars(op.window))
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.WorkspaceOp) -> None:
         self.thread.workspace_bytes = self.scalar(op.size)
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.GridOp) -> None:
         """Blocks take the runs of programs in rotation. With blocks to spare, each takes a single program."""
         thread, count, cursors = self.thread, self.scalar(op.count), self.cursors_in(op.operation)
@@ -132,79 +133,81 @@ class _Distributor(Walker):
         body, state = several if op.run > 1 else program, self.flatten([], cursors)
         self.unflatten([], cursors, loop(thread.block * run, count, thread.blocks * run, state, body, unroll=False))
 
-    @_ours.register
-    def _(self, op: tile.IotaOp) -> Fragment | Ramp:
+    @_lower_op.register
+    def _(self, op: tile.IotaOp) -> Fragment | AffineIndex:
         size = op.result.shape[op.axis]
         start, offsets = self.thread.start(op.axis) if size > 1 else constant(0), self.layout.offsets(op.axis, size)
-        return Ramp(Fragment.of(start), offsets) if op.axis else Fragment([[start + offset] for offset in offsets])
+        return (
+            AffineIndex(Fragment.of(start), offsets) if op.axis else Fragment([[start + offset] for offset in offsets])
+        )
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.BroadcastOp) -> object:
         return self.lowered[op.source]
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.ReduceOp) -> Fragment:
         rows = self.whole(op.source).rows
         if op.result.shape[1] == 1:
             return Fragment([[self._reduce(op.kind, row, axis=1)] for row in rows])
-        held = len(self.layout.offsets(1, op.result.shape[1]))
-        return Fragment([[reduce(Val.__add__, row[n::held]) for n in range(held)] for row in rows])
+        per_lane = len(self.layout.offsets(1, op.result.shape[1]))
+        return Fragment([[reduce(Val.__add__, row[n::per_lane]) for n in range(per_lane)] for row in rows])
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.TotalOp) -> Fragment:
         op.require(self.layout.warps == 1, f"needs a kernel of one warp; this has {self.layout.warps}")
         return Fragment.of(self._reduce(op.kind, self.whole(op.source).flat(), axis=0))
 
     def _reduce(self, kind: str, entries: Sequence[Val], axis: int) -> Val:
-        combine: Callable[[Val, Val], Val] = self.thread.larger if kind == "max" else Val.__add__
+        combine: Callable[[Val, Val], Val] = self.thread.row_max_step if kind == "max" else Val.__add__
         # Two chains hide the latency of one.
         x = reduce(combine, [reduce(combine, chain) for chain in (entries[::2], entries[1::2]) if chain])
         for bit in self.layout.lane_bits(axis):
             x = combine(x, self.thread.shuffle_xor(x, bit))
         return x
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.AnyOp) -> Fragment:
         return Fragment.of(self.thread.any_lane(reduce(Val.__or__, self.fragment(op.flags).flat())))
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.LoadOp) -> Fragment:
-        if isinstance(tensor := self.lowered[op.tensor], Tensor) and tensor.in_atoms:
-            return load_atoms(self.thread, tensor, self.scalars(op.origin), op.result.shape)
+        if isinstance(tensor := self.lowered[op.tensor], GlobalTensor) and tensor.fragment_order:
+            return load_fragments(self.thread, tensor, self.scalars(op.origin), op.result.shape)
         return self._box(op, op.result).load()
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.StoreOp) -> None:
-        if isinstance(tensor := self.lowered[op.tensor], Tensor) and tensor.in_atoms:
-            fill_atoms(self.thread, tensor, self.scalars(op.origin), op.tile.shape, self.scalar(op.tile))
+        if isinstance(tensor := self.lowered[op.tensor], GlobalTensor) and tensor.fragment_order:
+            fill_fragments(self.thread, tensor, self.scalars(op.origin), op.tile.shape, self.scalar(op.tile))
         else:
-            layout, values = self.thread.for_storing(self.whole(op.tile), op.tile)
+            layout, values = self.thread.epilogue_layout(self.whole(op.tile), op.tile)
             self._box(op, op.tile, layout).store(values)
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.AddOp) -> None:
-        self.thread.add_product(self.lowered[op.tensor], self.scalars(op.origin), self.lowered[op.tile], op.tile.shape)
+        self.thread.add_dq(self.lowered[op.tensor], self.scalars(op.origin), self.lowered[op.tile], op.tile.shape)
 
-    def _box(self, op: tile.LoadOp | tile.StoreOp, like: Val, layout: RegisterLayout | None = None) -> Box:
+    def _box(self, op: tile.LoadOp | tile.StoreOp, like: Val, layout: RegisterLayout | None = None) -> ThreadBox:
         boxes = Boxes(self.lowered[op.tensor], op.axes, like.shape[0])
-        return Box(self.thread, layout or self.layout, boxes, self.scalars(op.origin), like.shape)
+        return ThreadBox(self.thread, layout or self.layout, boxes, self.scalars(op.origin), like.shape)
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.PutOp) -> None:
         tensor = self.lowered[op.tensor]
         value = self.scalar(op.value).to(access_of(tensor.element, 1)[0])
         with when(self.thread.id.eq(0)):
             tensor.memory.store(tensor.at(self.scalars(op.indices)), [value])
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.ScatterOp) -> None:
         scatter(self, op)
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.GatherOp) -> Fragment:
         return gather(self, op)
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: tile.ProductOp) -> Fragment:
         lhs = self.lowered[op.lhs] if isinstance(self.lowered[op.lhs], SharedTile) else self.whole(op.lhs)
         if isinstance(lhs, Fragment) and is_fp8(op.lhs.element) and not is_rounded_operand(op.lhs):
@@ -212,73 +215,77 @@ class _Distributor(Walker):
         addend = None if op.accumulator is None else self.whole(op.accumulator)
         return self.thread.matmul(op, lhs, self.lowered[op.rhs], addend)
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: scheduled.WaitMatmulOp) -> Fragment:
         return self.thread.wait_matmul(self.lowered[op.started], op.pending)
 
-    @_ours.register
-    def _(self, op: scheduled.RingOp) -> Ring:
+    @_lower_op.register
+    def _(self, op: scheduled.PipelineOp) -> Pipeline:
         number, box = len(self.cursors) // 2, op.result
         self.cursors[box, False] = self.cursors[box, True] = constant(0)
         memory, boxes = self.thread.shared_memory(op), Boxes(self.lowered[op.tensor], op.axes, box.shape[1])
-        return Ring(number, memory, boxes, box.element, box.shape[1:], op.shared_layout, op.slots, op.slot_bytes)
+        return Pipeline(number, memory, boxes, box.element, box.shape[1:], op.shared_layout, op.stages, op.stage_bytes)
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: scheduled.FillOp) -> None:
-        op.require(scheduled.RolesOp.all_in(scheduled.kernel_of(op.operation).body) != [], "has no producer to run it")
-        self.thread.fill(self.lowered[op.ring], self.cursors[op.ring, False], self.scalars(op.origin))
-        self.cursors[op.ring, False] += 1
+        op.require(
+            scheduled.WarpPartitionsOp.all_in(scheduled.kernel_of(op.operation).body) != [], "has no producer to run it"
+        )
+        self.thread.fill(self.lowered[op.pipeline], self.cursors[op.pipeline, False], self.scalars(op.origin))
+        self.cursors[op.pipeline, False] += 1
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: scheduled.StartFillOp) -> None:
-        slot = self.lowered[op.ring].tile(self.cursors[op.ring, False])
-        self.unfinished[op.ring] = start_copy(self.thread, slot, self.scalars(op.origin))
+        stage = self.lowered[op.pipeline].tile(self.cursors[op.pipeline, False])
+        self.unfinished[op.pipeline] = start_copy(self.thread, stage, self.scalars(op.origin))
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: scheduled.FinishFillOp) -> None:
-        self.unfinished.pop(op.ring)()
-        self.cursors[op.ring, False] += 1
+        self.unfinished.pop(op.pipeline)()
+        self.cursors[op.pipeline, False] += 1
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: scheduled.AcquireOp) -> SharedTile:
-        ring, count = self.lowered[op.ring], self.cursors[op.ring, True]
-        self.thread.acquire(ring, count)
-        return ring.tile(count)
+        pipeline, count = self.lowered[op.pipeline], self.cursors[op.pipeline, True]
+        self.thread.acquire(pipeline, count)
+        return pipeline.tile(count)
 
-    @_ours.register
-    def _(self, op: scheduled.DivideOp) -> None:
-        self.thread.acquire(self.lowered[op.ring], self.cursors[op.ring, True])
+    @_lower_op.register
+    def _(self, op: scheduled.SchedulingBarrierOp) -> None:
+        self.thread.acquire(self.lowered[op.pipeline], self.cursors[op.pipeline, True])
 
-    @_ours.register
-    def _(self, op: scheduled.ReadOp) -> Fragment:
+    @_lower_op.register
+    def _(self, op: scheduled.LoadSharedOp) -> Fragment:
         return (self.thread.read_transposed if op.transposed else self.thread.read)(self.lowered[op.source])
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: scheduled.ConvertOp) -> Fragment:
-        if op.result.info.layout == MatrixLayout.HOME:
+        if op.result.info.layout == MatrixLayout.SPACE:
             return self.thread.into_matrices(self.fragment(op.source), op.source)
         return self.thread.out_of_matrices(self.whole(op.source))
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: scheduled.ReleaseOp) -> None:
-        tiles = [acquire.result for user in op.ring.users if (acquire := scheduled.AcquireOp.match(user))]
-        read = any(scheduled.ReadOp.match(user) for x in tiles for user in x.users)
-        self.thread.release(self.lowered[op.ring], self.cursors[op.ring, True], read and not op.fenced)
-        self.cursors[op.ring, True] += 1
+        tiles = [acquire.result for user in op.pipeline.users if (acquire := scheduled.AcquireOp.match(user))]
+        read = any(scheduled.LoadSharedOp.match(user) for x in tiles for user in x.users)
+        self.thread.release(self.lowered[op.pipeline], self.cursors[op.pipeline, True], read and not op.fenced)
+        self.cursors[op.pipeline, True] += 1
 
-    @_ours.register
-    def _(self, op: scheduled.RolesOp) -> None:
-        rings = [self.lowered[ring] for ring, released in self.cursors if released]
-        self.thread.roles(rings, lambda: self.run(ops_of(op.producer)), lambda: self.run(ops_of(op.consumer)))
+    @_lower_op.register
+    def _(self, op: scheduled.WarpPartitionsOp) -> None:
+        pipelines = [self.lowered[pipeline] for pipeline, released in self.cursors if released]
+        self.thread.warp_partitions(
+            pipelines, lambda: self.run(ops_of(op.producer)), lambda: self.run(ops_of(op.consumer))
+        )
 
-    @_ours.register
+    @_lower_op.register
     def _(self, op: scheduled.BarrierOp) -> None:
         self.thread.barrier()
 
-    @_ours.register
-    def _(self, op: scheduled.TakeTurnOp) -> None:
-        self.thread.take_turn()
+    @_lower_op.register
+    def _(self, op: scheduled.PingPongWaitOp) -> None:
+        self.thread.ping_pong_wait()
 
-    @_ours.register
-    def _(self, op: scheduled.PassTurnOp) -> None:
-        self.thread.pass_turn()
+    @_lower_op.register
+    def _(self, op: scheduled.PingPongArriveOp) -> None:
+        self.thread.ping_pong_arrive()

@@ -3,8 +3,8 @@
 Before:  for j:  fill(j); work(j)
 After:   fill(first);  for j:  barrier; start_fill(j + 1); work(j); finish_fill
 
-The one barrier publishes tile j and frees the slot of tile j - 1. The last step fetches its own tile again, to be
-dropped, which keeps the loop free of branches. A ring of one slot, or one outside a loop, is filled where it stands.
+The one barrier publishes tile j and frees the stage of tile j - 1. The last step fetches its own tile again, to be
+dropped, which keeps the loop free of branches. A pipeline of one stage, or one outside a loop, is filled where it stands.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from attncc.dialects.core.op import walk
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, where
 from attncc.dialects.gpu.layouts import CHUNK
-from attncc.dialects.gpu.scheduled import AcquireOp, BarrierOp, FillOp, FinishFillOp, ReleaseOp, RingOp, StartFillOp
+from attncc.dialects.gpu.scheduled import AcquireOp, BarrierOp, FillOp, FinishFillOp, PipelineOp, ReleaseOp, StartFillOp
 from attncc.passes.support.rewriting import Copier, backward_slice, dependents
 from attncc.passes.target import Schedule, Target
 
@@ -33,13 +33,13 @@ def pipeline_copies(module: ir.Module, target: Target) -> None:
             continue
         for operation in [op for op in walk(kernel.body) if op.name == "scf.for"]:  # before any fill is erased
             _prefetch(operation)
-            if isinstance(target, GpuTarget) and target.loads_boxes_early:
+            if isinstance(target, GpuTarget) and target.prefetches_mod_tiles:
                 _load_early(Loop.of(operation))
         for fill in FillOp.all_in(kernel.body):
             with ir.InsertionPoint(fill.operation), fill.operation.location:
                 BarrierOp.create()
-                StartFillOp.create([fill.ring, *fill.origin])
-                FinishFillOp.create([fill.ring])
+                StartFillOp.create([fill.pipeline, *fill.origin])
+                FinishFillOp.create([fill.pipeline])
                 BarrierOp.create()
             fill.operation.erase()
 
@@ -51,7 +51,7 @@ def _prefetch(operation: ir.Operation) -> None:
         fill
         for fill in FillOp.all_in(loop.body)
         if fill.operation.parent == operation
-        and RingOp.defining(fill.ring).slots > 1
+        and PipelineOp.defining(fill.pipeline).stages > 1
         and on_state.isdisjoint(fill.origin)
     ]
     if not fills:
@@ -63,7 +63,7 @@ def _prefetch(operation: ir.Operation) -> None:
         copier = Copier({loop.index: index})
         copier.copy(addressing)
         for fill in fills:
-            StartFillOp.create([fill.ring, *copier.each(fill.origin)])
+            StartFillOp.create([fill.pipeline, *copier.each(fill.origin)])
 
     with operation.location:
         with ir.InsertionPoint(operation), when(runs := loop.start < loop.stop):
@@ -76,8 +76,8 @@ def _prefetch(operation: ir.Operation) -> None:
             _finish(fills)
         with ir.InsertionPoint.after(operation), when(runs):
             for fill in fills:
-                AcquireOp.create([fill.ring], [RingOp.defining(fill.ring).tile_type])
-                ReleaseOp.create([fill.ring])
+                AcquireOp.create([fill.pipeline], [PipelineOp.defining(fill.pipeline).tile_type])
+                ReleaseOp.create([fill.pipeline])
     for fill in fills:
         fill.operation.erase()
 
@@ -97,4 +97,4 @@ def _is_wide(load: tile.LoadOp) -> bool:
 
 def _finish(fills: Sequence[FillOp]) -> None:
     for fill in fills:
-        FinishFillOp.create([fill.ring])
+        FinishFillOp.create([fill.pipeline])

@@ -6,7 +6,7 @@ After:   p = softmax(QK(first))
          o = PV(last, p, rescale(o))
 
 Nothing here knows of softmax. A loop qualifies if it has two matmuls and the second only adds to a carried tile:
-that one, with its ring and what prepares its accumulator, runs a step late. Any other matmul is waited for
+that one, with its pipeline and what prepares its accumulator, runs a step late. Any other matmul is waited for
 when its result is first needed.
 """
 
@@ -23,7 +23,15 @@ from attncc.dialects import tile
 from attncc.dialects.core.control import Loop, branch, loop, operands, results, yielded
 from attncc.dialects.core.op import attributes_of, blocks_of, ops_of, walk
 from attncc.dialects.core.values import Val
-from attncc.dialects.gpu.scheduled import AcquireOp, DivideOp, ReadOp, ReleaseOp, RingUser, StartMatmulOp, WaitMatmulOp
+from attncc.dialects.gpu.scheduled import (
+    AcquireOp,
+    LoadSharedOp,
+    PipelineUser,
+    ReleaseOp,
+    SchedulingBarrierOp,
+    StartMatmulOp,
+    WaitMatmulOp,
+)
 from attncc.passes.support.rewriting import Copier, dependents, replace, uses_of
 from attncc.passes.target import Schedule, Target, Tiling
 
@@ -34,9 +42,9 @@ def pipeline_matmuls(module: ir.Module, target: Target) -> None:
             continue
         tiling = Tiling(**kernel.tiling)
         for operation in [op for op in walk(kernel.body, inner_first=True) if op.name == "scf.for"]:
-            if tiling.overlaps_matmuls and (stages := _Stages.of(Loop.of(operation))):
+            if tiling.overlaps_matmuls and (split := _LoopSplit.of(Loop.of(operation))):
                 with ir.InsertionPoint(operation), operation.location:
-                    rotated = stages.rotate(tiling.waits_last)
+                    rotated = split.rotate(tiling.waits_last)
                 replace(operation, rotated)
         for block in dict.fromkeys(matmul.operation.block for matmul in tile.MatmulOp.all_in(kernel.body)):
             _wait_late(block)
@@ -48,12 +56,14 @@ def _wait_late(block: ir.Block) -> None:
     running: list[tuple[tile.MatmulOp, Val]] = []
     releases: list[ReleaseOp] = []
 
-    def holds(ring: Val, matmul: tile.MatmulOp) -> bool:
-        return any((acquire := AcquireOp.match(x.owner)) and acquire.ring == ring for x in (matmul.lhs, matmul.rhs))
+    def holds(pipeline: Val, matmul: tile.MatmulOp) -> bool:
+        return any(
+            (acquire := AcquireOp.match(x.owner)) and acquire.pipeline == pipeline for x in (matmul.lhs, matmul.rhs)
+        )
 
     def needs(operation: ir.Operation, matmul: tile.MatmulOp) -> bool:
-        user = RingUser.match(operation)
-        ends = operation.name in ("scf.for", "scf.yield") or (user is not None and holds(user.ring, matmul))
+        user = PipelineUser.match(operation)
+        ends = operation.name in ("scf.for", "scf.yield") or (user is not None and holds(user.pipeline, matmul))
         return ends or matmul.result in uses_of(operation)
 
     def finish(count: int, at: ir.InsertionPoint) -> None:
@@ -62,12 +72,12 @@ def _wait_late(block: ir.Block) -> None:
             with at, matmul.operation.location:
                 product = _wait(started, pending=len(running))
             replace(matmul.operation, [product])
-            for release in [x for x in releases if not any(holds(x.ring, later) for later, _ in running)]:
+            for release in [x for x in releases if not any(holds(x.pipeline, later) for later, _ in running)]:
                 releases.remove(release)
                 release.operation.move_after(product.owner)
 
     for operation in ops_of(block):
-        if (release := ReleaseOp.match(operation)) and any(holds(release.ring, matmul) for matmul, _ in running):
+        if (release := ReleaseOp.match(operation)) and any(holds(release.pipeline, matmul) for matmul, _ in running):
             releases.append(release)
             continue
         needed = [n + 1 for n, (matmul, _) in enumerate(running) if needs(operation, matmul)]
@@ -82,11 +92,11 @@ def _share_fence(block: ir.Block) -> None:
     """A tile that threads have read needs a fence before its release. A product across rows has one already."""
     operations = ops_of(block)
     starts = [start for operation in operations if (start := StartMatmulOp.match(operation))]
-    if crossing := next((start for start in starts if start.across_rows), None):
-        before = operations[: operations.index(crossing.operation)]
-        read = {AcquireOp.defining(op.source).ring for operation in before if (op := ReadOp.match(operation))}
+    if dq_mma := next((start for start in starts if start.transposed_lhs), None):
+        before = operations[: operations.index(dq_mma.operation)]
+        read = {AcquireOp.defining(op.source).pipeline for operation in before if (op := LoadSharedOp.match(operation))}
         for operation in before:
-            if (release := ReleaseOp.match(operation)) and release.ring in read:
+            if (release := ReleaseOp.match(operation)) and release.pipeline in read:
                 release.fenced = True
                 operation.move_after(starts[-1].operation)
 
@@ -105,26 +115,26 @@ def _around(operations: list[ir.Operation], middle: ir.Operation) -> tuple[list[
     return operations[:at], operations[at + 1 :]
 
 
-def _makers(x: Val) -> list[ir.Operation]:
+def _definers(x: Val) -> list[ir.Operation]:
     """The op that gives a value and, if that is a branch, those that give what it may hand on."""
     if (owner := x.owner) is None:
         return []
     sides = blocks_of(owner) if owner.name == "scf.if" else []
-    return [owner, *(op for side in sides for op in _makers(yielded(side)[results(owner).index(x)]))]
+    return [owner, *(op for side in sides for op in _definers(yielded(side)[results(owner).index(x)]))]
 
 
 @dataclass(frozen=True)
-class _Stages:
+class _LoopSplit:
     source: Loop
     first: tile.MatmulOp
     second: tile.MatmulOp
     early: list[ir.Operation]
     late: list[ir.Operation]
     position: int  # of the second matmul's accumulator in the loop's state
-    handed: list[Val]  # what the early stage of a step leaves for its late stage
+    carried_over: list[Val]  # what the early stage of a step leaves for its late stage
 
     @staticmethod
-    def of(source: Loop) -> _Stages | None:
+    def of(source: Loop) -> _LoopSplit | None:
         body = ops_of(source.body)[:-1]
         matmuls = [matmul for operation in body if (matmul := tile.MatmulOp.match(operation))]
         if len(matmuls) != 2 or matmuls[1].result not in yielded(source.body):
@@ -140,16 +150,16 @@ class _Stages:
             return None
 
         def is_late(operation: ir.Operation) -> bool:
-            if user := RingUser.match(operation):
-                return user.ring == acquire.ring
+            if user := PipelineUser.match(operation):
+                return user.pipeline == acquire.pipeline
             return not accumulating.isdisjoint(uses_of(operation))
 
         early, needed = [op for op in body if not is_late(op)], {x for op in filter(is_late, body) for x in uses_of(op)}
         # A broadcast is repeated in the late stage, so that only its small source is carried.
         late = [op for op in body if is_late(op) or (tile.BroadcastOp.match(op) and results(op)[0] in needed)]
         made_early = {source.index, *source.carried, *(x for op in early if op not in late for x in results(op))}
-        handed = [x for op in late for x in uses_of(op) if x in made_early and x not in accumulating]
-        return _Stages(source, first, second, early, late, position, list(dict.fromkeys(handed)))
+        carried_over = [x for op in late for x in uses_of(op) if x in made_early and x not in accumulating]
+        return _LoopSplit(source, first, second, early, late, position, list(dict.fromkeys(carried_over)))
 
     def rotate(self, waits_last: bool) -> list[Val]:
         source = self.source
@@ -172,30 +182,30 @@ class _Stages:
         before_first, after_first = _around(self.early, self.first.operation)
         before_second, after_second = _around(self.late, self.second.operation)
         # The second matmul reads its left operand from registers while it runs, so the next one is made after it.
-        makers = _makers(self.second.lhs)
-        held_back = list(dropwhile(lambda op: op not in makers, after_first))
+        definers = _definers(self.second.lhs)
+        deferred = list(dropwhile(lambda op: op not in definers, after_first))
 
         early.copy(before_first)
         first = _start(self.first.operation, early)
         late.copy(before_second)
         second = _start(self.second.operation, late)
         early.bind([self.first.result], [_wait(first, pending=1)])
-        early.copy(op for op in after_first if op not in held_back)
+        early.copy(op for op in after_first if op not in deferred)
         if waits_last:
-            DivideOp.create([AcquireOp.defining(self.second.rhs).ring])
+            SchedulingBarrierOp.create([AcquireOp.defining(self.second.rhs).pipeline])
         late.bind([self.second.result], [_wait(second, pending=0)])
         late.copy(after_second)
-        early.copy(held_back)
+        early.copy(deferred)
         return self._next_state(early, late[self.second.result])
 
     def _early_copier(self, index: Val, state: Sequence[Val]) -> Copier:
         return Copier({self.source.index: index} | dict(zip(self.source.carried, state, strict=False)))
 
     def _late_copier(self, state: Sequence[Val]) -> Copier:
-        handed = dict(zip(self.handed, state[len(self.source.carried) :], strict=True))
-        return Copier(handed | {self.source.carried[self.position]: state[self.position]})
+        carried_over = dict(zip(self.carried_over, state[len(self.source.carried) :], strict=True))
+        return Copier(carried_over | {self.source.carried[self.position]: state[self.position]})
 
     def _next_state(self, early: Copier, accumulator: Val) -> list[Val]:
-        state = early.each([*yielded(self.source.body), *self.handed])
+        state = early.each([*yielded(self.source.body), *self.carried_over])
         state[self.position] = accumulator
         return state

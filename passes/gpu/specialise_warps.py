@@ -1,7 +1,7 @@
-"""specialise-warps: splits a kernel into a producer, which only fills rings, and consumers, which do the rest.
+"""specialise-warps: splits a kernel into a producer, which only fills pipelines, and consumers, which do the rest.
 
 Before:  grid { fill(k); acquire(k); ... }
-After:   roles { producer: grid { fill(k) }   consumer: grid { acquire(k); ... } }
+After:   warp_partitions { producer: grid { fill(k) }   consumer: grid { acquire(k); ... } }
 
 Both walk the same programs and loops, and the producer fills in the order in which the consumers acquire, so neither
 can wait for ever. Several consumer warpgroups take turns at starting the matmuls of a pipelined loop.
@@ -18,7 +18,14 @@ from attncc.dialects import tile
 from attncc.dialects.core.control import Branch, Loop, branch, loop, operands, results, yielded
 from attncc.dialects.core.op import blocks_of, error_at, ops_of, walk
 from attncc.dialects.core.values import Val
-from attncc.dialects.gpu.scheduled import FillOp, PassTurnOp, RolesOp, StartMatmulOp, TakeTurnOp, WaitMatmulOp
+from attncc.dialects.gpu.scheduled import (
+    FillOp,
+    PingPongArriveOp,
+    PingPongWaitOp,
+    StartMatmulOp,
+    WaitMatmulOp,
+    WarpPartitionsOp,
+)
 from attncc.passes.support.rewriting import Copier
 from attncc.passes.target import Schedule, Target, Tiling
 
@@ -27,33 +34,33 @@ WARPGROUP = 4  # warps
 
 def specialise_warps(module: ir.Module, target: Target) -> None:
     for kernel in tile.KernelOp.all_in(module.operation):
-        if kernel.schedule != Schedule.SPECIALISED.value or RolesOp.all_in(kernel.body):
+        if kernel.schedule != Schedule.SPECIALISED.value or WarpPartitionsOp.all_in(kernel.body):
             continue
         (grid,) = tile.GridOp.all_in(kernel.body)
         producer = _Producer(grid)
         with ir.InsertionPoint(grid.operation), grid.operation.location:
-            roles = RolesOp.create()
-            with ir.InsertionPoint(roles.add_block("producer")):
+            partitions = WarpPartitionsOp.create()
+            with ir.InsertionPoint(partitions.add_block("producer")):
                 producer.copy([grid.operation])
-            roles.add_block("consumer").append(grid.operation)
-        for fill in FillOp.all_in(roles.consumer):
+            partitions.add_block("consumer").append(grid.operation)
+        for fill in FillOp.all_in(partitions.consumer):
             fill.operation.erase()
         tiling = Tiling(**kernel.tiling)
         if tiling.warps > WARPGROUP and tiling.overlaps_matmuls and tiling.takes_turns:
-            for operation in list(walk(roles.consumer)):
+            for operation in list(walk(partitions.consumer)):
                 if operation.name == "scf.for":
-                    _take_turns(Loop.of(operation).body)
+                    _add_ping_pong(Loop.of(operation).body)
 
 
-def _take_turns(body: ir.Block) -> None:
+def _add_ping_pong(body: ir.Block) -> None:
     """Around the matmuls that a step starts before it waits for any."""
     opening = takewhile(lambda operation: not WaitMatmulOp.match(operation), ops_of(body))
     starts = [operation for operation in opening if StartMatmulOp.match(operation)]
     if len(starts) > 1:
         with ir.InsertionPoint(starts[0]):
-            TakeTurnOp.create()
+            PingPongWaitOp.create()
         with ir.InsertionPoint.after(starts[-1]):
-            PassTurnOp.create()
+            PingPongArriveOp.create()
 
 
 class _Producer(Copier):

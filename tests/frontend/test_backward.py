@@ -34,7 +34,7 @@ def test_tile_programs(seed):
 @pytest.mark.parametrize(("dtype", "size"), [("f16", 128), ("f32", 256)])
 def test_large_heads_fit_the_shared_memory(target, dtype, size):
     builder = Builder(plain_case(*[(1, 1, 70, size)] * 3, dtype).graph().to_mlir(), find_target(target))
-    assert "sched.ring" in builder.text(builder.variants[0], "scheduled")
+    assert "sched.pipeline" in builder.text(builder.variants[0], "scheduled")
 
 
 def test_the_options_of_a_composite_forward_are_taken():

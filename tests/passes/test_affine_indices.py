@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from test_layouts import evaluate, unknowns
 
-from attncc.passes.gpu.codegen.affine_indices import Ramp
+from attncc.passes.gpu.codegen.affine_indices import AffineIndex
 from attncc.passes.gpu.codegen.fragments import Fragment
 from attncc.passes.tiling.flash.node import paired
 
@@ -22,7 +22,7 @@ def test_a_comparison_in_bits(predicate, sign, columns):
     starts, limits = np.array(np.meshgrid([-(2**30), -3, 0, 6, 2**30], [*range(-140, 141), *EXTREMES])).reshape(2, -1)
     with unknowns(2) as (start, limit):
         known = {start: starts.astype(np.int32), limit: limits.astype(np.int32)}
-        bits = Ramp(Fragment.of(start), steps).compare_in_bits(predicate, Fragment.of(limit), 2, 8)
+        bits = AffineIndex(Fragment.of(start), steps).compare_in_bits(predicate, Fragment.of(limit), 2, 8)
         found = [evaluate(x, known) for x in bits.written_out(lambda word, bit: (word & 1 << bit).ne(0)).flat()]
     assert np.array_equal(found, [ORDERS[predicate](starts + step, limits) for step in steps])
 
@@ -30,7 +30,7 @@ def test_a_comparison_in_bits(predicate, sign, columns):
 def test_rows_share_the_entries_of_a_diagonal():
     steps = [0, 1, 8, 9, 16, 17]
     with unknowns(2) as (row, column):
-        entries = Ramp(Fragment([[column - row], [column - (row + 8)]]), steps).written_out()
+        entries = AffineIndex(Fragment([[column - row], [column - (row + 8)]]), steps).written_out()
         found = [[int(evaluate(x, {row: np.int32(5), column: np.int32(2)})) for x in xs] for xs in entries.rows]
         assert len(set(entries.flat())) == 8
     assert found == [[2 - 5 - down + step for step in steps] for down in (0, 8)]

@@ -87,7 +87,7 @@ def test_the_check_reads_pages_only_within_the_lengths():
 def test_the_wider_kernels_take_the_largest_heads(size, backward):
     case = plain_case(*[(1, 1, 70, size)] * 3, "f16")
     builder = Builder((backward_of(case) if backward else case).graph().to_mlir(), find_target(GFX90A))
-    assert "sched.ring" in builder.text(builder.variants[0], "scheduled")
+    assert "sched.pipeline" in builder.text(builder.variants[0], "scheduled")
 
 
 @pytest.mark.parametrize("name", EXTREME_F32)

@@ -9,7 +9,7 @@ import attncc
 from attncc import accuracy
 from attncc.compiler.builder import Builder
 from attncc.core import dtypes
-from attncc.dialects.gpu.layouts import TurnedLayout
+from attncc.dialects.gpu.layouts import TransposedVLayout
 from attncc.random_inputs import random_inputs
 from attncc.simulator import Statistics, simulate
 from attncc.targets import TARGET_NAMES, find_target
@@ -165,7 +165,7 @@ def test_the_type_that_matmuls_take(target, dtype, options, operands):
 @pytest.mark.sampled(3)
 def test_every_type_takes_heads_up_to_576(target):
     for dtype in ("f32", "bf16", E4M3):
-        assert "sched.ring" in lowered(build(dtype, 100, 100, 576, 512), target, "scheduled")
+        assert "sched.pipeline" in lowered(build(dtype, 100, 100, 576, 512), target, "scheduled")
     with pytest.raises(attncc.Error, match=f"the head size 577 is more than {target} takes for f8E4M3FN"):
         lowered(build(E4M3, 100, 100, 577, 8), target, "tile")
 
@@ -176,7 +176,7 @@ def test_every_rule_for_fp8_fits_at_its_largest_head(target):
     for rule in find_target(target).rules:
         if rule.itemsize == 1:
             graph = build(E4M3, min(rule.queries, 200), min(rule.keys, 600), rule.head, rule.head)
-            assert "sched.ring" in lowered(graph, target, "scheduled")
+            assert "sched.pipeline" in lowered(graph, target, "scheduled")
 
 
 @pytest.mark.parametrize(("target", "dtype", "name"), [("rocm:gfx942", E4M3, "fp8"), ("rocm:gfx950", E5M2, "bf8")])
@@ -188,6 +188,6 @@ def test_amd_kernels_use_the_matrix_units_without_spills(target, dtype, name):
 
 
 def test_a_turned_layout_puts_a_lanes_columns_side_by_side():
-    layout = TurnedLayout(64, swizzled=True, columns=32)
+    layout = TransposedVLayout(64, swizzled=True, columns=32)
     assert [layout.offset(128, row, 0) for row in (0, 1, 8, 9, 2, 3, 10, 11)] == list(range(8))
     assert sorted(layout.offset(128, *place) for place in itertools.product(range(128), range(32))) == list(range(4096))

@@ -110,7 +110,7 @@ def test_every_rule_fits_the_shared_memory(target):
         g = graph("f16" if rule.itemsize == 2 else "f32", 256, 256, rule.head)
         alone = replace(target, rules=(replace(rule, queries=256, keys=256),))
         builder = builder_of(g, alone)
-        assert "sched.ring" in builder.text(builder.variants[0], "scheduled")
+        assert "sched.pipeline" in builder.text(builder.variants[0], "scheduled")
     assert {(rule.head, rule.itemsize) for rule in target.rules} >= {(576, 2 if target.matrix else 4), (576, 4)}
 
 

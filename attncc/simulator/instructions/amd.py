@@ -9,11 +9,11 @@ from iree.compiler import ir
 
 from attncc.dialects.core.types import type_info
 from attncc.simulator.faults import Kind, require
-from attncc.simulator.program import Program, op
-from attncc.simulator.warp import Strand
+from attncc.simulator.program import DecodedProgram, op
+from attncc.simulator.warp import WarpState
 from attncc.testing.scalar_ops import Array
 
-from .fragments import Fragment
+from .fragments import FragmentMap
 from .ptx_scalar import flushed
 from .threads import enum_of, exchange
 
@@ -35,29 +35,33 @@ def _shape(operation: ir.Operation) -> tuple[int, int, str]:
 
 
 def _multiply(
-    program: Program, operation: ir.Operation, left: Fragment, result: Fragment, packed: np.dtype[Any] | None = None
+    program: DecodedProgram,
+    operation: ir.Operation,
+    left: FragmentMap,
+    result: FragmentMap,
+    packed: np.dtype[Any] | None = None,
 ) -> None:
     """On every AMD chip, B lies as the transpose of A. Integer operands hold elements of the type `packed`."""
-    right = Fragment(left.columns, left.rows)
+    right = FragmentMap(left.columns, left.rows)
     for operand, fragment in zip(operation.operands, (left, right, result), strict=True):
         held, needed = (type_info(operand.type).shape or (1,))[0], fragment.rows.shape[1]
         held *= 8 if str(operand.type) == "i64" else 1
         require(held == needed, f"an operand has {held} elements in a lane; on {program.chip} it must have {needed}")
 
-    def multiply(strand: Strand, *operands: Array) -> Array:
-        a, b, c = (strand.lanes.by_warp(x.reshape(program.width, -1)) for x in operands)
+    def multiply(state: WarpState, *operands: Array) -> Array:
+        a, b, c = (state.lanes.by_warp(x.reshape(program.width, -1)) for x in operands)
         if packed is not None:
             a, b = (x.copy().view(packed) for x in (a, b))
         if program.chip == "gfx90a" and a.itemsize == 2:  # MI200 takes subnormal f16 and bf16 operands for zero
             a, b = (np.where(np.abs(x) < ml_dtypes.finfo(x.dtype).smallest_normal, 0, x) for x in (a, b))
-        strand.block.launch.statistics.matrix_instructions += len(c)
-        return strand.lanes.from_warps((result.scatter(left.gather(a) @ right.gather(b)) + c).astype(np.float32))
+        state.block.launch.statistics.matrix_instructions += len(c)
+        return state.lanes.from_warps((result.scatter(left.gather(a) @ right.gather(b)) + c).astype(np.float32))
 
     program.perform(operation, multiply)
 
 
 @op("amdgpu.mfma")
-def _mfma(program: Program, operation: ir.Operation) -> None:
+def _mfma(program: DecodedProgram, operation: ir.Operation) -> None:
     (m, k, type), attributes = _shape(operation), operation.attributes
     exists = (m, k) in _MFMA.get(program.chip, {}).get(type, ())
     require(exists and program.subgroup == 64, f"{program.chip} has no mfma {m}x{m}x{k} of {type} for this wave size")
@@ -67,21 +71,21 @@ def _mfma(program: Program, operation: ir.Operation) -> None:
     _multiply(program, operation, *_mfma_fragments(m, k))
 
 
-def _mfma_fragments(m: int, k: int) -> tuple[Fragment, Fragment]:
+def _mfma_fragments(m: int, k: int) -> tuple[FragmentMap, FragmentMap]:
     groups = 64 // m  # of m lanes each
     lane, item = np.indices((64, k // groups))
-    left = Fragment(lane % m, lane // m * (k // groups) + item)
+    left = FragmentMap(lane % m, lane // m * (k // groups) + item)
     lane, item = np.indices((64, m // groups))
-    return left, Fragment(4 * (item // 4 * groups + lane // m) + item % 4, lane % m)
+    return left, FragmentMap(4 * (item // 4 * groups + lane // m) + item % 4, lane % m)
 
 
-def _fp8_type(program: Program, name: str) -> np.dtype[Any]:
+def _fp8_type(program: DecodedProgram, name: str) -> np.dtype[Any]:
     require(program.chip in _FP8, f"{program.chip} has no instructions for fp8")
     return np.dtype(_FP8[program.chip][name])
 
 
 @op("rocdl.mfma.f32.32x32x16.fp8.fp8", "rocdl.mfma.f32.32x32x16.bf8.bf8")
-def _mfma_of_fp8(program: Program, operation: ir.Operation) -> None:
+def _mfma_of_fp8(program: DecodedProgram, operation: ir.Operation) -> None:
     attributes = operation.attributes
     plain = attributes["cbsz"].value == attributes["abid"].value == 0 and enum_of(attributes["blgp"]) == "none"
     require(plain, "an mfma with modifiers", Kind.UNMODELLED)
@@ -89,7 +93,7 @@ def _mfma_of_fp8(program: Program, operation: ir.Operation) -> None:
 
 
 @op("rocdl.cvt.pk.fp8.f32", "rocdl.cvt.pk.bf8.f32")
-def _convert_pair_to_fp8(program: Program, operation: ir.Operation) -> None:
+def _convert_pair_to_fp8(program: DecodedProgram, operation: ir.Operation) -> None:
     """Into one half of a word. It does not saturate."""
     dtype, half = _fp8_type(program, operation.name.split(".")[3]), int(operation.attributes["wordSel"].value)
 
@@ -102,7 +106,7 @@ def _convert_pair_to_fp8(program: Program, operation: ir.Operation) -> None:
 
 
 @op("amdgpu.wmma")
-def _wmma(program: Program, operation: ir.Operation) -> None:
+def _wmma(program: DecodedProgram, operation: ir.Operation) -> None:
     m, k, type = _shape(operation)
     require(program.chip.startswith(("gfx11", "gfx120")), f"{program.chip} has no wmma")
     known = (m, k, program.subgroup) == (16, 16, 32) and type in ("f16", "bf16")
@@ -110,9 +114,9 @@ def _wmma(program: Program, operation: ir.Operation) -> None:
     lane, item = np.indices((32, 8))
     if program.chip.startswith("gfx11"):  # both half waves hold all of A, and take alternate rows of the result
         wide_lane, column = np.indices((32, 16))
-        left, result = Fragment(wide_lane % 16, column), Fragment(2 * item + lane // 16, lane % 16)
+        left, result = FragmentMap(wide_lane % 16, column), FragmentMap(2 * item + lane // 16, lane % 16)
     else:
-        left, result = Fragment(lane % 16, lane // 16 * 8 + item), Fragment(lane // 16 * 8 + item, lane % 16)
+        left, result = FragmentMap(lane % 16, lane // 16 * 8 + item), FragmentMap(lane // 16 * 8 + item, lane % 16)
     _multiply(program, operation, left, result)
 
 
@@ -123,7 +127,7 @@ _TRANSCENDENTAL: dict[str, Callable[[Array], Array]] = {
 
 
 @op(*_TRANSCENDENTAL)
-def _transcendental(program: Program, operation: ir.Operation) -> None:
+def _transcendental(program: DecodedProgram, operation: ir.Operation) -> None:
     """The bare instructions, which flush denormals."""
     require(str(operation.result.type) == "f32", "a type other than f32", Kind.UNMODELLED)
     function = _TRANSCENDENTAL[operation.name]
@@ -131,32 +135,32 @@ def _transcendental(program: Program, operation: ir.Operation) -> None:
 
 
 @op("rocdl.ds_bpermute")
-def _permute(program: Program, operation: ir.Operation) -> None:
-    program.perform(operation, lambda strand, address, values: exchange(strand.lanes, values, address // 4))
+def _permute(program: DecodedProgram, operation: ir.Operation) -> None:
+    program.perform(operation, lambda state, address, values: exchange(state.lanes, values, address // 4))
 
 
 @op("rocdl.permlanex16")
-def _permute_across_rows(program: Program, operation: ir.Operation) -> None:
+def _permute_across_rows(program: DecodedProgram, operation: ir.Operation) -> None:
     """Each lane reads from the other row of 16 lanes. Its own nibble of the two selector words says which lane."""
     require(not program.chip.startswith("gfx9"), f"{program.chip} has no v_permlanex16")
     lane = np.arange(program.width) % program.subgroup
 
-    def permute(strand: Strand, old: Array, values: Array, low: Array, high: Array) -> Array:
+    def permute(state: WarpState, old: Array, values: Array, low: Array, high: Array) -> Array:
         chosen = np.where(lane & 8, high, low) >> lane % 8 * 4 & 15
-        return exchange(strand.lanes, values, (lane ^ 16) & ~15 | chosen)
+        return exchange(state.lanes, values, (lane ^ 16) & ~15 | chosen)
 
     program.perform(operation, permute)
 
 
 @op("rocdl.readfirstlane")
-def _first_lane(program: Program, operation: ir.Operation) -> None:
-    def read(strand: Strand, values: Array) -> Array:
-        firsts = strand.lanes.mask.reshape(-1, program.subgroup).argmax(1)
-        return exchange(strand.lanes, values, firsts.repeat(program.subgroup))
+def _first_lane(program: DecodedProgram, operation: ir.Operation) -> None:
+    def read(state: WarpState, values: Array) -> Array:
+        firsts = state.lanes.mask.reshape(-1, program.subgroup).argmax(1)
+        return exchange(state.lanes, values, firsts.repeat(program.subgroup))
 
     program.perform(operation, read)
 
 
 @op("amdgpu.sched_barrier", "rocdl.sched.barrier", "rocdl.sched.group.barrier", "rocdl.s.setprio", "rocdl.iglp.opt")
-def _scheduling_hint(program: Program, operation: ir.Operation) -> None:
+def _scheduling_hint(program: DecodedProgram, operation: ir.Operation) -> None:
     """It changes only the time."""

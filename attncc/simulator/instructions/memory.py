@@ -12,9 +12,9 @@ from iree.compiler import ir
 
 from attncc.dialects.core.types import type_info
 from attncc.simulator.faults import Fault, Kind, require
-from attncc.simulator.program import Form, Program, as_bytes, form_of, op
+from attncc.simulator.program import DecodedProgram, LaneType, as_bytes, lane_type_of, op
 from attncc.simulator.shared_memory import first
-from attncc.simulator.warp import Strand
+from attncc.simulator.warp import WarpState
 from attncc.testing import scalar_ops
 from attncc.testing.scalar_ops import Array
 
@@ -31,9 +31,9 @@ class MemRef:
     shape: tuple[int, ...]
     itemsize: int
 
-    def locate(self, strand: Strand, indices: Sequence[Array], size: int) -> Array:
+    def locate(self, state: WarpState, indices: Sequence[Array], size: int) -> Array:
         """The address, in each active lane, of `size` bytes that start at `indices`."""
-        lanes = strand.lanes
+        lanes = state.lanes
         flat = np.zeros(lanes.count, np.int64)
         for axis, (index, extent) in enumerate(zip(indices, self.shape, strict=True)):
             index, reach = index[lanes.index], -(-size // self.itemsize) if axis == len(self.shape) - 1 else 1
@@ -44,19 +44,19 @@ class MemRef:
         return self.address + flat * self.itemsize
 
 
-def load(strand: Strand, shared: bool, addresses: Array, form: Form, alignment: int) -> Array:
+def load(state: WarpState, shared: bool, addresses: Array, lane_type: LaneType, alignment: int) -> Array:
     """`addresses` are those of the active lanes."""
-    data = strand.block.load(strand.step, shared, addresses, form.bytes, alignment, strand.lanes.threads)
-    return strand.lanes.spread(form.from_bits(data))
+    data = state.block.load(state.step, shared, addresses, lane_type.bytes, alignment, state.lanes.threads)
+    return state.lanes.spread(lane_type.from_bits(data))
 
 
-def store(strand: Strand, shared: bool, addresses: Array, values: Array, alignment: int) -> None:
-    lanes = strand.lanes
-    strand.block.store(strand.step, shared, addresses, as_bytes(values[lanes.index]), alignment, lanes.threads)
+def store(state: WarpState, shared: bool, addresses: Array, values: Array, alignment: int) -> None:
+    lanes = state.lanes
+    state.block.store(state.step, shared, addresses, as_bytes(values[lanes.index]), alignment, lanes.threads)
 
 
-def _natural(form: Form) -> int:
-    return 1 << (form.bytes - 1).bit_length()
+def _natural(lane_type: LaneType) -> int:
+    return 1 << (lane_type.bytes - 1).bit_length()
 
 
 def _alignment(operation: ir.Operation, default: int) -> int:
@@ -70,30 +70,30 @@ def _dense_shape(type: ir.MemRefType) -> tuple[int, ...]:
 
 
 @op("hal.interface.binding.subspan")
-def _binding(program: Program, operation: ir.Operation) -> None:
+def _binding(program: DecodedProgram, operation: ir.Operation) -> None:
     binding, type = operation.attributes["binding"].value, operation.result.type
     flags = re.findall(r"pipeline\.binding<([^>]*)>", str(operation.attributes["layout"]))
     program.read_only.update(number for number, flag in enumerate(flags) if "ReadOnly" in flag)
     offsets, shape = operation.attributes["operandSegmentSizes"][0], _dense_shape(type)
 
-    def bind(strand: Strand, *operands: Array) -> MemRef:
-        buffers, numbers = strand.block.launch.buffers, [int(x[strand.lanes.index[0]]) for x in operands]
+    def bind(state: WarpState, *operands: Array) -> MemRef:
+        buffers, numbers = state.block.launch.buffers, [int(x[state.lanes.index[0]]) for x in operands]
         require(binding < len(buffers), f"the launch has {len(buffers)} buffers", Kind.OUT_OF_BOUNDS)
         require(not any(numbers[:offsets]), "a binding with an offset", Kind.UNMODELLED)
         sizes = iter(numbers[offsets:])
         known = tuple(next(sizes) if size < 0 else size for size in shape)
-        return MemRef(False, buffers[binding].address, known, form_of(type).bytes)
+        return MemRef(False, buffers[binding].address, known, lane_type_of(type).bytes)
 
     program.perform(operation, bind)
 
 
 @op("memref.alloc")
-def _allocate(program: Program, operation: ir.Operation) -> None:
+def _allocate(program: DecodedProgram, operation: ir.Operation) -> None:
     type = operation.result.type
     static_shared = "workgroup" in str(type.memory_space) and not operation.operands
     require(static_shared, "an allocation that is not shared memory of a fixed size", Kind.UNMODELLED)
     # No better aligned than was asked for, so that a kernel which assumes more is found out.
-    shape, itemsize, alignment = _dense_shape(type), form_of(type).bytes, max(_alignment(operation, 1), 16)
+    shape, itemsize, alignment = _dense_shape(type), lane_type_of(type).bytes, max(_alignment(operation, 1), 16)
     free = (program.allocations[-1][1] if program.allocations else 0) + _GAP
     start = -(-free // (2 * alignment)) * 2 * alignment + alignment
     program.allocations.append((start, start + math.prod(shape) * itemsize))
@@ -101,7 +101,7 @@ def _allocate(program: Program, operation: ir.Operation) -> None:
 
 
 @op("memref.assume_alignment")
-def _assume_alignment(program: Program, operation: ir.Operation) -> None:
+def _assume_alignment(program: DecodedProgram, operation: ir.Operation) -> None:
     alignment = _alignment(operation, 1)
 
     def check(memref: MemRef) -> MemRef:
@@ -112,30 +112,30 @@ def _assume_alignment(program: Program, operation: ir.Operation) -> None:
 
 
 @op("memref.extract_aligned_pointer_as_index")
-def _address(program: Program, operation: ir.Operation) -> None:
+def _address(program: DecodedProgram, operation: ir.Operation) -> None:
     program.compute(operation, lambda memref: np.full(program.width, memref.address))
 
 
 @op("memref.load", "vector.load")
-def _memref_load(program: Program, operation: ir.Operation) -> None:
-    form, alignment = (
-        form_of(operation.result.type),
-        _alignment(operation, _natural(form_of(operation.operands[0].type))),
+def _memref_load(program: DecodedProgram, operation: ir.Operation) -> None:
+    lane_type, alignment = (
+        lane_type_of(operation.result.type),
+        _alignment(operation, _natural(lane_type_of(operation.operands[0].type))),
     )
 
-    def read(strand: Strand, memref: MemRef, *indices: Array) -> Array:
-        return load(strand, memref.shared, memref.locate(strand, indices, form.bytes), form, alignment)
+    def read(state: WarpState, memref: MemRef, *indices: Array) -> Array:
+        return load(state, memref.shared, memref.locate(state, indices, lane_type.bytes), lane_type, alignment)
 
     program.perform(operation, read)
 
 
 @op("memref.store", "vector.store")
-def _memref_store(program: Program, operation: ir.Operation) -> None:
-    size = form_of(operation.operands[0].type).bytes
-    alignment = _alignment(operation, _natural(form_of(operation.operands[1].type)))
+def _memref_store(program: DecodedProgram, operation: ir.Operation) -> None:
+    size = lane_type_of(operation.operands[0].type).bytes
+    alignment = _alignment(operation, _natural(lane_type_of(operation.operands[1].type)))
 
-    def write(strand: Strand, values: Array, memref: MemRef, *indices: Array) -> None:
-        store(strand, memref.shared, memref.locate(strand, indices, size), values, alignment)
+    def write(state: WarpState, values: Array, memref: MemRef, *indices: Array) -> None:
+        store(state, memref.shared, memref.locate(state, indices, size), values, alignment)
 
     program.perform(operation, write)
 
@@ -147,14 +147,17 @@ def _is_shared(pointer: ir.Value) -> bool:
 
 
 @op("llvm.inttoptr", "llvm.ptrtoint")
-def _convert_pointer(program: Program, operation: ir.Operation) -> None:
-    dtype = form_of(operation.result.type).dtype
+def _convert_pointer(program: DecodedProgram, operation: ir.Operation) -> None:
+    dtype = lane_type_of(operation.result.type).dtype
     program.compute(operation, lambda x: scalar_ops.unsigned(x).astype(dtype))
 
 
 @op("llvm.getelementptr")
-def _offset_pointer(program: Program, operation: ir.Operation) -> None:
-    indices, stride = list(operation.attributes["rawConstantIndices"]), form_of(operation.attributes["elem_type"].value)
+def _offset_pointer(program: DecodedProgram, operation: ir.Operation) -> None:
+    indices, stride = (
+        list(operation.attributes["rawConstantIndices"]),
+        lane_type_of(operation.attributes["elem_type"].value),
+    )
     require(len(indices) == 1, "more than one index", Kind.UNMODELLED)
     size = _natural(stride)
     if indices[0] == _DYNAMIC_INDEX:
@@ -164,23 +167,23 @@ def _offset_pointer(program: Program, operation: ir.Operation) -> None:
 
 
 @op("llvm.load")
-def _pointer_load(program: Program, operation: ir.Operation) -> None:
-    form, shared = form_of(operation.result.type), _is_shared(operation.operands[0])
-    alignment = _alignment(operation, _natural(form))
-    program.perform(operation, lambda strand, at: load(strand, shared, at[strand.lanes.index], form, alignment))
+def _pointer_load(program: DecodedProgram, operation: ir.Operation) -> None:
+    lane_type, shared = lane_type_of(operation.result.type), _is_shared(operation.operands[0])
+    alignment = _alignment(operation, _natural(lane_type))
+    program.perform(operation, lambda state, at: load(state, shared, at[state.lanes.index], lane_type, alignment))
 
 
 @op("llvm.store")
-def _pointer_store(program: Program, operation: ir.Operation) -> None:
+def _pointer_store(program: DecodedProgram, operation: ir.Operation) -> None:
     value, pointer = operation.operands
-    shared, alignment = _is_shared(pointer), _alignment(operation, _natural(form_of(value.type)))
-    program.perform(operation, lambda strand, x, at: store(strand, shared, at[strand.lanes.index], x, alignment))
+    shared, alignment = _is_shared(pointer), _alignment(operation, _natural(lane_type_of(value.type)))
+    program.perform(operation, lambda state, x, at: store(state, shared, at[state.lanes.index], x, alignment))
 
 
-def _atomic(strand: Strand, join: np.ufunc, addresses: Array, terms: Array) -> Array:
-    lanes = strand.lanes
+def _atomic(state: WarpState, join: np.ufunc, addresses: Array, terms: Array) -> Array:
+    lanes = state.lanes
     require(not (addresses % terms.itemsize).any(), "an atomic at an address that is not aligned", Kind.MISALIGNED)
-    return lanes.spread(strand.block.launch.memory.atomic(join, addresses, terms[lanes.index], lanes.threads))
+    return lanes.spread(state.block.launch.memory.atomic(join, addresses, terms[lanes.index], lanes.threads))
 
 
 def _join_of(operation: ir.Operation, attribute: str, joins: dict[int, np.ufunc]) -> np.ufunc:
@@ -190,17 +193,17 @@ def _join_of(operation: ir.Operation, attribute: str, joins: dict[int, np.ufunc]
 
 
 @op("llvm.atomicrmw")
-def _pointer_atomic(program: Program, operation: ir.Operation) -> None:
+def _pointer_atomic(program: DecodedProgram, operation: ir.Operation) -> None:
     join = _join_of(operation, "bin_op", {1: np.add, 7: np.maximum})
     require(not _is_shared(operation.operands[0]), "an atomic in shared memory", Kind.UNMODELLED)
-    program.perform(operation, lambda strand, at, terms: _atomic(strand, join, at[strand.lanes.index], terms))
+    program.perform(operation, lambda state, at, terms: _atomic(state, join, at[state.lanes.index], terms))
 
 
 @op("memref.atomic_rmw")
-def _memref_atomic(program: Program, operation: ir.Operation) -> None:
+def _memref_atomic(program: DecodedProgram, operation: ir.Operation) -> None:
     join = _join_of(operation, "kind", {1: np.add, 6: np.maximum})
 
-    def perform(strand: Strand, terms: Array, memref: MemRef, *indices: Array) -> Array:
-        return _atomic(strand, join, memref.locate(strand, indices, terms.itemsize), terms)
+    def perform(state: WarpState, terms: Array, memref: MemRef, *indices: Array) -> Array:
+        return _atomic(state, join, memref.locate(state, indices, terms.itemsize), terms)
 
     program.perform(operation, perform)

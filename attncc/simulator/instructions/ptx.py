@@ -19,8 +19,8 @@ from iree.compiler import ir
 
 from attncc.simulator.faults import Fault, Kind, require
 from attncc.simulator.ordering import GENERIC, Via
-from attncc.simulator.program import Form, Origin, Program, Step, assign, form_of, garbage, op
-from attncc.simulator.warp import Blocked, Pending, Strand, blend
+from attncc.simulator.program import DecodedProgram, LaneType, Origin, Step, assign, garbage, lane_type_of, op
+from attncc.simulator.warp import Blocked, Pending, WarpState, blend
 from attncc.testing.scalar_ops import Array
 
 TYPES: dict[str, np.dtype[Any]] = {
@@ -32,8 +32,8 @@ TYPES: dict[str, np.dtype[Any]] = {
 SHARED = r"shared(?:::cta)?"
 _CONSTRAINT_BYTES = {"b": 1, "h": 2, "r": 4, "f": 4, "l": 8, "d": 8}
 
-Getter: TypeAlias = Callable[[Strand], Array]
-Setter: TypeAlias = Callable[[Strand, Array], None]
+Getter: TypeAlias = Callable[[WarpState], Array]
+Setter: TypeAlias = Callable[[WarpState, Array], None]
 Model: TypeAlias = Callable[..., Step | list[Step]]  # takes the instruction and the pattern's groups
 M = TypeVar("M", bound=Model)
 
@@ -60,7 +60,7 @@ def _model_of(opcode: str) -> tuple[Model, tuple[str, ...], int]:
 
 class Register(NamedTuple):
     slot: int
-    form: Form
+    lane_type: LaneType
 
 
 def split(text: str) -> list[str]:
@@ -84,9 +84,9 @@ def _literal(text: str, dtype: np.dtype[Any]) -> Array:
 
 @dataclass
 class Instruction:
-    """Turns operands, as they are written, into functions of the strand."""
+    """Turns operands, as they are written, into functions of the state."""
 
-    program: Program
+    program: DecodedProgram
     names: dict[str, Register]
     operands: list[str]
     owned: range  # slots of the registers that the assembly holds until it ends: its results and its own
@@ -99,7 +99,9 @@ class Instruction:
     def register(self, name: str, type: str) -> Register:
         require(name in self.names, f"{name} is not a register")
         register = self.names[name]
-        require(register.form.bytes == TYPES[type].itemsize, f"{name} has {register.form.bytes} bytes: no .{type}")
+        require(
+            register.lane_type.bytes == TYPES[type].itemsize, f"{name} has {register.lane_type.bytes} bytes: no .{type}"
+        )
         return register
 
     def number(self, text: str) -> int:
@@ -110,37 +112,37 @@ class Instruction:
         dtype = TYPES[type]
         if text.startswith("!"):
             plain = self.read(text[1:], type)
-            return lambda strand: ~plain(strand)
+            return lambda state: ~plain(state)
         if text not in self.names:
             constant = np.full(self.program.width, _literal(text, dtype))
-            return lambda strand: constant
-        (slot, form), wanted = self.register(text, type), Form(dtype, ())
-        if form.shape:
-            return lambda strand: wanted.from_bits(strand.registers[slot])
-        return lambda strand: strand.registers[slot].view(dtype)
+            return lambda state: constant
+        (slot, lane_type), wanted = self.register(text, type), LaneType(dtype, ())
+        if lane_type.shape:
+            return lambda state: wanted.from_bits(state.registers[slot])
+        return lambda state: state.registers[slot].view(dtype)
 
     def write(self, text: str, type: str) -> Setter:
         if text == "_":
-            return lambda strand, value: None
-        slot, form = self.register(text, type)
+            return lambda state, value: None
+        slot, lane_type = self.register(text, type)
         self.written.append(slot)
 
-        def put(strand: Strand, value: Array) -> None:
-            strand.registers[slot] = form.from_bits(value) if form.shape else value.view(form.dtype)
+        def put(state: WarpState, value: Array) -> None:
+            state.registers[slot] = lane_type.from_bits(value) if lane_type.shape else value.view(lane_type.dtype)
 
         return put
 
     def read_vector(self, text: str, type: str, count: int) -> Getter:
         """Gives [lane, element]."""
         getters = [self.read(element, type) for element in self.vector(text, count)]
-        return lambda strand: np.array([get(strand) for get in getters]).T.copy()
+        return lambda state: np.array([get(state) for get in getters]).T.copy()
 
     def write_vector(self, text: str, type: str, count: int) -> Setter:
         setters = [self.write(element, type) for element in self.vector(text, count)]
 
-        def put(strand: Strand, values: Array) -> None:
+        def put(state: WarpState, values: Array) -> None:
             for setter, column in zip(setters, values.T.copy(), strict=True):
-                setter(strand, column)
+                setter(state, column)
 
         return put
 
@@ -154,15 +156,15 @@ class Instruction:
         match = re.fullmatch(r"\[\s*([$%\w]+)\s*(?:\+\s*(-?\w+)\s*)?\]", text)
         if not match or match[1] not in self.names:
             raise Fault(Kind.UNMODELLED, f"the address {text}")
-        base = self.read(match[1], "u32" if self.names[match[1]].form.bytes == 4 else "u64")
+        base = self.read(match[1], "u32" if self.names[match[1]].lane_type.bytes == 4 else "u64")
         offset = self.number(match[2] or "0")
-        return lambda strand: base(strand)[strand.lanes.index].astype(np.int64) + offset
+        return lambda state: base(state)[state.lanes.index].astype(np.int64) + offset
 
     def compute(self, function: Callable[..., Array], result: str, *types: str) -> Step:
         """For `opcode d, a, b, ...`, given the type of each."""
         target, *sources = self.takes(1 + len(types))
         put, getters = self.write(target, result), [self.read(*pair) for pair in zip(sources, types, strict=True)]
-        return lambda strand: put(strand, function(*[get(strand) for get in getters]))
+        return lambda state: put(state, function(*[get(state) for get in getters]))
 
 
 class Statement(NamedTuple):
@@ -189,13 +191,13 @@ def _statements(text: str) -> list[Statement]:
 
 
 def _guarded(step: Step, guard: Getter, written: Sequence[int]) -> Step:
-    def run(strand: Strand) -> int | Blocked | None:
-        outer, registers = strand.lanes, strand.registers
-        if not (lanes := outer.where(guard(strand))).count:
+    def run(state: WarpState) -> int | Blocked | None:
+        outer, registers = state.lanes, state.registers
+        if not (lanes := outer.where(guard(state))).count:
             return None
-        before, strand.lanes = [registers[slot] for slot in written], lanes
-        outcome = step(strand)
-        strand.lanes = outer
+        before, state.lanes = [registers[slot] for slot in written], lanes
+        outcome = step(state)
+        state.lanes = outer
         for slot, old in zip(written, before, strict=True):
             registers[slot] = blend(lanes, registers[slot], old)
         return outcome
@@ -203,9 +205,9 @@ def _guarded(step: Step, guard: Getter, written: Sequence[int]) -> Step:
     return run
 
 
-def _declare(program: Program, form: Form) -> Register:
+def _declare(program: DecodedProgram, lane_type: LaneType) -> Register:
     """A register starts as garbage: a guarded instruction may leave it so."""
-    return Register(program.new_slot(garbage(form, program.width)), form)
+    return Register(program.new_slot(garbage(lane_type, program.width)), lane_type)
 
 
 def _declared_names(operands: Sequence[str]) -> list[str]:
@@ -216,7 +218,7 @@ def _declared_names(operands: Sequence[str]) -> list[str]:
     return names
 
 
-def _bind_operands(program: Program, operation: ir.Operation) -> tuple[dict[str, Register], dict[int, int]]:
+def _bind_operands(program: DecodedProgram, operation: ir.Operation) -> tuple[dict[str, Register], dict[int, int]]:
     """The registers `$n`, and the slot from which each tied result starts."""
     constraints = [item for item in operation.attributes["constraints"].value.split(",") if item and item[0] != "~"]
     types = [result.type for result in operation.results]
@@ -224,20 +226,22 @@ def _bind_operands(program: Program, operation: ir.Operation) -> tuple[dict[str,
         types = _members(types[0])
     counts = sum(item[0] == "=" for item in constraints), len(constraints) - len(types)
     require(counts == (len(types), len(operation.operands)), "the constraints do not match the results and operands")
-    registers = [_declare(program, form_of(type)) for type in types]
+    registers = [_declare(program, lane_type_of(type)) for type in types]
     if is_struct:
         program.structs[operation.result] = [register.slot for register in registers]
     elif registers:
         program.slots[operation.result] = registers[0].slot
-    registers += [Register(program.slots[value], form_of(value.type)) for value in operation.operands]
+    registers += [Register(program.slots[value], lane_type_of(value.type)) for value in operation.operands]
     tied = {}
     for number, (constraint, register) in enumerate(zip(constraints, registers, strict=True)):
         if constraint.isdigit():
             registers[number] = registers[int(constraint)]
             tied[registers[number].slot] = register.slot
         else:
-            fits = _CONSTRAINT_BYTES.get(constraint.lstrip("=&"), register.form.bytes) == register.form.bytes
-            require(fits, f"${number} has {register.form.bytes} bytes, which does not suit its constraint {constraint}")
+            fits = _CONSTRAINT_BYTES.get(constraint.lstrip("=&"), register.lane_type.bytes) == register.lane_type.bytes
+            require(
+                fits, f"${number} has {register.lane_type.bytes} bytes, which does not suit its constraint {constraint}"
+            )
     return {f"${number}": register for number, register in enumerate(registers)}, tied
 
 
@@ -247,9 +251,9 @@ def _members(struct: ir.Type) -> list[ir.Type]:
     return [ir.Type.parse(member) for member in spelling[spelling.index("(") + 1 : spelling.rindex(")")].split(", ")]
 
 
-def settle(strand: Strand, slots: Sequence[int]) -> None:
+def settle(state: WarpState, slots: Sequence[int]) -> None:
     """Only a value that has passed through assembly after the wait is safe: LLVM may move other uses above it."""
-    registers, clocks, warps = strand.registers, strand.block.clocks, strand.lanes.warps
+    registers, clocks, warps = state.registers, state.block.clocks, state.lanes.warps
     finished, settled = clocks.known[warps, GENERIC, clocks.agent(Via.WGMMA, warps)], {}
     for slot in slots:
         if type(value := registers[slot]) is Pending:
@@ -260,19 +264,21 @@ def settle(strand: Strand, slots: Sequence[int]) -> None:
 
 
 @op("llvm.inline_asm")
-def _inline_assembly(program: Program, operation: ir.Operation) -> None:
+def _inline_assembly(program: DecodedProgram, operation: ir.Operation) -> None:
     require(program.chip.startswith("sm_"), f"inline assembly for {program.chip}", Kind.UNMODELLED)
     architecture, first_slot = int(program.chip[3:].rstrip("a")), len(program.registers)
     names, tied = _bind_operands(program, operation)
     targets, sources = list(tied), list(tied.values())
     if tied:
-        program.emit(lambda strand: assign(strand, targets, sources))
+        program.emit(lambda state: assign(state, targets, sources))
     for text, guard, opcode, operands in _statements(operation.attributes["asm_string"].value):
         program.origin = Origin(operation, text)
         if opcode == ".reg":
             type, _, name = operands[0].lstrip(".").partition(" ")
             require(type in TYPES, f"a register of type {type}", Kind.UNMODELLED)
-            names |= {each: _declare(program, Form(TYPES[type], ())) for each in _declared_names([name, *operands[1:]])}
+            names |= {
+                each: _declare(program, LaneType(TYPES[type], ())) for each in _declared_names([name, *operands[1:]])
+            }
             continue
         model, groups, since = _model_of(opcode)
         require(architecture >= since, f"{opcode} needs sm_{since}, and the target is {program.chip}")
@@ -283,4 +289,4 @@ def _inline_assembly(program: Program, operation: ir.Operation) -> None:
         for step in steps if isinstance(steps, list) else [steps]:
             program.emit(_guarded(step, ins.read(guard, "pred"), ins.written) if guard else step)
     if tied and "has_side_effects" in operation.attributes:
-        program.emit(lambda strand: settle(strand, targets))
+        program.emit(lambda state: settle(state, targets))

@@ -8,10 +8,10 @@ from functools import cache
 import numpy as np
 
 from attncc.simulator.program import Step
-from attncc.simulator.warp import Strand
+from attncc.simulator.warp import WarpState
 from attncc.testing.scalar_ops import Array
 
-from .fragments import Fragment
+from .fragments import FragmentMap
 from .ptx import SHARED, TYPES, Instruction, instruction
 
 
@@ -22,24 +22,24 @@ def _indices(registers: int, packed: int) -> tuple[Array, Array, Array, Array]:
 
 
 @cache
-def a_fragment(k: int, packed: int) -> Fragment:
+def a_fragment(k: int, packed: int) -> FragmentMap:
     """16 x k, with `packed` elements in a register."""
     group, thread, register, part = _indices(k // (2 * packed), packed)
-    return Fragment(group + 8 * (register % 2), (register // 2 * 4 + thread) * packed + part)
+    return FragmentMap(group + 8 * (register % 2), (register // 2 * 4 + thread) * packed + part)
 
 
 @cache
-def b_fragment(k: int, packed: int) -> Fragment:
+def b_fragment(k: int, packed: int) -> FragmentMap:
     """k x 8."""
     group, thread, register, part = _indices(k // (4 * packed), packed)
-    return Fragment((register * 4 + thread) * packed + part, group)
+    return FragmentMap((register * 4 + thread) * packed + part, group)
 
 
 @cache
-def accumulator_fragment(n: int) -> Fragment:
+def accumulator_fragment(n: int) -> FragmentMap:
     """16 x n."""
     group, thread, pair, part = _indices(n // 4, 2)
-    return Fragment(group + 8 * (pair % 2), 8 * (pair // 2) + 2 * thread + part)
+    return FragmentMap(group + 8 * (pair % 2), 8 * (pair // 2) + 2 * thread + part)
 
 
 def operand_values(bits: Array, type: str) -> Array:
@@ -54,22 +54,22 @@ def _mma(ins: Instruction, depth: str, type: str) -> Step:
     get_a, get_b = ins.read_vector(a, "b32", k // (2 * packed)), ins.read_vector(b, "b32", k // (4 * packed))
     get_c, put, accumulator = ins.read_vector(c, "f32", 4), ins.write_vector(d, "f32", 4), accumulator_fragment(8)
 
-    def multiply(strand: Strand) -> None:
-        lanes = strand.lanes
-        left = a_fragment(k, packed).gather(operand_values(lanes.by_warp(get_a(strand)), type))
-        right = b_fragment(k, packed).gather(operand_values(lanes.by_warp(get_b(strand)), type))
-        total = accumulator.scatter(left @ right) + lanes.by_warp(get_c(strand))
-        put(strand, lanes.from_warps(total.astype(np.float32)))
-        strand.block.launch.statistics.matrix_instructions += len(total)
+    def multiply(state: WarpState) -> None:
+        lanes = state.lanes
+        left = a_fragment(k, packed).gather(operand_values(lanes.by_warp(get_a(state)), type))
+        right = b_fragment(k, packed).gather(operand_values(lanes.by_warp(get_b(state)), type))
+        total = accumulator.scatter(left @ right) + lanes.by_warp(get_c(state))
+        put(state, lanes.from_warps(total.astype(np.float32)))
+        state.block.launch.statistics.matrix_instructions += len(total)
 
     return multiply
 
 
-def _row_owners(strand: Strand, addresses: Array, count: int) -> tuple[Array, Array]:
+def _row_owners(state: WarpState, addresses: Array, count: int) -> tuple[Array, Array]:
     """Lanes 8i to 8i + 7 give the addresses of the rows of matrix i. Returns those addresses and their threads."""
-    strand.lanes.require_whole_warps()
-    chosen = strand.lanes.threads % 32 < 8 * count
-    return addresses[chosen], strand.lanes.threads[chosen]
+    state.lanes.require_whole_warps()
+    chosen = state.lanes.threads % 32 < 8 * count
+    return addresses[chosen], state.lanes.threads[chosen]
 
 
 @instruction(rf"ldmatrix\.sync\.aligned(?:\.m8n8)?\.x([124])(\.trans)?(?:\.m8n8)?\.{SHARED}\.b16")
@@ -77,13 +77,13 @@ def _load_matrices(ins: Instruction, number: str, transposed: str) -> Step:
     (target, source), count = ins.takes(2), int(number)
     put, address = ins.write_vector(target, "b32", count), ins.address(source)
 
-    def load(strand: Strand) -> None:
-        addresses, threads = _row_owners(strand, address(strand), count)
-        data = strand.block.load(strand.step, True, addresses, 16, 16, threads)
+    def load(state: WarpState) -> None:
+        addresses, threads = _row_owners(state, address(state), count)
+        data = state.block.load(state.step, True, addresses, 16, 16, threads)
         matrices = data.view(np.uint16).reshape(-1, count, 8, 8)
         # Lane i takes the i-th pair of each matrix.
         pairs = np.ascontiguousarray(matrices.swapaxes(2, 3) if transposed else matrices).view(np.uint32)
-        put(strand, strand.lanes.from_warps(pairs.reshape(-1, count, 32).swapaxes(1, 2)))
+        put(state, state.lanes.from_warps(pairs.reshape(-1, count, 32).swapaxes(1, 2)))
 
     return load
 
@@ -93,10 +93,10 @@ def _store_matrices(ins: Instruction, number: str, transposed: str) -> Step:
     (target, source), count = ins.takes(2), int(number)
     address, get = ins.address(target), ins.read_vector(source, "b32", count)
 
-    def store(strand: Strand) -> None:
-        addresses, threads = _row_owners(strand, address(strand), count)
-        matrices = strand.lanes.by_warp(get(strand)).swapaxes(1, 2).copy().view(np.uint16).reshape(-1, 8, 8)
+    def store(state: WarpState) -> None:
+        addresses, threads = _row_owners(state, address(state), count)
+        matrices = state.lanes.by_warp(get(state)).swapaxes(1, 2).copy().view(np.uint16).reshape(-1, 8, 8)
         rows = np.ascontiguousarray(matrices.swapaxes(1, 2) if transposed else matrices).reshape(-1, 8)
-        strand.block.store(strand.step, True, addresses, rows.view(np.uint8), 16, threads)
+        state.block.store(state.step, True, addresses, rows.view(np.uint8), 16, threads)
 
     return store

@@ -4,9 +4,9 @@ import numpy as np
 
 from attncc.simulator.faults import require
 from attncc.simulator.ordering import Via
-from attncc.simulator.program import Form, Step
+from attncc.simulator.program import LaneType, Step
 from attncc.simulator.shared_memory import check_aligned
-from attncc.simulator.warp import Strand
+from attncc.simulator.warp import WarpState
 
 from .memory import load, store
 from .ptx import SHARED, TYPES, Instruction, elements, instruction
@@ -18,26 +18,32 @@ _ACCESS = rf"(?:\.volatile)?\.(global|{SHARED}){_HINTS}(?:\.v([24]))?\.([bsu](?:
 def _register_type(ins: Instruction, operand: str, type: str) -> str:
     """An integer may travel in a register that is wider than it."""
     register = ins.names.get(elements(operand)[0])
-    wider = register and register.form.bytes > TYPES[type].itemsize and type[0] != "f"
-    return f"{type[0]}{8 * register.form.bytes}" if register and wider else type
+    wider = register and register.lane_type.bytes > TYPES[type].itemsize and type[0] != "f"
+    return f"{type[0]}{8 * register.lane_type.bytes}" if register and wider else type
 
 
 @instruction(f"ld{_ACCESS}")
 def _load(ins: Instruction, space: str, count: str, type: str) -> Step:
     target, source = ins.takes(2)
-    form, held, address = Form(TYPES[type], (int(count or 1),)), _register_type(ins, target, type), ins.address(source)
-    put = ins.write_vector(target, held, *form.shape)
-    return lambda strand: put(
-        strand, load(strand, space != "global", address(strand), form, form.bytes).astype(TYPES[held])
+    lane_type, held, address = (
+        LaneType(TYPES[type], (int(count or 1),)),
+        _register_type(ins, target, type),
+        ins.address(source),
+    )
+    put = ins.write_vector(target, held, *lane_type.shape)
+    return lambda state: put(
+        state, load(state, space != "global", address(state), lane_type, lane_type.bytes).astype(TYPES[held])
     )
 
 
 @instruction(f"st{_ACCESS}")
 def _store(ins: Instruction, space: str, count: str, type: str) -> Step:
     target, source = ins.takes(2)
-    form, address = Form(TYPES[type], (int(count or 1),)), ins.address(target)
-    get = ins.read_vector(source, _register_type(ins, source, type), *form.shape)
-    return lambda strand: store(strand, space != "global", address(strand), get(strand).astype(form.dtype), form.bytes)
+    lane_type, address = LaneType(TYPES[type], (int(count or 1),)), ins.address(target)
+    get = ins.read_vector(source, _register_type(ins, source, type), *lane_type.shape)
+    return lambda state: store(
+        state, space != "global", address(state), get(state).astype(lane_type.dtype), lane_type.bytes
+    )
 
 
 @instruction(rf"cp\.async\.(ca|cg)\.{SHARED}\.global(?:\.L2::\d+B)?")
@@ -45,12 +51,12 @@ def _copy(ins: Instruction, cache: str) -> Step:
     target, source, size_operand, *rest = ins.takes(3, 4)
     target_address, source_address, size = ins.address(target), ins.address(source), ins.number(size_operand)
     require(size == 16 or (cache == "ca" and size in (4, 8)), f"cp.async.{cache} cannot copy {size} bytes")
-    ignores = bool(rest) and rest[0] in ins.names and ins.names[rest[0]].form.dtype == np.bool_
+    ignores = bool(rest) and rest[0] in ins.names and ins.names[rest[0]].lane_type.dtype == np.bool_
     limit = ins.read(rest[0] if rest else size_operand, "pred" if ignores else "u32")
 
-    def copy(strand: Strand) -> None:
-        block, threads, addresses = strand.block, strand.lanes.threads, source_address(strand)
-        sizes = limit(strand)[strand.lanes.index]
+    def copy(state: WarpState) -> None:
+        block, threads, addresses = state.block, state.lanes.threads, source_address(state)
+        sizes = limit(state)[state.lanes.index]
         sizes = np.where(sizes, 0, size) if ignores else sizes
         require(sizes.max() <= size, f"the source size {sizes.max()} is more than the {size} bytes that are copied")
         check_aligned(addresses, size, threads, "global address")
@@ -58,7 +64,7 @@ def _copy(ins: Instruction, cache: str) -> Step:
         for count in set(sizes.tolist()) - {0}:
             chosen = sizes == count
             data[chosen, :count] = block.launch.memory.read(addresses[chosen], count, threads[chosen], block.number)
-        block.store(strand.step, True, target_address(strand), data, size, threads, Via.CP_ASYNC)
+        block.store(state.step, True, target_address(state), data, size, threads, Via.CP_ASYNC)
 
     return copy
 
@@ -69,13 +75,11 @@ def _add(ins: Instruction, width: str) -> Step:
     (target, source), count = ins.takes(2), int(width or 1)
     address, get = ins.address(target), ins.read_vector(source, "f32", count)
 
-    def add(strand: Strand) -> None:
-        threads, addresses = strand.lanes.threads, address(strand)
+    def add(state: WarpState) -> None:
+        threads, addresses = state.lanes.threads, address(state)
         check_aligned(addresses, 4 * count, threads, "global address")
         places = (addresses[:, None] + 4 * np.arange(count)).ravel()
-        strand.block.launch.memory.atomic(
-            np.add, places, get(strand)[strand.lanes.index].ravel(), threads.repeat(count)
-        )
+        state.block.launch.memory.atomic(np.add, places, get(state)[state.lanes.index].ravel(), threads.repeat(count))
 
     return add
 
@@ -86,12 +90,12 @@ def _add_in_bulk(ins: Instruction) -> Step:
     targets, sources, offsets = ins.address(target), ins.address(source), np.arange(0, ins.number(size), 4)
     require(len(offsets) % 4 == 0, f"the size is {size}; it must be a multiple of 16")
 
-    def add(strand: Strand) -> None:
-        for thread, to, start in zip(strand.lanes.threads, targets(strand), sources(strand), strict=True):
+    def add(state: WarpState) -> None:
+        for thread, to, start in zip(state.lanes.threads, targets(state), sources(state), strict=True):
             threads = np.full(len(offsets), thread)
             check_aligned(np.array([to, start]), 16, threads[:2], "the address")
-            terms = strand.block.shared.read(start + offsets[::4], 16, threads[::4], Via.BULK_STORE)
-            strand.block.launch.memory.atomic(np.add, to + offsets, terms.view(np.float32).ravel(), threads)
+            terms = state.block.shared.read(start + offsets[::4], 16, threads[::4], Via.BULK_STORE)
+            state.block.launch.memory.atomic(np.add, to + offsets, terms.view(np.float32).ravel(), threads)
 
     return add
 
@@ -102,20 +106,20 @@ _QUEUES = {"cp.async": Via.CP_ASYNC, "cp.async.bulk": Via.BULK_STORE}
 @instruction(r"(cp\.async)\.commit_group")
 @instruction(r"(cp\.async\.bulk)\.commit_group", since=90)
 def _commit(ins: Instruction, queue: str) -> Step:
-    return lambda strand: strand.block.clocks.commit(_QUEUES[queue], strand.lanes.warps)
+    return lambda state: state.block.clocks.commit(_QUEUES[queue], state.lanes.warps)
 
 
 @instruction(r"(cp\.async)\.wait_group")
 @instruction(r"(cp\.async\.bulk)\.wait_group(?:\.read)?", since=90)
 def _wait(ins: Instruction, queue: str) -> Step:
     pending = ins.number(*ins.takes(1))
-    return lambda strand: strand.block.clocks.wait(_QUEUES[queue], strand.lanes.warps, pending)
+    return lambda state: state.block.clocks.wait(_QUEUES[queue], state.lanes.warps, pending)
 
 
 @instruction(r"cp\.async\.wait_all")
 def _wait_for_all(ins: Instruction) -> Step:
-    def wait(strand: Strand) -> None:
-        strand.block.clocks.commit(Via.CP_ASYNC, strand.lanes.warps)
-        strand.block.clocks.wait(Via.CP_ASYNC, strand.lanes.warps, 0)
+    def wait(state: WarpState) -> None:
+        state.block.clocks.commit(Via.CP_ASYNC, state.lanes.warps)
+        state.block.clocks.wait(Via.CP_ASYNC, state.lanes.warps, 0)
 
     return wait

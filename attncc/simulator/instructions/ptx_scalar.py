@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 
 from attncc.simulator.faults import Kind, require
-from attncc.simulator.program import Form, Step
-from attncc.simulator.warp import Strand
+from attncc.simulator.program import LaneType, Step
+from attncc.simulator.warp import WarpState
 from attncc.testing import scalar_ops
 from attncc.testing.scalar_ops import Array, Function
 
@@ -40,10 +40,14 @@ def _move(ins: Instruction, type: str) -> Step:
         return ins.compute(lambda x: x, type, type)
     part = f"b{8 * TYPES[type].itemsize // count}"
     if source.startswith("{"):
-        get, put, form = ins.read_vector(source, part, count), ins.write(target, type), Form(TYPES[type], ())
+        get, put, lane_type = ins.read_vector(source, part, count), ins.write(target, type), LaneType(TYPES[type], ())
     else:
-        get, put, form = ins.read(source, type), ins.write_vector(target, part, count), Form(TYPES[part], (count,))
-    return lambda strand: put(strand, form.from_bits(get(strand)))
+        get, put, lane_type = (
+            ins.read(source, type),
+            ins.write_vector(target, part, count),
+            LaneType(TYPES[part], (count,)),
+        )
+    return lambda state: put(state, lane_type.from_bits(get(state)))
 
 
 @instruction(rf"(add|sub|mul\.lo|and|or|xor|min|max)\.({_INTEGER}|pred)")
@@ -141,15 +145,15 @@ def _shuffle(ins: Instruction, mode: str) -> Step:
     get, get_offset, get_control = ins.read(source, "b32"), ins.read(offset, "s32"), ins.read(control, "s32")
     lane = np.arange(ins.program.width) % 32
 
-    def shuffle(strand: Strand) -> None:
-        strand.lanes.require_whole_warps()
-        b, c = get_offset(strand) & 31, get_control(strand)
+    def shuffle(state: WarpState) -> None:
+        state.lanes.require_whole_warps()
+        b, c = get_offset(state) & 31, get_control(state)
         segment = c >> 8 & 31
         limit = lane & segment | c & 31 & ~segment
         other = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": lane & segment | b & ~segment}[mode]
         valid = other >= limit if mode == "up" else other <= limit
-        put(strand, exchange(strand.lanes, get(strand), np.where(valid, other, lane)))
-        put_valid(strand, valid)
+        put(state, exchange(state.lanes, get(state), np.where(valid, other, lane)))
+        put_valid(state, valid)
 
     return shuffle
 
@@ -161,11 +165,11 @@ def _vote(ins: Instruction, mode: str, type: str) -> Step:
     require_full_mask(ins, mask)
     put, get = ins.write(target, type), ins.read(source, "pred")
 
-    def vote(strand: Strand) -> None:
-        ballot = np.packbits(strand.lanes.by_warp(get(strand)), axis=1, bitorder="little").view(np.uint32)
+    def vote(state: WarpState) -> None:
+        ballot = np.packbits(state.lanes.by_warp(get(state)), axis=1, bitorder="little").view(np.uint32)
         every, some = ballot == 2**32 - 1, ballot != 0
         result = {"ballot": ballot, "all": every, "any": some, "uni": every | ~some}[mode]
-        put(strand, strand.lanes.from_warps(result.repeat(32, 1)))
+        put(state, state.lanes.from_warps(result.repeat(32, 1)))
 
     return vote
 
@@ -177,9 +181,9 @@ def _elect(ins: Instruction) -> Step:
     leader, _, flag = targets.partition("|")
     put_leader, put_flag = ins.write(leader.strip(), "b32"), ins.write(flag.strip(), "pred")
 
-    def elect(strand: Strand) -> None:
-        strand.lanes.require_whole_warps()
-        put_leader(strand, np.zeros(ins.program.width, np.uint32))
-        put_flag(strand, strand.threads % 32 == 0)
+    def elect(state: WarpState) -> None:
+        state.lanes.require_whole_warps()
+        put_leader(state, np.zeros(ins.program.width, np.uint32))
+        put_flag(state, state.threads % 32 == 0)
 
     return elect

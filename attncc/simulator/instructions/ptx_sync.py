@@ -7,7 +7,7 @@ import numpy as np
 from attncc.simulator.faults import Fault, Kind, require
 from attncc.simulator.ordering import GENERIC, Mbarrier, Via
 from attncc.simulator.program import Step
-from attncc.simulator.warp import Blocked, Strand
+from attncc.simulator.warp import Blocked, WarpState
 from attncc.testing.scalar_ops import Array
 
 from .ptx import SHARED, Instruction, instruction
@@ -19,10 +19,10 @@ from .threads import leave_barrier
 def _barrier(ins: Instruction, mode: str) -> list[Step]:
     number, *count = (ins.read(operand, "u32") for operand in (ins.takes(1, 2) if mode == "sync" else ins.takes(2)))
 
-    def arrive(strand: Strand) -> None:
-        lanes, block = strand.lanes, strand.block
-        numbers = lanes.uniform(number(strand), "the barrier's number").tolist()
-        counts = lanes.uniform(count[0](strand), "the count").tolist() if count else [32 * block.warps] * len(numbers)
+    def arrive(state: WarpState) -> None:
+        lanes, block = state.lanes, state.block
+        numbers = lanes.uniform(number(state), "the barrier's number").tolist()
+        counts = lanes.uniform(count[0](state), "the count").tolist() if count else [32 * block.warps] * len(numbers)
         for warp, barrier, threads in zip(lanes.warps.tolist(), numbers, counts, strict=True):
             require(barrier < 16, f"there is no barrier {barrier}; a block has 16")
             require(threads and threads % 32 == 0, f"the count is {threads}; it must be a positive multiple of 32")
@@ -35,9 +35,9 @@ def _barrier(ins: Instruction, mode: str) -> list[Step]:
 def _warp_barrier(ins: Instruction) -> Step:
     require_full_mask(ins, *ins.takes(1))
 
-    def meet(strand: Strand) -> None:
-        strand.lanes.require_whole_warps()
-        strand.block.clocks.sync_lanes(strand.lanes.warps)
+    def meet(state: WarpState) -> None:
+        state.lanes.require_whole_warps()
+        state.block.clocks.sync_lanes(state.lanes.warps)
 
     return meet
 
@@ -48,9 +48,9 @@ def _set_registers(ins: Instruction, direction: str) -> Step:
     count = ins.number(*ins.takes(1))
     require(count in range(24, 257, 8), f"the count is {count}; it must be a multiple of 8 from 24 to 256")
 
-    def change(strand: Strand) -> Blocked | None:
-        block, warps = strand.block, strand.lanes.warps
-        strand.lanes.require_whole_warps()
+    def change(state: WarpState) -> Blocked | None:
+        block, warps = state.block, state.lanes.warps
+        state.lanes.require_whole_warps()
         gains = count - block.register_limits[warps]
         require((gains >= 0 if direction == "inc" else gains <= 0).all(), f"the warp has {count - gains[0]} registers")
         if block.register_limits.sum() + gains.sum() > block.register_pool:
@@ -61,16 +61,16 @@ def _set_registers(ins: Instruction, direction: str) -> Step:
     return change
 
 
-def mbarrier_at(strand: Strand, address: int, thread: int) -> Mbarrier:
-    if (mbarrier := strand.block.mbarriers.get(address)) is None:
+def mbarrier_at(state: WarpState, address: int, thread: int) -> Mbarrier:
+    if (mbarrier := state.block.mbarriers.get(address)) is None:
         raise Fault(Kind.UNWRITTEN, f"no mbarrier has been initialised at shared address {address:#x}", thread)
     mbarrier.check_visible(thread, thread // 32)
     return mbarrier
 
 
-def each_lane(strand: Strand, addresses: Array, *values: Array) -> Iterator[tuple[int, ...]]:
+def each_lane(state: WarpState, addresses: Array, *values: Array) -> Iterator[tuple[int, ...]]:
     """The thread, its address and its values, for each active lane."""
-    lanes = strand.lanes
+    lanes = state.lanes
     return zip(lanes.threads.tolist(), addresses.tolist(), *(x[lanes.index].tolist() for x in values), strict=True)
 
 
@@ -79,9 +79,9 @@ def _initialise(ins: Instruction) -> Step:
     where, how_many = ins.takes(2)
     addresses, counts = ins.address(where), ins.read(how_many, "u32")
 
-    def initialise(strand: Strand) -> None:
-        block = strand.block
-        for thread, address, count in each_lane(strand, addresses(strand), counts(strand)):
+    def initialise(state: WarpState) -> None:
+        block = state.block
+        for thread, address, count in each_lane(state, addresses(state), counts(state)):
             block.shared.reserve(address, thread)
             block.mbarriers[address] = Mbarrier(block.clocks, len(block.mbarriers), count, thread // 32)
 
@@ -95,9 +95,9 @@ def _arrive(ins: Instruction, expects: str) -> Step:
     _, where, *amount = ins.takes(3) if expects else ins.takes(2, 3)
     addresses, amounts = ins.address(where), ins.read(amount[0] if amount else "1", "u32")
 
-    def arrive(strand: Strand) -> None:
-        for thread, address, amount in each_lane(strand, addresses(strand), amounts(strand)):
-            mbarrier = mbarrier_at(strand, address, thread)
+    def arrive(state: WarpState) -> None:
+        for thread, address, amount in each_lane(state, addresses(state), amounts(state)):
+            mbarrier = mbarrier_at(state, address, thread)
             if expects:
                 mbarrier.expect(amount)
             mbarrier.arrive(thread // 32, 1 if expects else amount)
@@ -110,9 +110,9 @@ def _expect(ins: Instruction) -> Step:
     where, amount = ins.takes(2)
     addresses, amounts = ins.address(where), ins.read(amount, "u32")
 
-    def expect(strand: Strand) -> None:
-        for thread, address, amount in each_lane(strand, addresses(strand), amounts(strand)):
-            mbarrier_at(strand, address, thread).expect(amount)
+    def expect(state: WarpState) -> None:
+        for thread, address, amount in each_lane(state, addresses(state), amounts(state)):
+            mbarrier_at(state, address, thread).expect(amount)
 
     return expect
 
@@ -121,14 +121,14 @@ def _expect(ins: Instruction) -> Step:
 def _arrive_after_copies(ins: Instruction, counted: str) -> Step:
     addresses = ins.address(*ins.takes(1))
 
-    def arrive(strand: Strand) -> None:
-        clocks = strand.block.clocks
-        for thread, address in each_lane(strand, addresses(strand)):
-            mbarrier, queue = mbarrier_at(strand, address, thread), clocks.agent(Via.CP_ASYNC, thread // 32)
+    def arrive(state: WarpState) -> None:
+        clocks = state.block.clocks
+        for thread, address in each_lane(state, addresses(state)):
+            mbarrier, queue = mbarrier_at(state, address, thread), clocks.agent(Via.CP_ASYNC, thread // 32)
             mbarrier.gathered[GENERIC, queue] = clocks.now[queue]
             if counted:
                 mbarrier.arrive(thread // 32)
-        clocks.advance(Via.CP_ASYNC, strand.lanes.warps)
+        clocks.advance(Via.CP_ASYNC, state.lanes.warps)
 
     return arrive
 
@@ -139,19 +139,19 @@ def _wait(ins: Instruction) -> Step:
     done, where, which, *_time_limit = ins.takes(3, 4)
     put, addresses, parities = ins.write(done, "pred"), ins.address(where), ins.read(which, "u32")
 
-    def wait(strand: Strand) -> Blocked | None:
-        waits = {(each[0] // 32, *each[1:]): each[0] for each in each_lane(strand, addresses(strand), parities(strand))}
+    def wait(state: WarpState) -> Blocked | None:
+        waits = {(each[0] // 32, *each[1:]): each[0] for each in each_lane(state, addresses(state), parities(state))}
         mbarriers, delays = [], {}
         for (warp, address, parity), thread in waits.items():
             require(parity < 2, f"the parity is {parity}; it must be 0 or 1")
-            mbarriers.append((warp, mbarrier := mbarrier_at(strand, address, thread)))
+            mbarriers.append((warp, mbarrier := mbarrier_at(state, address, thread)))
             if mbarrier.phase % 2 == parity:
                 delays[warp] = f"waits for mbarrier {address:#x}, {mbarrier}"
         if delays:
             return Blocked(list(delays), next(iter(delays.values())))
         for warp, mbarrier in mbarriers:
-            strand.block.clocks.acquire(warp, mbarrier.completed)
-        put(strand, np.ones(ins.program.width, np.bool_))
+            state.block.clocks.acquire(warp, mbarrier.completed)
+        put(state, np.ones(ins.program.width, np.bool_))
         return None
 
     return wait
@@ -159,9 +159,9 @@ def _wait(ins: Instruction) -> Step:
 
 @instruction(r"fence\.mbarrier_init\.release\.cluster", since=90)
 def _fence_mbarriers(ins: Instruction) -> Step:
-    def fence(strand: Strand) -> None:
-        clocks, warps = strand.block.clocks, strand.lanes.warps
-        for mbarrier in strand.block.mbarriers.values():
+    def fence(state: WarpState) -> None:
+        clocks, warps = state.block.clocks, state.lanes.warps
+        for mbarrier in state.block.mbarriers.values():
             mbarrier.fenced = mbarrier.fenced or any(clocks.follows(warp, mbarrier.initialised) for warp in warps)
 
     return fence
@@ -169,18 +169,18 @@ def _fence_mbarriers(ins: Instruction) -> Step:
 
 @instruction(r"fence\.proxy\.async(?:\.shared::(?:cta|cluster))?", since=90)
 def _fence_proxy(ins: Instruction) -> list[Step]:
-    return [_fence_mbarriers(ins), lambda strand: strand.block.clocks.fence_proxy(strand.lanes.warps)]
+    return [_fence_mbarriers(ins), lambda state: state.block.clocks.fence_proxy(state.lanes.warps)]
 
 
 @instruction(r"griddepcontrol\.launch_dependents", since=90)
 def _start_early(ins: Instruction) -> Step:
     """Launches run one after another here. On a device, a kernel that lets the next start early does so itself."""
-    return lambda strand: strand.block.launch.memory.early_threads.update(strand.lanes.threads.tolist())
+    return lambda state: state.block.launch.memory.early_threads.update(state.lanes.threads.tolist())
 
 
 @instruction(r"griddepcontrol\.wait", since=90)
 def _await_earlier_kernels(ins: Instruction) -> Step:
-    return lambda strand: strand.block.launch.memory.early_threads.difference_update(strand.lanes.threads.tolist())
+    return lambda state: state.block.launch.memory.early_threads.difference_update(state.lanes.threads.tolist())
 
 
 @instruction(

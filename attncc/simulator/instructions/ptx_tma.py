@@ -10,7 +10,7 @@ from attncc.simulator.faults import Fault, Kind, require
 from attncc.simulator.ordering import Via
 from attncc.simulator.program import Step
 from attncc.simulator.shared_memory import check_aligned
-from attncc.simulator.warp import Strand
+from attncc.simulator.warp import WarpState
 from attncc.testing.scalar_ops import Array
 
 from .ptx import Getter, Instruction, elements, instruction, split
@@ -37,8 +37,8 @@ def swizzle(addresses: Array, span: int) -> Array:
     return addresses ^ (addresses >> 7 & span // _CHUNK - 1) << 4
 
 
-def _read_map(strand: Strand, shared: bool, address: int, thread: int) -> Array:
-    block, threads = strand.block, np.full(MAP_BYTES // _CHUNK, thread)
+def _read_map(state: WarpState, shared: bool, address: int, thread: int) -> Array:
+    block, threads = state.block, np.full(MAP_BYTES // _CHUNK, thread)
     check_aligned(np.array([address]), 128 if shared else 64, threads[:1], "the tensor map's address")
     addresses = address + np.arange(0, MAP_BYTES, _CHUNK)
     if shared:
@@ -46,8 +46,8 @@ def _read_map(strand: Strand, shared: bool, address: int, thread: int) -> Array:
     return block.launch.memory.read(addresses, _CHUNK, threads, block.number).ravel()
 
 
-def _write_map(strand: Strand, shared: bool, address: int, thread: int, data: Array) -> None:
-    block, threads = strand.block, np.full(MAP_BYTES // _CHUNK, thread)
+def _write_map(state: WarpState, shared: bool, address: int, thread: int, data: Array) -> None:
+    block, threads = state.block, np.full(MAP_BYTES // _CHUNK, thread)
     check_aligned(np.array([address]), 128, threads[:1], "the tensor map's address")
     addresses, rows = address + np.arange(0, MAP_BYTES, _CHUNK), data.reshape(-1, _CHUNK)
     if shared:
@@ -68,11 +68,11 @@ def _replace(ins: Instruction, name: str, space: str, type: str) -> Step:
         ins.number(value)
     addresses, values = ins.address(where), ins.read(value, "s64" if type == "b64" else "u32")
 
-    def replace(strand: Strand) -> None:
-        for thread, address, value in each_lane(strand, addresses(strand), values(strand)):
-            data = _read_map(strand, shared, address, thread)
+    def replace(state: WarpState) -> None:
+        for thread, address, value in each_lane(state, addresses(state), values(state)):
+            data = _read_map(state, shared, address, thread)
             data.view(_MAP)[name][0, *position] = value
-            _write_map(strand, shared, address, thread, data)
+            _write_map(state, shared, address, thread, data)
 
     return replace
 
@@ -85,13 +85,13 @@ def _publish(ins: Instruction) -> Step:
     require(ins.number(size) == MAP_BYTES, "the size must be 128")
     getters = ins.address(target), ins.address(source)
 
-    def publish(strand: Strand) -> None:
-        lanes = strand.lanes
-        targets, sources = (lanes.uniform(lanes.spread(get(strand)), "the address").tolist() for get in getters)
+    def publish(state: WarpState) -> None:
+        lanes = state.lanes
+        targets, sources = (lanes.uniform(lanes.spread(get(state)), "the address").tolist() for get in getters)
         for threads, target, source in zip(lanes.threads.reshape(-1, 32), targets, sources, strict=True):
             check_aligned(np.array([source]), MAP_BYTES, threads[0], "the tensor map's address")
-            words = strand.block.shared.read(source + np.arange(0, MAP_BYTES, 4), 4, threads)  # the whole warp copies
-            _write_map(strand, False, target, int(threads[0]), words)
+            words = state.block.shared.read(source + np.arange(0, MAP_BYTES, 4), 4, threads)  # the whole warp copies
+            _write_map(state, False, target, int(threads[0]), words)
 
     return publish
 
@@ -107,10 +107,10 @@ def _acquire(ins: Instruction) -> Step:
     require(ins.number(size) == MAP_BYTES, "the size must be 128")
     addresses = ins.address(where)
 
-    def acquire(strand: Strand) -> None:
-        block = strand.block
-        for (warp, address), thread in {(t // 32, at): t for t, at in each_lane(strand, addresses(strand))}.items():
-            _read_map(strand, False, address, thread)
+    def acquire(state: WarpState) -> None:
+        block = state.block
+        for (warp, address), thread in {(t // 32, at): t for t, at in each_lane(state, addresses(state))}.items():
+            _read_map(state, False, address, thread)
             if address not in block.maps_written or block.clocks.follows(warp, block.maps_written[address]):
                 block.maps_acquired.setdefault(address, []).append(block.clocks.stamp(warp))
 
@@ -125,9 +125,9 @@ class _Box(NamedTuple):
     inside: Array  # how many of the chunk's bytes lie inside the tensor
 
 
-def _checked_map(strand: Strand, address: int, thread: int, rank: int) -> Array:
-    block = strand.block
-    (fields,) = _read_map(strand, False, address, thread).view(_MAP)
+def _checked_map(state: WarpState, address: int, thread: int, rank: int) -> Array:
+    block = state.block
+    (fields,) = _read_map(state, False, address, thread).view(_MAP)
     if not any(block.clocks.follows(thread // 32, stamp) for stamp in block.maps_acquired.get(address, ())):
         message = "no fence.proxy.tensormap::generic.acquire lies between the tensor map's last write and this copy"
         raise Fault(Kind.MISSING_FENCE, message, thread)
@@ -145,8 +145,8 @@ def _checked_map(strand: Strand, address: int, thread: int, rank: int) -> Array:
     return fields
 
 
-def _box(strand: Strand, thread: int, shared: int, map_address: int, corner: list[int]) -> _Box:
-    fields = _checked_map(strand, map_address, thread, len(corner))
+def _box(state: WarpState, thread: int, shared: int, map_address: int, corner: list[int]) -> _Box:
+    fields = _checked_map(state, map_address, thread, len(corner))
     itemsize, span = _ELEMENT_BYTES[fields["elemtype"]], _SWIZZLE_BYTES[fields["swizzle_mode"]]
     sizes, box = fields["global_dim"].tolist(), fields["box_dim"].tolist()
     row = box[0] * itemsize
@@ -170,7 +170,7 @@ def _tensor_operand(ins: Instruction, text: str, rank: str) -> tuple[Getter, Get
     parts = split(text[1:-1])
     require(len(parts) == 2 and len(elements(parts[1])) == int(rank), f"{text} is not a map and {rank} coordinates")
     corner = ins.read_vector(parts[1], "s32", int(rank))
-    return ins.address(f"[{parts[0]}]"), lambda strand: corner(strand)[strand.lanes.index]
+    return ins.address(f"[{parts[0]}]"), lambda state: corner(state)[state.lanes.index]
 
 
 @instruction(
@@ -182,10 +182,10 @@ def _load(ins: Instruction, rank: str, hint: str) -> Step:
     target, tensor, signal, *_ = ins.takes(4 if hint else 3)
     getters = ins.address(signal), ins.address(target), *_tensor_operand(ins, tensor, rank)
 
-    def load(strand: Strand) -> None:
-        block, operands = strand.block, (get(strand).tolist() for get in getters)
-        for thread, signal, *where in zip(strand.lanes.threads.tolist(), *operands, strict=True):
-            mbarrier, box = mbarrier_at(strand, signal, thread), _box(strand, thread, *where)
+    def load(state: WarpState) -> None:
+        block, operands = state.block, (get(state).tolist() for get in getters)
+        for thread, signal, *where in zip(state.lanes.threads.tolist(), *operands, strict=True):
+            mbarrier, box = mbarrier_at(state, signal, thread), _box(state, thread, *where)
             require(mbarrier.fenced, "no fence.mbarrier_init follows the mbarrier's init", Kind.MISSING_FENCE)
             data, threads = np.zeros((len(box.shared), _CHUNK), np.uint8), np.full(len(box.shared), thread)
             for size in set(box.inside.tolist()) - {0}:
@@ -203,11 +203,11 @@ def _store(ins: Instruction, rank: str) -> Step:
     tensor, source = ins.takes(2)
     getters = ins.address(source), *_tensor_operand(ins, tensor, rank)
 
-    def store(strand: Strand) -> None:
-        block, operands = strand.block, (get(strand).tolist() for get in getters)
-        for thread, *where in zip(strand.lanes.threads.tolist(), *operands, strict=True):
+    def store(state: WarpState) -> None:
+        block, operands = state.block, (get(state).tolist() for get in getters)
+        for thread, *where in zip(state.lanes.threads.tolist(), *operands, strict=True):
             require(min(where[-1]) >= 0, "the corner of a box that is stored may not be negative")
-            box = _box(strand, thread, *where)
+            box = _box(state, thread, *where)
             for size in set(box.inside.tolist()) - {0}:
                 chosen = box.inside == size
                 threads = np.full(chosen.sum(), thread)

@@ -4,8 +4,8 @@ import numpy as np
 from iree.compiler import ir
 
 from attncc.simulator.faults import Kind, require
-from attncc.simulator.program import Program, form_of, garbage, op
-from attncc.simulator.warp import Strand
+from attncc.simulator.program import DecodedProgram, garbage, lane_type_of, op
+from attncc.simulator.warp import WarpState
 from attncc.testing import scalar_ops
 from attncc.testing.scalar_ops import Array
 
@@ -16,18 +16,18 @@ def _position(operation: ir.Operation, dynamic_from: int) -> tuple[slice | int, 
 
 
 @op("arith.constant")
-def _constant(program: Program, operation: ir.Operation) -> None:
+def _constant(program: DecodedProgram, operation: ir.Operation) -> None:
     value = scalar_ops.function_of(operation)()
     program.define(operation.result, np.full((program.width, *value.shape), value))
 
 
 @op("ub.poison", "llvm.mlir.poison", "llvm.mlir.undef")
-def _poison(program: Program, operation: ir.Operation) -> None:
-    program.define(operation.result, garbage(form_of(operation.result.type), program.width))
+def _poison(program: DecodedProgram, operation: ir.Operation) -> None:
+    program.define(operation.result, garbage(lane_type_of(operation.result.type), program.width))
 
 
 @op("arith.select")
-def _select(program: Program, operation: ir.Operation) -> None:
+def _select(program: DecodedProgram, operation: ir.Operation) -> None:
     def select(condition: Array, yes: Array, no: Array) -> Array:
         return np.where(condition.reshape(condition.shape + (1,) * (yes.ndim - condition.ndim)), yes, no)
 
@@ -37,21 +37,21 @@ def _select(program: Program, operation: ir.Operation) -> None:
 @op(
     "arith.divui", "arith.divsi", "arith.remui", "arith.remsi", "arith.ceildivui", "arith.ceildivsi", "arith.floordivsi"
 )
-def _divide(program: Program, operation: ir.Operation) -> None:
+def _divide(program: DecodedProgram, operation: ir.Operation) -> None:
     function = scalar_ops.function_of(operation)
 
-    def divide(strand: Strand, numerator: Array, denominator: Array) -> Array:
-        require(denominator[strand.lanes.index].all(), "divides by zero")
+    def divide(state: WarpState, numerator: Array, denominator: Array) -> Array:
+        require(denominator[state.lanes.index].all(), "divides by zero")
         return function(numerator, denominator)
 
     program.perform(operation, divide)
 
 
 @op("arith.mului_extended")
-def _multiply_wide(program: Program, operation: ir.Operation) -> None:
-    require(form_of(operation.results[0].type).dtype == np.int32, "a type other than i32", Kind.UNMODELLED)
+def _multiply_wide(program: DecodedProgram, operation: ir.Operation) -> None:
+    require(lane_type_of(operation.results[0].type).dtype == np.int32, "a type other than i32", Kind.UNMODELLED)
 
-    def multiply(strand: Strand, a: Array, b: Array) -> tuple[Array, Array]:
+    def multiply(state: WarpState, a: Array, b: Array) -> tuple[Array, Array]:
         product = a.view(np.uint32).astype(np.uint64) * b.view(np.uint32)
         return product.astype(np.int32), (product >> 32).astype(np.int32)
 
@@ -59,7 +59,7 @@ def _multiply_wide(program: Program, operation: ir.Operation) -> None:
 
 
 @op("spirv.GL.NMax", "spirv.GL.NMin", "spirv.GL.Exp2")
-def _glsl(program: Program, operation: ir.Operation) -> None:
+def _glsl(program: DecodedProgram, operation: ir.Operation) -> None:
     """GLSL says nothing of the power of an infinity, so that gives NaN."""
     functions: dict[str, scalar_ops.Function] = {
         "NMax": np.fmax,
@@ -70,44 +70,44 @@ def _glsl(program: Program, operation: ir.Operation) -> None:
 
 
 @op("vector.fma")
-def _fma(program: Program, operation: ir.Operation) -> None:
-    dtype = form_of(operation.result.type).dtype
+def _fma(program: DecodedProgram, operation: ir.Operation) -> None:
+    dtype = lane_type_of(operation.result.type).dtype
     program.compute(operation, lambda *operands: scalar_ops.round_to(scalar_ops.fma(*operands), dtype))
 
 
 @op("llvm.fptrunc")
-def _truncate(program: Program, operation: ir.Operation) -> None:
-    dtype = form_of(operation.result.type).dtype
+def _truncate(program: DecodedProgram, operation: ir.Operation) -> None:
+    dtype = lane_type_of(operation.result.type).dtype
     program.compute(operation, lambda x: scalar_ops.round_to(x, dtype))
 
 
 @op("vector.bitcast", "llvm.bitcast", "vector.shape_cast")
-def _bitcast(program: Program, operation: ir.Operation) -> None:
-    program.compute(operation, form_of(operation.result.type).from_bits)
+def _bitcast(program: DecodedProgram, operation: ir.Operation) -> None:
+    program.compute(operation, lane_type_of(operation.result.type).from_bits)
 
 
 @op("vector.from_elements")
-def _from_elements(program: Program, operation: ir.Operation) -> None:
-    shape = form_of(operation.result.type).shape
+def _from_elements(program: DecodedProgram, operation: ir.Operation) -> None:
+    shape = lane_type_of(operation.result.type).shape
     program.compute(operation, lambda *elements: np.array(elements).T.reshape(-1, *shape))
 
 
 @op("vector.to_elements")
-def _to_elements(program: Program, operation: ir.Operation) -> None:
+def _to_elements(program: DecodedProgram, operation: ir.Operation) -> None:
     count = len(operation.results)
     program.perform(
-        operation, lambda strand, vector: vector.reshape(-1, count).T.copy()[slice(None) if count > 1 else 0]
+        operation, lambda state, vector: vector.reshape(-1, count).T.copy()[slice(None) if count > 1 else 0]
     )
 
 
 @op("vector.extract")
-def _extract(program: Program, operation: ir.Operation) -> None:
+def _extract(program: DecodedProgram, operation: ir.Operation) -> None:
     position = _position(operation, 1)
     program.compute(operation, lambda vector: vector[position])
 
 
 @op("vector.insert")
-def _insert(program: Program, operation: ir.Operation) -> None:
+def _insert(program: DecodedProgram, operation: ir.Operation) -> None:
     position = _position(operation, 2)
 
     def insert(value: Array, vector: Array) -> Array:
@@ -119,27 +119,27 @@ def _insert(program: Program, operation: ir.Operation) -> None:
 
 
 @op("vector.extract_strided_slice")
-def _slice(program: Program, operation: ir.Operation) -> None:
+def _slice(program: DecodedProgram, operation: ir.Operation) -> None:
     spans = zip(operation.attributes["offsets"], operation.attributes["sizes"], strict=True)
     position = (slice(None), *(slice(start.value, start.value + size.value) for start, size in spans))
     program.compute(operation, lambda vector: vector[position])
 
 
 @op("vector.broadcast")
-def _broadcast(program: Program, operation: ir.Operation) -> None:
-    source, shape = form_of(operation.operands[0].type).shape, form_of(operation.result.type).shape
+def _broadcast(program: DecodedProgram, operation: ir.Operation) -> None:
+    source, shape = lane_type_of(operation.operands[0].type).shape, lane_type_of(operation.result.type).shape
     padded = (program.width, *[1] * (len(shape) - len(source)), *source)
     program.compute(operation, lambda x: np.broadcast_to(x.reshape(padded), (program.width, *shape)).copy())
 
 
 @op("vector.shuffle")
-def _shuffle(program: Program, operation: ir.Operation) -> None:
+def _shuffle(program: DecodedProgram, operation: ir.Operation) -> None:
     chosen = list(operation.attributes["mask"])
     program.compute(operation, lambda a, b: np.concatenate([a, b], axis=1).take(chosen, axis=1))
 
 
 @op("llvm.extractvalue")
-def _extract_value(program: Program, operation: ir.Operation) -> None:
+def _extract_value(program: DecodedProgram, operation: ir.Operation) -> None:
     require(operation.operands[0] in program.structs, "a struct that no inline assembly made", Kind.UNMODELLED)
     (position,) = operation.attributes["position"]
     program.slots[operation.result] = program.structs[operation.operands[0]][position]

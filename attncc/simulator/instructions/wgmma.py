@@ -12,7 +12,7 @@ import numpy as np
 from attncc.simulator.faults import Kind, require
 from attncc.simulator.ordering import Via
 from attncc.simulator.program import Step
-from attncc.simulator.warp import Pending, Strand
+from attncc.simulator.warp import Pending, WarpState
 from attncc.testing.scalar_ops import Array
 
 from .ptx import TYPES, Instruction, instruction, settle
@@ -41,23 +41,23 @@ def _chunks(descriptor: int, extent: int, transposed: bool) -> Array:
     return swizzle(start + offsets, span)
 
 
-def _same_everywhere(strand: Strand, values: Array, what: str) -> int:
-    active = values[strand.lanes.index]
+def _same_everywhere(state: WarpState, values: Array, what: str) -> int:
+    active = values[state.lanes.index]
     require((active == active[0]).all(), f"{what} differs between the threads of the warpgroup")
     return int(active[0])
 
 
-def _fetch(strand: Strand, chunks: Array, threads: Array, type: str, transposed: bool) -> Array:
+def _fetch(state: WarpState, chunks: Array, threads: Array, type: str, transposed: bool) -> Array:
     """The operand as [extent, k]."""
-    data = strand.block.shared.read(chunks.ravel(), 16, threads[:, None], Via.WGMMA)
+    data = state.block.shared.read(chunks.ravel(), 16, threads[:, None], Via.WGMMA)
     matrix = operand_values(data.reshape(len(chunks), -1), type).astype(np.float64)
     return matrix.T if transposed else matrix
 
 
-def _left_from_shared(strand: Strand, descriptors: Array, type: str, transposed: bool) -> Array:
-    chunks = _chunks(_same_everywhere(strand, descriptors, "the descriptor of A"), 64, transposed)
+def _left_from_shared(state: WarpState, descriptors: Array, type: str, transposed: bool) -> Array:
+    chunks = _chunks(_same_everywhere(state, descriptors, "the descriptor of A"), 64, transposed)
     quarters = np.split(chunks, 4, axis=int(transposed))
-    return np.array([_fetch(strand, quarters[w % 4], np.array([32 * w]), type, transposed) for w in strand.lanes.warps])
+    return np.array([_fetch(state, quarters[w % 4], np.array([32 * w]), type, transposed) for w in state.lanes.warps])
 
 
 def _exponent(x: Array, least: int) -> Array:
@@ -88,30 +88,32 @@ def _multiply(ins: Instruction, columns: str, type: str) -> Step:
     require({scale_a, scale_b} <= {1, -1} and set(transposes) <= {0, 1}, "scales are 1 or -1, and transposes 0 or 1")
     transpose_a, transpose_b = map(bool, [0, 0, *transposes][-2:])
     registers = [ins.register(name, "f32") for name in ins.vector(d, n // 2)]
-    require(all(each.form.dtype == np.float32 for each in registers), "accumulators that are not f32", Kind.UNMODELLED)
+    require(
+        all(each.lane_type.dtype == np.float32 for each in registers), "accumulators that are not f32", Kind.UNMODELLED
+    )
     slots, accumulator = [each.slot for each in registers], accumulator_fragment(n)
     ins.written += slots
     get_a = ins.read_vector(a, "b32", 4) if in_registers else ins.read(a, "u64")
     get_b, get_keeps = ins.read(b, "u64"), ins.read(keeps, "pred")
 
-    def multiply(strand: Strand) -> None:
-        block, lanes, held = strand.block, strand.lanes, [strand.registers[slot] for slot in slots]
+    def multiply(state: WarpState) -> None:
+        block, lanes, held = state.block, state.lanes, [state.registers[slot] for slot in slots]
         lanes.require_whole_warps()
         require(block.wgmma_fenced[lanes.warps].all(), "no wgmma.fence since the last wait", Kind.MISSING_FENCE)
         if in_registers:
-            left = a_fragment(8 * packed, packed).gather(operand_values(lanes.by_warp(get_a(strand)), type))
+            left = a_fragment(8 * packed, packed).gather(operand_values(lanes.by_warp(get_a(state)), type))
         else:
-            left = _left_from_shared(strand, get_a(strand), type, transpose_a)
-        chunks = _chunks(_same_everywhere(strand, get_b(strand), "the descriptor of B"), n, transpose_b)
-        left, right = left * (scale_a * scale_b), _fetch(strand, chunks, 32 * lanes.warps, type, transpose_b).T
+            left = _left_from_shared(state, get_a(state), type, transpose_a)
+        chunks = _chunks(_same_everywhere(state, get_b(state), "the descriptor of B"), n, transpose_b)
+        left, right = left * (scale_a * scale_b), _fetch(state, chunks, 32 * lanes.warps, type, transpose_b).T
         before = np.zeros((len(left), 16, n))
-        if _same_everywhere(strand, get_keeps(strand), "scale-d"):
+        if _same_everywhere(state, get_keeps(state), "scale-d"):
             values = np.array([x.value if isinstance(x, Pending) else x for x in held]).T
             before = accumulator.gather(lanes.by_warp(values))
         total = accumulator.scatter(_coarse_sum(left, right, before, type) if packed == 4 else left @ right + before)
         groups = block.clocks.now[block.clocks.agent(Via.WGMMA, np.arange(block.warps))]
         for slot, column in zip(slots, lanes.from_warps(total).T.astype(np.float32, order="C"), strict=True):
-            strand.registers[slot] = Pending(column, groups)
+            state.registers[slot] = Pending(column, groups)
         block.wgmma_count[lanes.warps] += 1
         block.launch.statistics.matrix_instructions += len(lanes.warps)
 
@@ -120,18 +122,18 @@ def _multiply(ins: Instruction, columns: str, type: str) -> Step:
 
 @instruction(r"wgmma\.fence\.sync\.aligned", since=90)
 def _fence(ins: Instruction) -> Step:
-    def fence(strand: Strand) -> None:
-        strand.lanes.require_whole_warps()
-        strand.block.wgmma_fenced[strand.lanes.warps] = True
+    def fence(state: WarpState) -> None:
+        state.lanes.require_whole_warps()
+        state.block.wgmma_fenced[state.lanes.warps] = True
 
     return fence
 
 
 @instruction(r"wgmma\.commit_group\.sync\.aligned", since=90)
 def _commit(ins: Instruction) -> Step:
-    def commit(strand: Strand) -> None:
-        strand.lanes.require_whole_warps()
-        strand.block.clocks.commit(Via.WGMMA, strand.lanes.warps)
+    def commit(state: WarpState) -> None:
+        state.lanes.require_whole_warps()
+        state.block.clocks.commit(Via.WGMMA, state.lanes.warps)
 
     return commit
 
@@ -140,10 +142,10 @@ def _commit(ins: Instruction) -> Step:
 def _wait(ins: Instruction) -> Step:
     pending = ins.number(*ins.takes(1))
 
-    def wait(strand: Strand) -> None:
-        strand.lanes.require_whole_warps()
-        strand.block.clocks.wait(Via.WGMMA, strand.lanes.warps, pending)
-        strand.block.wgmma_fenced[strand.lanes.warps] = False
-        settle(strand, ins.owned)
+    def wait(state: WarpState) -> None:
+        state.lanes.require_whole_warps()
+        state.block.clocks.wait(Via.WGMMA, state.lanes.warps, pending)
+        state.block.wgmma_fenced[state.lanes.warps] = False
+        settle(state, ins.owned)
 
     return wait

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from attncc.dialects import tile
-from attncc.dialects.gpu.layouts import RegisterLayout, SharedLayout, SplitLayout, TurnedLayout
+from attncc.dialects.gpu.layouts import DqLayout, RegisterLayout, SharedLayout, TransposedVLayout
 from attncc.passes.gpu.codegen.fragments import is_fp8, is_packed
-from attncc.passes.gpu.codegen.target import ELEMENTS, FP8, GpuTarget
-from attncc.passes.gpu.codegen.thread import Thread
+from attncc.passes.gpu.codegen.target import ELEMENTS, FP8
+from attncc.passes.gpu.codegen.thread import CodegenTarget, Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
 from attncc.runtime.cuda_driver import open_device
 
@@ -22,7 +22,7 @@ KIB = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class CudaTarget(GpuTarget):
+class CudaTarget(CodegenTarget):
     def schedule_for(self, operand: str) -> Schedule:
         """wgmma cannot transpose a tf32 operand, so f32 takes the `mma.sync` route on every chip."""
         return self.schedule if is_packed(operand) else Schedule.RING
@@ -35,20 +35,20 @@ class CudaTarget(GpuTarget):
         """Eight columns side by side, so that a lane moves 16 bytes at once."""
         return RegisterLayout(16, 32, lane=((0, 8), (0, 16), (1, 0), (2, 0), (4, 0)), warps=tiling.warps)
 
-    def split_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> SplitLayout | None:
-        return dq_mma.split_layout(tiling, shape) if self.schedule is Schedule.SPECIALISED else None
+    def dq_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> DqLayout | None:
+        return dq_mma.dq_layout(tiling, shape) if self.schedule is Schedule.SPECIALISED else None
 
     def shared_bytes_for(self, tiling: Tiling) -> int:
         beside = ALIGNMENT_BYTES + BARRIER_BYTES + KIB  # CUDA keeps 1 KiB of each block's for itself
         return (self.shared_bytes + beside) // tiling.resident - beside
 
     def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
-        return dq_mma.pool_bytes(tiling) + tiling.warps * tiling.warp_room
+        return dq_mma.ds_bytes(tiling) + tiling.warps * tiling.warp_room
 
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
         """wgmma wants the terms of a sum of fp8 side by side."""
         if is_fp8(element) and not transposed:
-            return TurnedLayout(64, swizzled=True, columns=columns)
+            return TransposedVLayout(64, swizzled=True, columns=columns)
         return super().shared_layout(columns, element, transposed)
 
     def patch_code(self, code: bytes) -> bytes:
@@ -73,7 +73,7 @@ def _target(
         f"max_workgroup_memory_bytes = {shared_bytes}, max_workgroup_counts = [2147483647, 65535, 65535]>>}}>]> "
         ": !hal.device"
     )
-    for_rings = shared_bytes - (ALIGNMENT_BYTES + BARRIER_BYTES if specialised else 0)
+    for_pipelines = shared_bytes - (ALIGNMENT_BYTES + BARRIER_BYTES if specialised else 0)
     return CudaTarget(
         name=f"cuda:{chip}",
         driver="cuda",
@@ -81,7 +81,7 @@ def _target(
         elements=ELEMENTS,
         fp8_operands=FP8 if specialised else (),
         coarse_operands=FP8,
-        rules=specialised + mma_sync_rules(for_rings, itemsizes=(4,) if specialised else (2, 4)),
+        rules=specialised + mma_sync_rules(for_pipelines, itemsizes=(4,) if specialised else (2, 4)),
         backward_rules=HOPPER_BACKWARD_RULES if specialised else (),
         merge_tiling=Tiling(16, 32),
         alignment=16,
@@ -90,10 +90,10 @@ def _target(
         iree_device=device,
         assembly_suffix=".ptx",
         subgroup=32,
-        stages_transposed=bool(specialised),
+        transposed_via_shared=bool(specialised),
         precomputes_scalars=bool(specialised),
         overlaps_launches=bool(specialised),
-        shared_bytes=for_rings,
+        shared_bytes=for_pipelines,
     )
 
 

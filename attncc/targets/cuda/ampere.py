@@ -12,7 +12,7 @@ from attncc.dialects import tile
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, apply, constant, where
 from attncc.passes.gpu.codegen.fragments import Fragment, is_packed, per_entry
-from attncc.passes.gpu.codegen.memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile
+from attncc.passes.gpu.codegen.memory import GlobalMemory, Memory, Pipeline, RawMemory, SharedTile
 from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.support.maths import EXPANSIONS, ROUNDINGS
 
@@ -46,10 +46,10 @@ class AmpereThread(Thread):
     def pinned(self, x: Val) -> Val:
         return ptx.asm("mov.b32 $0, $1;", x, gives=["i32"])[0]
 
-    def copy_chunk(self, ring: Ring, to: Val, source: Val, onward: Val, valid: Val) -> None:
+    def copy_chunk(self, pipeline: Pipeline, to: Val, source: Val, onward: Val, valid: Val) -> None:
         # The move hides the sum from LLVM, which would regroup it into one hoisted address for every chunk.
-        first = ptx.unary("mov.b64", base_of(ring.boxes.tensor.memory) + source, "i64")
-        ptx.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", base_of(ring.memory) + to, first + onward, valid)
+        first = ptx.unary("mov.b64", base_of(pipeline.boxes.tensor.memory) + source, "i64")
+        ptx.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", base_of(pipeline.memory) + to, first + onward, valid)
 
     def wait_for_chunks(self) -> None:
         ptx.asm("cp.async.commit_group; cp.async.wait_group 0;")
@@ -60,7 +60,7 @@ class AmpereThread(Thread):
     def shuffle_xor(self, x: Val, bits: int) -> Val:
         return ptx.asm(f"shfl.sync.bfly.b32 $0, $1, {bits}, 31, -1;", x, gives=[x.element])[0]
 
-    def pool_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
+    def merge_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
         """Lane 4r + t starts at row r and column 2t, so its sum number n is of the diagonal n + 2t - r."""
         if not all(x.element == "f32" for x in sums.values()) or self.layout.run != 2:
             return sums
@@ -70,14 +70,14 @@ class AmpereThread(Thread):
             return ptx.asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", x, self.lane + onward & 31, gives=["f32"])[0]
 
         # An odd sum goes to the lane a row up. From the top row that is the bottom one, 8 columns on.
-        pooled = {n: where(r.eq(0), x, 0.0) for n, x in sums.items() if n % 2 and n + 7 not in sums}
+        merged = {n: where(r.eq(0), x, 0.0) for n, x in sums.items() if n % 2 and n + 7 not in sums}
         for n, x in sums.items():
             if n % 2 == 0:
                 x += from_lane(4, where(r.eq(0), sums.get(n - 7, zero), sums[n + 1]))
                 for steps in (1, 2):  # the lane 9 on is two rows down and two columns across
                     x += where((r < 8 - 2 * steps) & (t < 4 - steps), from_lane(9 * steps, x), 0.0)
-                pooled[n] = where((r < 2) | t.eq(0), x, 0.0)
-        return pooled
+                merged[n] = where((r < 2) | t.eq(0), x, 0.0)
+        return merged
 
     def any_lane(self, flag: Val) -> Val:
         return ptx.asm("vote.sync.any.pred $0, $1, -1;", flag, gives=["i1"])[0]
@@ -120,44 +120,44 @@ class AmpereThread(Thread):
         return [x for pair in self.fp8_to_f16(word, element) for x in self.widen(pair, "f16")]
 
     def read(self, source: SharedTile) -> Fragment:
-        if source.ring.shape[0] == 1:  # hidden as in `copy_chunk`, so that a lane's columns share one address
-            size = itemsize(source.ring.element)
-            first = ptx.unary("mov.b32", base_of(source.ring.memory) + source.slot + self.start(1) * size, "i32")
+        if source.pipeline.shape[0] == 1:  # hidden as in `copy_chunk`, so that a lane's columns share one address
+            size = itemsize(source.pipeline.element)
+            first = ptx.unary("mov.b32", base_of(source.pipeline.memory) + source.stage + self.start(1) * size, "i32")
             return self.read_at(
-                replace(source.ring, memory=RawMemory(first)), lambda _, column: constant(column * size)
+                replace(source.pipeline, memory=RawMemory(first)), lambda _, column: constant(column * size)
             )
-        if per_entry(source.ring.element) != 2:
+        if per_entry(source.pipeline.element) != 2:
             return super().read(source)
-        slices = [self._slice(source, column) for column in range(0, source.ring.shape[1], 16)]
+        slices = [self._slice(source, column) for column in range(0, source.pipeline.shape[1], 16)]
         return Fragment([[word for rows in slices for word in rows[r]] for r in range(len(slices[0]))])
 
     def read_transposed(self, source: SharedTile) -> Fragment:
-        if per_entry(source.ring.element) != 2:
+        if per_entry(source.pipeline.element) != 2:
             return super().read_transposed(source)
-        (columns, height), lane = source.ring.shape, self.lane
-        at = source.walker(lane // 16 * 8 + lane % 8, self.warp * 16 + (lane & 8))
+        (columns, height), lane = source.pipeline.shape, self.lane
+        at = source.indexer(lane // 16 * 8 + lane % 8, self.warp * 16 + (lane & 8))
         rows = []
         for row in self.layout.offsets(0, height)[::2]:
-            addresses = (base_of(source.ring.memory) + at(column, row) for column in range(0, columns, 16))
+            addresses = (base_of(source.pipeline.memory) + at(column, row) for column in range(0, columns, 16))
             words = [word for address in addresses for word in ptx.load_matrices(address, transposed=True)]
             rows += [words[::2], words[1::2]]
         return Fragment(rows)
 
-    def join(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
+    def atomic(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
         """LLVM makes a loop of its own atomic on f32, because this one flushes subnormals."""
         if term.is_float:
             ptx.asm("red.global.add.f32 [$0], $1;", base_of(memory) + at, term)
         else:
-            super().join(kind, memory, at, term)
+            super().atomic(kind, memory, at, term)
 
     def _slice(self, source: SharedTile, column: int) -> list[list[Val]]:
         """This thread's two entries in each of its rows of one instruction's depth: 16 columns, or 8 of f32."""
-        ring, rows = source.ring, self.layout.offsets(0, source.ring.shape[0])
-        if not is_packed(ring.element):
-            at = source.walker(self.start(0), self.start(1))
-            return [ring.memory.load(at(row, column), "f32", 2) for row in rows]
-        at = source.walker(self.warp * 16 + self.lane % 16, self.lane // 16 * 8)
-        blocks = [ptx.load_matrices(base_of(ring.memory) + at(row, column)) for row in rows[::2]]
+        pipeline, rows = source.pipeline, self.layout.offsets(0, source.pipeline.shape[0])
+        if not is_packed(pipeline.element):
+            at = source.indexer(self.start(0), self.start(1))
+            return [pipeline.memory.load(at(row, column), "f32", 2) for row in rows]
+        at = source.indexer(self.warp * 16 + self.lane % 16, self.lane // 16 * 8)
+        blocks = [ptx.load_matrices(base_of(pipeline.memory) + at(row, column)) for row in rows[::2]]
         return [block[half::2] for block in blocks for half in (0, 1)]
 
     def matmul(
@@ -166,7 +166,7 @@ class AmpereThread(Thread):
         """Each piece of the right operand is loaded once, and serves all of this warp's 16-row blocks."""
         rows, columns = (len(self.layout.offsets(axis, size)) for axis, size in enumerate(op.result.shape))
         sums = [list(row) for row in (addend or Fragment.of(constant(0.0, "f32"))).expanded(rows, columns).rows]
-        packed = is_packed(rhs.ring.element)
+        packed = is_packed(rhs.pipeline.element)
         depth = 16 if packed else 8
         for step in range(op.lhs.shape[1] // depth):
             if isinstance(lhs, SharedTile):
@@ -182,7 +182,7 @@ class AmpereThread(Thread):
                     upper, lower = sums[2 * block : 2 * block + 2]
                     c = upper[2 * n : 2 * n + 2] + lower[2 * n : 2 * n + 2]
                     if packed:
-                        c = ptx.multiply_add("m16n8k16", rhs.ring.element, a, b, c)
+                        c = ptx.multiply_add("m16n8k16", rhs.pipeline.element, a, b, c)
                     else:
                         c = _multiply_add_f32(parts[block], right, c, self.tiling.by_keys)
                     upper[2 * n : 2 * n + 2], lower[2 * n : 2 * n + 2] = c[:2], c[2:]
@@ -190,22 +190,22 @@ class AmpereThread(Thread):
 
     def _right_operands(self, rhs: SharedTile, transposed: bool, first: int) -> Iterator[list[Val]]:
         """The two registers for each 8 columns of the product, at depth `first`."""
-        ring, lane = rhs.ring, self.lane
-        columns = ring.shape[0 if transposed else 1]
-        if is_packed(ring.element):
-            at = rhs.walker(*((lane // 16 * 8 + lane % 8, lane & 8) if transposed else (lane % 16, lane // 16 * 8)))
+        pipeline, lane = rhs.pipeline, self.lane
+        columns = pipeline.shape[0 if transposed else 1]
+        if is_packed(pipeline.element):
+            at = rhs.indexer(*((lane // 16 * 8 + lane % 8, lane & 8) if transposed else (lane % 16, lane // 16 * 8)))
             for column in range(0, columns, 16):
                 offset = at(column, first) if transposed else at(first, column)
-                four = ptx.load_matrices(base_of(ring.memory) + offset, transposed=not transposed)
+                four = ptx.load_matrices(base_of(pipeline.memory) + offset, transposed=not transposed)
                 yield from (four[:2], four[2:])
         # For tf32 a lane's two depths are t and t + 4. Both operands use 2t and 2t + 1 instead, as a result lies.
         elif transposed:
-            at = rhs.walker(lane // 4, lane % 4 * 2)
-            yield from (ring.memory.load(at(column, first), "f32", 2) for column in range(0, columns, 8))
+            at = rhs.indexer(lane // 4, lane % 4 * 2)
+            yield from (pipeline.memory.load(at(column, first), "f32", 2) for column in range(0, columns, 8))
         else:
-            at = rhs.walker(lane % 4 * 2, lane // 4)
+            at = rhs.indexer(lane % 4 * 2, lane // 4)
             for column in range(0, columns, 8):
-                yield [ring.memory.load(at(first + n, column), "f32")[0] for n in range(2)]
+                yield [pipeline.memory.load(at(first + n, column), "f32")[0] for n in range(2)]
 
 
 def _high_part(x: Val) -> Val:

@@ -1,4 +1,4 @@
-"""Hopper's product across rows. The warpgroups pool their rows of the left operand in shared memory, and each then
+"""Hopper's product across rows. The warpgroups ds_buffer their rows of the left operand in shared memory, and each then
 multiplies one part of the result and adds it to global memory."""
 
 from __future__ import annotations
@@ -8,76 +8,78 @@ from collections.abc import Sequence
 from attncc.dialects import tile
 from attncc.dialects.core.control import when
 from attncc.dialects.core.values import Val, constant
-from attncc.dialects.gpu.layouts import SharedLayout, SplitLayout
-from attncc.passes.gpu.codegen.fragment_order import Atoms
+from attncc.dialects.gpu.layouts import DqLayout, SharedLayout
+from attncc.passes.gpu.codegen.fragment_order import FragmentBox
 from attncc.passes.gpu.codegen.fragments import Fragment
-from attncc.passes.gpu.codegen.memory import RawMemory, SharedTile, Tensor
+from attncc.passes.gpu.codegen.memory import GlobalTensor, RawMemory, SharedTile
 from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.target import Tiling
 
 from . import ptx, wgmma
 from .ampere import a_operand, base_of
 
-POOL = SharedLayout(128, swizzled=True)
+DS_LAYOUT = SharedLayout(128, swizzled=True)
 BARRIER = 8  # the warpgroups' turns take those from 1 on
 
 
-def split_layout(tiling: Tiling, shape: Sequence[int]) -> SplitLayout | None:
+def dq_layout(tiling: Tiling, shape: Sequence[int]) -> DqLayout | None:
     """A part has 64 rows. Its columns may not straddle the end of a box, so their number is a power of two."""
     (rows, columns), groups = shape, tiling.warps // 4
     if rows % 64 or groups % (rows // 64):
         return None
     across = groups // (rows // 64)
-    return SplitLayout(rows // 64, across) if across == 1 or across.bit_count() == columns.bit_count() == 1 else None
+    return DqLayout(rows // 64, across) if across == 1 or across.bit_count() == columns.bit_count() == 1 else None
 
 
-def pool_bytes(tiling: Tiling) -> int:
+def ds_bytes(tiling: Tiling) -> int:
     return tiling.rows * tiling.keys * 2 if tiling.adds_dq else 0
 
 
 def _part(thread: Thread, shape: Sequence[int]) -> tuple[Val, Val, int]:
     """The first row and column of this warpgroup's part, and its number of columns."""
-    layout, group = split_layout(thread.tiling, shape), thread.warp // 4
+    layout, group = dq_layout(thread.tiling, shape), thread.warp // 4
     assert layout is not None
     columns = shape[1] // layout.across
     return group // layout.across * 64, group % layout.across * columns, columns
 
 
-def start(thread: Thread, op: tile.ProductOp, lhs: Fragment, rhs: SharedTile, pool: Val) -> Fragment:
-    """Every warpgroup has waited for its last such product when it meets the others, so the pool is free."""
+def start(thread: Thread, op: tile.ProductOp, lhs: Fragment, rhs: SharedTile, ds_buffer: Val) -> Fragment:
+    """Every warpgroup has waited for its last such product when it meets the others, so the ds_buffer is free."""
     (rows, width), lane, zero = op.lhs.shape, thread.lane, constant(0)
     op.require((rows, width) == (thread.tiling.rows, thread.tiling.keys), "lhs must be a whole tile of scores")
-    meet = f"bar.sync {BARRIER}, {32 * thread.tiling.warps};"
-    first = POOL.offset(rows, thread.warp * 16 + lane % 16, lane // 16 * 16)
-    ptx.asm(meet)
+    sync = f"bar.sync {BARRIER}, {32 * thread.tiling.warps};"
+    first = DS_LAYOUT.offset(rows, thread.warp * 16 + lane % 16, lane // 16 * 16)
+    ptx.asm(sync)
     for n in range(0, width, 16):
-        ptx.store_matrices(pool + POOL.step(rows, first, 0, 2 * n), a_operand(lhs.rows, n // 8))
-    ptx.asm(f"fence.proxy.async.shared::cta; {meet}")
+        ptx.store_matrices(ds_buffer + DS_LAYOUT.step(rows, first, 0, 2 * n), a_operand(lhs.rows, n // 8))
+    ptx.asm(f"fence.proxy.async.shared::cta; {sync}")
     row, column, columns = _part(thread, op.result.shape)
-    left = pool + POOL.offset(rows, zero, row * 2)
-    right = base_of(rhs.ring.memory) + rhs.slot + rhs.ring.layout.offset(rows, zero, column * 2)
-    return wgmma.start_across_rows((left, POOL), (right, rhs.ring.layout), rows, columns, op.lhs.element)
+    left = ds_buffer + DS_LAYOUT.offset(rows, zero, row * 2)
+    right = base_of(rhs.pipeline.memory) + rhs.stage + rhs.pipeline.layout.offset(rows, zero, column * 2)
+    return wgmma.start_dq((left, DS_LAYOUT), (right, rhs.pipeline.layout), rows, columns, op.lhs.element)
 
 
-def wait_for_room() -> None:
+def wait_for_buffer() -> None:
     """Until the copy engine has read all that this warp gave it."""
     ptx.asm("cp.async.bulk.wait_group.read 0; bar.warp.sync -1;")
 
 
-def add(thread: Thread, tensor: Tensor, origin: Sequence[Val], part: Fragment, shape: Sequence[int], room: Val) -> None:
-    """Through the warp's `room` if that holds its 16 rows, since the copy engine adds faster than the lanes do."""
+def add(
+    thread: Thread, tensor: GlobalTensor, origin: Sequence[Val], part: Fragment, shape: Sequence[int], buffer: Val
+) -> None:
+    """Through the warp's `buffer` if that holds its 16 rows, since the copy engine adds faster than the lanes do."""
     row, column, columns = _part(thread, shape)
     row += thread.layout.start(0, thread.lane, thread.warp % 4)
-    atoms = Atoms.at(tensor, origin, row, column + thread.start(1), (0, 8), thread.layout.offsets(1, columns))
-    groups = atoms.groups(part)
+    box = FragmentBox.at(tensor, origin, row, column + thread.start(1), (0, 8), thread.layout.offsets(1, columns))
+    groups = box.groups(part)
     if 512 * len(groups) <= thread.tiling.warp_room:
-        wait_for_room()
+        wait_for_buffer()
         for n, (_, four) in enumerate(groups):
-            RawMemory(room).store(thread.lane * 16 + n * 512, four)
+            RawMemory(buffer).store(thread.lane * 16 + n * 512, four)
         ptx.asm("fence.proxy.async.shared::cta; bar.warp.sync -1;")
         with when(thread.lane.eq(0)):
             text = f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], {512 * len(groups)};"
-            ptx.asm(text + " cp.async.bulk.commit_group;", base_of(tensor.memory) + atoms.start, room)
+            ptx.asm(text + " cp.async.bulk.commit_group;", base_of(tensor.memory) + box.start, buffer)
         return
     for at, four in groups:
         ptx.asm(f"red.global.add.v4.f32 [$0], {ptx.vector(1, 4)};", base_of(tensor.memory) + at, *four)

@@ -11,23 +11,23 @@ from . import ptx
 from .ampere import a_operand
 
 LINE = 64  # columns
-_ROOM = SharedLayout(128, swizzled=True)
+_BUFFER = SharedLayout(128, swizzled=True)
 
 
 def suits(tile: Val) -> bool:
     return per_entry(tile.element) == 2 and tile.shape[1] % LINE == 0
 
 
-def in_lines(values: Fragment, room: Val, lane: Val, warps: int) -> tuple[RegisterLayout, Fragment]:
-    """`room` is 2 KiB of shared memory that only this warp uses."""
+def through_shared(values: Fragment, buffer: Val, lane: Val, warps: int) -> tuple[RegisterLayout, Fragment]:
+    """`buffer` is 2 KiB of shared memory that only this warp uses."""
     layout = RegisterLayout(16, LINE, lane=((0, 8), (0, 16), (0, 32), (1, 0), (2, 0)), warps=warps)
-    into, out_of = _ROOM.offset(16, lane % 16, lane // 16 * 16), _ROOM.offset(16, lane // 8, lane % 8 * 16)
+    into, out_of = _BUFFER.offset(16, lane % 16, lane // 16 * 16), _BUFFER.offset(16, lane // 8, lane % 8 * 16)
     rows: dict[int, list[Val]] = {row: [] for row in layout.offsets(0, 16)}
     for first in range(0, len(values.rows[0]), LINE // 8):
         ptx.asm("bar.warp.sync -1;")
         for n in range(0, LINE // 8, 2):
-            ptx.store_matrices(room + _ROOM.step(16, into, 0, 16 * n), a_operand(values.rows, first + n))
+            ptx.store_matrices(buffer + _BUFFER.step(16, into, 0, 16 * n), a_operand(values.rows, first + n))
         ptx.asm("bar.warp.sync -1;")
         for row, words in rows.items():
-            words += RawMemory(room).load(_ROOM.step(16, out_of, row, 0), "i32", 4)
+            words += RawMemory(buffer).load(_BUFFER.step(16, out_of, row, 0), "i32", 4)
     return layout, Fragment(list(rows.values()))

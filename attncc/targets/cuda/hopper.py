@@ -1,6 +1,6 @@
 """Threads of a warp-specialised sm_90a kernel: persistent blocks, mostly one on each multiprocessor.
 
-Warpgroup 0 is the producer. Each slot of a ring has two mbarriers: `full`, on which the producer and its copies
+Warpgroup 0 is the producer. Each stage of a pipeline has two mbarriers: `full`, on which the producer and its copies
 arrive, and `empty`, on which each consumer warp does. A tile that must be turned over has a third, `landed`: its copies
 arrive there, and the producer's last warps turn it and arrive on `full`.
 """
@@ -17,10 +17,10 @@ from attncc.dialects.core.control import branch, when
 from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, constant, minimum
 from attncc.dialects.gpu import scheduled
-from attncc.dialects.gpu.layouts import RegisterLayout, TurnedLayout
+from attncc.dialects.gpu.layouts import RegisterLayout, TransposedVLayout
 from attncc.passes.gpu.codegen.copies import BoxCopy
 from attncc.passes.gpu.codegen.fragments import Fragment, is_fp8
-from attncc.passes.gpu.codegen.memory import RawMemory, Ring, SharedTile, Tensor
+from attncc.passes.gpu.codegen.memory import GlobalTensor, Pipeline, RawMemory, SharedTile
 from attncc.passes.gpu.codegen.target import GpuTarget
 
 from . import dq_mma, epilogue, ptx, tma, v_transpose, wgmma
@@ -30,24 +30,24 @@ GROUP_THREADS = 128
 MAX_GROUPS = 4  # of consumers; more would have too few registers for a step
 REGISTER_FILE = 65536
 MAX_MULTIPROCESSORS = 144  # of a whole GH100; it bounds the workspace before the device is known
-# Beside the rings: room to align them, and for the barriers.
-ALIGNMENT_BYTES, BARRIER_BYTES = scheduled.RingOp.ALIGNMENT, 1024
+# Beside the pipelines: room to align them, and for the barriers.
+ALIGNMENT_BYTES, BARRIER_BYTES = scheduled.PipelineOp.ALIGNMENT, 1024
 
 
-class Signal(IntEnum):
-    FULL, EMPTY, LANDED = range(3)
+class BarrierKind(IntEnum):
+    FULL, EMPTY, COPIED = range(3)
 
 
-def _producer_registers(rings: Sequence[Ring]) -> int:
-    if not all(map(tma.can_fill, rings)):
+def _producer_registers(pipelines: Sequence[Pipeline]) -> int:
+    if not all(map(tma.can_fill, pipelines)):
         return 56
-    if any(map(v_transpose.is_turned, rings)):
+    if any(map(v_transpose.is_transposed, pipelines)):
         return 32  # any more would leave three consumers too few
-    return 24 if all(ring.boxes.in_one_run for ring in rings) else 40
+    return 24 if all(pipeline.boxes.in_one_run for pipeline in pipelines) else 40
 
 
-def _is_looped(ring: scheduled.RingOp) -> bool:
-    return any(user.parent.name != tile.GridOp.NAME for user in ring.result.users)
+def _is_used_in_loop(pipeline: scheduled.PipelineOp) -> bool:
+    return any(user.parent.name != tile.GridOp.NAME for user in pipeline.result.users)
 
 
 class HopperThread(AmpereThread):
@@ -57,15 +57,19 @@ class HopperThread(AmpereThread):
         whole = 1 <= self.groups <= MAX_GROUPS and self.tiling.rows == 16 * self.tiling.warps == 64 * self.groups
         kernel.require(whole, f"needs 1 to {MAX_GROUPS} whole warpgroups, of 64 rows each")
         self.threads, self.copiers = (1 + self.groups) * GROUP_THREADS, GROUP_THREADS
-        rings = scheduled.RingOp.all_in(kernel.body)
-        for ring in (ring for ring in rings if isinstance(ring.shared_layout, TurnedLayout)):
-            ring.require(ring.result.shape[1] % v_transpose.ROWS == 0, f"turns {v_transpose.ROWS} rows at a time")
-        self.ring_count, self.most_slots = len(rings), max(ring.slots for ring in rings)
+        pipelines = scheduled.PipelineOp.all_in(kernel.body)
+        for pipeline in (pipeline for pipeline in pipelines if isinstance(pipeline.shared_layout, TransposedVLayout)):
+            pipeline.require(
+                pipeline.result.shape[1] % v_transpose.ROWS == 0, f"transposes {v_transpose.ROWS} rows at a time"
+            )
+        self.pipeline_count, self.max_stages = len(pipelines), max(pipeline.stages for pipeline in pipelines)
         # A program's own rows, and with few queries its keys too, should not push shared tiles out of L2.
-        self.read_once = {n for n, ring in enumerate(rings) if self.tiling.splits_keys or not _is_looped(ring)}
-        self.takes_turns = bool(scheduled.TakeTurnOp.all_in(kernel.body))
-        self.pool_at = self.shared_bytes
-        barriers_at = self.pool_at + target.scratch_bytes(self.tiling, self.operand)
+        self.read_once = {
+            n for n, pipeline in enumerate(pipelines) if self.tiling.splits_keys or not _is_used_in_loop(pipeline)
+        }
+        self.ping_pong = bool(scheduled.PingPongWaitOp.all_in(kernel.body))
+        self.ds_offset = self.shared_bytes
+        barriers_at = self.ds_offset + target.scratch_bytes(self.tiling, self.operand)
         self.shared_bytes = barriers_at + ALIGNMENT_BYTES + BARRIER_BYTES
         self._shared = RawMemory(self.shared_base() + (ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES)
         self.barriers = self.shared_base() + barriers_at
@@ -76,36 +80,42 @@ class HopperThread(AmpereThread):
     def describe_launch(self, programs: Val) -> None:
         resident = self.tiling.resident
         blocks = minimum(tile.ArgumentOp.build("processors", "i32"), MAX_MULTIPROCESSORS) * resident
-        workspace = self.workspace_bytes + (MAX_MULTIPROCESSORS * resident * self.ring_count + 1) * tma.MAP_BYTES
+        workspace = self.workspace_bytes + (MAX_MULTIPROCESSORS * resident * self.pipeline_count + 1) * tma.MAP_BYTES
         # The blocks on each multiprocessor fix the registers at entry, without which setmaxnreg is ignored.
         attribute = ir.IntegerAttr.get(parse_type("i32"), resident)
         self._launch(minimum(programs, blocks), workspace, **{"nvvm.minctasm": attribute})
 
-    def roles(self, rings: Sequence[Ring], producer: Callable[[], None], consumer: Callable[[], None]) -> None:
-        mapped = [ring for ring in rings if tma.can_fill(ring)]
-        self._set_up(rings, mapped)
-        alone = len(mapped) == len(rings)  # TMA needs one thread; copies by hand need them all
-        turns = any(map(v_transpose.is_turned, rings))
-        producing = _producer_registers(rings)
+    def warp_partitions(
+        self, pipelines: Sequence[Pipeline], producer: Callable[[], None], consumer: Callable[[], None]
+    ) -> None:
+        by_tma = [pipeline for pipeline in pipelines if tma.can_fill(pipeline)]
+        self._set_up(pipelines, by_tma)
+        all_by_tma = len(by_tma) == len(pipelines)  # TMA needs one thread; copies by hand need them all
+        transposes = any(map(v_transpose.is_transposed, pipelines))
+        producing = _producer_registers(pipelines)
         at_entry = REGISTER_FILE // (self.threads * self.tiling.resident) // 8 * 8
         consuming = (at_entry * (1 + self.groups) - producing) // self.groups // 8 * 8
-        trades = self.groups * self.tiling.resident > 1
+        reallocates = self.groups * self.tiling.resident > 1
 
         def produce() -> list[Val]:
-            if trades:
+            if reallocates:
                 ptx.asm(f"setmaxnreg.dec.sync.aligned.u32 {producing};")
-            with when(self.id.eq(0) | self._turns() if alone and turns else self.id < (1 if alone else GROUP_THREADS)):
-                for ring in mapped:
-                    tma.acquire_map(self._map(ring))
+            with when(
+                self.id.eq(0) | self._is_transposer()
+                if all_by_tma and transposes
+                else self.id < (1 if all_by_tma else GROUP_THREADS)
+            ):
+                for pipeline in by_tma:
+                    tma.acquire_map(self._map(pipeline))
                 producer()
             return []
 
         def consume() -> list[Val]:
-            if trades:
+            if reallocates:
                 ptx.asm(f"setmaxnreg.inc.sync.aligned.u32 {consuming};")
-            if self.takes_turns:
+            if self.ping_pong:
                 with when(self.warp >= 4 * (self.groups - 1)):
-                    self.pass_turn()
+                    self.ping_pong_arrive()
             consumer()
             if self.tiling.adds_dq and self.tiling.warp_room:
                 ptx.asm("cp.async.bulk.wait_group 0;")
@@ -113,95 +123,109 @@ class HopperThread(AmpereThread):
 
         branch(self.warp < 0, produce, consume)
 
-    def _set_up(self, rings: Sequence[Ring], mapped: Sequence[Ring]) -> None:
-        for n, ring in enumerate(mapped):
+    def _set_up(self, pipelines: Sequence[Pipeline], by_tma: Sequence[Pipeline]) -> None:
+        for n, pipeline in enumerate(by_tma):
             with when(self.warp.eq(n % self.tiling.warps)):
-                tma.draft_map(v_transpose.landing_of(ring), base_of(ring.memory), self.lane)  # the ring is idle
+                tma.build_map(
+                    v_transpose.copy_destination(pipeline), base_of(pipeline.memory), self.lane
+                )  # the pipeline is idle
         with when(self.id.eq(0)):
-            for ring in rings:
-                arrivals = {Signal.FULL: 32 * v_transpose.WARPS, Signal.EMPTY: self.tiling.warps}
-                arrivals[self._copied(ring)] = 1 if ring in mapped else GROUP_THREADS
-                for slot in map(constant, range(ring.slots)):
-                    for signal, count in arrivals.items():
-                        ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", self._barrier(ring, slot, signal))
-                if ring in mapped and tma.is_resized(ring):
-                    RawMemory(self._map_rows_at(ring)).store(constant(0), [constant(ring.boxes.run)])
+            for pipeline in pipelines:
+                arrivals = {BarrierKind.FULL: 32 * v_transpose.WARPS, BarrierKind.EMPTY: self.tiling.warps}
+                arrivals[self._copy_barrier(pipeline)] = 1 if pipeline in by_tma else GROUP_THREADS
+                for stage in map(constant, range(pipeline.stages)):
+                    for kind, count in arrivals.items():
+                        ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", self._barrier(pipeline, stage, kind))
+                if pipeline in by_tma and tma.is_resized(pipeline):
+                    RawMemory(self._map_rows_at(pipeline)).store(constant(0), [constant(pipeline.boxes.run)])
             ptx.asm("fence.mbarrier_init.release.cluster;")
         self.await_earlier_kernels()
-        for n, ring in enumerate(mapped):
+        for n, pipeline in enumerate(by_tma):
             with when(self.warp.eq(n % self.tiling.warps)):
-                tma.publish_map(base_of(ring.memory), self._map(ring))
+                tma.publish_map(base_of(pipeline.memory), self._map(pipeline))
                 ptx.asm("fence.proxy.async.shared::cta;")
         self.barrier()
 
-    def _map(self, ring: Ring) -> Val:
-        """Tensor maps follow the workspace's tensors."""
+    def _map(self, pipeline: Pipeline) -> Val:
+        """GlobalTensor maps follow the workspace's tensors."""
         maps = self.workspace + self.workspace_bytes + (tma.MAP_BYTES - 1) & -tma.MAP_BYTES
-        return maps + ((self.block * self.ring_count + ring.number) * tma.MAP_BYTES).to("i64")
+        return maps + ((self.block * self.pipeline_count + pipeline.number) * tma.MAP_BYTES).to("i64")
 
-    def _barrier(self, ring: Ring, count: Val, signal: Signal) -> Val:
-        return self.barriers + count % ring.slots * 8 + (ring.number * len(Signal) + signal) * self.most_slots * 8
+    def _barrier(self, pipeline: Pipeline, count: Val, kind: BarrierKind) -> Val:
+        return (
+            self.barriers
+            + count % pipeline.stages * 8
+            + (pipeline.number * len(BarrierKind) + kind) * self.max_stages * 8
+        )
 
-    def _wait(self, ring: Ring, count: Val, signal: Signal) -> None:
-        """A fresh barrier passes a wait for the phase before its first, so every slot starts out empty."""
+    def _wait(self, pipeline: Pipeline, count: Val, kind: BarrierKind) -> None:
+        """A fresh barrier passes a wait for the phase before its first, so every stage starts out empty."""
         spin = "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra retry; }"
-        ptx.asm(spin, self._barrier(ring, count, signal), count // ring.slots + int(signal == Signal.EMPTY) & 1)
+        ptx.asm(
+            spin, self._barrier(pipeline, count, kind), count // pipeline.stages + int(kind == BarrierKind.EMPTY) & 1
+        )
 
-    def _publish(self, ring: Ring, count: Val, signal: Signal) -> None:
+    def _publish(self, pipeline: Pipeline, count: Val, kind: BarrierKind) -> None:
         ptx.asm("fence.proxy.async.shared::cta;")  # wgmma reads through the asynchronous proxy
-        ptx.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(ring, count, signal))
+        ptx.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(pipeline, count, kind))
 
-    def _copied(self, ring: Ring) -> Signal:
-        return Signal.LANDED if v_transpose.is_turned(ring) else Signal.FULL
+    def _copy_barrier(self, pipeline: Pipeline) -> BarrierKind:
+        return BarrierKind.COPIED if v_transpose.is_transposed(pipeline) else BarrierKind.FULL
 
-    def _turns(self) -> Val:
+    def _is_transposer(self) -> Val:
         """Not the first warp, which so can start copies ahead of these."""
         return self.warp >= -v_transpose.WARPS
 
-    def fill(self, ring: Ring, count: Val, origin: Sequence[Val]) -> None:
-        landing, copied = v_transpose.landing_of(ring).tile(count), self._copied(ring)
-        if tma.can_fill(ring):
+    def fill(self, pipeline: Pipeline, count: Val, origin: Sequence[Val]) -> None:
+        destination, copied = v_transpose.copy_destination(pipeline).tile(count), self._copy_barrier(pipeline)
+        if tma.can_fill(pipeline):
             with when(self.id.eq(0)):
-                rows = tma.rows_of_map(ring, origin)
-                runs = tma.coordinates_of(ring, origin, rows)  # before the wait, which hides the reads that it may take
-                if tma.is_resized(ring):
-                    self._fit_map(ring, count, rows)
-                self._wait(ring, count, Signal.EMPTY)
+                rows = tma.rows_of_map(pipeline, origin)
+                runs = tma.coordinates_of(
+                    pipeline, origin, rows
+                )  # before the wait, which hides the reads that it may take
+                if tma.is_resized(pipeline):
+                    self._resize_map(pipeline, count, rows)
+                self._wait(pipeline, count, BarrierKind.EMPTY)
                 barrier, once = (
-                    self._barrier(ring, count, copied),
-                    ring.number in self.read_once and ring.boxes.in_one_run,
+                    self._barrier(pipeline, count, copied),
+                    pipeline.number in self.read_once and pipeline.boxes.in_one_run,
                 )
-                tma.start_copy(landing.ring, self._map(ring), landing.slot, runs, barrier, read_once=once)
+                tma.start_copy(
+                    destination.pipeline, self._map(pipeline), destination.stage, runs, barrier, read_once=once
+                )
         else:
             registers = 64 if self.groups == 1 else 16
-            BoxCopy(self, landing, origin).run(registers, lambda: self._wait(ring, count, Signal.EMPTY))
-            self._publish(ring, count, copied)
-        if v_transpose.is_turned(ring):
-            with when(self._turns()):
-                self._wait(ring, count, Signal.LANDED)
-                v_transpose.turn(ring.tile(count), self.warp + v_transpose.WARPS, self.lane)
-                self._publish(ring, count, Signal.FULL)
+            BoxCopy(self, destination, origin).run(registers, lambda: self._wait(pipeline, count, BarrierKind.EMPTY))
+            self._publish(pipeline, count, copied)
+        if v_transpose.is_transposed(pipeline):
+            with when(self._is_transposer()):
+                self._wait(pipeline, count, BarrierKind.COPIED)
+                v_transpose.transpose(pipeline.tile(count), self.warp + v_transpose.WARPS, self.lane)
+                self._publish(pipeline, count, BarrierKind.FULL)
 
-    def _map_rows_at(self, ring: Ring) -> Val:
-        """Behind the barriers, a word for each ring says how long its map's axis of rows is."""
-        return self.barriers + (self.ring_count * len(Signal) * self.most_slots * 8 + ring.number * 4)
+    def _map_rows_at(self, pipeline: Pipeline) -> Val:
+        """Behind the barriers, a word for each pipeline says how long its map's axis of rows is."""
+        return self.barriers + (self.pipeline_count * len(BarrierKind) * self.max_stages * 8 + pipeline.number * 4)
 
-    def _fit_map(self, ring: Ring, count: Val, rows: Val) -> None:
-        word = RawMemory(self._map_rows_at(ring))
+    def _resize_map(self, pipeline: Pipeline, count: Val, rows: Val) -> None:
+        word = RawMemory(self._map_rows_at(pipeline))
         with when(word.load(constant(0), "i32")[0].ne(rows)):
-            for slot in range(ring.slots):  # the last tile of each. Adding two rounds keeps the parity, and the sign
-                self._wait(ring, count + (ring.slots + slot), self._copied(ring))
-            tma.resize_map(self._map(ring), rows)
+            for stage in range(
+                pipeline.stages
+            ):  # the last tile of each. Adding two rounds keeps the parity, and the sign
+                self._wait(pipeline, count + (pipeline.stages + stage), self._copy_barrier(pipeline))
+            tma.resize_map(self._map(pipeline), rows)
             word.store(constant(0), [rows])
 
-    def acquire(self, ring: Ring, count: Val) -> None:
-        self._wait(ring, count, Signal.FULL)
+    def acquire(self, pipeline: Pipeline, count: Val) -> None:
+        self._wait(pipeline, count, BarrierKind.FULL)
 
-    def release(self, ring: Ring, count: Val, read_by_threads: bool) -> None:
+    def release(self, pipeline: Pipeline, count: Val, read_by_threads: bool) -> None:
         if read_by_threads:  # without the fence, the next TMA write can overtake those reads
             ptx.asm("fence.proxy.async.shared::cta; bar.warp.sync -1;")
         arrive = "@$0 mbarrier.arrive.shared::cta.b64 _, [$1];"
-        ptx.asm(arrive, self.lane.eq(0), self._barrier(ring, count, Signal.EMPTY))
+        ptx.asm(arrive, self.lane.eq(0), self._barrier(pipeline, count, BarrierKind.EMPTY))
 
     def narrow_fp8(self, values: Sequence[Val], element: str) -> Val:
         pair = f"cvt.rn.satfinite.{ptx.type_name(element)}x2.f32"
@@ -212,9 +236,9 @@ class HopperThread(AmpereThread):
         self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:
         op.require(isinstance(op, scheduled.StartMatmulOp), "must be split into start and wait by pipeline-matmuls")
-        if op.across_rows:
+        if op.transposed_lhs:
             assert isinstance(lhs, Fragment)
-            return dq_mma.start(self, op, lhs, rhs, self.shared_base() + self.pool_at)
+            return dq_mma.start(self, op, lhs, rhs, self.shared_base() + self.ds_offset)
         if addend is not None and is_fp8(op.lhs.element):
             return wgmma.add_in_parts(op, lhs, rhs, addend, self.warp // 4)
         return wgmma.start(op, lhs, rhs, addend, self.warp // 4)
@@ -222,22 +246,22 @@ class HopperThread(AmpereThread):
     def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
         return wgmma.wait(started, pending)
 
-    def add_product(self, tensor: Tensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
-        dq_mma.add(self, tensor, origin, part, shape, self._room())
+    def add_dq(self, tensor: GlobalTensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
+        dq_mma.add(self, tensor, origin, part, shape, self._epilogue_buffer())
 
-    def _room(self) -> Val:
-        return self.shared_base() + self.warp * self.tiling.warp_room + (self.pool_at + dq_mma.pool_bytes(self.tiling))
+    def _epilogue_buffer(self) -> Val:
+        return self.shared_base() + self.warp * self.tiling.warp_room + (self.ds_offset + dq_mma.ds_bytes(self.tiling))
 
-    def for_storing(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
+    def epilogue_layout(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
         if not self.tiling.warp_room or not epilogue.suits(like):
-            return super().for_storing(values, like)
+            return super().epilogue_layout(values, like)
         if self.tiling.adds_dq:
-            dq_mma.wait_for_room()
-        return epilogue.in_lines(values, self._room(), self.pinned(self.lane), self.tiling.warps)
+            dq_mma.wait_for_buffer()
+        return epilogue.through_shared(values, self._epilogue_buffer(), self.pinned(self.lane), self.tiling.warps)
 
-    def take_turn(self) -> None:
+    def ping_pong_wait(self) -> None:
         """Named barrier 1 + g joins consumer group g with the one before it."""
         ptx.asm(f"bar.sync $0, {2 * GROUP_THREADS};", self.warp // 4 + 1)
 
-    def pass_turn(self) -> None:
+    def ping_pong_arrive(self) -> None:
         ptx.asm(f"bar.arrive $0, {2 * GROUP_THREADS};", (self.warp // 4 + 1) % self.groups + 1)

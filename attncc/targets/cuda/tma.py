@@ -1,4 +1,4 @@
-"""Hopper's copy engine, and the tensor maps that describe a ring's tensor to it.
+"""Hopper's copy engine, and the tensor maps that describe a pipeline's tensor to it.
 
 IREE cannot pass a map by value, and nothing may be uploaded for a call, so each block builds its own maps.
 
@@ -19,7 +19,7 @@ from attncc.dialects.core.control import when
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, constant, maximum, minimum, where
 from attncc.dialects.tile import NO_AXIS
-from attncc.passes.gpu.codegen.memory import RawMemory, Ring
+from attncc.passes.gpu.codegen.memory import Pipeline, RawMemory
 
 from . import ptx
 from .ampere import base_of
@@ -32,31 +32,31 @@ _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _OFFSET_SHIFTS, _OFFSET_SIZE = (4, 34), 1 << 30  # of those two axes: the log2 of their strides, and their size
 
 
-def _is_offset(ring: Ring) -> bool:
+def _is_offset(pipeline: Pipeline) -> bool:
     """Whether boxes are brought to their places by the two axes of offsets."""
-    return ring.boxes.view is not None and not ring.boxes.view.window
+    return pipeline.boxes.view is not None and not pipeline.boxes.view.window
 
 
-def is_resized(ring: Ring) -> bool:
-    return _is_offset(ring) and ring.boxes.skips
+def is_resized(pipeline: Pipeline) -> bool:
+    return _is_offset(pipeline) and pipeline.boxes.skips
 
 
-def _axes(ring: Ring) -> list[int]:
+def _axes(pipeline: Pipeline) -> list[int]:
     """The tensor's axes in the map's order: the box's columns, its rows, then the others."""
-    boxes = ring.boxes
+    boxes = pipeline.boxes
     others = [axis for axis, size in enumerate(boxes.tensor.sizes) if axis not in boxes.axes and size.constant != 1]
-    return [*(axis for axis in boxes.axes[::-1] if axis != NO_AXIS), *([] if _is_offset(ring) else others[::-1])]
+    return [*(axis for axis in boxes.axes[::-1] if axis != NO_AXIS), *([] if _is_offset(pipeline) else others[::-1])]
 
 
-def can_fill(ring: Ring) -> bool:
+def can_fill(pipeline: Pipeline) -> bool:
     """Each run of rows is a box of its own, which must start at a whole period of the swizzle."""
-    in_step = ring.boxes.run % 8 == 0 or ring.shape[0] == 1
-    return ring.copies_whole_chunks and len(_axes(ring)) <= MAX_RANK and in_step
+    in_step = pipeline.boxes.run % 8 == 0 or pipeline.shape[0] == 1
+    return pipeline.copies_whole_chunks and len(_axes(pipeline)) <= MAX_RANK and in_step
 
 
-def draft_map(ring: Ring, draft: Val, lane: Val) -> None:
+def build_map(pipeline: Pipeline, scratch: Val, lane: Val) -> None:
     """By one whole warp, in shared memory."""
-    boxes, tensor, axes, size = ring.boxes, ring.boxes.tensor, _axes(ring), itemsize(ring.element)
+    boxes, tensor, axes, size = pipeline.boxes, pipeline.boxes.tensor, _axes(pipeline), itemsize(pipeline.element)
     sizes, strides = [maximum(tensor.sizes[axis], 1) for axis in axes], [tensor.strides[axis] for axis in axes]
     address = base_of(tensor.memory) + tensor.offset
     if boxes.view and boxes.view.window:
@@ -71,17 +71,17 @@ def draft_map(ring: Ring, draft: Val, lane: Val) -> None:
         operands = (
             "[$0], " + ("" if ordinal is None else f"{ordinal}, ") + ("$1" if isinstance(value, Val) else str(value))
         )
-        inputs = [draft, value] if isinstance(value, Val) else [draft]
+        inputs = [scratch, value] if isinstance(value, Val) else [scratch]
         ptx.asm(f"tensormap.replace.tile.{field}.shared::cta.b1024.b{bits} {operands};", *inputs)
 
-    RawMemory(draft).store(lane * 4, [constant(0)])
+    RawMemory(scratch).store(lane * 4, [constant(0)])
     ptx.asm("bar.warp.sync -1;")
     with when(lane.eq(0)):
         replace("global_address", address)
         replace("rank", len(sizes) - 1)
         replace("elemtype", _UNSIGNED_TYPES[size])
-        replace("swizzle_mode", _SWIZZLES[ring.layout.row_bytes] if ring.layout.swizzled else 0)
-        box = [ring.layout.row_bytes // size, boxes.run] + [1] * (len(sizes) - 2)
+        replace("swizzle_mode", _SWIZZLES[pipeline.layout.row_bytes] if pipeline.layout.swizzled else 0)
+        box = [pipeline.layout.row_bytes // size, boxes.run] + [1] * (len(sizes) - 2)
         for ordinal, stride in enumerate(strides):
             replace("global_dim", sizes[ordinal], ordinal)
             replace("box_dim", box[ordinal], ordinal)
@@ -91,20 +91,20 @@ def draft_map(ring: Ring, draft: Val, lane: Val) -> None:
     ptx.asm("bar.warp.sync -1;")
 
 
-def publish_map(draft: Val, address: Val) -> None:
+def publish_map(scratch: Val, address: Val) -> None:
     """By the warp that drafted it, to global memory."""
     publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
-    ptx.asm(f"{publish} [$0], [$1], {MAP_BYTES};", address, draft)
+    ptx.asm(f"{publish} [$0], [$1], {MAP_BYTES};", address, scratch)
 
 
 def acquire_map(address: Val) -> None:
     ptx.asm(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {MAP_BYTES};", address)
 
 
-def rows_of_map(ring: Ring, origin: Sequence[Val]) -> Val:
+def rows_of_map(pipeline: Pipeline, origin: Sequence[Val]) -> Val:
     """How long the map's axis of rows must be for this tile. All tiles of a sequence agree."""
-    boxes = ring.boxes
-    if not is_resized(ring) or (skipped := boxes.skipped(origin)) is None:
+    boxes = pipeline.boxes
+    if not is_resized(pipeline) or (skipped := boxes.skipped(origin)) is None:
         return constant(boxes.run)
     rows = boxes.locate(origin)[0][0] - skipped
     return where(skipped + origin[boxes.row_axis] > 0, minimum(rows, boxes.run), boxes.run)
@@ -117,12 +117,12 @@ def resize_map(address: Val, rows: Val) -> None:
     acquire_map(address)
 
 
-def coordinates_of(ring: Ring, origin: Sequence[Val], map_rows: Val) -> list[list[Val]]:
+def coordinates_of(pipeline: Pipeline, origin: Sequence[Val], map_rows: Val) -> list[list[Val]]:
     """Of each run of a tile's rows, in the map's order."""
-    boxes, found, skipped = ring.boxes, [], ring.boxes.skipped(origin)
-    for first in range(0, ring.shape[0], boxes.run):
+    boxes, found, skipped = pipeline.boxes, [], pipeline.boxes.skipped(origin)
+    for first in range(0, pipeline.shape[0], boxes.run):
         (rows_left, _), indices = boxes.locate(origin, first)
-        found.append([indices[axis] for axis in _axes(ring)])
+        found.append([indices[axis] for axis in _axes(pipeline)])
         if boxes.view and boxes.view.window:
             found[-1][1] = origin[boxes.row_axis] + first - boxes.view.window[0]
         elif boxes.view:
@@ -135,15 +135,15 @@ def coordinates_of(ring: Ring, origin: Sequence[Val], map_rows: Val) -> list[lis
 
 
 def start_copy(
-    ring: Ring, tensor_map: Val, slot: Val, runs: Sequence[Sequence[Val]], barrier: Val, read_once: bool
+    pipeline: Pipeline, tensor_map: Val, stage: Val, runs: Sequence[Sequence[Val]], barrier: Val, read_once: bool
 ) -> None:
     """One thread starts the copy of a tile, box by box. The barrier's phase ends when all its bytes have landed."""
-    (rows, columns), size, rank = ring.shape, itemsize(ring.element), len(runs[0])
+    (rows, columns), size, rank = pipeline.shape, itemsize(pipeline.element), len(runs[0])
     ptx.asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {rows * columns * size};", barrier)
     copy = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     hint, policy = (".L2::cache_hint", f", {_EVICT_FIRST:#x}") if read_once else ("", "")
     for n, (first_column, *others) in enumerate(runs):
-        for column in range(0, columns, ring.layout.row_bytes // size):
-            box = base_of(ring.memory) + slot + ring.layout.offset(rows, n * ring.boxes.run, column * size)
+        for column in range(0, columns, pipeline.layout.row_bytes // size):
+            box = base_of(pipeline.memory) + stage + pipeline.layout.offset(rows, n * pipeline.boxes.run, column * size)
             operands = box, tensor_map, barrier, first_column + column, *others
             ptx.asm(f"{copy}{hint} [$0], [$1, {ptx.vector(3, rank)}], [$2]{policy};", *operands)

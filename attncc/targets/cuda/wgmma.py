@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from attncc.dialects import tile
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val
-from attncc.dialects.gpu.layouts import SharedLayout, TurnedLayout
+from attncc.dialects.gpu.layouts import SharedLayout, TransposedVLayout
 from attncc.passes.gpu.codegen.fragments import Fragment, is_fp8, plus
 from attncc.passes.gpu.codegen.memory import SharedTile
 
 from . import ptx
 from .ampere import a_operand, base_of
-from .v_transpose import is_turned
+from .v_transpose import is_transposed
 
 DEPTH_BYTES = 32  # of each row of the left operand, in one instruction
 PART = 64  # columns of a product of fp8 that are summed at once
@@ -36,7 +36,7 @@ def _descriptor(name: str, start: str, layout: SharedLayout, rows: int, first: i
     sum runs down the rows. The high word has the distance between groups of eight rows, and the swizzle.
     """
     offset = layout.offset(rows, first, 0) if summed_down_rows else layout.offset(rows, 0, first)
-    in_boxes = summed_down_rows and not isinstance(layout, TurnedLayout)
+    in_boxes = summed_down_rows and not isinstance(layout, TransposedVLayout)
     low = (rows * layout.row_bytes // 16 if in_boxes else 1) << 16 | offset // 16
     high = 8 * layout.row_bytes // 16 | _SWIZZLES[layout.row_bytes] << 30
     return f"add.u32 low, {start}, {low}; mov.b64 {name}, {{low, {high}}}; "
@@ -47,7 +47,7 @@ def _field(address: Val) -> Val:
 
 
 def _address_field(source: SharedTile, first_row: Val | int = 0) -> Val:
-    return _field(base_of(source.ring.memory) + source.slot + first_row * source.ring.layout.row_bytes)
+    return _field(base_of(source.pipeline.memory) + source.stage + first_row * source.pipeline.layout.row_bytes)
 
 
 def start(
@@ -63,10 +63,12 @@ def start(
     `part` is some of the product's columns, for an `rhs` that stores each as a row.
     """
     part = part or range(op.result.shape[1])
-    columns, element, depth = len(part), ptx.type_name(rhs.ring.element), DEPTH_BYTES // itemsize(op.lhs.element)
+    columns, element, depth = len(part), ptx.type_name(rhs.pipeline.element), DEPTH_BYTES // itemsize(op.lhs.element)
     steps, narrow = op.lhs.shape[1] // depth, is_fp8(op.lhs.element)
     if narrow:  # a lane's four terms are not neighbours, and only a turned tile has the same order
-        op.require(isinstance(lhs, Fragment) == is_turned(rhs.ring), "takes fp8 from registers only for a turned rhs")
+        op.require(
+            isinstance(lhs, Fragment) == is_transposed(rhs.pipeline), "takes fp8 from registers only for a turned rhs"
+        )
     count = columns // 2  # registers of the result
     if isinstance(lhs, SharedTile):
         inputs = [_address_field(rhs, part.start), _address_field(lhs, group * 64)]
@@ -75,9 +77,11 @@ def start(
     text = "{ .reg .b32 low; .reg .b64 a; .reg .b64 b; wgmma.fence.sync.aligned; "
     for step in range(steps):
         first = step * (DEPTH_BYTES if op.transposed else depth)
-        text += _descriptor("b", f"${count}", rhs.ring.layout, rhs.ring.shape[0], first, not op.transposed)
+        text += _descriptor("b", f"${count}", rhs.pipeline.layout, rhs.pipeline.shape[0], first, not op.transposed)
         if isinstance(lhs, SharedTile):
-            text += _descriptor("a", f"${count + 1}", lhs.ring.layout, lhs.ring.shape[0], step * DEPTH_BYTES, False)
+            text += _descriptor(
+                "a", f"${count + 1}", lhs.pipeline.layout, lhs.pipeline.shape[0], step * DEPTH_BYTES, False
+            )
         a, transpose_a = ("a", "0, ") if isinstance(lhs, SharedTile) else (ptx.vector(count + 1 + 4 * step, 4), "")
         keeps_sum = int(addend is not None or step > 0)
         text += f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{element}.{element} {ptx.vector(0, count)}, "
@@ -88,7 +92,7 @@ def start(
     return _in_rows(ptx.asm(text, *inputs, updates=_in_register_order(addend.rows)))
 
 
-def start_across_rows(
+def start_dq(
     lhs: tuple[Val, SharedLayout], rhs: tuple[Val, SharedLayout], rows: int, columns: int, element: str
 ) -> Fragment:
     """64 columns of one tile by `columns` of another, summed down their `rows`. Each is an address and a layout."""

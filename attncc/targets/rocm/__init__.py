@@ -9,26 +9,26 @@ from attncc.dialects import tile
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.gpu.layouts import RegisterLayout, SharedLayout
 from attncc.passes.gpu.codegen.fragments import is_fp8
-from attncc.passes.gpu.codegen.target import ELEMENTS, FP8, GpuTarget, operand_of
-from attncc.passes.gpu.codegen.thread import Thread
+from attncc.passes.gpu.codegen.target import ELEMENTS, FP8, operand_of
+from attncc.passes.gpu.codegen.thread import CodegenTarget, Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
 
 from . import policy, units
 from .device import present_chip
 from .fp8 import FnuzThread, Fp8Thread
 from .thread import RocmThread
-from .units import MatrixUnit
+from .units import MatrixCore
 
 KIB = 1024
 MAX_BLOCK_THREADS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class RocmTarget(GpuTarget):
-    units: tuple[MatrixUnit, ...]  # the largest first
+class RocmTarget(CodegenTarget):
+    units: tuple[MatrixCore, ...]  # the largest first
     fnuz: bool  # its fp8 is not OCP's
 
-    def _unit(self, tiling: Tiling, operand: str) -> MatrixUnit | None:
+    def _unit(self, tiling: Tiling, operand: str) -> MatrixCore | None:
         fitting = (x for x in self.units if x.itemsize == itemsize(operand) and x.size * tiling.warps <= tiling.rows)
         return next(fitting, None)
 
@@ -47,7 +47,7 @@ class RocmTarget(GpuTarget):
         return kind(self, kernel, self._unit(Tiling(**kernel.tiling), operand))
 
 
-def _target(chip: str, matrix: tuple[MatrixUnit, ...], rules: tuple[TileRule, ...], lds: int = 64) -> RocmTarget:
+def _target(chip: str, matrix: tuple[MatrixCore, ...], rules: tuple[TileRule, ...], lds: int = 64) -> RocmTarget:
     return RocmTarget(
         name=f"rocm:{chip}",
         driver="hip",
@@ -63,9 +63,9 @@ def _target(chip: str, matrix: tuple[MatrixUnit, ...], rules: tuple[TileRule, ..
         shared_bytes=lds * KIB,
         max_blocks=2**32 // MAX_BLOCK_THREADS - 1,  # HIP counts a grid's threads in 32 bits
         # A lane holds 16 neighbouring bytes of any tile, so loads that go straight to registers are wide already.
-        stages_held_lhs=False,
-        stages_boxes=False,
-        loads_boxes_early=True,
+        rs_lhs_via_shared=False,
+        mod_tiles_via_shared=False,
+        prefetches_mod_tiles=True,
         units=matrix,
         fnuz=chip == "gfx942",
         fp8_operands={"gfx942": ("f8E4M3FN",), "gfx950": FP8}.get(chip, ()),

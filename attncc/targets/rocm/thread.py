@@ -19,7 +19,7 @@ from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.support.maths import EXPANSIONS, ROUNDINGS
 
-from .units import MatrixUnit
+from .units import MatrixCore
 
 LOG2_E = math.log2(math.e)
 
@@ -30,27 +30,27 @@ def _cheap_tanh(x: Val) -> Val:
     return where(apply("math.absf", x) < 2**-7, x, fma(quotient, -2.0, 1.0))
 
 
-def _fence(*crossing: str) -> None:
+def _scheduling_barrier(*movable: str) -> None:
     """LLVM's scheduler moves only vector and scalar arithmetic past this, and the kinds that are named."""
-    kinds = "|".join(("valu", "salu", "transcendental", *crossing))
+    kinds = "|".join(("valu", "salu", "transcendental", *movable))
     emit("rocdl.sched.barrier", mask=ir.Attribute.parse(f"#rocdl.sched_group_mask<{kinds}>"))
 
 
-def _ahead(reads: Iterator[list[Val]], turns: int) -> Iterator[list[Val]]:
-    """Issues each read some turns before it is handed out. Left alone, LLVM waits for each just after issuing it.
+def _prefetched(reads: Iterator[list[Val]], distance: int) -> Iterator[list[Val]]:
+    """Issues each read some distance before it is handed out. Left alone, LLVM waits for each just after issuing it.
 
     The first fence also keeps the next tile's global loads at the start of the step.
     """
-    waiting = deque(islice(reads, turns))
-    _fence()
+    waiting = deque(islice(reads, distance))
+    _scheduling_barrier()
     while waiting:
         yield waiting.popleft()
         waiting.extend(islice(reads, 1))
-        _fence("all_vmem")
+        _scheduling_barrier("all_vmem")
 
 
 class RocmThread(Thread):
-    def __init__(self, target: GpuTarget, kernel: tile.KernelOp, unit: MatrixUnit | None) -> None:
+    def __init__(self, target: GpuTarget, kernel: tile.KernelOp, unit: MatrixCore | None) -> None:
         super().__init__(target, kernel)
         self.unit = unit
 
@@ -94,12 +94,12 @@ class RocmThread(Thread):
         column = unit.column_of(self.lane % unit.size)
         depths, firsts = range(0, op.lhs.shape[1], self.layout.columns), columns[:: unit.results]
         reads = (self._load(rhs, column, first, depth, bool(op.transposed)) for depth in depths for first in firsts)
-        rights = _ahead(reads, 2 if unit.whole_depth else 3)  # RDNA 3's reads take twice the registers
+        rights = _prefetched(reads, 2 if unit.whole_depth else 3)  # RDNA 3's reads take twice the registers
         for step, depth in enumerate(depths):
             if isinstance(lhs, SharedTile):
                 left = [self._load(lhs, self.start(0), row, depth) for row in rows]
             else:
-                left = [self._held(in_groups(row, 4)[step]) for row in lhs.rows]
+                left = [self._from_registers(in_groups(row, 4)[step]) for row in lhs.rows]
             for n, right in enumerate(islice(rights, len(firsts))):
                 for row, operands in zip(sums, left, strict=True):
                     for a, b in zip(right, operands, strict=True):
@@ -117,12 +117,12 @@ class RocmThread(Thread):
         assert self.unit is not None
         run = self.unit.run
         first, chunks = (constant(0), self.unit.groups) if self.unit.whole_depth else (self.start(1), 1)
-        at = source.walker(start, first) if by_rows else source.walker(first, start)
+        at = source.indexer(start, first) if by_rows else source.indexer(first, start)
         offsets = [at(line, k) if by_rows else at(k, line) for k in range(depth, depth + chunks * run, run)]
         element = "i32" if is_packed(self.operand) else "f32"
-        return self._operands([word for offset in offsets for word in source.ring.memory.load(offset, element, 4)])
+        return self._operands([word for offset in offsets for word in source.pipeline.memory.load(offset, element, 4)])
 
-    def _held(self, words: Sequence[Val]) -> list[Val]:
+    def _from_registers(self, words: Sequence[Val]) -> list[Val]:
         """The same from a lane's own 16 bytes."""
         assert self.unit is not None
         if not self.unit.whole_depth:

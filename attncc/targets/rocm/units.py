@@ -17,7 +17,7 @@ from attncc.dialects.gpu.layouts import CHUNK, Index, RegisterLayout, StripLayou
 
 
 @dataclass(frozen=True)
-class MatrixUnit:
+class MatrixCore:
     """A `size` x `size` x `depth` product. A wave is groups of `size` lanes, and each group has one row of B a lane."""
 
     op: str
@@ -53,27 +53,27 @@ class MatrixUnit:
 
     def column_of(self, row: Index) -> Index:
         """The column of our product that a row of A stands for, counted from the instruction's first."""
-        group, held = row // self.streak % self.groups, row // (self.streak * self.groups) * self.streak
-        held += row % self.streak
-        return (held // self.run * self.groups + group) * self.run + held % self.run
+        group, per_lane = row // self.streak % self.groups, row // (self.streak * self.groups) * self.streak
+        per_lane += row % self.streak
+        return (per_lane // self.run * self.groups + group) * self.run + per_lane % self.run
 
 
-MFMA_F32 = MatrixUnit("amdgpu.mfma", 16, 4, wave=64, streak=4, itemsize=4)
+MFMA_F32 = MatrixCore("amdgpu.mfma", 16, 4, wave=64, streak=4, itemsize=4)
 CDNA2 = (
-    MatrixUnit("amdgpu.mfma", 32, 8, wave=64, streak=4),
-    MatrixUnit("amdgpu.mfma", 16, 16, wave=64, streak=4),
+    MatrixCore("amdgpu.mfma", 32, 8, wave=64, streak=4),
+    MatrixCore("amdgpu.mfma", 16, 16, wave=64, streak=4),
     MFMA_F32,
 )
-MFMA_FP8 = MatrixUnit("rocdl.mfma.f32.32x32x16", 32, 16, wave=64, streak=4, itemsize=1)
+MFMA_FP8 = MatrixCore("rocdl.mfma.f32.32x32x16", 32, 16, wave=64, streak=4, itemsize=1)
 CDNA3 = (*CDNA2, MFMA_FP8)
 CDNA4 = (
-    MatrixUnit("amdgpu.mfma", 32, 16, wave=64, streak=4),
-    MatrixUnit("amdgpu.mfma", 16, 32, wave=64, streak=4),
+    MatrixCore("amdgpu.mfma", 32, 16, wave=64, streak=4),
+    MatrixCore("amdgpu.mfma", 16, 32, wave=64, streak=4),
     MFMA_F32,
     MFMA_FP8,
 )
-RDNA3 = (MatrixUnit("amdgpu.wmma", 16, 16, wave=32, streak=1, whole_depth=True),)
-RDNA4 = (MatrixUnit("amdgpu.wmma", 16, 16, wave=32, streak=8),)
+RDNA3 = (MatrixCore("amdgpu.wmma", 16, 16, wave=32, streak=1, whole_depth=True),)
+RDNA4 = (MatrixCore("amdgpu.wmma", 16, 16, wave=32, streak=8),)
 
 
 def fma_layout(warps: int) -> RegisterLayout:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from attncc.dialects import tile
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.gpu.layouts import CHUNK, MatrixLayout, RegisterLayout, SharedLayout
-from attncc.passes.gpu.codegen.target import ELEMENTS, GpuTarget, operand_of
-from attncc.passes.gpu.codegen.thread import Thread
+from attncc.passes.gpu.codegen.target import ELEMENTS, operand_of
+from attncc.passes.gpu.codegen.thread import CodegenTarget, Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
 from attncc.runtime.vulkan_device import FLOAT64, KEEPS_SUBNORMAL_F16, QUAD, Shape, VulkanDevice, find_device
 
-from .cooperative import RUN, CooperativeThread, narrowest_passage, scratch_size
+from .cooperative import RUN, CooperativeThread, min_scratch_width, scratch_size
 from .policy import PLAIN_THREADS, SUBGROUPS, matrix_rules, plain_rules
 from .repair import repair
 from .shader import ShaderThread
@@ -23,7 +23,7 @@ _SHAPES = ((16, 16, 16), (16, 8, 16), (8, 16, 16), (8, 8, 16), (8, 8, 8))  # tha
 
 
 @dataclass(frozen=True, kw_only=True)
-class VulkanTarget(GpuTarget):
+class VulkanTarget(CodegenTarget):
     """Without a matrix, a "warp" is four neighbouring lanes of a subgroup, whose true size is left to the driver."""
 
     matrix: Shape | None  # rows, columns and depth of a product of f16 that is summed in f32
@@ -51,7 +51,7 @@ class VulkanTarget(GpuTarget):
 
     def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
         unit = self.matrix_layout(tiling, operand)
-        return scratch_size(unit, narrowest_passage(unit, self.subgroup)) if unit else 0
+        return scratch_size(unit, min_scratch_width(unit, self.subgroup)) if unit else 0
 
     def thread(self, kernel: tile.KernelOp) -> Thread:
         return (CooperativeThread if operand_of(kernel) == "f16" else ShaderThread)(self, kernel, self.keeps_subnormals)
@@ -62,8 +62,8 @@ class VulkanTarget(GpuTarget):
     def has_room(self, rule: TileRule, max_threads: int) -> bool:
         tiling, operand = rule.tiling, "f16" if rule.itemsize == 2 else "f32"
         key, value = (n * rule.itemsize + CHUNK for n in (rule.head, min(rule.head, tiling.value_columns)))
-        rings = tiling.slots * tiling.keys * (key + value) + (0 if tiling.lhs_in_registers else tiling.rows * key)
-        small = rings + self.scratch_bytes(tiling, operand) <= self.shared_bytes
+        pipelines = tiling.slots * tiling.keys * (key + value) + (0 if tiling.lhs_in_registers else tiling.rows * key)
+        small = pipelines + self.scratch_bytes(tiling, operand) <= self.shared_bytes
         return small and tiling.warps * self.subgroup <= max_threads
 
 
@@ -107,7 +107,7 @@ def make_target(
         max_buffer_bytes=2**31 - 16,
         max_blocks=65535,
         pins_subgroup=matrix is not None,
-        stages_held_lhs=False,
+        rs_lhs_via_shared=False,
         iree_device=device,
         assembly_suffix=".mlir",
         repair_after="executable-targets",

@@ -20,13 +20,13 @@ from attncc.passes.gpu.codegen.fragments import Fragment, in_groups
 from attncc.passes.gpu.codegen.memory import Memory, SharedTile
 from attncc.passes.gpu.codegen.target import GpuTarget
 
-from .memory import CHUNK_TYPE, SharedMemory, allocate_shared
+from .memory import CHUNK_TYPE, WorkgroupMemory, allocate_shared
 from .shader import ShaderThread
 
 RUN = 8  # a lane's neighbouring columns: one chunk of f16
 
 
-def narrowest_passage(unit: MatrixLayout, subgroup: int) -> int:
+def min_scratch_width(unit: MatrixLayout, subgroup: int) -> int:
     """The fewest columns that are whole matrices, and give each lane a run."""
     return max(unit.columns, unit.depth, RUN * subgroup // unit.rows)
 
@@ -52,7 +52,7 @@ def _subgroup_barrier() -> None:
 
 
 def _place(memory: Memory, at: Val) -> list[Val]:
-    assert isinstance(memory, SharedMemory)
+    assert isinstance(memory, WorkgroupMemory)
     return memory.place(at)
 
 
@@ -64,12 +64,12 @@ class CooperativeThread(ShaderThread):
         self.left_type = parse_type(f'!gpu.mma_matrix<{unit.rows}x{unit.depth}xf16, "AOp">')
         self.right_type = parse_type(f'!gpu.mma_matrix<{unit.depth}x{unit.columns}xf16, "BOp">')
         self.sum_type = parse_type(f'!gpu.mma_matrix<{unit.rows}x{unit.columns}xf32, "COp">')
-        # A wider scratch means fewer waits, so it takes what the rings have left.
-        self.passage, free = narrowest_passage(unit, target.subgroup), target.shared_bytes - self.shared_bytes
-        while self.passage < self.tiling.keys and scratch_size(unit, 2 * self.passage) <= free:
-            self.passage *= 2
-        self.pitch, rows = 4 * self.passage + CHUNK, unit.warps * unit.rows
-        self.scratch = SharedMemory(allocate_shared(rows * self.pitch // CHUNK, CHUNK_TYPE), 0)
+        # A wider scratch means fewer waits, so it takes what the pipelines have left.
+        self.scratch_width, free = min_scratch_width(unit, target.subgroup), target.shared_bytes - self.shared_bytes
+        while self.scratch_width < self.tiling.keys and scratch_size(unit, 2 * self.scratch_width) <= free:
+            self.scratch_width *= 2
+        self.pitch, rows = 4 * self.scratch_width + CHUNK, unit.warps * unit.rows
+        self.scratch = WorkgroupMemory(allocate_shared(rows * self.pitch // CHUNK, CHUNK_TYPE), 0)
         self.factors = allocate_shared(rows, "f32")
         self.first_row = self.warp * unit.rows
 
@@ -91,7 +91,7 @@ class CooperativeThread(ShaderThread):
             for n in range(across):
                 column = constant(n * unit.columns)
                 start = (column, first) if op.transposed else (first, column)
-                right = self._from_ring(rhs, *start, self.right_type, op.transposed)
+                right = self._from_shared(rhs, *start, self.right_type, op.transposed)
                 for at, left in zip(range(n, len(sums), across), lefts, strict=True):
                     (sums[at],) = emit("gpu.subgroup_mma_compute", [left, right, sums[at]], [self.sum_type])
             return sums
@@ -101,7 +101,7 @@ class CooperativeThread(ShaderThread):
             rows = [self.first_row + n * unit.rows * unit.warps for n in range(down)]
 
             def step(first: Val, sums: list[Val]) -> list[Val]:
-                return add([self._from_ring(lhs, row, first, self.left_type) for row in rows], first, sums)
+                return add([self._from_shared(lhs, row, first, self.left_type) for row in rows], first, sums)
 
             sums = loop(0, depth, unit.depth, sums, step)
         else:
@@ -109,10 +109,10 @@ class CooperativeThread(ShaderThread):
                 sums = add(lefts, constant(n * unit.depth), sums)
         return Fragment(in_groups(sums, across))
 
-    def _from_ring(self, source: SharedTile, row: Val, column: Val, type: ir.Type, transposed: bool = False) -> Val:
-        pitch = source.ring.layout.pitch
-        at = source.slot + (row * pitch + column * itemsize(source.ring.element))
-        return _load(_place(source.ring.memory, at), pitch // CHUNK, type, transposed)
+    def _from_shared(self, source: SharedTile, row: Val, column: Val, type: ir.Type, transposed: bool = False) -> Val:
+        pitch = source.pipeline.layout.pitch
+        at = source.stage + (row * pitch + column * itemsize(source.pipeline.element))
+        return _load(_place(source.pipeline.memory, at), pitch // CHUNK, type, transposed)
 
     def _filled(self, number: Val) -> Fragment:
         return Fragment.of(emit("gpu.subgroup_mma_constant_matrix", [number], [self.sum_type])[0])
@@ -149,7 +149,7 @@ class CooperativeThread(ShaderThread):
 
     def _left_operands(self, words: Sequence[Val]) -> list[Val]:
         atom, own, matrices = self.layout.columns, self._own_run(2), []
-        for piece in in_groups(words, 2 * self.passage // atom * RUN // 2):
+        for piece in in_groups(words, 2 * self.scratch_width // atom * RUN // 2):
             runs = in_groups(piece, RUN // 2)
             with self._writing():
                 for n, run in enumerate(runs):
@@ -164,7 +164,7 @@ class CooperativeThread(ShaderThread):
     def _elements(self, matrices: Sequence[Val]) -> list[Val]:
         width, own, elements = self.unit.columns, self._own_run(4), []
         leading = ir.IntegerAttr.get(parse_type("index"), self.pitch // CHUNK)
-        for piece in in_groups(matrices, self.passage // width):
+        for piece in in_groups(matrices, self.scratch_width // width):
             with self._writing():
                 for n, matrix in enumerate(piece):
                     place = self._matrix_at(4 * n * width)

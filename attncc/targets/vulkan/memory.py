@@ -69,22 +69,22 @@ class BufferMemory:
         whole = values[0] if len(values) == 1 else pack(values)
         emit("memref.store", [whole, *self._place(at, values[0].element, len(values))])
 
-    def join(self, kind: str, at: Val, term: Val) -> None:
+    def atomic(self, kind: str, at: Val, term: Val) -> None:
         """A sum is two words, since IREE does not enable 64-bit atomics. Whoever overflows the low word carries."""
         if kind == "max":
-            self._join_word(kind, at, term)
+            self._atomic_word(kind, at, term)
             return
         low = term.to("i32")
-        before = self._join_word(kind, at, low)
-        self._join_word(kind, at + 4, (term >> 32).to("i32") + compare("ult", before + low, before).to("i32"))
+        before = self._atomic_word(kind, at, low)
+        self._atomic_word(kind, at + 4, (term >> 32).to("i32") + compare("ult", before + low, before).to("i32"))
 
-    def _join_word(self, kind: str, at: Val, term: Val) -> Val:
+    def _atomic_word(self, kind: str, at: Val, term: Val) -> Val:
         number = {"sum": 1, "max": 6}[kind]  # addi and maxs, in arith's enum of atomic kinds
         return emit("memref.atomic_rmw", [term, *self._place(at, "i32", 1)], [term.type], kind=number)[0]
 
 
 @dataclass(frozen=True)
-class SharedMemory:
+class WorkgroupMemory:
     """From byte `start` of an array of chunks. Shared arrays cannot overlap, so every access moves a whole chunk."""
 
     chunks: Val

@@ -20,7 +20,7 @@ from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.support import exact_maths, maths
 from attncc.passes.support.narrow_floats import narrow_bits, widen_bits
 
-from .memory import CHUNK_TYPE, BufferMemory, SharedMemory, allocate_shared
+from .memory import CHUNK_TYPE, BufferMemory, WorkgroupMemory, allocate_shared
 
 LOG2_E = math.log2(math.e)
 
@@ -41,13 +41,13 @@ class ShaderThread(Thread):
         # Vulkan does not say which invocations share a subgroup, so threads are numbered by their subgroups.
         self.id = _builtin("gpu.subgroup_id") * _builtin("gpu.subgroup_size") + _builtin("gpu.lane_id")
         self.lane, self.warp = self.id % target.subgroup, self.id // target.subgroup
-        self.rings = allocate_shared(self.shared_bytes // CHUNK, CHUNK_TYPE)
+        self.pipelines = allocate_shared(self.shared_bytes // CHUNK, CHUNK_TYPE)
 
     def global_memory(self, tensor: tile.TensorOp) -> GlobalMemory:
         return BufferMemory(tensor.name, tensor.written)
 
-    def shared_memory(self, ring: scheduled.RingOp) -> Memory:
-        return SharedMemory(self.rings, ring.offset)
+    def shared_memory(self, pipeline: scheduled.PipelineOp) -> Memory:
+        return WorkgroupMemory(self.pipelines, pipeline.offset)
 
     def elementwise(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
         """GLSL's functions are loose (sin is good to 2^-11, and only near 0), so most are written out."""
@@ -76,7 +76,7 @@ class ShaderThread(Thread):
         far = (1.0 - decay) / (1.0 + decay)
         return where(size < 2.0**-6, x - x * x * x * (1 / 3), where(x < 0.0, -far, far))
 
-    def larger(self, x: Val, y: Val) -> Val:
+    def row_max_step(self, x: Val, y: Val) -> Val:
         return apply("spirv.GL.NMax", x, y)
 
     def narrow(self, low: Val, high: Val, element: str) -> Val:

@@ -14,7 +14,7 @@ from attncc.dialects import tile
 from attncc.dialects.core.types import ir_context, itemsize
 from attncc.dialects.cpu.scratch import ScratchOp, size_in_bytes
 from attncc.dialects.flash import FlashBackwardOp, FlashOp
-from attncc.dialects.gpu.scheduled import RingOp
+from attncc.dialects.gpu.scheduled import PipelineOp
 from attncc.dialects.graph import GraphOp, shape_of
 from attncc.dialects.graph.nodes import MatmulOp
 from attncc.passes.cpu.codegen.isa import CpuTarget
@@ -74,7 +74,7 @@ def _cpu_facts(kernel: tile.KernelOp, target: CpuTarget) -> Facts:
 
 
 def _gpu_facts(kernel: tile.KernelOp, launch: Launch) -> Facts:
-    def ring(op: RingOp) -> str:
+    def ring(op: PipelineOp) -> str:
         (slots, rows, columns), element = op.result.shape, op.result.element
         size = _kib(slots * rows * columns * itemsize(element))
         name = getattr(tile.storage_behind(op.tensor), "name", None) or "workspace"
@@ -83,7 +83,7 @@ def _gpu_facts(kernel: tile.KernelOp, launch: Launch) -> Facts:
     computing = Tiling(**kernel.tiling).warps * (launch.subgroup or 1)
     return {
         "schedule": f"{kernel.schedule}; {launch.threads} threads a block, of which {computing} compute",
-        "rings": "\n".join(map(ring, RingOp.all_in(kernel.body))) or "none",
+        "rings": "\n".join(map(ring, PipelineOp.all_in(kernel.body))) or "none",
         "shared memory": f"{_kib(launch.shared_bytes)} a block",
     }
 

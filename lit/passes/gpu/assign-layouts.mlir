@@ -2,10 +2,10 @@
 
 // Loaded operands are staged, and the product is in registers.
 // CHECK-LABEL: module @operands {
-// CHECK: %[[Q:[a-z0-9_-]+]] = "sched.stage"({{.*}}) -> tensor<64x64xf16, "[[SHARED:shared[0-9]+]]">
-// CHECK: %[[K:[a-z0-9_-]+]] = "sched.stage"
+// CHECK: %[[Q:[a-z0-9_-]+]] = "sched.copy_to_shared"({{.*}}) -> tensor<64x64xf16, "[[SHARED:shared[0-9]+]]">
+// CHECK: %[[K:[a-z0-9_-]+]] = "sched.copy_to_shared"
 // CHECK: "tile.matmul"(%[[Q]], %[[K]]) {{.*}} -> tensor<64x64xf32, "registers">
-// CHECK: [[SHARED]] = {home = "shared", {{.*}}row_bytes = 128 : i64, swizzled = true}{{.*}}schedule = "warp-specialised"
+// CHECK: [[SHARED]] = {space = "shared", {{.*}}row_bytes = 128 : i64, swizzled = true}{{.*}}schedule = "warp-specialised"
 module @operands {
   "tile.kernel"() ({
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
@@ -26,8 +26,8 @@ module @operands {
 
 // It is read once, before the loop.
 // CHECK-LABEL: module @held_lhs {
-// CHECK: %[[STAGED:[a-z0-9_-]+]] = "sched.stage"
-// CHECK-NEXT: %[[Q:[a-z0-9_-]+]] = "sched.read"(%[[STAGED]])
+// CHECK: %[[STAGED:[a-z0-9_-]+]] = "sched.copy_to_shared"
+// CHECK-NEXT: %[[Q:[a-z0-9_-]+]] = "sched.load_shared"(%[[STAGED]])
 // CHECK: scf.for
 // CHECK: "tile.matmul"(%[[Q]],
 module @held_lhs {
@@ -50,7 +50,7 @@ module @held_lhs {
 
 // Staging converts, so the conversion goes.
 // CHECK-LABEL: module @conversion {
-// CHECK: %[[K:[a-z0-9_-]+]] = "sched.stage"({{.*}}) -> tensor<64x64xf32,
+// CHECK: %[[K:[a-z0-9_-]+]] = "sched.copy_to_shared"({{.*}}) -> tensor<64x64xf32,
 // CHECK-NOT: arith.extf
 // CHECK: "tile.matmul"(%{{[0-9]+}}, %[[K]])
 module @conversion {
@@ -74,10 +74,10 @@ module @conversion {
 // It is staged where it was loaded, and read as late as can be.
 // CHECK-LABEL: module @box_of_a_mod {
 // CHECK: scf.for
-// CHECK: "sched.stage"
-// CHECK: %[[BIAS:[a-z0-9_-]+]] = "sched.stage"
+// CHECK: "sched.copy_to_shared"
+// CHECK: %[[BIAS:[a-z0-9_-]+]] = "sched.copy_to_shared"
 // CHECK: "tile.matmul"
-// CHECK-NEXT: %[[READ:[a-z0-9_-]+]] = "sched.read"(%[[BIAS]])
+// CHECK-NEXT: %[[READ:[a-z0-9_-]+]] = "sched.load_shared"(%[[BIAS]])
 // CHECK-NEXT: arith.extf %[[READ]]
 module @box_of_a_mod {
   "tile.kernel"() ({
@@ -126,11 +126,11 @@ module @unaligned_box {
 // A whole row is staged too, with no swizzle, and is read where it was loaded.
 // CHECK-LABEL: module @whole_row {
 // CHECK: scf.for
-// CHECK: %[[ROW:[a-z0-9_-]+]] = "sched.stage"({{.*}}) {axes = [-1, 1]} {{.*}} -> tensor<1x64xf32, "[[SHARED:shared[0-9]+]]">
-// CHECK-NEXT: %[[READ:[a-z0-9_-]+]] = "sched.read"(%[[ROW]])
+// CHECK: %[[ROW:[a-z0-9_-]+]] = "sched.copy_to_shared"({{.*}}) {axes = [-1, 1]} {{.*}} -> tensor<1x64xf32, "[[SHARED:shared[0-9]+]]">
+// CHECK-NEXT: %[[READ:[a-z0-9_-]+]] = "sched.load_shared"(%[[ROW]])
 // CHECK-NEXT: "tile.matmul"
 // CHECK-NEXT: arith.negf %[[READ]]
-// CHECK: [[SHARED]] = {home = "shared", {{[^}]*}}row_bytes = 256 : i64, swizzled = false}
+// CHECK: [[SHARED]] = {space = "shared", {{[^}]*}}row_bytes = 256 : i64, swizzled = false}
 module @whole_row {
   "tile.kernel"() ({
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32

@@ -15,8 +15,8 @@ module @grid {
       %twice = arith.addi %program, %program : i32
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -38,8 +38,8 @@ module @columns {
       %r = math.sqrt %keys : tensor<1x32xf32, "registers">
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 16, keys = 64, warps = 1, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -62,8 +62,8 @@ module @broadcast {
       %r = math.sqrt %all : tensor<16x32xf32, "registers">
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 16, keys = 64, warps = 1, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -86,8 +86,8 @@ module @reduce {
       %r = "tile.reduce"(%keys) {kind = "sum"} : (tensor<1x32xf32, "registers">) -> tensor<1x1xf32, "registers">
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 16, keys = 64, warps = 1, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -109,8 +109,8 @@ module @total {
       %r = "tile.total"(%rows) {kind = "sum"} : (tensor<16x1xf32, "registers">) -> f32
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 16, keys = 64, warps = 1, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -131,8 +131,8 @@ module @loop_state {
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 16, keys = 64, warps = 1, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -153,8 +153,8 @@ module @put {
       "tile.put"(%program, %t, %n) : (i32, memref<?xi32>, i32) -> ()
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 16, keys = 64, warps = 1, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -173,8 +173,8 @@ module @workspace {
       %twice = arith.addi %program, %program : i32
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 16, keys = 64, warps = 1, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -194,18 +194,18 @@ module @workspace {
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: sched.stage: cannot be distributed; run buffer-rings and the pipelining passes first
+// CHECK-SAME: sched.copy_to_shared: cannot be distributed; run allocate-pipelines and the pipelining passes first
 "tile.kernel"() ({
   %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   "tile.grid"(%n) ({
   ^bb0(%program: i32):
-    %k = "sched.stage"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
+    %k = "sched.copy_to_shared"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
   }) : (i32) -> ()
 }) {name = "k", tiling = {rows = 16, keys = 64, warps = 1, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-    layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
-               shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+    layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
+               shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
 // -----
 
@@ -215,16 +215,16 @@ module @workspace {
   %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-  %ring = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+  %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
   "tile.grid"(%n) ({
   ^bb0(%program: i32):
-    "sched.fill"(%ring, %n, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
-    %k = "sched.acquire"(%ring) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
-    "sched.release"(%ring) : (memref<2x64x64xf16>) -> ()
+    "sched.fill"(%pipeline, %n, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
+    %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
+    "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
   }) : (i32) -> ()
 }) {name = "k", tiling = {rows = 16, keys = 64, warps = 1, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-    layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
-               shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+    layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
+               shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
 // -----
 
@@ -241,8 +241,8 @@ module @workspace {
     %r = "tile.total"(%m) {kind = "sum"} : (tensor<64x1xf32, "registers">) -> f32
   }) : (i32) -> ()
 }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-    layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-               shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+    layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+               shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
 // -----
 
@@ -258,5 +258,5 @@ module @workspace {
     %r = math.exp %q : tensor<16x16xf16, "registers">
   }) : (i32) -> ()
 }) {name = "k", tiling = {rows = 16, keys = 64, warps = 1, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-    layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
-               shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+    layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
+               shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()

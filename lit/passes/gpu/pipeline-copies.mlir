@@ -14,19 +14,19 @@ module @first_tile {
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ring = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       scf.for %j = %program to %n step %n : i32 {
         %row = arith.muli %j, %n : i32
-        "sched.fill"(%ring, %row, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
-        %k = "sched.acquire"(%ring) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
-        "sched.release"(%ring) : (memref<2x64x64xf16>) -> ()
+        "sched.fill"(%pipeline, %row, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
+        %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
+        "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -47,19 +47,19 @@ module @next_tile {
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ring = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       scf.for %j = %program to %n step %n : i32 {
         %row = arith.muli %j, %n : i32
-        "sched.fill"(%ring, %row, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
-        %k = "sched.acquire"(%ring) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
-        "sched.release"(%ring) : (memref<2x64x64xf16>) -> ()
+        "sched.fill"(%pipeline, %row, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
+        %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
+        "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -76,24 +76,24 @@ module @spare_tile {
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ring = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       scf.for %j = %program to %n step %n : i32 {
         %row = arith.muli %j, %n : i32
-        "sched.fill"(%ring, %row, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
-        %k = "sched.acquire"(%ring) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
-        "sched.release"(%ring) : (memref<2x64x64xf16>) -> ()
+        "sched.fill"(%pipeline, %row, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
+        %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
+        "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
 
-// CHECK-LABEL: module @one_slot {
+// CHECK-LABEL: module @one_stage {
 // CHECK-NOT: "sched.start_fill"
 // CHECK: scf.for
 // CHECK: "sched.barrier"
@@ -101,23 +101,23 @@ module @spare_tile {
 // CHECK-NEXT: "sched.finish_fill"
 // CHECK-NEXT: "sched.barrier"
 // CHECK-NEXT: "sched.acquire"
-module @one_slot {
+module @one_stage {
   "tile.kernel"() ({
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ring = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<1x64x64xf16>
+    %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<1x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       scf.for %j = %program to %n step %n : i32 {
-        "sched.fill"(%ring, %j, %n) : (memref<1x64x64xf16>, i32, i32) -> ()
-        %k = "sched.acquire"(%ring) : (memref<1x64x64xf16>) -> tensor<64x64xf16, "shared">
-        "sched.release"(%ring) : (memref<1x64x64xf16>) -> ()
+        "sched.fill"(%pipeline, %j, %n) : (memref<1x64x64xf16>, i32, i32) -> ()
+        %k = "sched.acquire"(%pipeline) : (memref<1x64x64xf16>) -> tensor<64x64xf16, "shared">
+        "sched.release"(%pipeline) : (memref<1x64x64xf16>) -> ()
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -136,19 +136,19 @@ module @origin_from_the_state {
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ring = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       %final = scf.for %j = %program to %n step %n iter_args(%state = %n) -> i32 : i32 {
-        "sched.fill"(%ring, %state, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
-        %k = "sched.acquire"(%ring) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
-        "sched.release"(%ring) : (memref<2x64x64xf16>) -> ()
+        "sched.fill"(%pipeline, %state, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
+        %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
+        "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
         scf.yield %j : i32
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -161,16 +161,16 @@ module @other_schedule {
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ring = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       scf.for %j = %program to %n step %n : i32 {
-        "sched.fill"(%ring, %j, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
-        %k = "sched.acquire"(%ring) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
-        "sched.release"(%ring) : (memref<2x64x64xf16>) -> ()
+        "sched.fill"(%pipeline, %j, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
+        %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
+        "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }

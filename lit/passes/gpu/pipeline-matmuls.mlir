@@ -14,8 +14,8 @@ module @overlap {
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ks = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
-    %vs = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 16384} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %ks = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %vs = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 16384} : (memref<?x?xf16>) -> memref<2x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       %q_0 = arith.constant 0.0 : f16
@@ -37,8 +37,8 @@ module @overlap {
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -47,15 +47,15 @@ module @overlap {
 // CHECK-LABEL: module @waits_last {
 // CHECK: scf.for
 // CHECK: math.exp2
-// CHECK-NEXT: "sched.divide"
+// CHECK-NEXT: "sched.scheduling_barrier"
 // CHECK-NEXT: "sched.wait_matmul"({{.*}}) {pending = 0
 module @waits_last {
   "tile.kernel"() ({
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ks = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
-    %vs = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 16384} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %ks = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %vs = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 16384} : (memref<?x?xf16>) -> memref<2x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       %q_0 = arith.constant 0.0 : f16
@@ -77,8 +77,8 @@ module @waits_last {
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false, waits_last = true}, schedule = "warp-specialised", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -95,8 +95,8 @@ module @made_in_branches {
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ks = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
-    %vs = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 16384} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %ks = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %vs = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 16384} : (memref<?x?xf16>) -> memref<2x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       %flag = arith.cmpi slt, %program, %n : i32
@@ -129,16 +129,16 @@ module @made_in_branches {
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
 
 // v is fetched for the step before, and once more after the loop, all only if the loop runs.
-// CHECK-LABEL: module @late_ring {
-// CHECK: "sched.ring"
-// CHECK: %[[VS:[a-z0-9_-]+]] = "sched.ring"
+// CHECK-LABEL: module @late_pipeline {
+// CHECK: "sched.pipeline"
+// CHECK: %[[VS:[a-z0-9_-]+]] = "sched.pipeline"
 // CHECK: scf.if
 // CHECK-NOT: "sched.fill"(%[[VS]]
 // CHECK: scf.for %[[J:[a-z0-9_-]+]] = {{.*}} iter_args(%{{arg[0-9]+}} = %{{[0-9]+}}, %[[BEFORE:[a-z0-9_-]+]] =
@@ -146,13 +146,13 @@ module @made_in_branches {
 // CHECK: scf.yield %{{[0-9]+}}, %[[J]],
 // CHECK: "sched.fill"(%[[VS]],
 // CHECK: } else {
-module @late_ring {
+module @late_pipeline {
   "tile.kernel"() ({
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ks = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
-    %vs = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 16384} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %ks = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %vs = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 16384} : (memref<?x?xf16>) -> memref<2x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       %q_0 = arith.constant 0.0 : f16
@@ -174,8 +174,8 @@ module @late_ring {
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -192,8 +192,8 @@ module @weights_from_the_sum {
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
     %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
-    %ks = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
-    %vs = "sched.ring"(%x) {axes = [0, 1], layout = "shared", offset = 16384} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %ks = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
+    %vs = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 16384} : (memref<?x?xf16>) -> memref<2x64x64xf16>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
       %q_0 = arith.constant 0.0 : f16
@@ -215,8 +215,8 @@ module @weights_from_the_sum {
       }
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -233,12 +233,12 @@ module @lone_matmul {
     ^bb0(%program: i32):
       %q_0 = arith.constant 0.0 : f16
       %q = "tile.broadcast"(%q_0) : (f16) -> tensor<64x64xf16, "registers">
-      %k = "sched.stage"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
+      %k = "sched.copy_to_shared"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
       %s = "tile.matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16, "registers">, tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
 
 // -----
@@ -254,10 +254,10 @@ module @other_schedule {
     ^bb0(%program: i32):
       %q_0 = arith.constant 0.0 : f16
       %q = "tile.broadcast"(%q_0) : (f16) -> tensor<64x64xf16, "registers">
-      %k = "sched.stage"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
+      %k = "sched.copy_to_shared"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
       %s = "tile.matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16, "registers">, tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
     }) : (i32) -> ()
   }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
-      layouts = {registers = {home = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
-                 shared = {home = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+      layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
+                 shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }

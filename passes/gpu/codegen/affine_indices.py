@@ -26,7 +26,7 @@ def _as_sum(x: Val, depth: int = 6) -> tuple[Hashable, int]:
 
 
 @dataclass(frozen=True)
-class Ramp:
+class AffineIndex:
     """An i32 fragment that equals `start`, which has one column, plus a constant for each of the thread's columns.
 
     Key positions stay in this form through additions. Written out, they would be hoisted from the key loop and hold
@@ -36,7 +36,7 @@ class Ramp:
     start: Fragment
     steps: Sequence[int]
 
-    def written_out(self) -> Fragment:
+    def materialise(self) -> Fragment:
         return self.along_diagonals(lambda base: base, int)
 
     def to_float(self, element: str) -> Fragment:
@@ -59,7 +59,7 @@ class Ramp:
         return Fragment(rows)
 
     def _limits(self, other: Fragment) -> Fragment:
-        """What each row's steps are compared with, in place of comparing the ramp with `other`."""
+        """What each row's steps are compared with, in place of comparing the affine with `other`."""
         low, high = min(self.steps) - 1, max(self.steps) + 1
 
         def limit(x: Val, start: Val) -> Val:
@@ -74,7 +74,7 @@ class Ramp:
         steps = Fragment([[constant(step) for step in self.steps]])
         return each(lambda step, x: compare(predicate, step, x), steps, self._limits(other))
 
-    def compare_in_bits(self, predicate: str, other: Fragment, run: int, period: int) -> Bits:
+    def compare_in_bits(self, predicate: str, other: Fragment, run: int, period: int) -> BitMask:
         """The same for an order, where the steps' sizes come `run` in a row in every `period`, and fit in a word."""
         falls, count = self.steps[-1] < 0, len(self.steps)
         below, strict = predicate.startswith("sl") != falls, predicate.endswith("t")
@@ -86,11 +86,11 @@ class Ramp:
             rest = where(first < WORD, constant(-1) << (first & WORD - 1), 0)
             return ~rest if below else rest
 
-        return Bits(each(word, self._limits(other)), count)
+        return BitMask(each(word, self._limits(other)), count)
 
 
 @dataclass(frozen=True)
-class Bits:
+class BitMask:
     """An i1 fragment of `count` columns: the bits of one word for each row, and each of `others`.
 
     Masks are joined a word at a time.
@@ -101,18 +101,18 @@ class Bits:
     others: tuple[Fragment, ...] = ()
 
     @staticmethod
-    def of(flags: Fragment, count: int) -> Bits:
+    def of(flags: Fragment, count: int) -> BitMask:
         if len(flags.rows[0]) > 1:
-            return Bits(Fragment.of(constant(-1)), count, (flags,))
-        return Bits(each(lambda flag: where(flag, -1, 0), flags), count)
+            return BitMask(Fragment.of(constant(-1)), count, (flags,))
+        return BitMask(each(lambda flag: where(flag, -1, 0), flags), count)
 
-    def joined(self, name: str, other: Bits) -> Bits | None:
+    def joined(self, name: str, other: BitMask) -> BitMask | None:
         """By "andi", "ori" or "xori", if that can be done on the words."""
         if name != "andi" and (self.others or other.others):
             return None
-        return Bits(each(partial(binary, name), self.words, other.words), self.count, self.others + other.others)
+        return BitMask(each(partial(binary, name), self.words, other.words), self.count, self.others + other.others)
 
-    def written_out(
+    def materialise(
         self, test: Callable[[Val, int], Val], use: Callable[..., Val] = lambda flag: flag, *arguments: Fragment
     ) -> Fragment:
         """`use` takes each flag, and its entries of `arguments`, before the next bit is tested."""

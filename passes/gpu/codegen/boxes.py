@@ -16,7 +16,7 @@ from .memory import Boxes
 from .thread import Thread
 
 
-class Box:
+class ThreadBox:
     """The places of one thread in a box of a tensor."""
 
     def __init__(
@@ -78,8 +78,8 @@ class Box:
         part, count = access_of(self.tensor.element, self.run)
         columns = self.offsets[1][:: self.run]
         runs = [in_groups(out_of_entries(row, part), count)[: len(columns)] for row in tile.rows]
-        if self._trades():
-            runs, columns = self._trade(runs, columns)
+        if self._can_swap_runs():
+            runs, columns = self._swap_runs(runs, columns)
         # Lanes that differ only in their columns all hold a [rows, 1] tile; the first of them writes it.
         writes = self.thread.start(1).eq(0) if self.shape[1] == 1 else constant(True, "i1")
         for offset, row in zip(self.offsets[0], runs, strict=True):
@@ -90,12 +90,12 @@ class Box:
                     with nullcontext() if inside.constant else when(inside):
                         self.tensor.memory.store(at + self.stride * column, values)
 
-    def _trades(self) -> bool:
+    def _can_swap_runs(self) -> bool:
         layout = self.layout
         short = self.run == layout.run < layout.columns and self.run * itemsize(self.tensor.element) == 4
         return short and self.columns % (2 * layout.columns) == 0 and self.shape[1] % (2 * layout.columns) == 0
 
-    def _trade(
+    def _swap_runs(
         self, runs: list[list[Sequence[Val]]], columns: list[int]
     ) -> tuple[list[list[Sequence[Val]]], list[int]]:
         """Neighbouring lanes swap a run, so that each writes 8 bytes and a row's lanes fill whole 32-byte sectors."""

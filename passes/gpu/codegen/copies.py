@@ -1,4 +1,4 @@
-"""Filling a slot of shared memory by threads, 16 bytes of it at a time."""
+"""Filling a stage of shared memory by threads, 16 bytes of it at a time."""
 
 from __future__ import annotations
 
@@ -22,36 +22,36 @@ class _Chunk(NamedTuple):
     row: Val
     down: int  # the chunk lies this many rows below `row`
     column: Val
-    to: Val  # its offset in the ring
+    to: Val  # its offset in the pipeline
     exists: Val | None  # in the last round, some threads may have no chunk
 
     def guard(self) -> AbstractContextManager[None]:
         return nullcontext() if self.exists is None else when(self.exists)
 
 
-def start_copy(thread: Thread, slot: SharedTile, origin: Sequence[Val]) -> Callable[[], None]:
-    layout = slot.ring.layout
+def start_copy(thread: Thread, stage: SharedTile, origin: Sequence[Val]) -> Callable[[], None]:
+    layout = stage.pipeline.layout
     transposes = isinstance(layout, StripLayout) and layout.transposes
-    return (TransposingCopy if transposes else BoxCopy)(thread, slot, origin).start()
+    return (TransposingCopy if transposes else BoxCopy)(thread, stage, origin).start()
 
 
 class BoxCopy:
     """Thread t of n takes chunks t, t + n, ... of the box, in row-major order. What lies outside the tensor is zero."""
 
-    def __init__(self, thread: Thread, slot: SharedTile, origin: Sequence[Val]) -> None:
-        self.thread, self.slot, self.ring, self.tensor = thread, slot, slot.ring, slot.ring.boxes.tensor
-        self.boxes, self.strides = slot.ring.boxes, slot.ring.boxes.strides
+    def __init__(self, thread: Thread, stage: SharedTile, origin: Sequence[Val]) -> None:
+        self.thread, self.stage, self.pipeline, self.tensor = thread, stage, stage.pipeline, stage.pipeline.boxes.tensor
+        self.boxes, self.strides = stage.pipeline.boxes, stage.pipeline.boxes.strides
         self.limits, self.row_at = self.boxes.locate(origin)[0], self.boxes.rows_at(origin)
         if self.boxes.view:  # a thread without a chunk loads from the last row, which must lie in this box's page
-            self.limits[0] = minimum(self.limits[0], self.ring.shape[0])
+            self.limits[0] = minimum(self.limits[0], self.pipeline.shape[0])
         self.skipped = self.boxes.skipped(origin)
-        self.width = CHUNK // itemsize(self.ring.element)  # elements in a chunk
-        self.across = self.ring.shape[1] // self.width
-        self.chunks = self.ring.shape[0] * self.across
+        self.width = CHUNK // itemsize(self.pipeline.element)  # elements in a chunk
+        self.across = self.pipeline.shape[1] // self.width
+        self.chunks = self.pipeline.shape[0] * self.across
 
     @property
-    def in_background(self) -> bool:
-        return self.ring.copies_whole_chunks and self.thread.copies_asynchronously
+    def is_async(self) -> bool:
+        return self.pipeline.copies_whole_chunks and self.thread.copies_asynchronously
 
     @property
     def loads_chunks(self) -> bool:
@@ -61,25 +61,25 @@ class BoxCopy:
 
     def start(self) -> Callable[[], None]:
         """Gets the data on its way, and returns what completes this thread's part."""
-        if self.in_background:
-            self._in_background()
+        if self.is_async:
+            self._copy_async()
             return self.thread.wait_for_chunks
         if self.loads_chunks:
             return self._through_registers()
         repeat(self.thread.id, self.chunks, self.thread.copiers, self._copy_by_element, unroll=False)
         return lambda: None
 
-    def run(self, registers: int, wait_for_slot: Callable[[], None]) -> None:
+    def run(self, registers: int, wait_for_stage: Callable[[], None]) -> None:
         """The whole copy, with no more than `registers` of data on their way at once."""
-        if self.in_background or not self.loads_chunks:
-            wait_for_slot()
+        if self.is_async or not self.loads_chunks:
+            wait_for_stage()
             self.start()()
             return
         chunks, batch = self._chunks(), registers * 4 // (self.width * itemsize(self.tensor.element))
         for first in range(0, len(chunks), batch):
             finish = self._fetch(chunks[first : first + batch])
             if not first:
-                wait_for_slot()
+                wait_for_stage()
             finish()
 
     def _chunks(self) -> list[_Chunk]:
@@ -91,7 +91,7 @@ class BoxCopy:
             number, down = (first, skipped // self.across) if regular else (first + skipped, 0)
             row, column = number // self.across, number % self.across * self.width
             exists = first < self.chunks - skipped if skipped + threads > self.chunks else None
-            chunks.append(_Chunk(row, down, column, self.slot.walker(row, column)(down, 0), exists))
+            chunks.append(_Chunk(row, down, column, self.stage.indexer(row, column)(down, 0), exists))
         return chunks
 
     def _is_kept(self, row: Val, down: int = 0) -> Val:
@@ -100,20 +100,20 @@ class BoxCopy:
     def _source(self, row: Val, column: Val) -> Val:
         return self.row_at(row) + column.to("i64") * self.strides[1]
 
-    def _in_background(self) -> None:
+    def _copy_async(self) -> None:
         # Every address comes before any copy, so that the reads which locate rows are all in flight at once.
         chunks, even = self._chunks(), self.boxes.in_one_run
         sources = [self._source(x.row if even else x.row + x.down, x.column) for x in chunks]
         for chunk, source in zip(chunks, sources, strict=True):
-            inside = maximum(minimum(self.limits[1] - chunk.column, self.width), 0) * itemsize(self.ring.element)
-            if (self.limits[1].constant or 0) >= self.ring.shape[1]:
+            inside = maximum(minimum(self.limits[1] - chunk.column, self.width), 0) * itemsize(self.pipeline.element)
+            if (self.limits[1].constant or 0) >= self.pipeline.shape[1]:
                 inside = constant(CHUNK)
             onward = self.strides[0] * (chunk.down if even else 0)
             with chunk.guard():
                 valid = where(
                     (self.limits[0] - chunk.row > chunk.down) & self._is_kept(chunk.row, chunk.down), inside, 0
                 )
-                self.thread.copy_chunk(self.ring, chunk.to, source, onward, valid)
+                self.thread.copy_chunk(self.pipeline, chunk.to, source, onward, valid)
 
     def _load(self, at: Val) -> list[Val]:
         """The words of the tensor that make one chunk."""
@@ -121,8 +121,8 @@ class BoxCopy:
         return [x for n in range(0, size, CHUNK) for x in self.tensor.memory.load(at + n, "i32", min(size, CHUNK) // 4)]
 
     def _converted(self, words: Sequence[Val], inside: Val) -> list[Val]:
-        """A chunk of the ring, from words of the tensor."""
-        source, result = self.tensor.element, self.ring.element
+        """A chunk of the pipeline, from words of the tensor."""
+        source, result = self.tensor.element, self.pipeline.element
         words = [where(inside, word, 0) for word in words]
         if source != result:
             entries = words if is_packed(source) else [word.bitcast(source) for word in words]
@@ -130,7 +130,7 @@ class BoxCopy:
         return self._as_stored(words)
 
     def _as_stored(self, entries: list[Val]) -> list[Val]:
-        return [self.thread.as_operand(word) for word in entries] if is_fp8(self.ring.element) else entries
+        return [self.thread.as_operand(word) for word in entries] if is_fp8(self.pipeline.element) else entries
 
     def _through_registers(self) -> Callable[[], None]:
         return self._fetch(self._chunks())
@@ -146,7 +146,7 @@ class BoxCopy:
                 inside = (last_row - chunk.row >= chunk.down) & (chunk.column <= last_column)
                 inside &= self._is_kept(chunk.row, chunk.down)
                 with chunk.guard():
-                    self.ring.memory.store(chunk.to, self._converted(words, inside))
+                    self.pipeline.memory.store(chunk.to, self._converted(words, inside))
 
         return finish
 
@@ -156,7 +156,7 @@ class BoxCopy:
         return [(row, first + n) for n in range(self.width)]
 
     def _copy_by_element(self, chunk: Val) -> None:
-        source, result = self.tensor.element, self.ring.element
+        source, result = self.tensor.element, self.pipeline.element
         places, elements = self._elements_of(chunk), []
         for row, column in places:
             at = self._source(minimum(row, self.limits[0] - 1), minimum(column, self.limits[1] - 1))
@@ -164,7 +164,7 @@ class BoxCopy:
             inside = (row < self.limits[0]) & self._is_kept(row) & (column < self.limits[1])
             elements.append(where(inside, element, 0))
         elements = convert(self.thread, into_entries(elements, source), source, result, self.width)
-        self.ring.memory.store(self.slot.walker(*places[0])(0, 0), self._as_stored(elements))
+        self.pipeline.memory.store(self.stage.indexer(*places[0])(0, 0), self._as_stored(elements))
 
 
 class TransposingCopy(BoxCopy):
@@ -173,13 +173,13 @@ class TransposingCopy(BoxCopy):
     SIDE_BY_SIDE = 4  # neighbouring threads that load from one row: 64 bytes together
 
     def _elements_of(self, chunk: Val) -> list[tuple[Val, Val]]:
-        first, column = chunk // self.ring.shape[1] * self.width, chunk % self.ring.shape[1]
+        first, column = chunk // self.pipeline.shape[1] * self.width, chunk % self.pipeline.shape[1]
         return [(first + n, column) for n in range(self.width)]
 
     def _corner(self, block: Val, height: int) -> tuple[Val, Val]:
         """Blocks go four across and then two chunks down, so that 128 bytes of stores can fill all the banks."""
         side, down = math.gcd(self.SIDE_BY_SIDE, self.across), 2 * self.width // height
-        assert self.ring.shape[0] % (2 * self.width) == 0
+        assert self.pipeline.shape[0] % (2 * self.width) == 0
         group, groups = block // (side * down), self.across // side
         row, chunk = group // groups * down + block // side % down, group % groups * side + block % side
         return row * height, chunk * self.width
@@ -200,11 +200,11 @@ class TransposingCopy(BoxCopy):
                     (last_row - row >= n) & self._is_kept(row, n) & (column <= last_column) for n in range(height)
                 ]
                 rows = [self._converted(words, keep) for keep, words in zip(inside, loaded, strict=True)]
-                at = self.slot.walker(row, column)
+                at = self.stage.indexer(row, column)
                 with when(first < blocks - skipped) if skipped + threads > blocks else nullcontext():
                     for n, words in enumerate(zip(*rows, strict=True)):
                         for half, stored in enumerate(self._columns_in(words)):
-                            self.ring.memory.store(at(0, n * per_word + half), stored)
+                            self.pipeline.memory.store(at(0, n * per_word + half), stored)
 
         return finish
 
@@ -212,7 +212,7 @@ class TransposingCopy(BoxCopy):
         """The one, two or four columns in a word of each row, packed down the rows."""
         columns = [words]
         for bits, low in ((8, 0x00FF00FF), (16, 0xFFFF)):  # neighbours swap bytes, and then their pairs swap halves
-            if bits >= 8 * itemsize(self.ring.element):
+            if bits >= 8 * itemsize(self.pipeline.element):
                 pairs = [in_groups(column, 2) for column in columns]
                 columns = [[a & low | (b & low) << bits for a, b in x] for x in pairs]
                 columns += [[a >> bits & low | b & low << bits for a, b in x] for x in pairs]

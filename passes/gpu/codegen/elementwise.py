@@ -15,7 +15,7 @@ from attncc.passes.support import exact_maths, maths
 from attncc.passes.support.maths import ROUNDINGS
 from attncc.passes.support.rewriting import is_exact
 
-from .affine_indices import WORD, Bits, Ramp
+from .affine_indices import WORD, AffineIndex, BitMask
 from .conversions import convert
 from .fragments import Fragment, each
 from .index_bits import masked_identity, shifted_identity
@@ -33,22 +33,22 @@ def is_rounded_operand(x: Val) -> bool:
     return x.owner is not None and x.owner.name == "arith.truncf" and all(map(tile.ProductOp.match, x.users))
 
 
-def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | Ramp | Bits:
+def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | AffineIndex | BitMask:
     inputs, result = operands(operation), results(operation)[0]
-    if (ramp := _on_ramp(walker, operation, inputs)) is not None:
-        return ramp
-    if (bits := _on_bits(walker, operation, inputs)) is not None:
+    if (affine := _on_affine_index(walker, operation, inputs)) is not None:
+        return affine
+    if (bits := _on_bit_masks(walker, operation, inputs)) is not None:
         return bits
     identity = _IDENTITIES.get(operation.name) if result.element == "i32" else None
     if identity and (number := inputs[1].constant) is not None and (identity is masked_identity or 0 <= number < 32):
-        twins: dict[Hashable, Val] = {}
-        merged = each(lambda x: twins.setdefault(identity(x, int(number)), x), walker.fragment(inputs[0]))
+        unique: dict[Hashable, Val] = {}
+        merged = each(lambda x: unique.setdefault(identity(x, int(number)), x), walker.fragment(inputs[0]))
         return each(lambda x: binary(operation.name.removeprefix("arith."), x, number), merged)
     source = inputs[0].element
     if min(FLOAT_BITS.get(source, 32), FLOAT_BITS.get(result.element, 32)) >= 32:
-        if operation.name == "arith.select" and isinstance(flags := walker.lowered[inputs[0]], Bits):
+        if operation.name == "arith.select" and isinstance(flags := walker.lowered[inputs[0]], BitMask):
             # Only where each test stands beside its choice does ptxas test seven bits in one instruction.
-            return flags.written_out(walker.thread.test_bit, where, *map(walker.fragment, inputs[1:]))
+            return flags.materialise(walker.thread.test_bit, where, *map(walker.fragment, inputs[1:]))
         return each(lambda *xs: _on_scalars(walker.thread, operation, xs), *map(walker.fragment, inputs))
     if operation.name not in ("arith.extf", "arith.truncf"):
         raise error_at(operation, f"a GPU kernel only converts narrow floats; this takes {source} to {result.element}")
@@ -78,40 +78,42 @@ def _inside_abs(x: Val) -> Val | None:
     return y if sides and sides[0].constant == 0 and sides[1] == y else None
 
 
-def _on_ramp(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> Fragment | Ramp | Bits | None:
-    """Sums and comparisons of a ramp with what is the same along a row."""
-    ramps = [isinstance(walker.lowered[x], Ramp) for x in inputs]
-    if ramps == [True] and operation.name == "arith.sitofp" and results(operation)[0].element == "f32":
+def _on_affine_index(
+    walker: Walker, operation: ir.Operation, inputs: Sequence[Val]
+) -> Fragment | AffineIndex | BitMask | None:
+    """Sums and comparisons of a affine with what is the same along a row."""
+    is_affine = [isinstance(walker.lowered[x], AffineIndex) for x in inputs]
+    if is_affine == [True] and operation.name == "arith.sitofp" and results(operation)[0].element == "f32":
         return walker.lowered[inputs[0]].to_float("f32")
     if operation.name == "arith.sitofp" and results(operation)[0].element == "f32":
         inside = _inside_abs(inputs[0])  # the magnitude of a float is free, where that of an integer is not
-        if inside is not None and isinstance(ramp := walker.lowered[inside], Ramp):
-            return each(lambda x: apply("math.absf", x), ramp.to_float("f32"))
-    if ramps not in ([True, False], [False, True]):
+        if inside is not None and isinstance(affine := walker.lowered[inside], AffineIndex):
+            return each(lambda x: apply("math.absf", x), affine.to_float("f32"))
+    if is_affine not in ([True, False], [False, True]):
         return None
-    ramp, other = (walker.lowered[x] for x in (inputs if ramps[0] else inputs[::-1]))
+    affine, other = (walker.lowered[x] for x in (inputs if is_affine[0] else inputs[::-1]))
     if not isinstance(other, Fragment) or len(other.rows[0]) > 1:
         return None
     match operation.name:
         case "arith.addi":
-            return Ramp(each(Val.__add__, ramp.start, other), ramp.steps)
-        case "arith.subi" if ramps[0]:
-            return Ramp(each(Val.__sub__, ramp.start, other), ramp.steps)
+            return AffineIndex(each(Val.__add__, affine.start, other), affine.steps)
+        case "arith.subi" if is_affine[0]:
+            return AffineIndex(each(Val.__sub__, affine.start, other), affine.steps)
         case "arith.subi":
-            return Ramp(each(Val.__sub__, other, ramp.start), [-step for step in ramp.steps])
+            return AffineIndex(each(Val.__sub__, other, affine.start), [-step for step in affine.steps])
         case "arith.cmpi" if (predicate := predicate_of(operation)) in MIRRORED:
-            predicate, layout = predicate if ramps[0] else MIRRORED[predicate], walker.layout
-            regular = layout.run << len(layout.lane_bits(1)) == layout.columns and len(ramp.steps) <= WORD
-            if walker.thread.tests_bits and regular and predicate.startswith("s") and len(ramp.steps) > 8:
-                return ramp.compare_in_bits(predicate, other, layout.run, layout.columns)
-            return ramp.compare(predicate, other)
+            predicate, layout = predicate if is_affine[0] else MIRRORED[predicate], walker.layout
+            regular = layout.run << len(layout.lane_bits(1)) == layout.columns and len(affine.steps) <= WORD
+            if walker.thread.tests_bits and regular and predicate.startswith("s") and len(affine.steps) > 8:
+                return affine.compare_in_bits(predicate, other, layout.run, layout.columns)
+            return affine.compare(predicate, other)
     return None
 
 
-def _on_bits(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> Bits | None:
+def _on_bit_masks(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> BitMask | None:
     found = [walker.lowered[x] for x in inputs]
-    counts = [x.count for x in found if isinstance(x, Bits)]
+    counts = [x.count for x in found if isinstance(x, BitMask)]
     if not counts or operation.name not in ("arith.andi", "arith.ori", "arith.xori"):
         return None
-    left, right = (x if isinstance(x, Bits) else Bits.of(x, counts[0]) for x in found)
+    left, right = (x if isinstance(x, BitMask) else BitMask.of(x, counts[0]) for x in found)
     return left.joined(operation.name.removeprefix("arith."), right)

@@ -27,20 +27,20 @@ def fma_matmul(
     thread: Thread, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
 ) -> Fragment:
     """Has the meaning of `Thread.matmul`. The operands are f32, f16 or bf16."""
-    product = _Product(thread, op, rhs)
+    product = _FmaMatmul(thread, op, rhs)
     sums = (addend or Fragment.of(constant(0.0, "f32"))).expanded(len(product.rows), len(product.columns)).flat()
     sums = product.from_shared(lhs, sums) if isinstance(lhs, SharedTile) else product.from_registers(lhs, sums)
     return Fragment(in_groups(sums, len(product.columns)))
 
 
-class _Product:
+class _FmaMatmul:
     def __init__(self, thread: Thread, op: tile.ProductOp, rhs: SharedTile) -> None:
         self.thread, self.layout, self.op, self.rhs = thread, thread.layout, op, rhs
         self.rows, self.columns = (self.layout.offsets(axis, size) for axis, size in enumerate(op.result.shape))
         self.depth = op.lhs.shape[1]
 
     def from_shared(self, lhs: SharedTile, sums: list[Val]) -> list[Val]:
-        width = CHUNK // itemsize(self.rhs.ring.element)
+        width = CHUNK // itemsize(self.rhs.pipeline.element)
 
         def step(first: Val, sums: list[Val]) -> list[Val]:
             left = self._read(lhs, (self.thread.start(0), first), self.rows, range(width), width)
@@ -55,11 +55,11 @@ class _Product:
         """
         thread, layout, count = self.thread, self.layout, len(sums)
         depths, bits = layout.offsets(1, layout.columns), list(layout.lane_bits(1))
-        held = len(layout.offsets(1, self.depth))
-        rows = [convert(thread, row, self.op.lhs.element, "f32", held) for row in lhs.rows]
+        per_lane = len(layout.offsets(1, self.depth))
+        rows = [convert(thread, row, self.op.lhs.element, "f32", per_lane) for row in lhs.rows]
 
         def atom(first: Val, state: list[Val]) -> list[Val]:
-            rows = in_groups(state[count:], held)
+            rows = in_groups(state[count:], per_lane)
 
             def partner(turn: Val, sums: list[Val]) -> list[Val]:
                 giver = sum(((turn & 1 << n) * (bit >> n) for n, bit in enumerate(bits)), constant(0))
@@ -96,7 +96,7 @@ class _Product:
         self, source: SharedTile, start: tuple[Val, Val], rows: Sequence[int], columns: Sequence[int], run: int
     ) -> Rows:
         """Those rows and columns on from `start`, as f32. The columns come in runs of `run`."""
-        memory, element, at = source.ring.memory, source.ring.element, source.walker(*start)
+        memory, element, at = source.pipeline.memory, source.pipeline.element, source.indexer(*start)
         run = min(run, CHUNK // itemsize(element))
 
         def load(offset: Val) -> list[Val]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from attncc.dialects.core.values import Val
 
 from .fragments import Fragment
-from .memory import Tensor
+from .memory import GlobalTensor
 from .thread import Thread
 
 ROWS = 16
@@ -24,22 +24,22 @@ def _place(row: Val | int, column: Val | int, width: int) -> Val | int:
 
 
 @dataclass(frozen=True)
-class Atoms:
+class FragmentBox:
     """One thread's groups of four in a box. It holds `rows` and `columns`, counted from its own first, at `start`."""
 
-    tensor: Tensor
+    tensor: GlobalTensor
     start: Val
     rows: Sequence[int]
     columns: Sequence[int]
 
     @staticmethod
     def at(
-        tensor: Tensor, origin: Sequence[Val], row: Val, column: Val, rows: Sequence[int], columns: Sequence[int]
-    ) -> Atoms:
+        tensor: GlobalTensor, origin: Sequence[Val], row: Val, column: Val, rows: Sequence[int], columns: Sequence[int]
+    ) -> FragmentBox:
         """The origin is at the start of a row, a multiple of 16."""
         start = _place(row, column, int(tensor.sizes[-1].constant or 0))
         assert isinstance(start, Val) and origin[-1].constant == 0
-        return Atoms(tensor, tensor.at(origin) + start.to("i64"), rows, columns)
+        return FragmentBox(tensor, tensor.at(origin) + start.to("i64"), rows, columns)
 
     def _offsets(self) -> list[list[Val]]:
         width = int(self.tensor.sizes[-1].constant or 0)
@@ -58,12 +58,14 @@ class Atoms:
         return Fragment([[x for four in fours for x in four[half : half + 2]] for fours in pairs for half in (0, 2)])
 
 
-def load_atoms(thread: Thread, tensor: Tensor, origin: Sequence[Val], shape: Sequence[int]) -> Fragment:
+def load_fragments(thread: Thread, tensor: GlobalTensor, origin: Sequence[Val], shape: Sequence[int]) -> Fragment:
     rows, columns = (thread.layout.offsets(axis, size) for axis, size in enumerate(shape))
-    return Atoms.at(tensor, origin, thread.start(0), thread.start(1), rows, columns).load()
+    return FragmentBox.at(tensor, origin, thread.start(0), thread.start(1), rows, columns).load()
 
 
-def fill_atoms(thread: Thread, tensor: Tensor, origin: Sequence[Val], shape: Sequence[int], value: Val) -> None:
+def fill_fragments(
+    thread: Thread, tensor: GlobalTensor, origin: Sequence[Val], shape: Sequence[int], value: Val
+) -> None:
     """Whole rows, with one value, so in any order."""
     start = tensor.at(origin) + (thread.id * 16).to("i64")
     for onward in range(0, shape[0] * shape[1] * 4, thread.threads * 16):

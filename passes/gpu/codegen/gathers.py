@@ -11,14 +11,14 @@ from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, constant, maximum, predicate_of
 from attncc.passes.support.rewriting import backward_slice, dependents
 
-from .affine_indices import Ramp
+from .affine_indices import AffineIndex
 from .diagonals import is_diagonal
 from .fragments import Fragment, access_of, each, into_entries
-from .memory import Tensor
+from .memory import GlobalTensor
 from .walker import Walker
 
 
-def _offsets(tensor: Tensor, indices: Sequence[Fragment]) -> Fragment:
+def _offsets(tensor: GlobalTensor, indices: Sequence[Fragment]) -> Fragment:
     offsets = Fragment.of(tensor.offset)
     # Smaller fragments first, so that the part of the address which a row shares is computed once.
     for index, stride in sorted(zip(indices, tensor.strides, strict=True), key=lambda pair: len(pair[0].flat())):
@@ -30,7 +30,7 @@ def scatter(walker: Walker, op: tile.ScatterOp) -> None:
     """Of the lanes that all hold a [rows, 1] tile, the first joins it. Terms along a diagonal may be joined first."""
     thread, tensor, terms, shape = walker.thread, walker.lowered[op.tensor], walker.whole(op.tile), op.tile.shape
     adds = thread.start(1).eq(0) if shape[1] == 1 else constant(True, "i1")
-    offsets = _offsets(tensor, [_made_here(walker, x) for x in op.indices]).expanded(
+    offsets = _offsets(tensor, [_rematerialised(walker, x) for x in op.indices]).expanded(
         len(terms.rows), len(terms.rows[0])
     )
     pairs = list(zip(offsets.flat(), terms.flat(), strict=True))
@@ -41,41 +41,41 @@ def scatter(walker: Walker, op: tile.ScatterOp) -> None:
         for number, (at, term) in zip((c - r for r in rows for c in columns), pairs, strict=True):
             places.setdefault(number, at)
             sums[number] = join(sums[number], term) if number in sums else term
-        pairs = [(places[number], term) for number, term in thread.pool_diagonals(sums).items()]
+        pairs = [(places[number], term) for number, term in thread.merge_diagonals(sums).items()]
     for at, term in pairs:
         with when(adds & term.ne(0)):
-            thread.join(op.kind, tensor.memory, at, term)
+            thread.atomic(op.kind, tensor.memory, at, term)
 
 
 def gather(walker: Walker, op: tile.GatherOp) -> Fragment:
     tensor, indices = walker.lowered[op.tensor], [walker.fragment(index) for index in op.indices]
-    elements = _along_a_ramp(walker, op, indices) or each(lambda at: _load(tensor, at), _offsets(tensor, indices))
+    elements = _gather_affine(walker, op, indices) or each(lambda at: _load(tensor, at), _offsets(tensor, indices))
     return Fragment([into_entries(row, tensor.element) for row in elements.rows])
 
 
-def _load(tensor: Tensor, at: Val) -> Val:
+def _load(tensor: GlobalTensor, at: Val) -> Val:
     return tensor.memory.load(at, *access_of(tensor.element, 1))[0]
 
 
-def _along_a_ramp(walker: Walker, op: tile.GatherOp, indices: Sequence[Fragment]) -> Fragment | None:
+def _gather_affine(walker: Walker, op: tile.GatherOp, indices: Sequence[Fragment]) -> Fragment | None:
     """For table[h, i - j]: where no index needs its clamps and the table is dense, one address serves every load."""
     tensor, size = walker.lowered[op.tensor], itemsize(op.tensor.element)
     if not indices or any(len(index.flat()) > 1 for index in indices[:-1]):
         return None
     raw, lows, highs = _unclamped(op.indices[-1])
-    if not isinstance(ramp := walker.lowered[raw], Ramp):
+    if not isinstance(affine := walker.lowered[raw], AffineIndex):
         return None
     fits = [tensor.strides[-1].eq(size)]
-    for (start,) in ramp.start.rows:
-        first, last = (start.to("i64") + step for step in (min(ramp.steps), max(ramp.steps)))
+    for (start,) in affine.start.rows:
+        first, last = (start.to("i64") + step for step in (min(affine.steps), max(affine.steps)))
         fits += [first >= walker.scalar(low).to("i64") for low in lows] + [first >= 0]
         fits += [last <= walker.scalar(high).to("i64") for high in highs]
     line = tensor.at([*(index.scalar for index in indices[:-1]), constant(0)])
-    near = ramp.along_diagonals(lambda start: line + start.to("i64") * size, lambda step: step * size)
+    near = affine.along_diagonals(lambda start: line + start.to("i64") * size, lambda step: step * size)
     places = list(dict.fromkeys(near.flat()))
 
     def with_clamps() -> list[Val]:
-        clamped = dict(zip(near.flat(), _made_here(walker, op.indices[-1]).flat(), strict=True))
+        clamped = dict(zip(near.flat(), _rematerialised(walker, op.indices[-1]).flat(), strict=True))
         loaded = [_load(tensor, line + clamped[at].to("i64") * tensor.strides[-1]) for at in places]
         walker.thread.pinned(constant(0))  # or LLVM merges the two sides' loads, and each needs an address again
         return loaded
@@ -85,14 +85,14 @@ def _along_a_ramp(walker: Walker, op: tile.GatherOp, indices: Sequence[Fragment]
     return each(dict(zip(places, loaded, strict=True)).__getitem__, near)
 
 
-def _made_here(walker: Walker, index: Val) -> Fragment:
-    """A ramp is clamped again where it is needed, so that its entries hold no registers until then."""
+def _rematerialised(walker: Walker, index: Val) -> Fragment:
+    """A affine is clamped again where it is needed, so that its entries hold no registers until then."""
     raw, before = _unclamped(index)[0], walker.lowered
-    if not isinstance(ramp := before[raw], Ramp) or raw == index:
+    if not isinstance(affine := before[raw], AffineIndex) or raw == index:
         return walker.fragment(index)
     assert index.owner is not None
     changed = dependents(index.owner.block, [raw])
-    walker.lowered = before | {raw: Ramp(each(walker.thread.pinned, ramp.start), ramp.steps)}
+    walker.lowered = before | {raw: AffineIndex(each(walker.thread.pinned, affine.start), affine.steps)}
     walker.run([op for op in backward_slice(index.owner.block, [index]) if not changed.isdisjoint(operands(op))])
     found, walker.lowered = walker.fragment(index), before
     return found

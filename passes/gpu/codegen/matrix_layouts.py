@@ -21,31 +21,31 @@ Use = tuple[ir.Operation, int]  # an op, and the number of its operand
 
 
 def move_into_matrices(kernel: tile.KernelOp) -> None:
-    """Every tile has a home already. The two layouts are named after their homes."""
-    homes = _Homes()
+    """Every tile has a space already. The two layouts are named after their tiles."""
+    tiles = _MatrixTiles()
     for matmul in tile.MatmulOp.all_in(kernel.body):
-        homes.inside.append(matmul.result)
-        if matmul.lhs.info.layout == RegisterLayout.HOME:
-            homes.uses.append((matmul.operation, 0))
+        tiles.inside.append(matmul.result)
+        if matmul.lhs.info.layout == RegisterLayout.SPACE:
+            tiles.uses.append((matmul.operation, 0))
         if matmul.accumulator is not None:
-            homes.accumulate((matmul.operation, 2), matmul.result)
-    homes.apply()
+            tiles.accumulate((matmul.operation, 2), matmul.result)
+    tiles.apply()
 
 
-def _type_at(x: Val, home: str) -> ir.Type:
-    return make_type(x.info._replace(layout=home))
+def _type_at(x: Val, space: str) -> ir.Type:
+    return make_type(x.info._replace(layout=space))
 
 
-def _convert(x: Val, home: str, uses: list[Use]) -> None:
+def _convert(x: Val, space: str, uses: list[Use]) -> None:
     """Straight after the definition, so that a loop does not repeat it."""
     after = ir.InsertionPoint.after(x.owner) if x.owner else ir.InsertionPoint.at_block_begin(x.value.owner)
     with after, x.value.location:
-        converted = scheduled.ConvertOp.create([x], [_type_at(x, home)]).result
+        converted = scheduled.ConvertOp.create([x], [_type_at(x, space)]).result
     for operation, number in uses:
         operation.operands[number] = converted.value
 
 
-class _Homes:
+class _MatrixTiles:
     def __init__(self) -> None:
         self.inside: list[Val] = []  # the tiles that are made in matrices
         self.uses: list[Use] = []  # the operands that are wanted in matrices
@@ -73,9 +73,9 @@ class _Homes:
             if (x := operands(operation)[number]) not in self.inside:
                 entering.setdefault(x, []).append((operation, number))
         for x, uses in entering.items():
-            _convert(x, MatrixLayout.HOME, uses)
+            _convert(x, MatrixLayout.SPACE, uses)
         for x in self.inside:
-            x.value.set_type(_type_at(x, MatrixLayout.HOME))
+            x.value.set_type(_type_at(x, MatrixLayout.SPACE))
             uses = [(use.owner.operation, use.operand_number) for use in x.value.uses]
             if leaving := [use for use in uses if use not in self.uses]:
-                _convert(x, RegisterLayout.HOME, leaving)
+                _convert(x, RegisterLayout.SPACE, leaving)

@@ -23,7 +23,7 @@ class Memory(Protocol):
 
 
 class GlobalMemory(Memory, Protocol):
-    def join(self, kind: str, at: Val, term: Val) -> None:
+    def atomic(self, kind: str, at: Val, term: Val) -> None:
         """As `tile.scatter` does, to an integer."""
 
 
@@ -51,12 +51,12 @@ class RawMemory:
         whole = values[0] if len(values) == 1 else pack(values)
         emit("llvm.store", [whole, self._pointer(at)], alignment=len(values) * itemsize(values[0].element))
 
-    def join(self, kind: str, at: Val, term: Val) -> None:
+    def atomic(self, kind: str, at: Val, term: Val) -> None:
         join_atomically(kind, self._pointer(at), term)
 
 
 @dataclass(frozen=True)
-class Tensor:
+class GlobalTensor:
     """A `tile.tensor`. Offsets and strides are i64 bytes."""
 
     memory: GlobalMemory
@@ -65,7 +65,7 @@ class Tensor:
     sizes: Sequence[Val]
     strides: Sequence[Val]
     aligned: bool
-    in_atoms: bool = False
+    fragment_order: bool = False
 
     def at(self, indices: Sequence[Val]) -> Val:
         offset = self.offset
@@ -75,10 +75,10 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class View:
+class GlobalView:
     """A `tile.view`. `locate` emits the rows that are left and the indices in the tensor."""
 
-    tensor: Tensor
+    tensor: GlobalTensor
     axes: tuple[int, ...]
     run: int | None
     locate: Callable[[Sequence[Val]], Sequence[Val]]
@@ -89,9 +89,11 @@ class View:
 class Boxes:
     """Boxes of `rows` rows in a tensor or a view, along `axes` of that. `self.axes` are those of the tensor itself."""
 
-    def __init__(self, source: Tensor | View, axes: Sequence[int], rows: int) -> None:
-        self.view, self.row_axis = source if isinstance(source, View) else None, axes[0]
-        self.tensor, self.axes = (source.tensor, source.axes) if isinstance(source, View) else (source, tuple(axes))
+    def __init__(self, source: GlobalTensor | GlobalView, axes: Sequence[int], rows: int) -> None:
+        self.view, self.row_axis = source if isinstance(source, GlobalView) else None, axes[0]
+        self.tensor, self.axes = (
+            (source.tensor, source.axes) if isinstance(source, GlobalView) else (source, tuple(axes))
+        )
         self.run = math.gcd(rows, self.view.run or rows) if self.view else rows  # rows at even steps in memory
         self.in_one_run = self.run == rows
         self.strides = [constant(0, "i64") if axis == NO_AXIS else self.tensor.strides[axis] for axis in self.axes]
@@ -127,8 +129,8 @@ class Boxes:
 
 
 @dataclass(frozen=True, eq=False)
-class Ring:
-    """A `sched.ring`. Its memory starts at its first slot."""
+class Pipeline:
+    """A `sched.pipeline`. Its memory starts at its first stage."""
 
     number: int
     memory: Memory
@@ -136,8 +138,8 @@ class Ring:
     element: str
     shape: tuple[int, ...]
     layout: SharedLayout
-    slots: int
-    slot_bytes: int
+    stages: int
+    stage_bytes: int
 
     @property
     def copies_whole_chunks(self) -> bool:
@@ -145,20 +147,20 @@ class Ring:
         return self.boxes.dense and self.element == self.boxes.tensor.element
 
     def tile(self, count: Val) -> SharedTile:
-        """The slot of the tile that has `count` tiles before it."""
-        return SharedTile(self, count % self.slots * self.slot_bytes)
+        """The stage of the tile that has `count` tiles before it."""
+        return SharedTile(self, count % self.stages * self.stage_bytes)
 
 
 @dataclass(frozen=True)
 class SharedTile:
-    ring: Ring
-    slot: Val  # its offset in the ring's memory
+    pipeline: Pipeline
+    stage: Val  # its offset in the pipeline's memory
 
-    def walker(self, row: Val, column: Val) -> Callable[[int, int], Val]:
-        """The offset in the ring's memory of the element some rows and columns on from (row, column).
+    def indexer(self, row: Val, column: Val) -> Callable[[int, int], Val]:
+        """The offset in the pipeline's memory of the element some rows and columns on from (row, column).
 
         See `SharedLayout.step` for the steps that a swizzle allows.
         """
-        ring, size = self.ring, itemsize(self.ring.element)
-        start = self.slot + ring.layout.offset(ring.shape[0], row, column * size)
-        return lambda rows, columns: ring.layout.step(ring.shape[0], start, rows, columns * size)
+        pipeline, size = self.pipeline, itemsize(self.pipeline.element)
+        start = self.stage + pipeline.layout.offset(pipeline.shape[0], row, column * size)
+        return lambda rows, columns: pipeline.layout.step(pipeline.shape[0], start, rows, columns * size)

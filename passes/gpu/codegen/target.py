@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from attncc.core.dtypes import FROM_MLIR
 from attncc.dialects import tile
 from attncc.dialects.core.types import itemsize
-from attncc.dialects.gpu.layouts import MatrixLayout, RegisterLayout, SharedLayout, SplitLayout
+from attncc.dialects.gpu.layouts import DqLayout, MatrixLayout, RegisterLayout, SharedLayout
 from attncc.passes.target import Schedule, Target, Tiling
 
 from .fragments import is_fp8
-
-if TYPE_CHECKING:
-    from .thread import Thread
 
 FP8 = ("f8E4M3FN", "f8E5M2")
 ELEMENTS = ("f32", "f16", "bf16", *FP8)
@@ -23,13 +19,13 @@ ELEMENTS = ("f32", "f16", "bf16", *FP8)
 @dataclass(frozen=True, kw_only=True)
 class GpuTarget(Target):
     subgroup: int  # lanes in a warp
-    shared_bytes: int  # that one block may use for rings
+    shared_bytes: int  # that one block may use for pipelines
     max_blocks: int = 2**31 - 1  # in a launch; blocks loop over any more programs than this
     fp8_operands: tuple[str, ...] = ()  # that its matmuls take as they are
-    stages_held_lhs: bool = True  # a left operand that is bound for registers gets there through shared memory
-    stages_boxes: bool = True  # a mod's boxes travel through shared memory, where there is room
-    stages_transposed: bool = False  # and so do those whose rows, not columns, lie side by side in memory
-    loads_boxes_early: bool = False  # one that goes straight to registers is asked for at the start of its step
+    rs_lhs_via_shared: bool = True  # a left operand that is bound for registers gets there through shared memory
+    mod_tiles_via_shared: bool = True  # a mod's boxes travel through shared memory, where there is room
+    transposed_via_shared: bool = False  # and so do those whose rows, not columns, lie side by side in memory
+    prefetches_mod_tiles: bool = False  # one that goes straight to registers is asked for at the start of its step
     overlaps_launches: bool = False  # a kernel may start, and then wait, while the one before it still runs
 
     def operand_type(self, element: str, requested: str | None) -> str:
@@ -52,7 +48,7 @@ class GpuTarget(Target):
         """For a kernel without matmuls."""
         return self.register_layout(tiling, "f32")
 
-    def split_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> SplitLayout | None:
+    def dq_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> DqLayout | None:
         """Of a product across rows, if the target can make one of this shape."""
         return None
 
@@ -71,10 +67,6 @@ class GpuTarget(Target):
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
         """`transposed` is false for a right operand that is summed down its rows, and true for any other tile."""
         return SharedLayout.widest_swizzle(columns * itemsize(element))
-
-    def thread(self, kernel: tile.KernelOp) -> Thread:
-        """Emits the start of one thread's program, and returns the emitter of the rest."""
-        raise NotImplementedError
 
 
 def operand_of(kernel: tile.KernelOp) -> str:

@@ -18,7 +18,7 @@ from attncc.passes.support.rewriting import reapply
 from attncc.passes.target import Tiling
 
 from .fragments import Fragment, access_of, into_entries, zero_extend
-from .memory import GlobalMemory, Memory, RawMemory, Ring, SharedTile, Tensor
+from .memory import GlobalMemory, GlobalTensor, Memory, Pipeline, RawMemory, SharedTile
 from .target import GpuTarget, operand_of
 
 
@@ -44,12 +44,12 @@ class Thread:
 
     def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
         self.target, self.tiling, self.operand = target, Tiling(**kernel.tiling), operand_of(kernel)
-        layout = read_layout(kernel.layouts[RegisterLayout.HOME])
+        layout = read_layout(kernel.layouts[RegisterLayout.SPACE])
         assert isinstance(layout, RegisterLayout)
         self.layout, self.matrices = layout, target.matrix_layout(self.tiling, self.operand)
         self.threads = self.tiling.warps * target.subgroup  # in the block
         self.copiers = self.threads  # how many threads, counting from 0, share a fill
-        self.shared_bytes = max((ring.end for ring in scheduled.RingOp.all_in(kernel.body)), default=0)
+        self.shared_bytes = max((pipeline.end for pipeline in scheduled.PipelineOp.all_in(kernel.body)), default=0)
         first = ir.IntegerAttr.get(parse_type("index"), 0)
         self.block = _index("hal.interface.workgroup.id", dimension=first)
         self.blocks = _index("hal.interface.workgroup.count", dimension=first)
@@ -80,8 +80,8 @@ class Thread:
     def global_memory(self, tensor: tile.TensorOp) -> GlobalMemory:
         return RawMemory.of(launch.BufferOp.build(tensor.name, tensor.written), "i64")
 
-    def shared_memory(self, ring: scheduled.RingOp) -> Memory:
-        return RawMemory(self.shared_base() + ring.offset)
+    def shared_memory(self, pipeline: scheduled.PipelineOp) -> Memory:
+        return RawMemory(self.shared_base() + pipeline.offset)
 
     def shared_base(self) -> Val:
         """Allocated when first asked for, which is at the head of the kernel."""
@@ -95,35 +95,39 @@ class Thread:
 
     def read(self, source: SharedTile) -> Fragment:
         """This thread's share of a tile in shared memory."""
-        first_row = self.start(0) if source.ring.shape[0] > 1 else constant(0)
-        return self.read_at(source.ring, source.walker(first_row, self.start(1)))
+        first_row = self.start(0) if source.pipeline.shape[0] > 1 else constant(0)
+        return self.read_at(source.pipeline, source.indexer(first_row, self.start(1)))
 
-    def read_at(self, ring: Ring, at: Callable[[int, int], Val]) -> Fragment:
+    def read_at(self, pipeline: Pipeline, at: Callable[[int, int], Val]) -> Fragment:
         """`at` gives the offset of the element some rows and columns on from this thread's first."""
         layout = self.layout
-        columns, run = layout.offsets(1, ring.shape[1]), min(layout.run, 16 // itemsize(ring.element))
+        columns, run = layout.offsets(1, pipeline.shape[1]), min(layout.run, 16 // itemsize(pipeline.element))
         rows = [
-            [x for column in columns[::run] for x in ring.memory.load(at(row, column), *access_of(ring.element, run))]
-            for row in layout.offsets(0, ring.shape[0])
+            [
+                x
+                for column in columns[::run]
+                for x in pipeline.memory.load(at(row, column), *access_of(pipeline.element, run))
+            ]
+            for row in layout.offsets(0, pipeline.shape[0])
         ]
-        return Fragment([into_entries(row, ring.element) for row in rows])
+        return Fragment([into_entries(row, pipeline.element) for row in rows])
 
     def read_transposed(self, source: SharedTile) -> Fragment:
         """This thread's share of the tile's transpose."""
-        ring, at = source.ring, source.walker(self.start(1), self.start(0))
-        rows, columns = (self.layout.offsets(axis, size) for axis, size in enumerate(ring.shape[::-1]))
-        parts = [[ring.memory.load(at(c, r), *access_of(ring.element, 1))[0] for c in columns] for r in rows]
-        return Fragment([into_entries(row, ring.element) for row in parts])
+        pipeline, at = source.pipeline, source.indexer(self.start(1), self.start(0))
+        rows, columns = (self.layout.offsets(axis, size) for axis, size in enumerate(pipeline.shape[::-1]))
+        parts = [[pipeline.memory.load(at(c, r), *access_of(pipeline.element, 1))[0] for c in columns] for r in rows]
+        return Fragment([into_entries(row, pipeline.element) for row in parts])
 
-    def for_storing(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
+    def epilogue_layout(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
         """The tile `like` in the layout from which it is best written to global memory."""
         return self.layout, values
 
-    def join(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
+    def atomic(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
         """As `tile.scatter` does, to an integer. A target that makes products across rows also adds an f32."""
-        memory.join(kind, at, term)
+        memory.atomic(kind, at, term)
 
-    def copy_chunk(self, ring: Ring, to: Val, source: Val, onward: Val, valid: Val) -> None:
+    def copy_chunk(self, pipeline: Pipeline, to: Val, source: Val, onward: Val, valid: Val) -> None:
         """Starts an asynchronous copy of `valid` bytes at `source + onward` of the tensor, with zeros up to 16."""
         raise NotImplementedError
 
@@ -144,7 +148,7 @@ class Thread:
         operands, mode = [x, constant(bits), constant(self.target.subgroup)], "#gpu.shuffle_mode<xor>"
         return emit("gpu.shuffle", operands, [x.type, parse_type("i1")], mode=ir.Attribute.parse(mode))[0]
 
-    def pool_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
+    def merge_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
         """`sums` are this thread's, by column less row. A lane may hand one to another on its diagonal, and keep 0."""
         return sums
 
@@ -169,7 +173,7 @@ class Thread:
         """The same i32, made here, so that nothing which follows from it is hoisted and then held in a register."""
         return x
 
-    def larger(self, x: Val, y: Val) -> Val:
+    def row_max_step(self, x: Val, y: Val) -> Val:
         """One step of a row's maximum."""
         return maximum(x, y)
 
@@ -230,29 +234,39 @@ class Thread:
     def out_of_matrices(self, matrices: Fragment) -> Fragment:
         raise NotImplementedError
 
-    # Only for a target whose schedule is warp-specialised. `count` is how many tiles the ring has had before.
+    # Only for a target whose schedule is warp-specialised. `count` is how many tiles the pipeline has had before.
 
-    def roles(self, rings: Sequence[Ring], producer: Callable[[], None], consumer: Callable[[], None]) -> None:
+    def warp_partitions(
+        self, pipelines: Sequence[Pipeline], producer: Callable[[], None], consumer: Callable[[], None]
+    ) -> None:
         raise NotImplementedError
 
-    def fill(self, ring: Ring, count: Val, origin: Sequence[Val]) -> None:
+    def fill(self, pipeline: Pipeline, count: Val, origin: Sequence[Val]) -> None:
         raise NotImplementedError
 
-    def acquire(self, ring: Ring, count: Val) -> None:
+    def acquire(self, pipeline: Pipeline, count: Val) -> None:
         """Waits for the tile. Where all threads copy, a barrier has done that."""
 
-    def release(self, ring: Ring, count: Val, read_by_threads: bool) -> None:
-        """Frees the slot. Where all threads copy, the next barrier does that."""
+    def release(self, pipeline: Pipeline, count: Val, read_by_threads: bool) -> None:
+        """Frees the stage. Where all threads copy, the next barrier does that."""
 
     def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
         raise NotImplementedError
 
-    def add_product(self, tensor: Tensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
+    def add_dq(self, tensor: GlobalTensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
         """`part` is this thread's share of a product across rows."""
         raise NotImplementedError
 
-    def take_turn(self) -> None:
+    def ping_pong_wait(self) -> None:
         raise NotImplementedError
 
-    def pass_turn(self) -> None:
+    def ping_pong_arrive(self) -> None:
+        raise NotImplementedError
+
+
+class CodegenTarget(GpuTarget):
+    """A `GpuTarget` with its emitter. Every GPU target subclasses this."""
+
+    def thread(self, kernel: tile.KernelOp) -> Thread:
+        """Emits the start of one thread's program, and returns the emitter of the rest."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Walks a scheduled kernel for one thread, carrying its tiles and the counts of rings through control flow."""
+"""Walks a scheduled kernel for one thread, carrying its tiles and the counts of pipelines through control flow."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from attncc.dialects.gpu import scheduled
 from attncc.dialects.gpu.layouts import MatrixLayout
 from attncc.passes.support.rewriting import Copier
 
-from .affine_indices import Bits, Ramp
+from .affine_indices import AffineIndex, BitMask
 from .fragments import Fragment, in_groups, per_entry
 from .thread import Thread
 
-Cursor = tuple[Val, bool]  # a ring, and whether this counts its releases or its fills
+Cursor = tuple[Val, bool]  # a pipeline, and whether this counts its releases or its fills
 
 
 class Walker:
     def __init__(self, thread: Thread) -> None:
         self.thread, self.layout = thread, thread.layout
-        self.lowered: dict[Val, Any] = {}  # a Fragment, Ramp, Bits, Tensor, Ring or SharedTile
+        self.lowered: dict[Val, Any] = {}  # a Fragment, AffineIndex, BitMask, GlobalTensor, Pipeline or SharedTile
         self.cursors: dict[Cursor, Val] = {}
 
     def run(self, operations: Sequence[ir.Operation]) -> None:
@@ -44,9 +44,9 @@ class Walker:
 
     def fragment(self, x: Val) -> Fragment:
         found = self.lowered[x]
-        if isinstance(found, Bits):
-            return found.written_out(self.thread.test_bit)
-        return found.written_out() if isinstance(found, Ramp) else found
+        if isinstance(found, BitMask):
+            return found.materialise(self.thread.test_bit)
+        return found.materialise() if isinstance(found, AffineIndex) else found
 
     def scalar(self, x: Val) -> Val:
         return self.fragment(x).scalar
@@ -56,7 +56,7 @@ class Walker:
 
     def _extent(self, x: Val) -> tuple[int, int]:
         """The rows and the entries in a row of a thread's whole share."""
-        if x.info.layout == MatrixLayout.HOME:
+        if x.info.layout == MatrixLayout.SPACE:
             assert self.thread.matrices is not None
             return self.thread.matrices.extent(x.shape, x.element)
         rows, columns = (len(self.layout.offsets(axis, size)) for axis, size in enumerate(x.shape or (1, 1)))
@@ -68,12 +68,12 @@ class Walker:
     # Control flow
 
     def cursors_in(self, operation: ir.Operation) -> list[list[Cursor]]:
-        """Those that the op moves. Rings that are released in step form a group, which needs only one register."""
+        """Those that the op moves. Pipelines that are released in step form a group, which needs only one register."""
         kinds = (scheduled.FillOp, scheduled.FinishFillOp, scheduled.ReleaseOp)
         moves: dict[Cursor, list[ir.Block]] = {}
         for inner in walk(operation):
             if isinstance(user := Op.match(inner), kinds):
-                moves.setdefault((user.ring, isinstance(user, scheduled.ReleaseOp)), []).append(inner.block)
+                moves.setdefault((user.pipeline, isinstance(user, scheduled.ReleaseOp)), []).append(inner.block)
         groups: dict[Hashable, list[Cursor]] = {}
         for cursor, blocks in moves.items():
             start = self.cursors[cursor]

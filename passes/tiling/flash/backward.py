@@ -173,7 +173,7 @@ class Backward:
         early = len(totals) - (kernel.tiling.slots > 1)
         sums = [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[:early]]
         type = tensor_type((derivatives.count, k.shape[1]), "f32")
-        dq = tile.MatmulOp.create([by_product, k], [type], across_rows=True).result
+        dq = tile.MatmulOp.create([by_product, k], [type], transposed_lhs=True).result
         sums += [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[early:]]
         assert self.row_terms.dq_sums is not None
         origin = [*self.row_terms.origin(program, step.first, derivatives.count), constant(0)]

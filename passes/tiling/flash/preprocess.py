@@ -46,7 +46,9 @@ class RowTerms:
         self.depth = round_up(flash.q.shape[-1], kernels.target.head_multiple)
         self.dq_sums = None
         if adds_dq:
-            self.dq_sums = kernels.allocate("f32", lambda k: [*self._shape(k), constant(self.depth)], in_atoms=True)
+            self.dq_sums = kernels.allocate(
+                "f32", lambda k: [*self._shape(k), constant(self.depth)], fragment_order=True
+            )
         with kernels.kernel("prepare", plain) as kernel:
             self._prepare(kernel)
 

@@ -32,7 +32,7 @@ class Buffer:
     element: str
     shape: Callable[[Kernel], Sequence[Val]]
     padded: bool = False
-    in_atoms: bool = False
+    fragment_order: bool = False
 
     def spans(self, kernel: Kernel) -> list[Val]:
         """Its bytes, and then its strides."""
@@ -68,8 +68,8 @@ class Kernels:
         yield
         self.condition = None
 
-    def allocate(self, element: str, shape: Callable[[Kernel], Sequence[Val]], in_atoms: bool = False) -> Buffer:
-        self.buffers.append(Buffer(element, shape, in_atoms=in_atoms))
+    def allocate(self, element: str, shape: Callable[[Kernel], Sequence[Val]], fragment_order: bool = False) -> Buffer:
+        self.buffers.append(Buffer(element, shape, fragment_order=fragment_order))
         return self.buffers[-1]
 
     def allocate_like(self, element: str, shape: Sequence[graph.Dim]) -> Buffer:
@@ -217,7 +217,7 @@ class Kernel:
                 spans,
                 alignment=self.target.alignment if aligned else None,
                 written=written or None,
-                in_atoms=buffer.in_atoms or None,
+                fragment_order=buffer.fragment_order or None,
             )
 
         return self.once((buffer, columns), declare)
