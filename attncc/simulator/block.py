@@ -58,9 +58,7 @@ class ThreadBlock:
         self.maps_acquired: dict[int, list[tuple[int, int]]] = {}
         self.wgmma_fenced = np.zeros(self.warps, np.bool_)
         self.wgmma_count = np.zeros(self.warps, np.int64)
-        self.register_limits = np.full(
-            self.warps, min(2**16 // (32 * self.warps * launch.blocks_per_sm), 255) // 8 * 8
-        )
+        self.register_limits = np.full(self.warps, min(2**16 // (32 * self.warps * launch.blocks_per_sm), 255) // 8 * 8)
         self.register_pool = self.register_limits.sum()
 
     def count_conflicts(self, step: int, threads: Array, addresses: Array, size: int, write: bool) -> None:

@@ -4,7 +4,7 @@ Before:  for j:  fill(j); work(j)
 After:   fill(first);  for j:  barrier; start_fill(j + 1); work(j); finish_fill
 
 The one barrier publishes tile j and frees the stage of tile j - 1. The last step fetches its own tile again, to be
-dropped, which keeps the loop free of branches. A pipeline of one stage, or one outside a loop, is filled where it stands.
+dropped, which keeps the loop free of branches. A single-stage pipeline, or one outside a loop, is filled in place.
 """
 
 from __future__ import annotations

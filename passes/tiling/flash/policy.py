@@ -52,7 +52,7 @@ def _gains_by_hope(flash: FlashOp, target: Target) -> bool:
 
 def _may_add_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
     depth = round_up(flash.q.shape[-1], target.head_multiple)
-    able = isinstance(target, GpuTarget) and target.split_layout(tiling, (tiling.keys, depth)) is not None
+    able = isinstance(target, GpuTarget) and target.dq_layout(tiling, (tiling.keys, depth)) is not None
     return able and isinstance(flash, FlashBackwardOp) and flash.unordered and {"dq", "dk"} <= set(flash.outputs)
 
 
