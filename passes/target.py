@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum
+from typing import Any
 
+from attncc.core.errors import IRError
 from attncc.core.variant import MAX_DIM
 
 # Each class of shape is a binary to compile, so targets' rules share these limits where they can.
@@ -17,32 +19,74 @@ class Schedule(Enum):
     SPECIALISED = "warp-specialised"  # one warpgroup copies, the others compute, and matmuls are asynchronous
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """The sizes of one program."""
+def _require(holds: bool, part: object, rule: str) -> None:
+    if not holds:
+        raise IRError(f"the tiling was {part}; {rule}")
 
-    rows: int  # queries
-    keys: int  # keys in each step of the loop
-    value_columns: int = 1024  # a wider head of v is split over programs, which each compute the scores
-    warps: int = 1  # that compute
-    slots: int = 1  # tiles in each ring that the loop reads
-    lhs_in_registers: bool = True  # else a matmul reads its loaded left operand from shared memory each time
+
+@dataclass(frozen=True)
+class TileSizes:
+    """The sizes of one program: a thread block on a GPU, or a task on a CPU."""
+
+    block_m: int  # rows of a tile of scores: queries, or keys in a dKdV kernel
+    block_n: int  # its columns: what one step of the main loop takes
+    block_dv: int = 1024  # a wider head of v is split over programs, which each compute the scores
+    warps: int = 1  # consumer warps only
+    stages: int = 1  # of each pipeline that the main loop reads
+    blocks_per_sm: int = 1  # persistent blocks that share a multiprocessor
+    partial_sums: int = 1  # independent accumulators of a row sum, added together after the last step
+
+    def __post_init__(self) -> None:
+        sizes = (getattr(self, x.name) for x in fields(TileSizes))
+        _require(all(type(n) is int and n > 0 for n in sizes), self, "its sizes must be positive integers")
+
+    def shared_bytes(self, q_row: int, kv_row: int) -> int:
+        """Shared memory for the tile of q and all stages of k and v, given the bytes in one row of each."""
+        return self.block_m * q_row + self.stages * self.block_n * kv_row
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm:
+    """Which variant of FlashAttention a kernel runs."""
+
+    lhs_in_registers: bool = True  # a loaded left operand is in registers (RS), not in shared memory (SS)
     row_major: bool = False  # on a CPU, columns lie along the vector lanes, so that absent rows cost nothing
-    overlaps_matmuls: bool = True  # where they are asynchronous; a step's first runs with the last step's second
-    stages_rows: bool = False  # a copy engine fetches single rows too, for steps too short to hide a load
-    takes_turns: bool = True  # warpgroups start their matmuls in turn; short steps lose more by the wait than they gain
-    adds_dq: bool = False  # a backward makes one pass, by keys, which adds to dq atomically
-    lazy_rescale: bool = False  # a row's sums are rescaled only when its maximum has moved far
-    skips_maximum: bool = False  # a step looks for its rows' maxima only if its weights come out too large
-    partial_sums: int = 1  # of each row's weights; they are added together only after the last step
-    resident: int = 1  # persistent blocks that share a multiprocessor
-    warp_room: int = 0  # bytes of shared memory for each warp, through which its results leave in whole lines
+    intra_warpgroup_overlap: bool = True  # with asynchronous matmuls, a step's QK^T runs beside the last step's PV
+    ping_pong: bool = True  # warpgroups alternate their matmuls; short steps lose more by the wait than they gain
+    conditional_rescale: bool = False  # o and the row sum are rescaled only when the row max has grown far
+    speculative_softmax: bool = False  # a step reuses the last row max, and is redone if its row sum is too large
+    dkdv: bool = False  # the backward's dKdV kernel: rows are keys, and each step takes `block_n` queries
+    atomic_dq: bool = False  # the dKdV kernel also adds to dq atomically, so there is no dQ kernel
     # Chosen for every target alike, by passes/tiling/flash/policy.py:
-    by_keys: bool = False  # a backward's other loop order: rows are keys, and each step takes `keys` queries
-    waits_last: bool = False  # for a step's second matmul; ptxas would move that wait up, before the exponentials
-    packs_heads: bool = False  # query heads that share k and v share a tile's rows
-    splits_keys: bool = False  # several programs take a part of the keys each, and a second kernel merges them
-    lists_tiles: bool = False  # kernels that run first list the key tiles which the mask leaves visible
+    pack_gqa: bool = False  # query heads that share a KV head share a tile's rows
+    split_kv: bool = False  # several programs take a part of the keys each, and a combine kernel merges them
+    block_sparse: bool = False  # kernels that run first list the blocks which the mask leaves non-empty
+
+    def __post_init__(self) -> None:
+        _require(all(type(getattr(self, x.name)) is bool for x in fields(Algorithm)), self, "flags must be booleans")
+        _require(self.dkdv or not self.atomic_dq, self, "atomic_dq needs dkdv")
+        _require(not (self.dkdv and (self.pack_gqa or self.split_kv)), self, "dkdv excludes pack_gqa and split_kv")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workarounds:
+    """For stalls that come from ptxas or the memory system, not from the algorithm."""
+
+    late_pv_wait: bool = False  # wait for PV at the end of a step; ptxas would hoist that wait above the exponentials
+    tma_row_vectors: bool = False  # TMA also fetches LSE and delta, for steps too short to hide a plain load
+    epilogue_bytes: int = 0  # shared memory per warp for the epilogue, which coalesces the stores of fragments
+
+    def __post_init__(self) -> None:
+        _require(self.epilogue_bytes >= 0 == self.epilogue_bytes % 16, self, "epilogue_bytes must be 0, 16, 32...")
+
+
+@dataclass(frozen=True)
+class Tiling(Workarounds, Algorithm, TileSizes):
+    """A kernel's configuration: the fields of its three parts, side by side, as in `tile.kernel`'s attribute."""
+
+    def __post_init__(self) -> None:
+        for part in (TileSizes, Algorithm, Workarounds):
+            part.__post_init__(self)
 
 
 @dataclass(frozen=True)
@@ -63,9 +107,9 @@ class TileRule:
 
     @property
     def shared_bytes(self) -> int:
-        """What the tiles of q, k and v take on a GPU at the rule's largest head, without padding."""
-        tiling, columns = self.tiling, min(self.head, self.tiling.value_columns)
-        return (tiling.rows * self.head + tiling.slots * tiling.keys * (self.head + columns)) * self.itemsize
+        """Shared memory for a forward at the rule's largest head, without padding."""
+        q_row, v_row = self.head * self.itemsize, min(self.head, self.tiling.block_dv) * self.itemsize
+        return self.tiling.shared_bytes(q_row, q_row + v_row)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +129,11 @@ class Target:
     parallel_programs: int = 128  # enough to keep the device busy; a constant, so that no result depends on the device
     plain_tiling: Tiling = Tiling(32, 32)  # of kernels without matmuls; it has one warp
     merge_tiling: Tiling | None = None  # in its place, for the few rows that split keys leave
+    shared_bytes: int = 0  # of shared memory that one block may use for its tiles
+    host_memory: bool = False  # the host can read its tensors, so it checks lengths and options before a launch
+    reports_faults: bool = False  # a kernel can make its call raise; otherwise a bad read gives NaN rows
+    narrows_to_bf16: bool = False  # operands are f32 in the IR, but a matrix unit (AMX) may multiply them as bf16
+    serial_backward: bool = False  # a program has a core and its cache, so it can keep the dq of a whole head
     has_f64: bool = True  # for a mod's own arithmetic, even if q, k and v may not have that type
     max_bindings: int = 16
     has_addresses: bool = True  # so a kernel can reach more buffers than it binds
@@ -105,6 +154,14 @@ class Target:
     def patch_code(self, code: bytes) -> bytes:
         """Works round faults of the driver's compiler in one kernel's finished device code."""
         return code
+
+    def requirements(self, has_bf16: bool) -> dict[str, Any]:
+        """What a device must offer to run a graph's kernels, as fields of `TargetInfo`."""
+        return {}
+
+    def has_dq_mma(self, tiling: Tiling, head: int) -> bool:
+        """Whether a dKdV kernel can also compute dQ = dS K, whose sum runs across the rows of all its warps."""
+        return False
 
     def operand_type(self, element: str, requested: str | None) -> str:
         """The type in which matmuls take their operands, for inputs of `element` and the user's `mma_dtype`."""

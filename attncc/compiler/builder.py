@@ -5,10 +5,9 @@ What is in the cache is served without running a pass or importing the pipeline.
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from iree.compiler import ir
 
@@ -17,7 +16,6 @@ from attncc.core.variant import Variant
 from attncc.dialects.core.types import ir_context
 from attncc.dialects.graph import GraphOp
 from attncc.dialects.module import parse, to_text, verify
-from attncc.passes.cpu.codegen.isa import CpuTarget
 from attncc.passes.target import Target
 from attncc.runtime import cache
 from attncc.runtime.binary import Binary, TargetInfo
@@ -32,16 +30,8 @@ from .tuned_configs import tuned
 
 
 def target_info(target: Target, has_bf16: bool = True) -> TargetInfo:
-    """Only a graph with bf16 can use AMX, so any other's kernel also runs where there is none."""
-    needs = [x for x in target.isa.features if has_bf16 or x != "AMX_BF16"] if isinstance(target, CpuTarget) else []
-    cpu = (platform.machine(), tuple(needs)) if isinstance(target, CpuTarget) else ("", ())
-    info = TargetInfo(target.name, target.driver, target.alignment, target.max_buffer_bytes, *cpu)
-    if target.driver == "vulkan":
-        from attncc.targets.vulkan import VulkanTarget
-
-        if isinstance(target, VulkanTarget) and target.matrix:
-            return replace(info, subgroup=target.subgroup, matrix=target.matrix)
-    return info
+    needs = target.requirements(has_bf16)
+    return TargetInfo(target.name, target.driver, target.alignment, target.max_buffer_bytes, **needs)
 
 
 @contextmanager

@@ -8,9 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from iree.compiler import ir
 
@@ -88,7 +87,7 @@ def with_changes(target: Target, changes: Changes, few_queries: bool) -> Target:
 def describe(changes: Changes) -> str:
     def differences(old: Tiling, new: Tiling) -> str:
         found = ", ".join(f"{name}={x}" for name, x in asdict(new).items() if x != getattr(old, name))
-        return f"{old.rows}x{old.keys}{' by keys' * old.by_keys}: {found}"
+        return f"{old.block_m}x{old.block_n}{' dKdV' * old.dkdv}: {found}"
 
     return "; ".join(differences(old, new) for old, new in changes.items() if old != new) or "the default"
 
@@ -129,20 +128,13 @@ def _folder() -> Path:
     return cache.directory() / "tuned"
 
 
-def _tiling(stored: Mapping[str, Any]) -> Tiling:
-    plain = Tiling(1, 1)
-    if any(type(stored[x.name]) is not type(getattr(plain, x.name)) for x in fields(Tiling)):
-        raise TypeError(stored)
-    return Tiling(**stored)
-
-
 def all_winners() -> list[Winner]:
     """A file that is damaged, or whose tilings have another release's fields, costs its gain and nothing else."""
     found = []
     for path in sorted(_folder().glob("*.json")):
         with suppress(OSError, ValueError, TypeError, KeyError):
             stored = json.loads(path.read_bytes())
-            changes = {_tiling(old): _tiling(new) for old, new in stored["changes"]}
+            changes = {Tiling(**old): Tiling(**new) for old, new in stored["changes"]}
             winner = Winner(**stored | {"changes": changes, "speedup": float(stored["speedup"])})
             found += [winner] * (winner.path == path)
     return found

@@ -31,7 +31,7 @@ _RULES = tuple(
     for head, column, keys in _SIZES
     for queries, rows, row_major in _CLASSES
 )
-_BACKWARD_RULES = tuple(TileRule(Tiling(64, 64, by_keys=by_keys), head=256, itemsize=4) for by_keys in (False, True))
+_BACKWARD_RULES = tuple(TileRule(Tiling(64, 64, dkdv=by_keys), head=256, itemsize=4) for by_keys in (False, True))
 # AMX leaves the vector units to pack operands and rescale sums, and larger tiles share that work. They leave no room
 # in scratch for the tiles that a mod reads or keeps.
 _AMX_RULES = (
@@ -45,7 +45,7 @@ _AMX_RULES = (
 _AMX_BACKWARD_RULES = tuple(
     TileRule(tiling, head=head, itemsize=2, reads_tiles=False)
     for head, keys in ((128, 128), (256, 64))
-    for tiling in (Tiling(64, keys), Tiling(keys, 128, by_keys=True))
+    for tiling in (Tiling(64, keys), Tiling(keys, 128, dkdv=True))
 )
 
 
@@ -70,6 +70,10 @@ def cpu_target(isa: Isa) -> CpuTarget:
         backward_rules=_AMX_BACKWARD_RULES * isa.has_amx + _BACKWARD_RULES,
         alignment=1,  # every load is unaligned: all that helps is a dense last axis
         parallel_programs=16,
+        host_memory=True,
+        reports_faults=True,
+        narrows_to_bf16=True,
+        serial_backward=True,
         max_bindings=32,
         iree_flags=tuple(flags),
         isa=isa,

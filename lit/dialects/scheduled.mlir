@@ -29,7 +29,7 @@ module @round_trip {
       %s = "sched.wait_matmul"(%started) {pending = 0} : (tensor<64x64xf32, "registers">) -> tensor<64x64xf32, "registers">
       "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
     }) : () -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -49,7 +49,7 @@ module @round_trip {
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   %k = "tile.load"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16>
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -62,7 +62,7 @@ module @round_trip {
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   %k = "sched.copy_to_shared"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "registers">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -77,7 +77,7 @@ module @round_trip {
   %q_0 = arith.constant 0.0 : f16
   %q = "tile.broadcast"(%q_0) : (f16) -> tensor<64x64xf16, "registers">
   %r = "sched.load_shared"(%q) : (tensor<64x64xf16, "registers">) -> tensor<64x64xf16, "registers">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -91,7 +91,7 @@ module @round_trip {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   %k = "sched.copy_to_shared"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
   %r = "sched.load_shared"(%k) : (tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -106,7 +106,7 @@ module @round_trip {
   %q_0 = arith.constant 0.0 : f16
   %q = "tile.broadcast"(%q_0) : (f16) -> tensor<64x64xf16, "registers">
   %r = "sched.convert"(%q) : (tensor<64x64xf16, "registers">) -> tensor<64x64xf16, "registers">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -121,7 +121,7 @@ module @round_trip {
   %q_0 = arith.constant 0.0 : f16
   %q = "tile.broadcast"(%q_0) : (f16) -> tensor<64x64xf16, "registers">
   %r = "sched.convert"(%q) : (tensor<64x64xf16, "registers">) -> tensor<64x64xf32, "matrices">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true},
                matrices = {space = "matrices", rows = 16, columns = 16, depth = 16, warps = 4}}} : () -> ()
@@ -135,7 +135,7 @@ module @round_trip {
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   %pipeline = "sched.pipeline"(%n) {axes = [0, 1], layout = "shared", offset = 0} : (i32) -> memref<2x64x64xf16>
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -148,7 +148,7 @@ module @round_trip {
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<64x64xf16>
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -161,7 +161,7 @@ module @round_trip {
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "registers", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -174,7 +174,7 @@ module @round_trip {
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<9x64x64xf16>
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -188,7 +188,7 @@ module @round_trip {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
   %other = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 8192} : (memref<?x?xf16>) -> memref<2x64x64xf16>
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -203,7 +203,7 @@ module @round_trip {
   %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
   %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
   "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -216,7 +216,7 @@ module @round_trip {
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   "sched.release"(%x) : (memref<?x?xf16>) -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -230,7 +230,7 @@ module @round_trip {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
   "sched.fill"(%pipeline, %n) : (memref<2x64x64xf16>, i32) -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -246,7 +246,7 @@ module @round_trip {
   "sched.start_fill"(%pipeline, %n, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
   "sched.start_fill"(%pipeline, %n, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
   "sched.finish_fill"(%pipeline) : (memref<2x64x64xf16>) -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -262,7 +262,7 @@ module @round_trip {
   "sched.fill"(%pipeline, %n, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
   %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "registers">
   "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -277,7 +277,7 @@ module @round_trip {
   %pipeline = "sched.pipeline"(%x) {axes = [0, 1], layout = "shared", offset = 0} : (memref<?x?xf16>) -> memref<2x64x64xf16>
   "sched.fill"(%pipeline, %n, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
   %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -293,7 +293,7 @@ module @round_trip {
   %q = "tile.broadcast"(%q_0) : (f16) -> tensor<64x64xf16, "registers">
   %started = "sched.start_matmul"(%q, %q) {transposed = true} : (tensor<64x64xf16, "registers">, tensor<64x64xf16, "registers">) -> tensor<64x64xf32, "registers">
   %s = "sched.wait_matmul"(%started) {pending = 0} : (tensor<64x64xf32, "registers">) -> tensor<64x64xf32, "registers">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -311,7 +311,7 @@ module @round_trip {
   %started = "sched.start_matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16, "registers">, tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
   %early = math.exp %started : tensor<64x64xf32, "registers">
   %s = "sched.wait_matmul"(%started) {pending = 0} : (tensor<64x64xf32, "registers">) -> tensor<64x64xf32, "registers">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -326,7 +326,7 @@ module @round_trip {
   %q_0 = arith.constant 0.0 : f16
   %q = "tile.broadcast"(%q_0) : (f16) -> tensor<64x64xf16, "registers">
   %s = "sched.wait_matmul"(%q) {pending = 0} : (tensor<64x64xf16, "registers">) -> tensor<64x64xf16, "registers">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -343,7 +343,7 @@ module @round_trip {
   %k = "sched.copy_to_shared"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
   %started = "sched.start_matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16, "registers">, tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
   %s = "sched.wait_matmul"(%started) {pending = 1} : (tensor<64x64xf32, "registers">) -> tensor<64x64xf32, "registers">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -360,7 +360,7 @@ module @round_trip {
   %k = "sched.copy_to_shared"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
   %started = "sched.start_matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16, "registers">, tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
   %s = "sched.wait_matmul"(%started) {pending = 0} : (tensor<64x64xf32, "registers">) -> tensor<64x64xf16, "registers">
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -378,7 +378,7 @@ module @round_trip {
   }, {
     "sched.fill"(%pipeline, %n, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
   }) : () -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -398,7 +398,7 @@ module @round_trip {
   }, {
     "sched.barrier"() : () -> ()
   }) : () -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -412,6 +412,6 @@ module @round_trip {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", alignment = 16, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   "sched.ping_pong_arrive"() : () -> ()
   "sched.ping_pong_wait"() : () -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()

@@ -12,7 +12,7 @@
 // TILE: %[[DQ:[0-9]+]] = "tile.matmul"(%[[DS:[0-9]+]], %{{[0-9]+}}) {transposed_lhs = true}
 // TILE-NEXT: "tile.matmul"(%[[DS]],
 // TILE: "tile.add"(%[[DQ]], %[[SUMS]],
-// TILE: name = "backward_keys2", tiling = {adds_dq = true
+// TILE: name = "backward_keys2", tiling = {atomic_dq = true
 // TILE-NOT: "tile.matmul"
 // TILE: name = "finish_dq3"
 // TILE-NOT: "tile.kernel"

@@ -43,7 +43,7 @@ def _stage_counts(kernel: tile.KernelOp, copies: list[CopyToSharedOp]) -> list[i
         assert isinstance(layout, SharedLayout)
         return PipelineOp.stage_size(layout, copy.result.shape, copy.result.element)
 
-    depth = Tiling(**kernel.tiling).slots if copies else 0
+    depth = Tiling(**kernel.tiling).stages if copies else 0
     stages = [depth if in_loop(copy.operation) and side_of(copy.result) == "rhs" else 1 for copy in copies]
     free = kernel.shared_limit - sum(count * size(copy) for count, copy in zip(stages, copies, strict=True))
     resident = kernel.schedule == Schedule.SPECIALISED.value

@@ -132,7 +132,7 @@ class _Assignment:
         for matmul in tile.MatmulOp.all_in(self.kernel.body):
             if matmul.transposed_lhs:
                 product, layout = matmul.result, self.target.dq_layout(self.tiling, matmul.result.shape)
-                if layout is None or not self.tiling.adds_dq:
+                if layout is None or not self.tiling.atomic_dq:
                     raise error_at(matmul.operation, f"{self.target.name} cannot make this product across rows")
                 shared = matmul.rhs in shared_lhs and not self.tiling.lhs_in_registers
                 matmul.require(shared, "rhs must be another matmul's left operand, in shared memory")
@@ -172,7 +172,7 @@ class _Assignment:
         )
         (rows, columns), size = load.result.shape, itemsize(load.result.element)
         one_row = load.axes[0] == tile.NO_AXIS and tensor.sizes[-1].constant == columns <= LONGEST_ROW
-        whole = (rows > 1 or (one_row and self.tiling.stages_rows)) and columns * size % 32 == 0
+        whole = (rows > 1 or (one_row and self.tiling.tma_row_vectors)) and columns * size % 32 == 0
         wanted = self.target.mod_tiles_via_shared and whole and each_step and self.multiplies
         return bool(wanted) and size <= 4 and self._size(load.result) <= self.free
 
@@ -191,7 +191,7 @@ class _Assignment:
         name = next((name for name, known in self.layouts.items() if known == layout), f"shared{len(self.layouts)}")
         self.layouts[name] = layout
         multistage = in_loop(load.operation) and side_of(value) == "rhs"
-        self.free -= self._size(value, transposed) * (self.tiling.slots if multistage else 1)
+        self.free -= self._size(value, transposed) * (self.tiling.stages if multistage else 1)
         with ir.InsertionPoint(load.operation), load.operation.location:
             type = tensor_type(value.shape, value.element, name)
             shared = scheduled.CopyToSharedOp.create([load.tensor, *load.origin], [type], axes=load.axes).result

@@ -42,9 +42,9 @@ def pipeline_matmuls(module: ir.Module, target: Target) -> None:
             continue
         tiling = Tiling(**kernel.tiling)
         for operation in [op for op in walk(kernel.body, inner_first=True) if op.name == "scf.for"]:
-            if tiling.overlaps_matmuls and (split := _LoopSplit.of(Loop.of(operation))):
+            if tiling.intra_warpgroup_overlap and (split := _LoopSplit.of(Loop.of(operation))):
                 with ir.InsertionPoint(operation), operation.location:
-                    rotated = split.rotate(tiling.waits_last)
+                    rotated = split.rotate(tiling.late_pv_wait)
                 replace(operation, rotated)
         for block in dict.fromkeys(matmul.operation.block for matmul in tile.MatmulOp.all_in(kernel.body)):
             _wait_late(block)
@@ -161,14 +161,14 @@ class _LoopSplit:
         carried_over = [x for op in late for x in uses_of(op) if x in made_early and x not in accumulating]
         return _LoopSplit(source, first, second, early, late, position, list(dict.fromkeys(carried_over)))
 
-    def rotate(self, waits_last: bool) -> list[Val]:
+    def rotate(self, late_pv_wait: bool) -> list[Val]:
         source = self.source
 
         def all_steps() -> list[Val]:
             opening = self._early_copier(source.start, source.initial)
             opening.copy(self.early)
             state = self._next_state(opening, source.initial[self.position])
-            step = partial(self._step, waits_last)
+            step = partial(self._step, late_pv_wait)
             state = loop(source.start + source.step, source.stop, source.step, state, step, unroll=False)
             closing = self._late_copier(state)
             closing.copy(self.late)
@@ -177,7 +177,7 @@ class _LoopSplit:
 
         return branch(source.start < source.stop, all_steps, lambda: source.initial)
 
-    def _step(self, waits_last: bool, index: Val, state: list[Val]) -> list[Val]:
+    def _step(self, late_pv_wait: bool, index: Val, state: list[Val]) -> list[Val]:
         early, late = self._early_copier(index, state), self._late_copier(state)
         before_first, after_first = _around(self.early, self.first.operation)
         before_second, after_second = _around(self.late, self.second.operation)
@@ -191,7 +191,7 @@ class _LoopSplit:
         second = _start(self.second.operation, late)
         early.bind([self.first.result], [_wait(first, pending=1)])
         early.copy(op for op in after_first if op not in deferred)
-        if waits_last:
+        if late_pv_wait:
             SchedulingBarrierOp.create([AcquireOp.defining(self.second.rhs).pipeline])
         late.bind([self.second.result], [_wait(second, pending=0)])
         late.copy(after_second)

@@ -46,7 +46,7 @@ def specialise_warps(module: ir.Module, target: Target) -> None:
         for fill in FillOp.all_in(partitions.consumer):
             fill.operation.erase()
         tiling = Tiling(**kernel.tiling)
-        if tiling.warps > WARPGROUP and tiling.overlaps_matmuls and tiling.takes_turns:
+        if tiling.warps > WARPGROUP and tiling.intra_warpgroup_overlap and tiling.ping_pong:
             for operation in list(walk(partitions.consumer)):
                 if operation.name == "scf.for":
                     _add_ping_pong(Loop.of(operation).body)

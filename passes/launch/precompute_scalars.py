@@ -30,7 +30,7 @@ _MAY_TRAP = ("arith.divsi", "arith.remsi")  # on the host, which computes a valu
 
 def precompute_scalars(module: ir.Module, target: Target) -> None:
     for kernel in KernelOp.all_in(module.operation):
-        if target.precomputes_scalars and Tiling(**kernel.tiling).by_keys:
+        if target.precomputes_scalars and Tiling(**kernel.tiling).dkdv:
             erase_unused(kernel.body)
             for x in _HostValues(kernel).within(target.max_constants):
                 assert x.owner is not None

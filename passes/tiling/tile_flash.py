@@ -13,7 +13,6 @@ from attncc.dialects import graph
 from attncc.dialects.core.op import error_at
 from attncc.dialects.flash import CheckReadsOp, FlashBackwardOp, FlashOp
 from attncc.dialects.graph.nodes import ArrayOp
-from attncc.passes.cpu.codegen.isa import CpuTarget
 from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import Target
 
@@ -37,7 +36,7 @@ def tile_flash(module: ir.Module, target: Target) -> None:
         raise error_at(sdpa.operation, "still has options; run options-into-regions before tile-flash")
     for source in graph.GraphOp.all_in(module.operation):
         kernels = Kernels(source.operation, target)
-        if isinstance(target, CpuTarget) and CheckReadsOp.all_in(source.body):
+        if target.reports_faults and CheckReadsOp.all_in(source.body):
             kernels.status()
         for node in graph.NodeOp.all_in(source.body):
             with node.operation.location:

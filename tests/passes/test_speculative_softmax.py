@@ -14,7 +14,7 @@ from attncc.targets import find_target
 
 HOPPER = find_target("cuda:sm_90a")
 ALWAYS_SEARCHING = replace(
-    HOPPER, rules=tuple(replace(rule, tiling=replace(rule.tiling, skips_maximum=False)) for rule in HOPPER.rules)
+    HOPPER, rules=tuple(replace(rule, tiling=replace(rule.tiling, speculative_softmax=False)) for rule in HOPPER.rules)
 )
 
 

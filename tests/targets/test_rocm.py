@@ -141,7 +141,7 @@ def test_the_capped_graph_uses_matrix_units_and_wide_accesses_without_spills(chi
 def test_every_rule_fits_in_lds(chip):
     target = TARGETS[chip]
     for rule in target.rules:
-        held = rule.tiling.rows * rule.head * rule.itemsize if rule.tiling.lhs_in_registers else 0
+        held = rule.tiling.block_m * rule.head * rule.itemsize if rule.tiling.lhs_in_registers else 0
         assert rule.shared_bytes - held <= target.shared_bytes, rule
 
 

@@ -56,7 +56,7 @@ def test_the_capped_graph_is_valid_and_uses_the_matrix_units(name):
 
 def test_a_barrier_of_the_block_follows_every_fill_in_the_spirv():
     """The simulator sees the IR before IREE, which merges neighbouring barriers."""
-    target = replace(target_for(H100), rules=(TileRule(Tiling(64, 32, warps=4, slots=1, lhs_in_registers=False)),))
+    target = replace(target_for(H100), rules=(TileRule(Tiling(64, 32, warps=4, stages=1, lhs_in_registers=False)),))
     builder = builder_of(graph("f16", 128, 256, 32), target)
     (listing,) = builder.listings(builder.variants[0]).values()
     after_loads = re.split(r'(?:spirv.Load "StorageBuffer")', listing.decode())[1:]

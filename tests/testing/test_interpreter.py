@@ -19,7 +19,7 @@ NARROW = Target(
     driver="none",
     schedule=Schedule.SERIAL,
     elements=("f64", "f32", "f16", "bf16"),
-    rules=(TileRule(Tiling(rows=16, keys=8, value_columns=16)),),
+    rules=(TileRule(Tiling(block_m=16, block_n=8, block_dv=16)),),
     alignment=16,
     head_multiple=8,
 )

@@ -29,7 +29,8 @@ from attncc.tools.tuning import search, trials  # noqa: E402
 
 CPU = find_target("cpu")
 DEFAULT = CPU.tiling_for(1000, 1000, 24, 4)
-FAST, SLOW, IMPOSSIBLE = (replace(DEFAULT, keys=keys) for keys in (48, 16, 0))
+FAST, SLOW = (replace(DEFAULT, block_n=keys) for keys in (48, 16))
+IMPOSSIBLE = replace(DEFAULT, dkdv=True)
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +87,7 @@ def test_the_winner_is_remembered_listed_and_forgotten(tune_causal):
     (winner,) = all_winners()
     assert (winner.changes, winner.speedup) == ({DEFAULT: FAST}, pytest.approx(1.25))
     assert tiling_of(graph_of(causal=True)) == FAST
-    assert "keys=48" in tune("--list").output
+    assert "block_n=48" in tune("--list").output
     assert tune("--forget", winner.name).exit_code == 0
     assert tiling_of(graph_of(causal=True)) == DEFAULT
 
@@ -170,8 +171,8 @@ def test_attention_calls_use_the_winner(monkeypatch, options):
     [
         lambda text: text[:-9],
         lambda text: "[]",
-        lambda text: text.replace('"keys": 48', '"keys": "48"'),
-        lambda text: text.replace('"rows"', '"height"'),
+        lambda text: text.replace('"block_n": 48', '"block_n": "48"'),
+        lambda text: text.replace('"block_m"', '"rows"'),
         lambda text: json.dumps(json.loads(text) | {"speedup": None}),
     ],
 )
@@ -188,13 +189,13 @@ def test_every_default_has_neighbours(name):
     for rule in (*target.rules, *target.backward_rules):
         found = list(neighbours(rule.tiling, target.schedule))
         assert len(set(found) - {rule.tiling}) == len(found) > 0
-        assert all(x.by_keys == rule.tiling.by_keys and min(x.rows, x.keys, x.warps, x.slots) > 0 for x in found)
+        assert all(x.dkdv == rule.tiling.dkdv and min(x.block_m, x.block_n, x.warps, x.stages) > 0 for x in found)
     assert Tiling(192, 64, warps=12) in neighbours(Tiling(128, 64, warps=8), Schedule.SPECIALISED)
 
 
 @pytest.mark.parametrize(
     ("dtype", "change"),
-    [("bf16", {"rows": 96, "warps": 6}), ("bf16", {"rows": 384, "warps": 24}), ("f8e4m3", {"keys": 96})],
+    [("bf16", {"block_m": 96, "warps": 6}), ("bf16", {"block_m": 384, "warps": 24}), ("f8e4m3", {"block_n": 96})],
 )
 def test_a_neighbour_that_would_fault_on_hopper_is_not_built(dtype, change):
     case = Case(dtype, 1, 1, 4096, 4096, 64)

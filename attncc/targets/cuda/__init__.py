@@ -40,10 +40,10 @@ class CudaTarget(CodegenTarget):
 
     def shared_bytes_for(self, tiling: Tiling) -> int:
         beside = ALIGNMENT_BYTES + BARRIER_BYTES + KIB  # CUDA keeps 1 KiB of each block's for itself
-        return (self.shared_bytes + beside) // tiling.resident - beside
+        return (self.shared_bytes + beside) // tiling.blocks_per_sm - beside
 
     def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
-        return dq_mma.ds_bytes(tiling) + tiling.warps * tiling.warp_room
+        return dq_mma.ds_bytes(tiling) + tiling.warps * tiling.epilogue_bytes
 
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
         """wgmma wants the terms of a sum of fp8 side by side."""

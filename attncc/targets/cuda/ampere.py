@@ -184,7 +184,7 @@ class AmpereThread(Thread):
                     if packed:
                         c = ptx.multiply_add("m16n8k16", rhs.pipeline.element, a, b, c)
                     else:
-                        c = _multiply_add_f32(parts[block], right, c, self.tiling.by_keys)
+                        c = _multiply_add_f32(parts[block], right, c, self.tiling.dkdv)
                     upper[2 * n : 2 * n + 2], lower[2 * n : 2 * n + 2] = c[:2], c[2:]
         return Fragment(sums)
 

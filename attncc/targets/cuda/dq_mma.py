@@ -32,7 +32,7 @@ def dq_layout(tiling: Tiling, shape: Sequence[int]) -> DqLayout | None:
 
 
 def ds_bytes(tiling: Tiling) -> int:
-    return tiling.rows * tiling.keys * 2 if tiling.adds_dq else 0
+    return tiling.block_m * tiling.block_n * 2 if tiling.atomic_dq else 0
 
 
 def _part(thread: Thread, shape: Sequence[int]) -> tuple[Val, Val, int]:
@@ -46,7 +46,7 @@ def _part(thread: Thread, shape: Sequence[int]) -> tuple[Val, Val, int]:
 def start(thread: Thread, op: tile.ProductOp, lhs: Fragment, rhs: SharedTile, ds_buffer: Val) -> Fragment:
     """Every warpgroup has waited for its last such product when it meets the others, so the ds_buffer is free."""
     (rows, width), lane, zero = op.lhs.shape, thread.lane, constant(0)
-    op.require((rows, width) == (thread.tiling.rows, thread.tiling.keys), "lhs must be a whole tile of scores")
+    op.require((rows, width) == (thread.tiling.block_m, thread.tiling.block_n), "lhs must be a whole tile of scores")
     sync = f"bar.sync {BARRIER}, {32 * thread.tiling.warps};"
     first = DS_LAYOUT.offset(rows, thread.warp * 16 + lane % 16, lane // 16 * 16)
     ptx.asm(sync)
@@ -72,7 +72,7 @@ def add(
     row += thread.layout.start(0, thread.lane, thread.warp % 4)
     box = FragmentBox.at(tensor, origin, row, column + thread.start(1), (0, 8), thread.layout.offsets(1, columns))
     groups = box.groups(part)
-    if 512 * len(groups) <= thread.tiling.warp_room:
+    if 512 * len(groups) <= thread.tiling.epilogue_bytes:
         wait_for_buffer()
         for n, (_, four) in enumerate(groups):
             RawMemory(buffer).store(thread.lane * 16 + n * 512, four)

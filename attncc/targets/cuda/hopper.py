@@ -54,7 +54,7 @@ class HopperThread(AmpereThread):
     def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
         super().__init__(target, kernel)
         self.groups = self.tiling.warps // 4  # of consumers
-        whole = 1 <= self.groups <= MAX_GROUPS and self.tiling.rows == 16 * self.tiling.warps == 64 * self.groups
+        whole = 1 <= self.groups <= MAX_GROUPS and self.tiling.block_m == 16 * self.tiling.warps == 64 * self.groups
         kernel.require(whole, f"needs 1 to {MAX_GROUPS} whole warpgroups, of 64 rows each")
         self.threads, self.copiers = (1 + self.groups) * GROUP_THREADS, GROUP_THREADS
         pipelines = scheduled.PipelineOp.all_in(kernel.body)
@@ -65,7 +65,7 @@ class HopperThread(AmpereThread):
         self.pipeline_count, self.max_stages = len(pipelines), max(pipeline.stages for pipeline in pipelines)
         # A program's own rows, and with few queries its keys too, should not push shared tiles out of L2.
         self.read_once = {
-            n for n, pipeline in enumerate(pipelines) if self.tiling.splits_keys or not _is_used_in_loop(pipeline)
+            n for n, pipeline in enumerate(pipelines) if self.tiling.split_kv or not _is_used_in_loop(pipeline)
         }
         self.ping_pong = bool(scheduled.PingPongWaitOp.all_in(kernel.body))
         self.ds_offset = self.shared_bytes
@@ -78,7 +78,7 @@ class HopperThread(AmpereThread):
         self.workspace = RawMemory.of(launch.BufferOp.build(None, written=True), "i64").base
 
     def describe_launch(self, programs: Val) -> None:
-        resident = self.tiling.resident
+        resident = self.tiling.blocks_per_sm
         blocks = minimum(tile.ArgumentOp.build("processors", "i32"), MAX_MULTIPROCESSORS) * resident
         workspace = self.workspace_bytes + (MAX_MULTIPROCESSORS * resident * self.pipeline_count + 1) * tma.MAP_BYTES
         # The blocks on each multiprocessor fix the registers at entry, without which setmaxnreg is ignored.
@@ -93,9 +93,9 @@ class HopperThread(AmpereThread):
         all_by_tma = len(by_tma) == len(pipelines)  # TMA needs one thread; copies by hand need them all
         transposes = any(map(v_transpose.is_transposed, pipelines))
         producing = _producer_registers(pipelines)
-        at_entry = REGISTER_FILE // (self.threads * self.tiling.resident) // 8 * 8
+        at_entry = REGISTER_FILE // (self.threads * self.tiling.blocks_per_sm) // 8 * 8
         consuming = (at_entry * (1 + self.groups) - producing) // self.groups // 8 * 8
-        reallocates = self.groups * self.tiling.resident > 1
+        reallocates = self.groups * self.tiling.blocks_per_sm > 1
 
         def produce() -> list[Val]:
             if reallocates:
@@ -117,7 +117,7 @@ class HopperThread(AmpereThread):
                 with when(self.warp >= 4 * (self.groups - 1)):
                     self.ping_pong_arrive()
             consumer()
-            if self.tiling.adds_dq and self.tiling.warp_room:
+            if self.tiling.atomic_dq and self.tiling.epilogue_bytes:
                 ptx.asm("cp.async.bulk.wait_group 0;")
             return []
 
@@ -250,12 +250,16 @@ class HopperThread(AmpereThread):
         dq_mma.add(self, tensor, origin, part, shape, self._epilogue_buffer())
 
     def _epilogue_buffer(self) -> Val:
-        return self.shared_base() + self.warp * self.tiling.warp_room + (self.ds_offset + dq_mma.ds_bytes(self.tiling))
+        return (
+            self.shared_base()
+            + self.warp * self.tiling.epilogue_bytes
+            + (self.ds_offset + dq_mma.ds_bytes(self.tiling))
+        )
 
     def epilogue_layout(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
-        if not self.tiling.warp_room or not epilogue.suits(like):
+        if not self.tiling.epilogue_bytes or not epilogue.suits(like):
             return super().epilogue_layout(values, like)
-        if self.tiling.adds_dq:
+        if self.tiling.atomic_dq:
             dq_mma.wait_for_buffer()
         return epilogue.through_shared(values, self._epilogue_buffer(), self.pinned(self.lane), self.tiling.warps)
 

@@ -29,7 +29,7 @@ class RocmTarget(CodegenTarget):
     fnuz: bool  # its fp8 is not OCP's
 
     def _unit(self, tiling: Tiling, operand: str) -> MatrixCore | None:
-        fitting = (x for x in self.units if x.itemsize == itemsize(operand) and x.size * tiling.warps <= tiling.rows)
+        fitting = (x for x in self.units if x.itemsize == itemsize(operand) and x.size * tiling.warps <= tiling.block_m)
         return next(fitting, None)
 
     def register_layout(self, tiling: Tiling, operand: str) -> RegisterLayout:

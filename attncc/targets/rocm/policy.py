@@ -12,7 +12,7 @@ ONE, SHORT = 16, 64  # queries that one wave takes; keys
 
 
 def _tiles(rows: int, keys: int, warps: int, slots: int = 2, columns: int = 256, held: bool = True) -> Tiling:
-    return Tiling(rows, keys, value_columns=columns, warps=warps, slots=slots, lhs_in_registers=held)
+    return Tiling(rows, keys, block_dv=columns, warps=warps, stages=slots, lhs_in_registers=held)
 
 
 def _cdna(keys: int) -> tuple[TileRule, ...]:

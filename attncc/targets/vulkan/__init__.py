@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from attncc.dialects import tile
 from attncc.dialects.core.types import itemsize
@@ -29,6 +30,9 @@ class VulkanTarget(CodegenTarget):
     matrix: Shape | None  # rows, columns and depth of a product of f16 that is summed in f32
     keeps_subnormals: bool  # of f16, when asked to; without that promise, threads convert f16 by its bits
 
+    def requirements(self, has_bf16: bool) -> dict[str, Any]:
+        return {"subgroup": self.subgroup, "matrix": self.matrix} if self.matrix else {}
+
     def operand_type(self, element: str, requested: str | None) -> str:
         """IREE's matrices take no bf16, and f16 would overflow, so bf16 is widened unless the user says otherwise."""
         return "f16" if self.matrix and "f16" in (super().operand_type(element, requested), requested) else "f32"
@@ -41,7 +45,7 @@ class VulkanTarget(CodegenTarget):
             across = self.subgroup // unit.rows
             lane = [(step, 0) for step in _powers(unit.rows)] + [(0, RUN * step) for step in _powers(across)]
             return RegisterLayout(unit.rows, RUN * across, tuple(lane), tiling.warps)
-        rows, run = self.subgroup // QUAD, min(tiling.keys // QUAD, 4)
+        rows, run = self.subgroup // QUAD, min(tiling.block_n // QUAD, 4)
         lane = [(0, run * step) for step in _powers(QUAD)] + [(step, 0) for step in _powers(rows)]
         return RegisterLayout(rows, run * QUAD, tuple(lane), tiling.warps)
 
@@ -61,8 +65,8 @@ class VulkanTarget(CodegenTarget):
 
     def has_room(self, rule: TileRule, max_threads: int) -> bool:
         tiling, operand = rule.tiling, "f16" if rule.itemsize == 2 else "f32"
-        key, value = (n * rule.itemsize + CHUNK for n in (rule.head, min(rule.head, tiling.value_columns)))
-        pipelines = tiling.slots * tiling.keys * (key + value) + (0 if tiling.lhs_in_registers else tiling.rows * key)
+        key, value = (n * rule.itemsize + CHUNK for n in (rule.head, min(rule.head, tiling.block_dv)))
+        pipelines = tiling.shared_bytes(0 if tiling.lhs_in_registers else key, key + value)
         small = pipelines + self.scratch_bytes(tiling, operand) <= self.shared_bytes
         return small and tiling.warps * self.subgroup <= max_threads
 
@@ -99,7 +103,7 @@ def make_target(
         rules=(matrix_rules(matrix[0], subgroup) if matrix else ()) + plain_rules(subgroup),
         alignment=16,
         head_multiple=16,
-        plain_tiling=Tiling(rows=max(subgroup // QUAD * 2, 4), keys=32),
+        plain_tiling=Tiling(block_m=max(subgroup // QUAD * 2, 4), block_n=32),
         max_bindings=32,  # IREE's limit for a dispatch; the device's own is checked on loading
         has_addresses=False,
         has_f64=has_f64,  # a kernel that uses it is refused on loading by a device without it

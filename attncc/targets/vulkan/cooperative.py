@@ -66,7 +66,7 @@ class CooperativeThread(ShaderThread):
         self.sum_type = parse_type(f'!gpu.mma_matrix<{unit.rows}x{unit.columns}xf32, "COp">')
         # A wider scratch means fewer waits, so it takes what the pipelines have left.
         self.scratch_width, free = min_scratch_width(unit, target.subgroup), target.shared_bytes - self.shared_bytes
-        while self.scratch_width < self.tiling.keys and scratch_size(unit, 2 * self.scratch_width) <= free:
+        while self.scratch_width < self.tiling.block_n and scratch_size(unit, 2 * self.scratch_width) <= free:
             self.scratch_width *= 2
         self.pitch, rows = 4 * self.scratch_width + CHUNK, unit.warps * unit.rows
         self.scratch = WorkgroupMemory(allocate_shared(rows * self.pitch // CHUNK, CHUNK_TYPE), 0)

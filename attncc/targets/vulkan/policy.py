@@ -11,7 +11,7 @@ PLAIN_THREADS = 128  # every device allows that many, and every subgroup size di
 
 
 def _tiling(rows: int, keys: int, warps: int, slots: int = 2, columns: int = 256, held: bool = True) -> Tiling:
-    return Tiling(rows, keys, value_columns=columns, warps=warps, slots=slots, lhs_in_registers=held)
+    return Tiling(rows, keys, block_dv=columns, warps=warps, stages=slots, lhs_in_registers=held)
 
 
 # Both by the rows of a matrix. Devices with 16 give a lane about 256 registers. Intel's, with 8, give it 128.
@@ -41,11 +41,11 @@ MATRIX_RULES = {
 
 # For f32 operands. Four lanes share a row, so a block covers 32 rows at once; `plain_rules` fills in the warps.
 _PLAIN_RULES = (
-    TileRule(_tiling(32, 32, 0, slots=1, held=False), queries=32, head=64, itemsize=4),
-    TileRule(_tiling(64, 16, 0, slots=1, held=False), head=64, itemsize=4),
-    TileRule(_tiling(32, 16, 0, slots=1), head=128, itemsize=4),
-    TileRule(_tiling(32, 16, 0, slots=1, columns=128), head=256, itemsize=4),
-    TileRule(_tiling(32, 8, 0, slots=1, columns=192), head=576, itemsize=4),
+    TileRule(_tiling(32, 32, 1, slots=1, held=False), queries=32, head=64, itemsize=4),
+    TileRule(_tiling(64, 16, 1, slots=1, held=False), head=64, itemsize=4),
+    TileRule(_tiling(32, 16, 1, slots=1), head=128, itemsize=4),
+    TileRule(_tiling(32, 16, 1, slots=1, columns=128), head=256, itemsize=4),
+    TileRule(_tiling(32, 8, 1, slots=1, columns=192), head=576, itemsize=4),
 )
 
 
@@ -56,6 +56,4 @@ def plain_rules(subgroup: int) -> tuple[TileRule, ...]:
 def matrix_rules(rows: int, subgroup: int) -> tuple[TileRule, ...]:
     """A rule's columns of v are for the narrowest subgroup of its table. One twice as wide holds twice as many."""
     more = subgroup // SUBGROUPS[rows][0]
-    return tuple(
-        replace(x, tiling=replace(x.tiling, value_columns=x.tiling.value_columns * more)) for x in MATRIX_RULES[rows]
-    )
+    return tuple(replace(x, tiling=replace(x.tiling, block_dv=x.tiling.block_dv * more)) for x in MATRIX_RULES[rows])

@@ -56,12 +56,12 @@ def _variant_facts(builder: Builder, variant: Variant) -> Facts:
 
 def _tile_facts(kernel: tile.KernelOp) -> Facts:
     tiling, operand = Tiling(**kernel.tiling), tile.ProductOp.all_in(kernel.body)[0].rhs.element
-    rows, columns = ("keys", "queries") if tiling.by_keys else ("queries", "keys")
+    rows, columns = ("keys", "queries") if tiling.dkdv else ("queries", "keys")
     if kernel.name.startswith("matmul"):
         rows, columns = "rows", "terms"
-    choices = {"heads packed": tiling.packs_heads, "keys split": tiling.splits_keys, "tiles listed": tiling.lists_tiles}
+    choices = {"heads packed": tiling.pack_gqa, "keys split": tiling.split_kv, "tiles listed": tiling.block_sparse}
     notes = "".join(f", {choice}" for choice, made in choices.items() if made)
-    return {"tile": f"{tiling.rows} {rows} x {tiling.keys} {columns}, multiplied as {operand}{notes}"}
+    return {"tile": f"{tiling.block_m} {rows} x {tiling.block_n} {columns}, multiplied as {operand}{notes}"}
 
 
 def _cpu_facts(kernel: tile.KernelOp, target: CpuTarget) -> Facts:

@@ -63,14 +63,19 @@ def count_tiles(flash: FlashOp, tiling: Tiling, dims: Mapping[str, int]) -> Tile
         return f"they depend on the values of {', '.join(sorted(read))}"
     batch, heads, queries, keys = (size_of(dim, dims) for dim in flash.score_shape)
     if not batch * heads * queries * keys:
-        return TileCounts(0, 0, 0, 0, np.zeros((0, 0)), (tiling.rows, tiling.keys))
+        return TileCounts(0, 0, 0, 0, np.zeros((0, 0)), (tiling.block_m, tiling.block_n))
     varies = [any(arguments(hook)[axis].users for hook in hooks) for axis in (0, 1)]
-    shape = (batch if varies[0] else 1, heads if varies[1] else 1, -(-queries // tiling.rows), -(-keys // tiling.keys))
+    shape = (
+        batch if varies[0] else 1,
+        heads if varies[1] else 1,
+        -(-queries // tiling.block_m),
+        -(-keys // tiling.block_n),
+    )
     if math.prod(shape) > MAX_TILES:
         return f"there are more than {MAX_TILES:,} different ones"
     b, h, block, tile = np.ogrid[tuple(slice(size) for size in shape)]
-    first_i, first_j = block * tiling.rows, tile * tiling.keys
-    last_i, last_j = np.minimum(first_i + tiling.rows, queries) - 1, first_j + tiling.keys - 1
+    first_i, first_j = block * tiling.block_m, tile * tiling.block_n
+    last_i, last_j = np.minimum(first_i + tiling.block_m, queries) - 1, first_j + tiling.block_n - 1
     rectangle = (b, h, first_i, last_i, first_j, last_j)
 
     visited = np.ones(shape, bool)
@@ -78,7 +83,7 @@ def count_tiles(flash: FlashOp, tiling: Tiling, dims: Mapping[str, int]) -> Tile
         start, stop = _run(flash.key_range, dims, *rectangle[:4])
         stop = np.minimum(stop, keys)
         visited &= (last_j >= np.minimum(start, stop)) & (first_j < stop)
-    if tiling.lists_tiles and flash.non_empty is not None:  # the kernel may find more, by evaluating the mask
+    if tiling.block_sparse and flash.non_empty is not None:  # the kernel may find more, by evaluating the mask
         visited &= _run(flash.non_empty, dims, *rectangle)[0]
     full = visited & (last_j < keys)
     if flash.mask is not None:
@@ -88,4 +93,4 @@ def count_tiles(flash: FlashOp, tiling: Tiling, dims: Mapping[str, int]) -> Tile
     alike = batch * heads // (shape[0] * shape[1])
     skipped, partial, whole, scores = (alike * int(x.sum()) for x in (~visited, visited & ~full, full, visited * area))
     kinds = visited[0, 0].astype(np.int8) + full[0, 0]
-    return TileCounts(skipped, partial, whole, scores, kinds, (tiling.rows, tiling.keys))
+    return TileCounts(skipped, partial, whole, scores, kinds, (tiling.block_m, tiling.block_n))

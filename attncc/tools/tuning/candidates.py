@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from attncc.passes.target import Schedule, Tiling
 
 # They say which program a tiling is for, and not how that is run.
-_FIXED = ("by_keys", "adds_dq", "row_major", "waits_last", "packs_heads", "splits_keys", "lists_tiles")
+_FIXED = ("dkdv", "atomic_dq", "row_major", "late_pv_wait", "pack_gqa", "split_kv", "block_sparse")
 _STEPS = ((1, 2), (2, 3), (3, 2), (2, 1))
 _GRANULE = 16  # of rows and keys: what matrix units and vector registers hold
 
@@ -18,16 +18,16 @@ def _near(size: int) -> list[int]:
 
 
 def neighbours(tiling: Tiling, schedule: Schedule) -> Iterator[Tiling]:
-    yield from (replace(tiling, keys=keys) for keys in _near(tiling.keys))
+    yield from (replace(tiling, block_n=keys) for keys in _near(tiling.block_n))
     if schedule is Schedule.SERIAL:
-        yield from (replace(tiling, rows=rows) for rows in _near(tiling.rows))
+        yield from (replace(tiling, block_m=rows) for rows in _near(tiling.block_m))
         return
-    for rows in _near(tiling.rows):
-        if tiling.warps * rows % tiling.rows == 0:  # each warp keeps its share
-            yield replace(tiling, rows=rows, warps=tiling.warps * rows // tiling.rows)
+    for rows in _near(tiling.block_m):
+        if tiling.warps * rows % tiling.block_m == 0:  # each warp keeps its share
+            yield replace(tiling, block_m=rows, warps=tiling.warps * rows // tiling.block_m)
     if schedule is Schedule.RING:  # a warpgroup's share is fixed by its instruction
         yield from (replace(tiling, warps=warps) for warps in (tiling.warps // 2, tiling.warps * 2) if warps)
-    yield from (replace(tiling, slots=n) for n in (tiling.slots - 1, tiling.slots + 1) if n)
+    yield from (replace(tiling, stages=n) for n in (tiling.stages - 1, tiling.stages + 1) if n)
     for name, flag in asdict(tiling).items():
         if isinstance(flag, bool) and name not in _FIXED:
             yield replace(tiling, **{name: not flag})

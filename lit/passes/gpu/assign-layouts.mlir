@@ -19,7 +19,7 @@ module @operands {
         %s = "tile.matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16>, tensor<64x64xf16>) -> tensor<64x64xf32>
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}} : () -> ()
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}} : () -> ()
 }
 
 // -----
@@ -43,7 +43,7 @@ module @held_lhs {
         %s = "tile.matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16>, tensor<64x64xf16>) -> tensor<64x64xf32>
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = true}} : () -> ()
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = true}} : () -> ()
 }
 
 // -----
@@ -66,7 +66,7 @@ module @conversion {
       %wide = arith.extf %k : tensor<64x64xf16> to tensor<64x64xf32>
       %s = "tile.matmul"(%q, %wide) {transposed = true} : (tensor<64x64xf32>, tensor<64x64xf32>) -> tensor<64x64xf32>
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}} : () -> ()
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}} : () -> ()
 }
 
 // -----
@@ -94,7 +94,7 @@ module @box_of_a_mod {
         %wide = arith.extf %bias : tensor<64x64xf16> to tensor<64x64xf32>
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}} : () -> ()
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}} : () -> ()
 }
 
 // -----
@@ -118,7 +118,7 @@ module @unaligned_box {
         %wide = arith.extf %bias : tensor<64x64xf16> to tensor<64x64xf32>
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}} : () -> ()
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}} : () -> ()
 }
 
 // -----
@@ -148,7 +148,7 @@ module @whole_row {
         %minus = arith.negf %term : tensor<1x64xf32>
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false, stages_rows = true}} : () -> ()
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false, tma_row_vectors = true}} : () -> ()
 }
 
 // -----
@@ -173,7 +173,7 @@ module @part_of_a_row {
         %minus = arith.negf %term : tensor<1x64xf32>
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false, stages_rows = true}} : () -> ()
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false, tma_row_vectors = true}} : () -> ()
 }
 
 // -----
@@ -198,7 +198,7 @@ module @scalar {
         %minus = arith.negf %term : tensor<1x1xf32>
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false, stages_rows = true}} : () -> ()
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false, tma_row_vectors = true}} : () -> ()
 }
 
 // -----
@@ -218,7 +218,7 @@ module @loop_state {
         scf.yield %state : tensor<64x1xf32>
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}} : () -> ()
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}} : () -> ()
 }
 
 // -----
@@ -235,7 +235,7 @@ module @loop_state {
     %made = arith.negf %k : tensor<64x64xf16>
     %s = "tile.matmul"(%k, %made) {transposed = true} : (tensor<64x64xf16>, tensor<64x64xf16>) -> tensor<64x64xf32>
   }) : (i32) -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}} : () -> ()
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}} : () -> ()
 
 // -----
 
@@ -249,7 +249,7 @@ module @loop_state {
   ^bb0(%program: i32):
     %q = "tile.load"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<24x64xf16>
   }) : (i32) -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}} : () -> ()
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}} : () -> ()
 
 // -----
 
@@ -265,4 +265,4 @@ module @loop_state {
     %k = "tile.load"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<2048x64xf16>
     %s = "tile.matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16>, tensor<2048x64xf16>) -> tensor<64x2048xf32>
   }) : (i32) -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}} : () -> ()
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}} : () -> ()

@@ -36,7 +36,7 @@ module @overlap {
         scf.yield %sum : tensor<64x64xf32, "registers">
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -44,12 +44,12 @@ module @overlap {
 // -----
 
 // Nothing may move the wait above the exponential.
-// CHECK-LABEL: module @waits_last {
+// CHECK-LABEL: module @late_pv_wait {
 // CHECK: scf.for
 // CHECK: math.exp2
 // CHECK-NEXT: "sched.scheduling_barrier"
 // CHECK-NEXT: "sched.wait_matmul"({{.*}}) {pending = 0
-module @waits_last {
+module @late_pv_wait {
   "tile.kernel"() ({
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
@@ -76,7 +76,7 @@ module @waits_last {
         scf.yield %sum : tensor<64x64xf32, "registers">
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false, waits_last = true}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false, late_pv_wait = true}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -128,7 +128,7 @@ module @made_in_branches {
         scf.yield %sum : tensor<64x64xf32, "registers">
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -173,7 +173,7 @@ module @late_pipeline {
         scf.yield %sum : tensor<64x64xf32, "registers">
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -214,7 +214,7 @@ module @weights_from_the_sum {
         scf.yield %sum : tensor<64x64xf32, "registers">
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -236,7 +236,7 @@ module @lone_matmul {
       %k = "sched.copy_to_shared"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
       %s = "tile.matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16, "registers">, tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -257,7 +257,7 @@ module @other_schedule {
       %k = "sched.copy_to_shared"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
       %s = "tile.matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16, "registers">, tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }

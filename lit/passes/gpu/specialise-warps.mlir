@@ -28,7 +28,7 @@ module @warp_partitions {
         "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -57,7 +57,7 @@ module @state {
         scf.yield %sum, %j : tensor<64x64xf32, "registers">, i32
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -83,7 +83,7 @@ module @branch {
         "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -115,7 +115,7 @@ module @two_warpgroups {
         "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 128, keys = 64, warps = 8, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 128, block_n = 64, warps = 8, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 8},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -145,7 +145,7 @@ module @one_warpgroup {
         "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -167,7 +167,7 @@ module @other_schedule {
       %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
       "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
     }) : (i32) -> ()
-  }) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -191,6 +191,6 @@ module @other_schedule {
     %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
     "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
   }) : (i32) -> ()
-}) {name = "k", tiling = {rows = 64, keys = 64, warps = 4, slots = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()

@@ -30,7 +30,7 @@
     %tile = arith.remui %program, %tiles : i32
     memref.store %tile, %x[%first] : memref<?xi32, #hal.descriptor_type<storage_buffer>>
   }
-}) {name = "k", tiling = {rows = 128, keys = 64, by_keys = true}} : () -> ()
+}) {name = "k", tiling = {block_m = 128, block_n = 64, dkdv = true}} : () -> ()
 
 // -----
 
@@ -47,4 +47,4 @@
   scf.for %program = %one to %n step %one : i32 {
     memref.store %square, %x[%first] : memref<?xi32, #hal.descriptor_type<storage_buffer>>
   }
-}) {name = "k", tiling = {rows = 128, keys = 64}} : () -> ()
+}) {name = "k", tiling = {block_m = 128, block_n = 64}} : () -> ()

@@ -21,14 +21,14 @@
 // CHECK-NEXT: scf.yield %[[NEXT_DV]], %[[NEXT_DK]] :
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[DV]],
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[DK]],
-// CHECK: name = "backward_keys2", tiling = {adds_dq = false, by_keys = true
+// CHECK: name = "backward_keys2", tiling = {atomic_dq = false, {{.*}}dkdv = true
 // CHECK: %[[DQ:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "dq", written = true}
 // CHECK: scf.for
 // CHECK: "tile.matmul"(%{{[0-9]+}}, %[[K:[0-9]+]]) {transposed = true}
 // CHECK: %[[NEXT_DQ:[a-z0-9_-]+]] = "tile.matmul"(%{{[0-9]+}}, %[[K]],
 // CHECK-NEXT: scf.yield %[[NEXT_DQ]] :
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[DQ]],
-// CHECK: name = "backward_queries3", tiling = {adds_dq = false, by_keys = false
+// CHECK: name = "backward_queries3", tiling = {atomic_dq = false, {{.*}}dkdv = false
 // CHECK-NOT: "{{(attn.graph|tile.kernel)}}"
 !x = tensor<1x1x128x32xf16>
 !lse = tensor<1x1x128xf32>

@@ -38,7 +38,7 @@ module @hopeful {
 // CHECK: arith.mulf
 // CHECK: "tile.matmul"(%{{[0-9]+}}, %{{[0-9]+}}, %[[O]])
 // CHECK: "tile.reduce"({{.*}}) {kind = "sum"} : (tensor<128x8xf32>) -> tensor<128x1xf32>
-// CHECK: skips_maximum = false, {{.*}}waits_last = true
+// CHECK: speculative_softmax = false, {{.*}}late_pv_wait = true
 !x = tensor<1x1x256x128xf16>
 module @lazy {
   "attn.graph"() ({

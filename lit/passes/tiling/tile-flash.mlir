@@ -246,7 +246,7 @@ module @no_lists_for_a_band {
 // CHECK: "tile.workspace"
 // CHECK: scf.if
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[O]],
-// CHECK: name = "forward0", {{.*}}splits_keys = true
+// CHECK: name = "forward0", {{.*}}split_kv = true
 // CHECK: %[[O:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "o"
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[O]],
 // CHECK: name = "merge1"
@@ -267,7 +267,7 @@ module @split_keys {
 
 // A row's bits must not depend on the lengths, so nothing is split or packed.
 // CHECK-LABEL: module @deterministic {
-// CHECK: packs_heads = false, {{.*}}splits_keys = false
+// CHECK: pack_gqa = false, {{.*}}split_kv = false
 // CHECK-NOT: "tile.kernel"
 module @deterministic {
   "attn.graph"() ({
@@ -290,7 +290,7 @@ module @deterministic {
 // CHECK: %[[VIEW:[a-z0-9_-]+]] = "tile.view"(%[[X]])
 // CHECK: run = 1 :
 // CHECK: "tile.load"(%[[VIEW]],
-// CHECK: packs_heads = true
+// CHECK: pack_gqa = true
 module @packed_heads {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 4, 2, 32]} : () -> tensor<1x4x2x32xf16>
@@ -308,7 +308,7 @@ module @packed_heads {
 
 // Heads with different masks are not packed.
 // CHECK-LABEL: module @heads_that_disagree {
-// CHECK: packs_heads = false
+// CHECK: pack_gqa = false
 module @heads_that_disagree {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 4, 2, 32]} : () -> tensor<1x4x2x32xf16>

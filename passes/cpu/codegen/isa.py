@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 from dataclasses import dataclass, replace
+from typing import Any
 
 from attncc.core.errors import IRError
 from attncc.passes.target import Target, TileRule
@@ -43,6 +44,11 @@ class Isa:
 class CpuTarget(Target):
     isa: Isa
 
+    def requirements(self, has_bf16: bool) -> dict[str, Any]:
+        """Only a graph with bf16 can use AMX, so any other graph's kernel also runs without it."""
+        features = tuple(x for x in self.isa.features if has_bf16 or x != "AMX_BF16")
+        return {"machine": platform.machine(), "cpu_features": features}
+
     def operand_type(self, element: str, requested: str | None) -> str:
         """As wide as the accumulator: narrower operands would only be widened again. AMX narrows them itself."""
         return "f64" if element == "f64" else "f32"
@@ -51,10 +57,10 @@ class CpuTarget(Target):
         """Rows go first, down to one register of lanes, and then keys."""
 
         def shrink(rule: TileRule) -> TileRule:
-            rows, keys = rule.tiling.rows, rule.tiling.keys
+            rows, keys = rule.tiling.block_m, rule.tiling.block_n
             for _ in range(halvings):
                 rows, keys = (rows, keys // 2) if rows <= 16 and keys > 2 else (max(rows // 2, 4), keys)
-            return replace(rule, tiling=replace(rule.tiling, rows=rows, keys=keys))
+            return replace(rule, tiling=replace(rule.tiling, block_m=rows, block_n=keys))
 
         rules, backward_rules = (tuple(map(shrink, own)) for own in (self.rules, self.backward_rules))
         return replace(self, rules=rules, backward_rules=backward_rules)

@@ -19,7 +19,6 @@ ELEMENTS = ("f32", "f16", "bf16", *FP8)
 @dataclass(frozen=True, kw_only=True)
 class GpuTarget(Target):
     subgroup: int  # lanes in a warp
-    shared_bytes: int  # that one block may use for pipelines
     max_blocks: int = 2**31 - 1  # in a launch; blocks loop over any more programs than this
     fp8_operands: tuple[str, ...] = ()  # that its matmuls take as they are
     rs_lhs_via_shared: bool = True  # a left operand that is bound for registers gets there through shared memory
@@ -51,6 +50,9 @@ class GpuTarget(Target):
     def dq_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> DqLayout | None:
         """Of a product across rows, if the target can make one of this shape."""
         return None
+
+    def has_dq_mma(self, tiling: Tiling, head: int) -> bool:
+        return self.split_layout(tiling, (tiling.block_n, head)) is not None
 
     def matrix_layout(self, tiling: Tiling, operand: str) -> MatrixLayout | None:
         """Where matmuls take and give their tiles instead, if the lanes' places in those are not known."""

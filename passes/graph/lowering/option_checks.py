@@ -12,7 +12,6 @@ from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, constant
 from attncc.dialects.graph import ReadOp, SdpaOp, TensorOp
 from attncc.dialects.graph.sdpa import LARGEST_FACTOR
-from attncc.passes.cpu.codegen.isa import CpuTarget
 from attncc.passes.target import Target
 from attncc.runtime.scalars import CHECKED_OPTIONS, ROUNDING
 
@@ -22,7 +21,7 @@ def unread_options(sdpa: SdpaOp, target: Target) -> dict[str, Val]:
 
     def is_read(x: Val) -> bool:
         source = TensorOp.match(x.owner)
-        return source is not None and (source.by_value or isinstance(target, CpuTarget))
+        return source is not None and (source.by_value or target.host_memory)
 
     return {name: x for name, x in sdpa.tensors.items() if name in CHECKED_OPTIONS and not is_read(x)}
 

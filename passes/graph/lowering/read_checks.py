@@ -25,7 +25,6 @@ from attncc.dialects.flash import ADDRESSING, CheckReadsOp, FlashOp
 from attncc.dialects.graph import MASK_TILE, SCORE_SHAPED, Dim, DimOp, FloorOp, ReadOp, SdpaOp, TensorOp, shape_of
 from attncc.dialects.graph.mods import guards_of
 from attncc.passes.analysis.intervals import Interval, Ranges
-from attncc.passes.cpu.codegen.isa import CpuTarget
 from attncc.passes.launch.plan.steps import HOST_OPS
 from attncc.passes.support.hooks import add_hook, graph_of, greatest_sizes
 from attncc.passes.support.rewriting import Copier, backward_slice, dependents
@@ -157,7 +156,7 @@ class ReadChecks:
             if source is not None and block is not None
         ]
         self.short: dict[_Axis, tuple[int, int]] = {}
-        if not isinstance(target, CpuTarget):
+        if not target.reports_faults:
             for mod in self.mods:
                 mod.fail_in_place()
             self.short = self._short_axes() if sdpa.has_lengths else {}

@@ -1,7 +1,7 @@
 """Flash attention's backward, written once for every option and target: dk and dv by keys, and dq by queries.
 
 Each element of those is summed by one program in a fixed order, so they need no atomics and have the same bits on
-every run. The price is that both loop orders recompute the tile. A tiling that `adds_dq` saves it: the pass by keys
+every run. The price is that both loop orders recompute the tile. A tiling that `atomic_dq` saves it: the pass by keys
 adds its share of dq, and of the gradients of what the score reads, atomically.
 """
 
@@ -51,30 +51,30 @@ class Backward:
             if output in self.results and table in flash.inputs
         }
         narrow = itemsize(operand_of(flash, kernels.target)) <= 2  # the weights' rounding hides that of a folded offset
-        granule = math.lcm(self.by_queries.rows, self.by_keys.keys)
-        self.row_terms = RowTerms(kernels, flash, granule, base_2=narrow, adds_dq=self.by_keys.adds_dq)
-        renormalise(kernels, self.row_terms, replace(self.by_queries, lists_tiles=False))
+        granule = math.lcm(self.by_queries.block_m, self.by_keys.block_n)
+        self.row_terms = RowTerms(kernels, flash, granule, base_2=narrow, atomic_dq=self.by_keys.atomic_dq)
+        renormalise(kernels, self.row_terms, replace(self.by_queries, block_sparse=False))
         if self.row_terms.sink_terms:
             with kernels.kernel("sinks", kernels.target.plain_tiling) as kernel:
                 self.row_terms.sum_sinks(kernel, self.row_terms.sink_terms)
         self.scattered = [name for name in self.results if name not in (*RIGHT_OPERANDS, "dsinks")]
         self.float_sums = {
-            name: FloatSum(kernels, self.results[name]) for name in self.scattered if self.by_keys.adds_dq
+            name: FloatSum(kernels, self.results[name]) for name in self.scattered if self.by_keys.atomic_dq
         }
 
     def build(self) -> None:
         outputs = [name for name in ("dv", "dk") if name in self.results]
         if outputs:
-            lists = TileLists(self.kernels, self.flash, self.by_keys) if self.by_keys.lists_tiles else None
+            lists = TileLists(self.kernels, self.flash, self.by_keys) if self.by_keys.block_sparse else None
             order = order_of(self.kernels, lists)
             same_heads = shape_of(self.flash.k)[1] == shape_of(self.flash.v)[1]
             together = (
-                same_heads and sum(self._split(name, self.by_keys)[1] for name in outputs) <= self.by_keys.value_columns
+                same_heads and sum(self._split(name, self.by_keys)[1] for name in outputs) <= self.by_keys.block_dv
             )
             for group in [outputs] if together else [[name] for name in outputs]:
                 tiling = self.by_keys
-                if tiling.adds_dq and "dk" not in group:  # it holds no v and no scores, so it has room to copy ahead
-                    tiling = replace(tiling, adds_dq=False, slots=max(tiling.slots, 2), takes_turns=True)
+                if tiling.atomic_dq and "dk" not in group:  # it holds no v and no scores, so it has room to copy ahead
+                    tiling = replace(tiling, atomic_dq=False, stages=max(tiling.stages, 2), ping_pong=True)
                 with self.kernels.kernel("backward_keys", tiling) as kernel:
                     self._by_keys(kernel, group, lists, order)
         for total in self.paged.values():
@@ -90,7 +90,7 @@ class Backward:
     def _split(self, output: str, tiling: Tiling) -> tuple[int, int]:
         """Over how many programs a gradient's columns are split, and how many each takes."""
         size = self.results[output].shape[-1]
-        columns = round_up(-(-size // -(-size // tiling.value_columns)), self.kernels.target.head_multiple)
+        columns = round_up(-(-size // -(-size // tiling.block_dv)), self.kernels.target.head_multiple)
         return -(-size // columns), columns
 
     def _add_product(self, output: str, derivatives: Derivatives, step: Step, column: Val, total: Val) -> Val:
@@ -151,13 +151,13 @@ class Backward:
 
                 def visit(step: Step, totals: list[Val]) -> list[Val]:
                     pairs = list(zip(outputs, totals, strict=True))
-                    if kernel.tiling.adds_dq:
+                    if kernel.tiling.atomic_dq:
                         return self._add_all(derivatives, step, pairs)
                     return [self._add_product(output, derivatives, step, column, total) for output, total in pairs]
 
                 return self._steps(derivatives, lists, (batch, block), totals, visit)
 
-            zeros = [filled(0.0, self.real, self.by_keys.rows, width) for width in widths]
+            zeros = [filled(0.0, self.real, self.by_keys.block_m, width) for width in widths]
             totals = query_head(constant(0), zeros) if sharers.constant == 1 else loop(0, sharers, 1, zeros, query_head)
             for output, total in zip(outputs, totals, strict=True):
                 self._store(output, node.program(batch, head, block), total, column)
@@ -170,7 +170,7 @@ class Backward:
         pull = step.pull()
         step, by_product = replace(step, pull=lambda: pull), (step.by_product * pull).to(derivatives.operand)
         # dk's matmul hides the additions to dq. But it holds a tile of q, and without a spare slot that must come back.
-        early = len(totals) - (kernel.tiling.slots > 1)
+        early = len(totals) - (kernel.tiling.stages > 1)
         sums = [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[:early]]
         type = tensor_type((derivatives.count, k.shape[1]), "f32")
         dq = tile.MatmulOp.create([by_product, k], [type], transposed_lhs=True).result
@@ -182,7 +182,7 @@ class Backward:
 
     def _finish_dq(self, kernel: Kernel, sums: Buffer) -> None:
         with self.row_terms.pieces(kernel) as (program, origin), when(program.block.first_row < program.block.stored):
-            shape = kernel.tiling.rows, self.row_terms.depth
+            shape = kernel.tiling.block_m, self.row_terms.depth
             self._store("dq", program, tile.LoadOp.build(kernel.buffer(sums), [*origin, constant(0)], (2, 3), shape))
 
     def _is_uneven(self, node: Node) -> bool:
@@ -191,7 +191,7 @@ class Backward:
     def _build_by_queries(self, scattered: Sequence[str]) -> None:
         """The kernel for dq also measures the terms of scattered gradients. A second one adds them."""
         kernels, tiling, wants_dq = self.kernels, self.by_queries, "dq" in self.results
-        lists = TileLists(kernels, self.flash, tiling) if tiling.lists_tiles else None
+        lists = TileLists(kernels, self.flash, tiling) if tiling.block_sparse else None
         order = order_of(kernels, lists)
         parts, width = self._split("dq", tiling) if wants_dq else (1, 0)
 
@@ -201,7 +201,7 @@ class Backward:
         counts = [*self.flash.score_shape, len(AccumulateOp.all_in(self.flash.operation))]
         sums = {
             name: ScatteredSum(
-                kernels, self.results[name], Reduction(kernels, "sum", self.real, count, tiling.rows), counts
+                kernels, self.results[name], Reduction(kernels, "sum", self.real, count, tiling.block_m), counts
             )
             for name in scattered
         }
@@ -217,7 +217,7 @@ class Backward:
                     *(self._add_product("dq", derivatives, step, column, x) for x in state[len(sizes) :]),
                 ]
 
-            zeros = [filled(0.0, self.real, tiling.rows, n) for n in [1] * len(sums) + [width] * wants_dq]
+            zeros = [filled(0.0, self.real, tiling.block_m, n) for n in [1] * len(sums) + [width] * wants_dq]
             state = self._steps(derivatives, lists, place, zeros, measure)
             for total, size in zip(sums.values(), state, strict=False):
                 total.magnitudes.record(program.node.kernel, number, size)
@@ -264,4 +264,6 @@ class Backward:
 
 
 def _is_real(program: Program) -> Val:
-    return program.block.first_row + tile.IotaOp.build(0, program.node.kernel.tiling.rows) < program.block.span.length
+    return (
+        program.block.first_row + tile.IotaOp.build(0, program.node.kernel.tiling.block_m) < program.block.span.length
+    )

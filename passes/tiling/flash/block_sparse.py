@@ -50,7 +50,7 @@ class Walk:
 
 def walk_range(program: Program) -> Walk:
     """Without a list: every tile in the range that the block can see."""
-    count = program.node.tiling.keys
+    count = program.node.tiling.block_n
 
     def tile_at(step: Val) -> tuple[Val, Val]:
         return step, program.test("is_full", step * count, step * count + (count - 1), program.flash.mask is None)
@@ -91,7 +91,7 @@ class TileLists:
 
     def _shape(self, kernel: Kernel) -> list[Val]:
         node = Node(self.flash, kernel, self.tiling)
-        blocks, cells = node.blocks, minimum(ceil_div(node.columns.side.storage, self.tiling.keys), MAX_CELLS)
+        blocks, cells = node.blocks, minimum(ceil_div(node.columns.side.storage, self.tiling.block_n), MAX_CELLS)
         batches = blocks.batches if self.by_batch else minimum(blocks.batches, 1)
         return [
             batches,
@@ -102,7 +102,7 @@ class TileLists:
 
     def _cells(self, program: Program) -> _Cells:
         start, stop = program.column_tiles()
-        fits = greatest_sizes(self.flash)[2 if self.tiling.by_keys else 3] <= MAX_CELLS * self.tiling.keys
+        fits = greatest_sizes(self.flash)[2 if self.tiling.dkdv else 3] <= MAX_CELLS * self.tiling.block_n
         return _Cells(start, stop, constant(0) if fits else bit_length(maximum(stop - start - 1, 0) // MAX_CELLS))
 
     def _strips(self, kernel: Kernel) -> Val:
@@ -119,7 +119,7 @@ class TileLists:
             cells = self._cells(program)
 
             def classify(cell: Val) -> None:
-                first, stop = (x * self.tiling.keys for x in cells.tiles(cell))
+                first, stop = (x * self.tiling.block_n for x in cells.tiles(cell))
                 last = minimum(stop, program.columns.length) - 1
                 touched, covered = (
                     program.test("non_empty", first, last, True),
@@ -136,27 +136,30 @@ class TileLists:
 
     def _evaluate(self, program: Program, strip: Val, strips: Val, first_column: Val, last_column: Val) -> Val:
         """The class of a strip's share, from every element of the mask. Counts are f32, and exact within a row."""
-        pieces = program.node.kernel.tiling
-        block, mask, zeros = program.block, self.flash.mask, filled(0.0, "f32", pieces.rows, 1)
+        sizes = program.node.kernel.tiling
+        block, mask, zeros = program.block, self.flash.mask, filled(0.0, "f32", sizes.block_m, 1)
         one = constant(1.0, "f32")
         assert mask is not None
 
         def down(first_row: Val, counts: list[Val]) -> list[Val]:
-            rows = Positions.starting_at(first_row, 0, pieces.rows)
+            rows = Positions.starting_at(first_row, 0, sizes.block_m)
             wanted = (rows.all >= block.first) & (rows.all <= block.last)
 
             def across(first: Val, sums: list[Val]) -> list[Val]:
-                columns = Positions.starting_at(first, 1, pieces.keys)
+                columns = Positions.starting_at(first, 1, sizes.block_n)
                 inside = where((columns.all >= first_column) & (columns.all <= last_column), one, 0.0)
                 return [fma(where(program.on_tile(mask, rows, columns), one, 0.0), inside, sums[0])]
 
-            start, nothing = first_column // pieces.keys * pieces.keys, filled(0.0, "f32", pieces.rows, pieces.keys)
-            kept = tile.ReduceOp.build("sum", loop(start, last_column + 1, pieces.keys, [nothing], across)[0])
+            start, nothing = (
+                first_column // sizes.block_n * sizes.block_n,
+                filled(0.0, "f32", sizes.block_m, sizes.block_n),
+            )
+            kept = tile.ReduceOp.build("sum", loop(start, last_column + 1, sizes.block_n, [nothing], across)[0])
             hidden = (last_column + 1 - first_column).to("f32") - kept
             return [x + where(wanted, more, 0.0) for x, more in zip(counts, (kept, hidden), strict=True)]
 
-        start = (block.first // pieces.rows + strip) * pieces.rows
-        counts = loop(start, block.last + 1, strips * pieces.rows, [zeros, zeros], down)
+        start = (block.first // sizes.block_m + strip) * sizes.block_m
+        counts = loop(start, block.last + 1, strips * sizes.block_m, [zeros, zeros], down)
         kept, hidden = (tile.TotalOp.build("sum", count) > 0.0 for count in counts)
         return where(kept, KEEPS, 0) | where(hidden, HIDES, 0)
 

@@ -40,11 +40,11 @@ class Block:
 class Blocks:
     """Blocks are numbered within each of `batches` (1 when sequences are packed) and `head_groups`."""
 
-    def __init__(self, flash: FlashOp, kernel: Kernel, rows: int, packs_heads: bool, side: str = "q") -> None:
-        self.kernel, self.rows, self.packs_heads, self.side = kernel, rows, packs_heads, Side(flash, side, kernel)
+    def __init__(self, flash: FlashOp, kernel: Kernel, rows: int, pack_gqa: bool, side: str = "q") -> None:
+        self.kernel, self.rows, self.pack_gqa, self.side = kernel, rows, pack_gqa, Side(flash, side, kernel)
         self.sequences, heads = map(kernel.size, flash.score_shape[:2])
         self.group = constant(1)
-        if packs_heads:
+        if pack_gqa:
             by_k, by_v = map(SideTensors(flash, kernel).sharers, "kv")
             fewer = maximum(minimum(by_k, by_v), 1)
             self.group = where((maximum(by_k, by_v) % fewer).eq(0), fewer, 1)
@@ -86,7 +86,7 @@ class Blocks:
     def positions(self, block: Block) -> tuple[Val, Val]:
         """Each row's head, which is a scalar unless heads are packed, and its position."""
         rows = block.first_row + tile.IotaOp.build(0, self.rows)
-        return (block.first_head + rows % self.group, rows // self.group) if self.packs_heads else (block.heads, rows)
+        return (block.first_head + rows % self.group, rows // self.group) if self.pack_gqa else (block.heads, rows)
 
     def box(
         self, tensor: Val, block: Block, column: Val | None = None, layer: Val | None = None
@@ -96,7 +96,7 @@ class Blocks:
         With a `layer`, the tensor is a stack of those.
         """
         before, after = ([] if x is None else [x] for x in (layer, column))
-        if not (self.side.packed or self.packs_heads):
+        if not (self.side.packed or self.pack_gqa):
             origin, row_axis = [*before, block.b, block.heads, block.first_row, *after], len(before) + 2
         else:
             tensor = self.kernel.once(("view", tensor), lambda: self._view(tensor, len(before), len(after)))
@@ -115,7 +115,7 @@ class Blocks:
 
         row_axis = layers + (2 if not side.packed else 0 if columns else 1)
         axes = (row_axis, len(tensor.shape) - 1 if columns else tile.NO_AXIS)
-        return tile.ViewOp.build(tensor, layers + 4 + columns, locate, axes=axes, run=1 if self.packs_heads else None)
+        return tile.ViewOp.build(tensor, layers + 4 + columns, locate, axes=axes, run=1 if self.pack_gqa else None)
 
     def shape(self, columns: int | None = None) -> list[Val]:
         """The sizes of a tensor like o with that many columns, or without any, of one like lse."""

@@ -52,9 +52,9 @@ class Derivatives:
     def __init__(self, flash: FlashBackwardOp, program: Program, row_terms: RowTerms, pulls: bool) -> None:
         """Without `pulls`, only the weights are computed."""
         node, block = program.node, program.block
-        self.flash, self.program, self.row_terms, self.by_keys = flash, program, row_terms, node.tiling.by_keys
-        self.operand, self.count = operand_of(flash, node.kernel.target), node.tiling.keys
-        self.rows = Positions.starting_at(block.first_row, 0, node.tiling.rows)
+        self.flash, self.program, self.row_terms, self.by_keys = flash, program, row_terms, node.tiling.dkdv
+        self.operand, self.count = operand_of(flash, node.kernel.target), node.tiling.block_n
+        self.rows = Positions.starting_at(block.first_row, 0, node.tiling.block_m)
         self.factor, self.gain = factors_of(program)
         self.has_large_rows = row_terms.has_large_rows(node.kernel, *row_terms.origin(program, constant(0), 1)[:2])
         # In such a head, the multiply-add that every step has only takes off the row max. A second one then scales.
@@ -71,7 +71,7 @@ class Derivatives:
                 block.span,
                 block.first_row,
                 constant(0),
-                (node.tiling.rows, self.depth(name)),
+                (node.tiling.block_m, self.depth(name)),
             ).to(self.operand)
             for name, _ in self.pairs
         }
@@ -92,13 +92,13 @@ class Derivatives:
         flash, program, row_terms = self.flash, self.program, self.row_terms
         columns, operands, products = Positions.starting_at(first, 1, self.count), {}, []
         tiling = program.node.tiling
-        queries = (first, self.count) if self.by_keys else (program.block.first_row, tiling.rows)
+        queries = (first, self.count) if self.by_keys else (program.block.first_row, tiling.block_m)
 
         def load(terms: Buffer) -> Val:
             return row_terms.load(terms, program, *queries)
 
         # Reads of shared memory take long while matmuls run, so a staged row comes first if registers last.
-        offset = load(row_terms.offsets) if tiling.stages_rows and self.count <= 64 else None
+        offset = load(row_terms.offsets) if tiling.tma_row_vectors and self.count <= 64 else None
         for own, other in self.pairs:
             operands[other] = self.load(other, first, constant(0), self.depth(other))
             products.append(matmul(flash, self.own[own], operands[other], transposed=True))

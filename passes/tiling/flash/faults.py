@@ -11,7 +11,6 @@ from attncc.dialects import tile
 from attncc.dialects.core.control import branch, loop, repeat, when
 from attncc.dialects.core.values import Val, broadcast, constant, maximum, minimum, where
 from attncc.dialects.flash import CheckReadsOp, FlashOp
-from attncc.passes.cpu.codegen.isa import CpuTarget
 from attncc.passes.support.hooks import depends_on
 
 from .inlining import Hooks, Positions
@@ -76,14 +75,14 @@ class NanFill:
         view = self.kernel.once(("fill", name), lambda: tile.ViewOp.build(memory, rank + 1, locate, axes=axes))
 
         def store(row: Val, column: Val) -> None:
-            nan = filled(math.nan, "f32", tiling.rows, tiling.keys if wide else 1).to(memory.element)
+            nan = filled(math.nan, "f32", tiling.block_m, tiling.block_n if wide else 1).to(memory.element)
             origin = [*corner[:axis], row, *corner[axis + 1 :], *[column] * wide, stop]
             tile.StoreOp.create([nan, view, *origin], axes=axes)
 
         def rows(row: Val) -> None:
-            repeat(0, memory.shape[-1] if wide else 1, tiling.keys, lambda column: store(row, column), unroll=False)
+            repeat(0, memory.shape[-1] if wide else 1, tiling.block_n, lambda column: store(row, column), unroll=False)
 
-        repeat(corner[axis], stop, tiling.rows, rows, unroll=False)
+        repeat(corner[axis], stop, tiling.block_m, rows, unroll=False)
 
 
 def check_reads(kernels: Kernels, check: CheckReadsOp) -> None:
@@ -95,14 +94,14 @@ def check_reads(kernels: Kernels, check: CheckReadsOp) -> None:
         possible, by_head = Hooks(check, kernel, b, h, (sizes[2], sizes[3])).of_head(check.possible, i, j)
         heads, blocks = where(by_head, sizes[1], minimum(sizes[1], 1)), node.blocks
         count = where(possible & (sizes[3] > 0), blocks.batches * heads * blocks.per_head, 0)
-        ways = minimum(16 * kernels.target.parallel_programs // maximum(count, 1), sizes[3] // (4 * tiling.keys))
+        ways = minimum(16 * kernels.target.parallel_programs // maximum(count, 1), sizes[3] // (4 * tiling.block_n))
         ways = maximum(minimum(ways, MAX_WAYS), 1)
         with kernel.grid(count * ways) as number:
             way, block, head, batch = split_number(number, ways, blocks.per_head, heads)
             program = node.program(batch, head, block)
             found = _faults_of_rows(program, way, ways)
             with when((fault := tile.TotalOp.build("max", found)) > 0.0):
-                if isinstance(kernels.target, CpuTarget):
+                if kernels.target.reports_faults:
                     _report(kernel, check, fault.to("i32") - 1)
                 else:
                     _overwrite(program, check, found, heads)
@@ -111,23 +110,23 @@ def check_reads(kernels: Kernels, check: CheckReadsOp) -> None:
 def _faults_of_rows(program: Program, way: Val, ways: Val) -> Val:
     """The number of a fault for each row, or 0."""
     check, tiling, block = program.flash, program.node.tiling, program.block
-    rows, real = Positions.starting_at(block.first_row, 0, tiling.rows), check.accumulator
+    rows, real = Positions.starting_at(block.first_row, 0, tiling.block_m), check.accumulator
     scores = Scores(program) if depends_on(check, "score", "s") else None
 
     def evaluate(first: Val, found: Val) -> Val:
-        columns = Positions.starting_at(first, 1, tiling.keys)
+        columns = Positions.starting_at(first, 1, tiling.block_n)
         s = scores.product(columns) if scores else constant(0.0, real)
         faults = where(columns.all < program.columns.length, program.on_tile(check.score, rows, columns, s), 0.0)
-        faults = broadcast(faults, faults.info._replace(shape=(tiling.rows, tiling.keys)))
+        faults = broadcast(faults, faults.info._replace(shape=(tiling.block_m, tiling.block_n)))
         return maximum(found, tile.ReduceOp.build("max", faults))
 
     def step(number: Val, state: list[Val]) -> list[Val]:
-        first = number * tiling.keys
-        last = minimum(first + tiling.keys, program.columns.length) - 1
+        first = number * tiling.block_n
+        last = minimum(first + tiling.block_n, program.columns.length) - 1
         return branch(program.test("non_empty", first, last, True), lambda: [evaluate(first, *state)], lambda: state)
 
     start, stop = program.column_tiles()
-    (found,) = loop(start + way, stop, ways, [filled(0.0, real, tiling.rows, 1)], step, unroll=False)
+    (found,) = loop(start + way, stop, ways, [filled(0.0, real, tiling.block_m, 1)], step, unroll=False)
     return where(rows.all < block.span.length, found, 0.0)
 
 
@@ -144,7 +143,7 @@ def _report(kernel: Kernel, check: CheckReadsOp, fault: Val) -> None:
 
 def _overwrite(program: Program, check: CheckReadsOp, found: Val, step: Val) -> None:
     """In the program's head, and each `step` heads on. A query's NaN reaches the gradients of its sequence's keys."""
-    block, keys, count = program.block, program.columns, program.node.tiling.rows
+    block, keys, count = program.block, program.columns, program.node.tiling.block_m
     fill = NanFill(check, program.node.kernel, check.checked)
 
     def of_head(h: Val) -> None:

@@ -39,17 +39,17 @@ class Forward:
     def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling) -> None:
         self.kernels, self.flash, self.tiling = kernels, flash, tiling
         self.d_v = flash.v.shape[-1] if {"o", "amax_o"} & set(flash.outputs) else None
-        parts = -(-(self.d_v or 1) // tiling.value_columns)
+        parts = -(-(self.d_v or 1) // tiling.block_dv)
         self.columns = round_up(-(-(self.d_v or 1) // parts), kernels.target.head_multiple)
-        self.lists = TileLists(kernels, flash, tiling) if tiling.lists_tiles else None
-        self.splits = KeySplits(kernels, flash, tiling, self.d_v) if tiling.splits_keys else None
+        self.lists = TileLists(kernels, flash, tiling) if tiling.block_sparse else None
+        self.splits = KeySplits(kernels, flash, tiling, self.d_v) if tiling.split_kv else None
         self.order = order_of(kernels, self.lists)
         # The programs that write the outputs are those of the merge, if there is one.
         self.merging = kernels.target.merge_tiling or kernels.target.plain_tiling
-        self.ending = replace(tiling, rows=self.merging.rows) if self.splits else tiling
-        self.ending_columns = self.merging.keys if self.splits else self.columns
+        self.ending = replace(tiling, block_m=self.merging.block_m) if self.splits else tiling
+        self.ending_columns = self.merging.block_n if self.splits else self.columns
         self.maxima = {
-            output: Reduction(kernels, "max", flash.accumulator, self._endings, self.ending.rows)
+            output: Reduction(kernels, "max", flash.accumulator, self._endings, self.ending.block_m)
             for output in flash.outputs
             if output.startswith("amax")
         }
@@ -86,7 +86,7 @@ class Forward:
             if self.splits:
                 tiles = self.splits.share(kernel, split, *tiles)
                 walk = Walk(*self.splits.share(kernel, split, walk.start, walk.stop), walk.tile_at)
-            elif self.tiling.skips_maximum and depends_on(self.flash, "score", "j"):
+            elif self.tiling.speculative_softmax and depends_on(self.flash, "score", "j"):
                 # A bias by position mostly peaks on the diagonal, so no maximum need move after that.
                 walk = walk.outwards_from(walk.stop - 1 if self.lists else program.diagonal_tile())
             sums = self._flash(program, walk, part * self.columns, first_total(program, *tiles))
@@ -96,25 +96,25 @@ class Forward:
                 write_outputs(program, sums, self.maxima, number)
 
     def _flash(self, program: Program, walk: Walk, column: Val, total: Val) -> Sums:
-        flash, rows, real, scores = self.flash, self.tiling.rows, self.flash.accumulator, Scores(program)
+        flash, rows, real, scores = self.flash, self.tiling.block_m, self.flash.accumulator, Scores(program)
         softmax = OnlineSoftmax(
             scores.unit,
             itemsize(scores.operand) <= 2,  # the rounding of the weights hides the error of folding
             self._lift(scores.operand),
             bound=scores.bound,
             exact=needs_true_maximum(flash),
-            lazy=self.tiling.lazy_rescale,
+            lazy=self.tiling.conditional_rescale,
         )
         total = broadcast(total, TypeInfo("tensor", real, (rows, self.tiling.partial_sums)))
         statistics = [filled(-math.inf, real, rows, 1), total]
         advance: Callable[..., tuple[Val, Callable[[Val], Val], *tuple[Val, ...]]] = softmax.step
-        if self.tiling.skips_maximum:
+        if self.tiling.speculative_softmax:
             advance = HopefulSoftmax(softmax, scores.operand).step
             statistics.append(constant(True, "i1"))
 
         def step(number: Val, state: list[Val]) -> list[Val]:
             key_tile, covered = walk.tile_at(number)
-            keys = Positions.starting_at(key_tile * self.tiling.keys, 1, self.tiling.keys)
+            keys = Positions.starting_at(key_tile * self.tiling.block_n, 1, self.tiling.block_n)
             p, rescale, *updated = advance(scores.at(keys, covered), *state[: len(statistics)])
             if not self.d_v:
                 return updated

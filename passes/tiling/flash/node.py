@@ -48,8 +48,8 @@ class Node:
 
     def __init__(self, flash: FlashOp, kernel: Kernel, tiling: Tiling) -> None:
         self.flash, self.kernel, self.tiling = flash, kernel, tiling
-        rows, columns = ("kv", "q") if tiling.by_keys else ("q", "kv")
-        self.blocks = Blocks(flash, kernel, tiling.rows, tiling.packs_heads, rows)
+        rows, columns = ("kv", "q") if tiling.dkdv else ("q", "kv")
+        self.blocks = Blocks(flash, kernel, tiling.block_m, tiling.pack_gqa, rows)
         self.rows, self.columns = SideTensors(flash, kernel, rows), SideTensors(flash, kernel, columns)
 
     def result(self, output: str) -> Val | None:
@@ -74,7 +74,7 @@ class Program:
 
     def _in_order(self, of_rows: T, of_columns: T) -> tuple[T, T]:
         """Queries first, as hooks take them."""
-        return (of_columns, of_rows) if self.node.tiling.by_keys else (of_rows, of_columns)
+        return (of_columns, of_rows) if self.node.tiling.dkdv else (of_rows, of_columns)
 
     def on_tile(
         self,
@@ -94,9 +94,9 @@ class Program:
 
     def column_tiles(self) -> tuple[Val, Val]:
         """Start and stop of the tiles of columns that the block can see."""
-        block, count = self.block, self.node.tiling.keys
+        block, count = self.block, self.node.tiling.block_n
         start, stop = constant(0), where(block.is_real, self.columns.length, 0)
-        if self.node.tiling.by_keys:
+        if self.node.tiling.dkdv:
             return self._touched_tiles(stop)
         if self.flash.key_range is not None:
             start, last = self.hooks.of_head(self.flash.key_range, block.first, block.last)
@@ -107,11 +107,11 @@ class Program:
 
     def diagonal_tile(self) -> Val:
         """Where the block's last row meets the diagonal that ends in the scores' last corner."""
-        return maximum(self.block.last - self.block.span.length + self.columns.length, 0) // self.node.tiling.keys
+        return maximum(self.block.last - self.block.span.length + self.columns.length, 0) // self.node.tiling.block_n
 
     def _touched_tiles(self, length: Val) -> tuple[Val, Val]:
         """Without the longest run of tiles at each end that `non_empty` rules out. It rules out any part of one too."""
-        count = self.node.tiling.keys
+        count = self.node.tiling.block_n
         tiles, last = ceil_div(length, count), maximum(length - 1, 0)
         if self.flash.non_empty is None:
             return constant(0), tiles

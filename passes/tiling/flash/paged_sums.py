@@ -35,7 +35,7 @@ class PagedSum:
         )
 
     def finish(self) -> None:
-        real, rows, columns = self.flash.accumulator, self.tiling.rows, self.tiling.keys
+        real, rows, columns = self.flash.accumulator, self.tiling.block_m, self.tiling.block_n
         size, magnitudes = self.result.shape[-1], Reduction(self.kernels, "sum", real, self._count, rows)
         total = ScatteredSum(self.kernels, self.result, magnitudes, self.flash.score_shape[::3])
 
@@ -58,7 +58,7 @@ class PagedSum:
 
     def _count(self, kernel: Kernel) -> Val:
         batch, heads, keys, _ = self.unpaged.shape(kernel)
-        return where(kernel.size(shape_of(self.result)[0]) > 0, batch * heads * ceil_div(keys, self.tiling.rows), 0)
+        return where(kernel.size(shape_of(self.result)[0]) > 0, batch * heads * ceil_div(keys, self.tiling.block_m), 0)
 
     @contextmanager
     def _blocks(self, name: str) -> Iterator[tuple[Kernel, Val, list[Val]]]:
@@ -66,13 +66,13 @@ class PagedSum:
         with self.kernels.kernel(name, self.tiling) as kernel:
             _, heads, keys, _ = self.unpaged.shape(kernel)
             with kernel.grid(self._count(kernel)) as number:
-                block, head, b = split_number(number, ceil_div(keys, self.tiling.rows), heads)
-                yield kernel, number, [b, head, block * self.tiling.rows]
+                block, head, b = split_number(number, ceil_div(keys, self.tiling.block_m), heads)
+                yield kernel, number, [b, head, block * self.tiling.block_m]
 
     def _locate(self, kernel: Kernel, b: Val, head: Val, first: Val) -> list[Val]:
         """Each row's page, head and place in the page. Rows that do not exist add zeros to some row that does."""
         pages, _, page_size, _ = map(kernel.size, shape_of(self.result))
-        keys = minimum(first + tile.IotaOp.build(0, self.tiling.rows), self.unpaged.shape(kernel)[2] - 1)
+        keys = minimum(first + tile.IotaOp.build(0, self.tiling.block_m), self.unpaged.shape(kernel)[2] - 1)
         entry = [b] + [constant(0)] * (len(self.page_table.shape) - 1)
         entry[len(entry) // 2] = keys // page_size
         return [clamp(tile.GatherOp.build(kernel.input(self.page_table), entry), 0, pages - 1), head, keys % page_size]

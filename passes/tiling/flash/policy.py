@@ -52,7 +52,7 @@ def _gains_by_hope(flash: FlashOp, target: Target) -> bool:
 
 def _may_add_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
     depth = round_up(flash.q.shape[-1], target.head_multiple)
-    able = isinstance(target, GpuTarget) and target.dq_layout(tiling, (tiling.keys, depth)) is not None
+    able = isinstance(target, GpuTarget) and target.dq_layout(tiling, (tiling.block_n, depth)) is not None
     return able and isinstance(flash, FlashBackwardOp) and flash.unordered and {"dq", "dk"} <= set(flash.outputs)
 
 
@@ -63,22 +63,21 @@ def backward_tiling(flash: FlashOp, target: Target, keys: int, *, by_keys: bool)
     # Anything but a multiple of the product keeps another tile in registers, as a read does.
     heavy = yielded(flash.score)[0] != arguments(flash.score)[0] or flash.dropout_keep is not None
     for rule in target.backward_rules:
-        allowed = not rule.tiling.adds_dq or _may_add_dq(flash, target, rule.tiling)
+        allowed = not rule.tiling.atomic_dq or _may_add_dq(flash, target, rule.tiling)
         fits = rule.fits(MAX_DIM, keys, max(sizes), size, heavy, flash.mask is not None)
-        if rule.tiling.by_keys == by_keys and allowed and fits:
+        if rule.tiling.dkdv == by_keys and allowed and fits:
             # Short of registers, ptxas 13.0 and 12.8 overwrite a held left operand of wgmma with a later product's.
             holds = rule.tiling.lhs_in_registers and target.schedule is not Schedule.SPECIALISED
-            return replace(rule.tiling, lists_tiles=lists, lhs_in_registers=holds)
+            return replace(rule.tiling, block_sparse=lists, lhs_in_registers=holds)
     width = sum(round_up(head, target.head_multiple) for head in sizes)
     if (tiling := target.tiling_for(MAX_DIM, MAX_DIM, width, size, reads_tiles=True)) is None:
         takes = f"a backward of {flash.q.element} takes on {target.name}"
         raise error_at(flash.operation, f"the head sizes {sizes[0]} and {sizes[1]} are more than {takes}")
-    tiling = replace(tiling, by_keys=by_keys, lists_tiles=lists)
-    if isinstance(target, GpuTarget) and target.schedule is not Schedule.SPECIALISED:
-        # A step's tiles may be staged twice, once for each way that a matmul takes them.
-        step = 2 * tiling.keys * width * size
-        if tiling.rows * width * size + tiling.slots * step > target.shared_bytes and tiling.lhs_in_registers:
-            return tiling if tiling.slots * step <= target.shared_bytes else replace(tiling, slots=1)
+    tiling = replace(tiling, dkdv=by_keys, block_sparse=lists)
+    q_row, kv_row = width * size, 2 * width * size  # a step's tiles may be staged twice, once transposed
+    too_large = target.schedule is Schedule.RING and tiling.shared_bytes(q_row, kv_row) > target.shared_bytes
+    if too_large and tiling.lhs_in_registers:
+        return tiling if tiling.shared_bytes(0, kv_row) <= target.shared_bytes else replace(tiling, stages=1)
     return replace(tiling, lhs_in_registers=False)
 
 
@@ -89,7 +88,7 @@ def choose_tiling(flash: FlashOp, target: Target, queries: int, keys: int) -> Ti
     flash.require(flash.accumulator in ("f32", *target.elements), f"compute_dtype is {flash.accumulator}; {takes}")
     if isinstance(flash, FlashBackwardOp):
         by_queries, by_keys = (backward_tiling(flash, target, keys, by_keys=order) for order in (False, True))
-        return by_keys if by_keys.adds_dq else by_queries
+        return by_keys if by_keys.atomic_dq else by_queries
     if flash.deterministic:  # lengths include padding and other sequences, on which a row's bits must not depend
         queries = keys = MAX_DIM
     head = max(flash.q.shape[-1], flash.v.shape[-1])
@@ -103,9 +102,9 @@ def choose_tiling(flash: FlashOp, target: Target, queries: int, keys: int) -> Ti
     heads_agree = not depends_on(flash, "mask", "h") and not depends_on(flash, "factor", "h")
     return replace(
         tiling,
-        skips_maximum=tiling.skips_maximum and tiling.lazy_rescale and _gains_by_hope(flash, target),
-        waits_last=_has_special_functions(flash),
-        packs_heads=queries <= FEW_QUERIES and grouped and heads_agree,
-        splits_keys=queries <= FEW_QUERIES and keys > SHORT_KEYS,
-        lists_tiles=flash.mask is not None and not flash.banded and keys > SHORT_KEYS,
+        speculative_softmax=tiling.speculative_softmax and tiling.conditional_rescale and _gains_by_hope(flash, target),
+        late_pv_wait=_has_special_functions(flash),
+        pack_gqa=queries <= FEW_QUERIES and grouped and heads_agree,
+        split_kv=queries <= FEW_QUERIES and keys > SHORT_KEYS,
+        block_sparse=flash.mask is not None and not flash.banded and keys > SHORT_KEYS,
     )

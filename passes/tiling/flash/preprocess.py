@@ -31,13 +31,13 @@ LARGE_LSE = {"f32": 2.0**7, "f64": 2.0**13}
 class RowTerms:
     """Building it adds the kernel. `granule` is a multiple of every tile of queries. With `base_2`, so are offsets.
 
-    With `adds_dq`, it also clears `dq_sums`, whose rows lie like the others.
+    With `atomic_dq`, it also clears `dq_sums`, whose rows lie like the others.
     """
 
-    def __init__(self, kernels: Kernels, flash: FlashBackwardOp, granule: int, base_2: bool, adds_dq: bool) -> None:
+    def __init__(self, kernels: Kernels, flash: FlashBackwardOp, granule: int, base_2: bool, atomic_dq: bool) -> None:
         plain = kernels.target.plain_tiling
         self.flash, self.base_2 = flash, base_2
-        self.blocking = Tiling(math.lcm(granule, plain.rows, plain.keys), plain.keys)
+        self.blocking = Tiling(math.lcm(granule, plain.block_m, plain.block_n), plain.block_n)
         self.offsets, self.deltas, self.late_offsets = (
             kernels.allocate(flash.accumulator, self._shape) for _ in range(3)
         )
@@ -45,7 +45,7 @@ class RowTerms:
         self.sink_terms = kernels.allocate(flash.accumulator, self._shape) if "dsinks" in flash.outputs else None
         self.depth = round_up(flash.q.shape[-1], kernels.target.head_multiple)
         self.dq_sums = None
-        if adds_dq:
+        if atomic_dq:
             self.dq_sums = kernels.allocate(
                 "f32", lambda k: [*self._shape(k), constant(self.depth)], fragment_order=True
             )
@@ -62,20 +62,20 @@ class RowTerms:
 
         The last come first. So the kernel with matmuls starts on what is still in the cache, and so does the next.
         """
-        node, rows = Node(self.flash, kernel, self.blocking), kernel.tiling.rows
-        pieces = self.blocking.rows // rows
+        node, rows = Node(self.flash, kernel, self.blocking), kernel.tiling.block_m
+        pieces = self.blocking.block_m // rows
         with kernel.grid(count := node.blocks.count * pieces) as number:
             piece, index, h, batch = split_number(
                 count - 1 - number, pieces, node.blocks.per_head, node.blocks.head_groups
             )
             block = node.blocks.block(batch, h, index)
             program = Program(node, replace(block, first_row=block.first_row + piece * rows))
-            yield program, [batch, h, index * self.blocking.rows + piece * rows]
+            yield program, [batch, h, index * self.blocking.block_m + piece * rows]
 
     def _prepare(self, kernel: Kernel) -> None:
-        flash, real, rows = self.flash, self.flash.accumulator, kernel.tiling.rows
-        twice = 2 * kernel.tiling.keys  # which puts more loads in flight
-        width = kernel.tiling.keys if flash.v.shape[-1] % twice else twice
+        flash, real, rows = self.flash, self.flash.accumulator, kernel.tiling.block_m
+        twice = 2 * kernel.tiling.block_n  # which puts more loads in flight
+        width = kernel.tiling.block_n if flash.v.shape[-1] % twice else twice
         with self.pieces(kernel) as (program, origin):
             node, block = program.node, program.block
             inside = replace(block, first_row=minimum(block.first_row, node.blocks.side.storage - 1))
@@ -96,7 +96,7 @@ class RowTerms:
             if self.sink_terms and flash.sink is not None:
                 terms[self.sink_terms] = exp(program.hooks.of_head(flash.sink)[0] + offset) * delta
             self.store(kernel, terms, origin)
-            with when((origin[2] + rows).eq(node.blocks.per_head * self.blocking.rows)):  # a head's first program
+            with when((origin[2] + rows).eq(node.blocks.per_head * self.blocking.block_m)):  # a head's first program
                 self._flag_head(node, *origin[:2])
             if self.dq_sums:
                 sums = kernel.buffer(self.dq_sums, written=True)
@@ -132,7 +132,7 @@ class RowTerms:
     def _flag_head(self, node: Node, batch: Val, h: Val) -> None:
         """Reads all the head's lse, a whole tile at a time. What padding holds can only raise the flag needlessly."""
         kernel, side, real = node.kernel, node.blocks.side, self.flash.accumulator
-        lse, rows, columns = kernel.input(self.flash.tensors["lse"]), kernel.tiling.rows, kernel.tiling.keys
+        lse, rows, columns = kernel.input(self.flash.tensors["lse"]), kernel.tiling.block_m, kernel.tiling.block_n
         steps = tile.IotaOp.build(0, rows) + tile.IotaOp.build(1, columns) * rows
 
         def count(first: Val, counts: list[Val]) -> list[Val]:
@@ -150,7 +150,7 @@ class RowTerms:
         return tile.GatherOp.build(kernel.buffer(self.large_heads), [batch, h]).ne(0)
 
     def sum_sinks(self, kernel: Kernel, terms: Buffer) -> None:
-        rows, columns = kernel.tiling.rows, kernel.tiling.keys
+        rows, columns = kernel.tiling.block_m, kernel.tiling.block_n
         source = kernel.buffer(terms, columns=columns)
         batches, heads, lines, _ = tile.TensorOp.defining(source).sizes
         result = kernel.output(self.flash.results[self.flash.outputs.index("dsinks")])
@@ -183,7 +183,7 @@ class RowTerms:
     def load(self, buffer: Buffer, program: Program, first: Val, count: int) -> Val:
         """Of `count` queries from `first`: as a column of a tile by queries, or as a row of one by keys."""
         kernel, origin = program.node.kernel, self.origin(program, first, count)
-        if not program.node.tiling.by_keys:
+        if not program.node.tiling.dkdv:
             return tile.LoadOp.build(kernel.buffer(buffer), origin, (2, tile.NO_AXIS), (count, 1))
         origin = [*origin[:2], origin[2] // count, constant(0)]
         return tile.LoadOp.build(kernel.buffer(buffer, columns=count), origin, (tile.NO_AXIS, 3), (1, count))

@@ -70,7 +70,7 @@ class RangeCheck:
     def _blocks(self, kernel: Kernel, name: str) -> tuple[Node, Val, Val]:
         """How a tensor's rows are cut up, its heads, and its blocks."""
         plain, by_keys = kernel.target.plain_tiling, name in ("k", "v")
-        node = Node(self.flash, kernel, Tiling(plain.rows, plain.keys, by_keys=by_keys))
+        node = Node(self.flash, kernel, Tiling(plain.block_m, plain.block_n, dkdv=by_keys))
         heads = kernel.size(shape_of(self.tensors[name])[1])
         return node, heads, node.blocks.batches * heads * node.blocks.per_head
 
@@ -93,18 +93,18 @@ class RangeCheck:
         """Over one program's share of the tensor's blocks. A row with NaN is passed over, as no operand mends it."""
         (node, heads, count), size = self._blocks(kernel, name), self.tensors[name].shape[-1]
         width = round_up(-(-size // -(-size // WIDTH)), 32)
-        zeros = filled(0.0, "f32", node.tiling.rows, 1)
+        zeros = filled(0.0, "f32", node.tiling.block_m, 1)
 
         def step(index: Val, state: list[Val]) -> list[Val]:
             place, head, batch = split_number(index, node.blocks.per_head, heads)
             program = node.program(batch, head * node.rows.sharers(name), place)
             block, seen = program.block, program.block.is_real
-            if node.tiling.by_keys and (hook := self.flash.key_range) and not depends_on(self.flash, "key_range", "h"):
+            if node.tiling.dkdv and (hook := self.flash.key_range) and not depends_on(self.flash, "key_range", "h"):
                 start, stop = program.hooks.of_head(hook, constant(0), maximum(program.columns.length - 1, 0))
                 seen &= (start <= block.last) & (block.first < stop)
 
             def add(column: Val, sums: list[Val]) -> list[Val]:
-                box = block.b, block.heads, block.span, block.first_row, column, (node.tiling.rows, width)
+                box = block.b, block.heads, block.span, block.first_row, column, (node.tiling.block_m, width)
                 sizes = apply("math.absf", node.rows.load(name, *box).to("f32"))
                 return [
                     (maximum if kind == "max" else Val.__add__)(before, tile.ReduceOp.build(kind, x))

@@ -45,7 +45,7 @@ class Reduction:
             tile.PutOp.create([found.to(tensor.element), tensor, *[constant(0)] * len(tensor.shape)])
 
     def _reduce(self, kernel: Kernel, buffer: Buffer, start: Val, most: int) -> Val:
-        source, rows = kernel.buffer(buffer), kernel.tiling.rows
+        source, rows = kernel.buffer(buffer), kernel.tiling.block_m
 
         def step(first: Val, state: list[Val]) -> list[Val]:
             more = tile.LoadOp.build(source, [first], (0, tile.NO_AXIS), (rows, 1))

@@ -54,20 +54,20 @@ def _row_statistics(scores: Scores) -> list[Val]:
 
     def step(number: Val, state: list[Val]) -> list[Val]:
         key_tile, covered = walk.tile_at(number)
-        keys = Positions.starting_at(key_tile * tiling.keys, 1, tiling.keys)
+        keys = Positions.starting_at(key_tile * tiling.block_n, 1, tiling.block_n)
         s = scores.of_product(product := scores.product(keys), keys, covered)
         slope = scores.hooks.on_tile(gradient, scores.queries, keys, product, constant(1.0, s.element))
         sizes = (apply("math.absf", x) for x in (product, where(s > -math.inf, slope, 0.0)))
         size = reduce(Val.__mul__, (tile.ReduceOp.build("max", where(x < math.inf, x, 0.0)) for x in sizes))
         return [*softmax.step(s, *state[:2])[2:], maximum(state[2], size)]
 
-    state = [filled(x, flash.accumulator, tiling.rows, 1) for x in (-math.inf, 0.0, 0.0)]
+    state = [filled(x, flash.accumulator, tiling.block_m, 1) for x in (-math.inf, 0.0, 0.0)]
     shift, total, size = loop(walk.start, walk.stop, 1, state, step)
     return [shift, total, size * apply("math.absf", product_factor(program))]
 
 
 def _rewrite_terms(terms: RowTerms, program: Program) -> None:
-    flash, block, rows, scores = program.flash, program.block, program.node.tiling.rows, Scores(program)
+    flash, block, rows, scores = program.flash, program.block, program.node.tiling.block_m, Scores(program)
     shift, total, size = _row_statistics(scores)
     with when(block.is_real):
         lse = terms.lse_of(program, rows)

@@ -79,17 +79,17 @@ class _Sums:
                     visit(kernel, ([], (tile.NO_AXIS, tile.NO_AXIS), (1, 1)))
                 return
             row_axis = max(rank - 2, 0)
-            counts = [*sizes[:row_axis], ceil_div(sizes[row_axis], tiling.rows)][::-1]
+            counts = [*sizes[:row_axis], ceil_div(sizes[row_axis], tiling.block_m)][::-1]
             parts = ceil_div(sizes[-1], COLUMNS) if rank > 1 else constant(1)
             with kernel.grid(reduce(Val.__mul__, counts, parts)) as number:
                 part, block, *outer = split_number(number, parts, *counts[:-1])
-                start = [*outer[::-1], block * tiling.rows]
+                start = [*outer[::-1], block * tiling.block_m]
                 if rank == 1:
-                    visit(kernel, (start, (0, tile.NO_AXIS), (tiling.rows, 1)))
+                    visit(kernel, (start, (0, tile.NO_AXIS), (tiling.block_m, 1)))
                 else:
-                    axes, shape, first = (rank - 2, rank - 1), (tiling.rows, tiling.keys), part * COLUMNS
+                    axes, shape, first = (rank - 2, rank - 1), (tiling.block_m, tiling.block_n), part * COLUMNS
                     stop = first + minimum(sizes[-1] - first, COLUMNS)
-                    repeat(first, stop, tiling.keys, lambda column: visit(kernel, ([*start, column], axes, shape)))
+                    repeat(first, stop, tiling.block_n, lambda column: visit(kernel, ([*start, column], axes, shape)))
 
 
 def _summed_along_rows(terms: Val, indices: Sequence[Val]) -> Val:

@@ -9,7 +9,6 @@ from attncc.dialects.core.control import branch, yielded
 from attncc.dialects.core.types import itemsize, tensor_type
 from attncc.dialects.core.values import Val, broadcast, constant, where
 from attncc.dialects.flash import FlashOp
-from attncc.passes.cpu.codegen.isa import CpuTarget
 from attncc.passes.target import Target
 
 from .inlining import Hooks, Positions
@@ -54,7 +53,7 @@ def _precision(flash: FlashOp, operand: str) -> str | None:
 def operand_bytes(flash: FlashOp, target: Target) -> int:
     """What a target's rules go by. A CPU keeps its operands wide, but may have a matrix unit that narrows them."""
     operand = operand_of(flash, target)
-    return 2 if isinstance(target, CpuTarget) and _precision(flash, operand) == "bf16" else itemsize(operand)
+    return 2 if target.narrows_to_bf16 and _precision(flash, operand) == "bf16" else itemsize(operand)
 
 
 def matmul(flash: FlashOp, lhs: Val, rhs: Val, *accumulator: Val, transposed: bool = False) -> Val:
@@ -76,17 +75,17 @@ class Scores:
 
     def __init__(self, program: Program) -> None:
         node, flash, block = program.node, program.flash, program.block
-        self.program, self.flash, self.count = program, flash, node.tiling.keys
+        self.program, self.flash, self.count = program, flash, node.tiling.block_n
         self.operand = operand_of(flash, node.kernel.target)
         self.depth = round_up(flash.q.shape[-1], node.kernel.target.head_multiple)
         self.hooks, queries = program.positions()
-        self.queries = Positions(queries, None if node.tiling.packs_heads else block.first)
+        self.queries = Positions(queries, None if node.tiling.pack_gqa else block.first)
         self.factor = (
             program.hooks.of_head(flash.factor)[0] if flash.factor is not None else constant(1.0, flash.accumulator)
         )
         self.sign, self.unit = sign_and_unit(self.factor)
         box = node.blocks.box(node.kernel.input(flash.q), block, constant(0))
-        self.q = tile.LoadOp.build(*box, (node.tiling.rows, self.depth)).to(self.operand)
+        self.q = tile.LoadOp.build(*box, (node.tiling.block_m, self.depth)).to(self.operand)
 
     @property
     def bound(self) -> float:
@@ -121,7 +120,7 @@ def hide(program: Program, hooks: Hooks, rows: Positions, columns: Positions, s:
     """-inf where the mask drops a place or its column lies past the length. A tile that is whole skips the work."""
     node, whole, limits = program.node, covered, list[tuple[Val, Val]]()
     sides = [(node.columns.side, columns, program.columns.length, s.shape[1])]
-    if node.tiling.adds_dq:  # only a sum across rows can see a row of padding
+    if node.tiling.atomic_dq:  # only a sum across rows can see a row of padding
         sides.append((node.rows.side, rows, program.block.span.length, s.shape[0]))
     for side, positions, length, count in sides:
         if side.variable or isinstance(side.size, str) or side.size % count != 0:

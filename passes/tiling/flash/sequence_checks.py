@@ -12,7 +12,6 @@ from attncc.dialects import tile
 from attncc.dialects.core.control import loop, repeat, when
 from attncc.dialects.core.values import Val, broadcast, ceil_div, constant, maximum, minimum, where
 from attncc.dialects.flash import ADDRESSING, FlashBackwardOp, FlashOp
-from attncc.passes.cpu.codegen.isa import CpuTarget
 from attncc.passes.target import Target
 
 from .faults import NanFill
@@ -24,7 +23,7 @@ KEYS_A_PROGRAM, MAX_WAYS = 512, 32  # of the kernel that follows: how it shares 
 
 
 def _is_unchecked(flash: FlashOp, target: Target) -> bool:
-    return not isinstance(target, CpuTarget) and not set(flash.inputs).isdisjoint(ADDRESSING)
+    return not target.host_memory and not set(flash.inputs).isdisjoint(ADDRESSING)
 
 
 def _checks_itself(flash: FlashOp) -> bool:
@@ -34,7 +33,7 @@ def _checks_itself(flash: FlashOp) -> bool:
 
 def _count_faults(flash: FlashOp, kernel: Kernel, b: Val, first: Val, stop: Val) -> Val:
     """Of a sequence, and the pages of its keys from `first` to `stop`. Each row of the result has the same count."""
-    rows, columns, one = kernel.tiling.rows, kernel.tiling.keys, constant(1.0, flash.accumulator)
+    rows, columns, one = kernel.tiling.block_m, kernel.tiling.block_n, constant(1.0, flash.accumulator)
     valid = Side(flash, "q", kernel).is_valid(b) & Side(flash, "kv", kernel).is_valid(b)
     count = where(valid, filled(0.0, one.element, rows, 1), one)
     for name, pool in (("page_table_k", flash.k), ("page_table_v", flash.v)):
@@ -54,7 +53,7 @@ def _count_faults(flash: FlashOp, kernel: Kernel, b: Val, first: Val, stop: Val)
 
 def first_total(program: Program, start: Val, stop: Val) -> Val:
     """What a forward's sums of weights start from, for that range of key tiles: 0, or NaN after a fault."""
-    flash, kernel, count = program.flash, program.node.kernel, program.node.tiling.keys
+    flash, kernel, count = program.flash, program.node.kernel, program.node.tiling.block_n
     zero = constant(0.0, flash.accumulator)
     if not (_is_unchecked(flash, kernel.target) and _checks_itself(flash)):
         return zero

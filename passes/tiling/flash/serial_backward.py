@@ -15,7 +15,6 @@ from attncc.dialects.core.control import loop, repeat, when
 from attncc.dialects.core.values import Val, constant, minimum, where
 from attncc.dialects.flash import FlashBackwardOp
 from attncc.dialects.graph import LENGTHS, PAGE_TABLES, shape_of
-from attncc.passes.cpu.codegen.isa import CpuTarget
 from attncc.passes.target import Target, Tiling
 
 from .backward import Backward
@@ -36,9 +35,9 @@ def suits_one_core(flash: FlashBackwardOp, target: Target, by_queries: Tiling, b
     plain = set(flash.outputs) - {"dsinks"} == {"dq", "dk", "dv"} and set(flash.inputs).isdisjoint(
         LENGTHS + PAGE_TABLES
     )
-    fits = flash.accumulator == "f32" and by_queries.keys == by_keys.rows > _LEAST_PANEL
-    fits = fits and by_queries.rows % _LEAST_PANEL == by_keys.keys % _LEAST_PANEL == 0
-    return isinstance(target, CpuTarget) and plain and fits and shape_of(flash.k)[1] == shape_of(flash.v)[1]
+    fits = flash.accumulator == "f32" and by_queries.block_n == by_keys.block_m > _LEAST_PANEL
+    fits = fits and by_queries.block_m % _LEAST_PANEL == by_keys.block_n % _LEAST_PANEL == 0
+    return target.serial_backward and plain and fits and shape_of(flash.k)[1] == shape_of(flash.v)[1]
 
 
 class SerialBackward(Backward):
@@ -49,11 +48,13 @@ class SerialBackward(Backward):
         self.depth = round_up(self.flash.q.shape[-1], _LEAST_PANEL)
         self.sums = kernels.allocate(self.real, self._shape_of_sums)
         # A matmul takes its rhs from memory, so a chain passes the scores' gradient through a tile of its own.
-        self.relay = kernels.allocate(self.real, lambda k: [self._chains(k), *map(k.size, (tiling.keys, tiling.rows))])
-        lists = TileLists(kernels, self.flash, tiling) if tiling.lists_tiles else None
+        self.relay = kernels.allocate(
+            self.real, lambda k: [self._chains(k), *map(k.size, (tiling.block_n, tiling.block_m))]
+        )
+        lists = TileLists(kernels, self.flash, tiling) if tiling.block_sparse else None
         with kernels.kernel("backward_keys", tiling) as kernel:
             self._take_keys(kernel, lists)
-        lists = TileLists(kernels, self.flash, self.by_queries) if self.by_queries.lists_tiles else None
+        lists = TileLists(kernels, self.flash, self.by_queries) if self.by_queries.block_sparse else None
         with kernels.kernel("backward_queries", self.by_queries) as kernel:
             self._take_queries(kernel, lists)
 
@@ -80,7 +81,7 @@ class SerialBackward(Backward):
         parts, run = where(chains > 0, 1, node.blocks.per_head), where(chains > 0, node.blocks.per_head, 1)
         jobs, sums = self._heads(kernel) * parts, kernel.buffer(self.sums, written=True)
         programs, sharers = where(chains > 0, chains, jobs), node.rows.sharers("k")
-        shape = (self.depth, self.by_keys.keys)
+        shape = (self.depth, self.by_keys.block_n)
 
         def job(chain: Val, number: Val) -> None:
             start, head, batch = split_number(number, parts, kernel.size(shape_of(self.flash.k)[1]))
@@ -106,7 +107,7 @@ class SerialBackward(Backward):
             repeat(chain, jobs, programs, partial(job, chain))
 
     def _take_block(self, node: Node, lists: TileLists | None, chain: Val, batch: Val, head: Val, block: Val) -> None:
-        flash, kernel, rows = self.flash, node.kernel, self.by_keys.rows
+        flash, kernel, rows = self.flash, node.kernel, self.by_keys.block_m
         origin, sharers = [batch, head, block * rows, constant(0)], node.rows.sharers("k")
         turned_k = tile.LoadOp.build(kernel.input(flash.k), origin, _TURNED, (self.depth, rows)).to(self.real)
         if flash.window:
@@ -150,6 +151,6 @@ class SerialBackward(Backward):
             def visit(step: Step, totals: list[Val]) -> list[Val]:
                 return [self._add_product("dq", derivatives, step, first, totals[0])]
 
-            zeros = filled(0.0, self.real, self.by_queries.rows, self.flash.q.shape[-1])
+            zeros = filled(0.0, self.real, self.by_queries.block_m, self.flash.q.shape[-1])
             (total,) = self._steps(derivatives, lists, (batch, block), [zeros], visit)
             self._store("dq", derivatives.program, total)

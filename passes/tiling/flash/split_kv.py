@@ -41,7 +41,7 @@ class KeySplits:
         def choose() -> Val:
             node, wave = Node(self.flash, kernel, self.tiling), kernel.target.parallel_programs
             blocks = maximum(minimum(node.blocks.count, 8 * wave), 1)
-            tiles = minimum(ceil_div(node.columns.side.storage, self.tiling.keys), 2**20)
+            tiles = minimum(ceil_div(node.columns.side.storage, self.tiling.block_n), 2**20)
             best, least = constant(1), ceil_div(blocks, wave) * (tiles + OVERHEAD)
             for waves in (1, 2, 4):
                 splits = maximum(minimum(waves * wave // blocks, MAX_SPLITS), 1)
@@ -68,7 +68,7 @@ class KeySplits:
     def merge(self, program: Program, column: Val) -> Sums:
         """For the rows of a program of the merging kernel, and one tile of columns."""
         kernel, real = program.node.kernel, self.flash.accumulator
-        rows, columns, count = kernel.tiling.rows, kernel.tiling.keys, self.count(kernel)
+        rows, columns, count = kernel.tiling.block_m, kernel.tiling.block_n, self.count(kernel)
 
         def load(buffer: Buffer, split: Val, column: Val | None = None) -> Val:
             box = program.node.blocks.box(kernel.buffer(buffer), program.block, column, minimum(split, count - 1))

@@ -23,8 +23,8 @@ def order_of(kernels: Kernels, lists: TileLists | None) -> BlockOrder | None:
     """Only warp-specialised blocks stay resident. Other devices hand out programs as they fall idle."""
     if lists is None or kernels.target.schedule != Schedule.SPECIALISED:
         return None
-    rows = lists.flash.k if lists.tiling.by_keys else lists.flash.q
-    return BlockOrder(kernels, lists) if len(rows.shape) == 4 and not lists.tiling.splits_keys else None
+    rows = lists.flash.k if lists.tiling.dkdv else lists.flash.q
+    return BlockOrder(kernels, lists) if len(rows.shape) == 4 and not lists.tiling.split_kv else None
 
 
 class BlockOrder:
@@ -37,7 +37,7 @@ class BlockOrder:
 
     def _sort(self, kernel: Kernel) -> None:
         """A block's place is the number of blocks that cost less, or the same and come before it."""
-        (batches, heads, blocks), rows = self.blocks.shape(kernel), kernel.tiling.rows
+        (batches, heads, blocks), rows = self.blocks.shape(kernel), kernel.tiling.block_m
         costs = kernel.buffer(self.lists.costs)
         with kernel.grid(batches * heads * blocks) as number:
             block, head, batch = split_number(number, blocks, heads)

@@ -26,7 +26,7 @@ from .softmax import Rows
 
 class Composite(Forward):
     def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling) -> None:
-        self.scoring = replace(tiling, packs_heads=False, splits_keys=False, lists_tiles=False)
+        self.scoring = replace(tiling, pack_gqa=False, split_kv=False, block_sparse=False)
         multiplies = bool({"o", "amax_o"} & set(flash.outputs))
         super().__init__(kernels, flash, self.scoring if multiplies else kernels.target.plain_tiling)
         real, self.operand = flash.accumulator, operand_of(flash, kernels.target)
@@ -50,7 +50,7 @@ class Composite(Forward):
         super().build()
 
     def _write_scores(self, kernel: Kernel, program: Program) -> None:
-        scores, count = Scores(program), kernel.tiling.keys
+        scores, count = Scores(program), kernel.tiling.block_n
 
         def step(first: Val) -> None:
             covered = program.test("is_full", first, first + (count - 1), self.flash.mask is None)
@@ -60,7 +60,7 @@ class Composite(Forward):
         repeat(0, program.columns.length, count, step)
 
     def _write_weights(self, kernel: Kernel, program: Program) -> None:
-        flash, count, weights = self.flash, kernel.tiling.keys, self.weights
+        flash, count, weights = self.flash, kernel.tiling.block_n, self.weights
         rows = Rows(
             lambda first: _load(program, self.scores, first), program.columns.length, flash.accumulator, kernel.tiling
         )
@@ -81,7 +81,7 @@ class Composite(Forward):
         repeat(0, program.node.columns.side.storage, count, step)
 
     def _flash(self, program: Program, walk: Walk, column: Val, total: Val) -> Sums:
-        flash, block, count, weights = self.flash, program.block, self.tiling.keys, self.weights
+        flash, block, count, weights = self.flash, program.block, self.tiling.block_n, self.weights
 
         def step(number: Val, state: list[Val]) -> list[Val]:
             assert weights is not None
@@ -93,7 +93,7 @@ class Composite(Forward):
         o = None
         if weights is not None:
             (o,) = loop(
-                walk.start, walk.stop, 1, [filled(0.0, flash.accumulator, self.tiling.rows, self.columns)], step
+                walk.start, walk.stop, 1, [filled(0.0, flash.accumulator, self.tiling.block_m, self.columns)], step
             )
         total = _load(program, self.totals) * self.excess + total
         return Sums(_load(program, self.highest), total, o, column, self.excess)
@@ -103,4 +103,4 @@ def _load(program: Program, buffer: Buffer, first: Val | None = None) -> Val:
     """The program's rows: a tile of keys from `first` on, or without one, a statistic."""
     node = program.node
     box = node.blocks.box(node.kernel.buffer(buffer), program.block, first)
-    return tile.LoadOp.build(*box, (node.tiling.rows, 1 if first is None else node.tiling.keys))
+    return tile.LoadOp.build(*box, (node.tiling.block_m, 1 if first is None else node.tiling.block_n))

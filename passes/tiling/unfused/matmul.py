@@ -23,8 +23,8 @@ def build_matmul(kernels: Kernels, node: MatmulOp) -> None:
     operand = target.operand_type(node.result.element, None)
     tiling = target.tiling_for(most_rows, MAX_DIM, COLUMNS, itemsize(operand))
     assert tiling is not None, "every target has a rule for this head size"
-    rows, depth = tiling.rows, round_up(tiling.keys, target.head_multiple)
-    columns = round_up(min(max(most_columns, 2), COLUMNS, tiling.value_columns), target.head_multiple)
+    rows, depth = tiling.block_m, round_up(tiling.block_n, target.head_multiple)
+    columns = round_up(min(max(most_columns, 2), COLUMNS, tiling.block_dv), target.head_multiple)
     transpose = TransposeOp.match(node.b.owner)  # its source is the one that wide copies can fetch
     with kernels.kernel("matmul", tiling) as kernel:
         stack, a, b = (

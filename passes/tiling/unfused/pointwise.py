@@ -42,7 +42,7 @@ def build_copy(kernels: Kernels, output: graph.OutputOp) -> None:
 
 def _sweep(kernel: Kernel, inputs: Sequence[Val], result: Matrices, compute: Callable[..., Val]) -> None:
     """One program takes a block of rows from end to end."""
-    rows, columns = sides = kernel.tiling.rows, 1 if result.shape[-1] == 1 else kernel.tiling.keys
+    rows, columns = sides = kernel.tiling.block_m, 1 if result.shape[-1] == 1 else kernel.tiling.block_n
     stack = Stack(kernel, result.shape)
     blocks = ceil_div(stack.rows, rows)
 

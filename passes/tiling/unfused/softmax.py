@@ -21,14 +21,14 @@ class Rows:
     """Making one takes the first sweep. `load` gives the tile of scores from a column on; `length` of them count."""
 
     def __init__(self, load: Callable[[Val], Val], length: Val, real: str, tiling: Tiling) -> None:
-        self.load, self.length, self.real, self.columns = load, length, real, tiling.keys
+        self.load, self.length, self.real, self.columns = load, length, real, tiling.block_n
         softmax = OnlineSoftmax(constant(1.0, real), fold=False)
 
         def step(first: Val, state: list[Val]) -> list[Val]:
             return list(softmax.step(self._scores(first), *state)[2:])
 
-        state = [filled(number, real, tiling.rows, 1) for number in (-math.inf, 0.0)]
-        self.m, self.total = loop(0, length, tiling.keys, state, step)
+        state = [filled(number, real, tiling.block_m, 1) for number in (-math.inf, 0.0)]
+        self.m, self.total = loop(0, length, tiling.block_n, state, step)
 
     def _scores(self, first: Val) -> Val:
         inside = first + tile.IotaOp.build(1, self.columns) < self.length
@@ -43,10 +43,12 @@ def build_softmax(kernels: Kernels, node: SoftmaxOp) -> None:
     tiling = kernels.target.plain_tiling
     with kernels.kernel("softmax", tiling) as kernel:
         stack, x, result = Stack(kernel, node.shape), read(kernel, node.x), written(kernel, node.result)
-        blocks = ceil_div(stack.rows, tiling.rows)
+        blocks = ceil_div(stack.rows, tiling.block_m)
         with kernel.grid(stack.count * blocks) as number:
             block, matrix = split_number(number, blocks)
-            at, sides = [*stack.indices(matrix), block * tiling.rows], (tiling.rows, tiling.keys)
+            at, sides = [*stack.indices(matrix), block * tiling.block_m], (tiling.block_m, tiling.block_n)
             rows = Rows(lambda first: x.load([*at, first], sides), stack.columns, node.accumulator, tiling)
             share = where(rows.total.eq(0.0), 0.0, 1.0 / rows.total)
-            repeat(0, stack.columns, tiling.keys, lambda first: result.store([*at, first], rows.weights(first) * share))
+            repeat(
+                0, stack.columns, tiling.block_n, lambda first: result.store([*at, first], rows.weights(first) * share)
+            )
