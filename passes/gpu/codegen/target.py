@@ -52,7 +52,7 @@ class GpuTarget(Target):
         return None
 
     def has_dq_mma(self, tiling: Tiling, head: int) -> bool:
-        return self.split_layout(tiling, (tiling.block_n, head)) is not None
+        return self.dq_layout(tiling, (tiling.block_n, head)) is not None
 
     def matrix_layout(self, tiling: Tiling, operand: str) -> MatrixLayout | None:
         """Where matmuls take and give their tiles instead, if the lanes' places in those are not known."""

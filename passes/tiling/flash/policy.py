@@ -9,7 +9,6 @@ from attncc.dialects.core.control import arguments, results, yielded
 from attncc.dialects.core.op import error_at, ops_of
 from attncc.dialects.flash import FlashBackwardOp, FlashOp
 from attncc.dialects.graph import ReadOp, shape_of
-from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.support.hooks import depends_on
 from attncc.passes.support.rewriting import dependents
 from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, Schedule, Target, Tiling
@@ -52,7 +51,7 @@ def _gains_by_hope(flash: FlashOp, target: Target) -> bool:
 
 def _may_add_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
     depth = round_up(flash.q.shape[-1], target.head_multiple)
-    able = isinstance(target, GpuTarget) and target.dq_layout(tiling, (tiling.block_n, depth)) is not None
+    able = target.has_dq_mma(tiling, depth)
     return able and isinstance(flash, FlashBackwardOp) and flash.unordered and {"dq", "dk"} <= set(flash.outputs)
 
 
