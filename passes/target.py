@@ -15,7 +15,7 @@ FEW_QUERIES, SHORT_KEYS = 64, 512
 
 class Schedule(Enum):
     SERIAL = "serial"  # each op runs where it stands
-    RING = "ring"  # all threads copy ahead into rings of shared memory
+    MULTISTAGE = "multistage"  # all threads copy ahead into rings of shared memory
     SPECIALISED = "warp-specialised"  # one warpgroup copies, the others compute, and matmuls are asynchronous
 
 
@@ -99,11 +99,11 @@ class TileRule:
     head: int = 1024  # the larger of d_qk and d_v
     itemsize: int = 8  # of the matmuls' operands
     needs_mask: bool = False  # it is only for nodes with a mask, along whose edge large tiles waste work
-    reads_tiles: bool = True  # false if it leaves no registers for hooks that read an element for each score
+    mod_tiles: bool = True  # false if it leaves no registers for hooks that read an element for each score
 
-    def fits(self, queries: int, keys: int, head: int, itemsize: int, reads_tiles: bool, masked: bool = False) -> bool:
+    def fits(self, queries: int, keys: int, head: int, itemsize: int, mod_tiles: bool, masked: bool = False) -> bool:
         small = queries <= self.queries and keys <= self.keys and head <= self.head and itemsize <= self.itemsize
-        return small and (self.reads_tiles or not reads_tiles) and (masked or not self.needs_mask)
+        return small and (self.mod_tiles or not mod_tiles) and (masked or not self.needs_mask)
 
     @property
     def shared_bytes(self) -> int:
@@ -128,7 +128,7 @@ class Target:
     coarse_operands: tuple[str, ...] = ()  # its matmuls sum these in fewer bits than f32 has
     parallel_programs: int = 128  # enough to keep the device busy; a constant, so that no result depends on the device
     plain_tiling: Tiling = Tiling(32, 32)  # of kernels without matmuls; it has one warp
-    merge_tiling: Tiling | None = None  # in its place, for the few rows that split keys leave
+    combine_tiling: Tiling | None = None  # in its place, for the few rows that split keys leave
     shared_bytes: int = 0  # of shared memory that one block may use for its tiles
     host_memory: bool = False  # the host can read its tensors, so it checks lengths and options before a launch
     reports_faults: bool = False  # a kernel can make its call raise; otherwise a bad read gives NaN rows
@@ -174,7 +174,7 @@ class Target:
         return "f32" if self.flushes_f16 and operand in ("f16", "bf16") else None
 
     def tiling_for(
-        self, queries: int, keys: int, head: int, itemsize: int, reads_tiles: bool = False, masked: bool = False
+        self, queries: int, keys: int, head: int, itemsize: int, mod_tiles: bool = False, masked: bool = False
     ) -> Tiling | None:
-        fitting = (rule for rule in self.rules if rule.fits(queries, keys, head, itemsize, reads_tiles, masked))
+        fitting = (rule for rule in self.rules if rule.fits(queries, keys, head, itemsize, mod_tiles, masked))
         return next((rule.tiling for rule in fitting), None)

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import torch
 
-from attncc.compiler.tuned_configs import all_winners
+from attncc.compiler.tuned_configs import all_tuned_configs
 from attncc.core.errors import DeviceError
 from attncc.core.version import VERSION
 from attncc.runtime.vulkan_device import find_device
@@ -30,7 +30,7 @@ def present_target() -> str:
 
 def describe_machine(settings: BenchSettings) -> dict[str, str]:
     versions = {"attncc": VERSION, "IREE": version("iree-base-compiler"), "PyTorch": str(torch.__version__)}
-    if count := sum(winner.target == settings.target for winner in all_winners()):
+    if count := sum(winner.target == settings.target for winner in all_tuned_configs()):
         versions["tuned tilings"] = str(count)
     if settings.family == "vulkan":
         return {"target": settings.target, "device": find_device().name} | versions

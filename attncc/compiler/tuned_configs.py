@@ -93,7 +93,7 @@ def describe(changes: Changes) -> str:
 
 
 @dataclass(frozen=True)
-class Winner:
+class TunedConfig:
     """Its shape class is the calls, of few queries or of more, that have the keys of `changes` as their defaults."""
 
     target: str
@@ -128,21 +128,21 @@ def _folder() -> Path:
     return cache.directory() / "tuned"
 
 
-def all_winners() -> list[Winner]:
+def all_tuned_configs() -> list[TunedConfig]:
     """A file that is damaged, or whose tilings have another release's fields, costs its gain and nothing else."""
     found = []
     for path in sorted(_folder().glob("*.json")):
         with suppress(OSError, ValueError, TypeError, KeyError):
             stored = json.loads(path.read_bytes())
             changes = {Tiling(**old): Tiling(**new) for old, new in stored["changes"]}
-            winner = Winner(**stored | {"changes": changes, "speedup": float(stored["speedup"])})
+            winner = TunedConfig(**stored | {"changes": changes, "speedup": float(stored["speedup"])})
             found += [winner] * (winner.path == path)
     return found
 
 
 def tuned(target: Target, module: ir.Module) -> Target:
     """The target with the winners for this graph and device. One that the caller has varied stays as it is."""
-    winners = [winner for winner in all_winners() if winner.target == target.name]
+    winners = [winner for winner in all_tuned_configs() if winner.target == target.name]
     if winners and target is find_target(target.name):
         with suppress(Error):  # the graph cannot be tuned, or the device is not here
             structure = structure_of(module)

@@ -6,13 +6,13 @@
 // The first kernel clears the sums of dq, the only pass adds to them, and the last rounds them.
 // TILE: %[[CLEARED:[0-9]+]] = "tile.tensor"({{.*}}fragment_order = true, written = true}
 // TILE: "tile.store"(%{{[0-9]+}}, %[[CLEARED]],
-// TILE: name = "prepare0"
+// TILE: name = "preprocess0"
 // TILE: %[[SUMS:[0-9]+]] = "tile.tensor"({{.*}}fragment_order = true, written = true}
 // TILE: scf.for
 // TILE: %[[DQ:[0-9]+]] = "tile.matmul"(%[[DS:[0-9]+]], %{{[0-9]+}}) {transposed_lhs = true}
 // TILE-NEXT: "tile.matmul"(%[[DS]],
 // TILE: "tile.add"(%[[DQ]], %[[SUMS]],
-// TILE: name = "backward_keys2", tiling = {atomic_dq = true
+// TILE: name = "backward_dkdv2", tiling = {atomic_dq = true
 // TILE-NOT: "tile.matmul"
 // TILE: name = "finish_dq3"
 // TILE-NOT: "tile.kernel"

@@ -29,7 +29,7 @@ from .codegen.target import GpuTarget
 
 def pipeline_copies(module: ir.Module, target: Target) -> None:
     for kernel in tile.KernelOp.all_in(module.operation):
-        if kernel.schedule != Schedule.RING.value:
+        if kernel.schedule != Schedule.MULTISTAGE.value:
             continue
         for operation in [op for op in walk(kernel.body) if op.name == "scf.for"]:  # before any fill is erased
             _prefetch(operation)

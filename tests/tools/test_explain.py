@@ -101,8 +101,8 @@ def test_a_graph_of_many_kernels():
     builder = Builder(graph.to_mlir(), find_target("cpu"))
     sections = explain(builder, builder.variants[0], {})
     assert sections["kernel forward0"]["tile"].endswith("heads packed, keys split")
-    assert sections["kernels without matmuls"] == {"in order": "merge1, prepare2"}
-    assert re.match(r"\d+ keys x \d+ queries", sections["kernel backward_keys4"]["tile"])
+    assert sections["kernels without matmuls"] == {"in order": "combine1, preprocess2"}
+    assert re.match(r"\d+ keys x \d+ queries", sections["kernel backward_dkdv4"]["tile"])
     assert "classify" in facts(f"{EXAMPLES}/spelled_out.py")["in order"]
 
 

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import attncc
 from attncc.compiler import tuned_configs
 from attncc.compiler.builder import Builder
-from attncc.compiler.tuned_configs import Winner, all_winners, device_of, structure_of
+from attncc.compiler.tuned_configs import TunedConfig, all_tuned_configs, device_of, structure_of
 from attncc.dialects.core.types import ir_context
 from attncc.dialects.module import parse
 from attncc.passes.target import Schedule, Tiling
@@ -84,7 +84,7 @@ def test_the_winner_is_remembered_listed_and_forgotten(tune_causal):
     assert tune("--list").output == "nothing is tuned\n"
     done = tune_causal()
     assert "forward f32 D24 band (3 timed, 1 impossible)" in done.output, done.output
-    (winner,) = all_winners()
+    (winner,) = all_tuned_configs()
     assert (winner.changes, winner.speedup) == ({DEFAULT: FAST}, pytest.approx(1.25))
     assert tiling_of(graph_of(causal=True)) == FAST
     assert "block_n=48" in tune("--list").output
@@ -124,11 +124,13 @@ def test_a_fast_candidate_that_is_wrong_does_not_win(monkeypatch, tune_causal, l
     monkeypatch.setattr(trials, "_kernel", spoiling)
     output = tune_causal().output
     assert "WRONG: " in output and "the default stays" in output
-    assert not all_winners()
+    assert not all_tuned_configs()
 
 
 def remembered(few_queries=False, device=None, default=DEFAULT, **options):
-    winner = Winner("cpu", device or device_of(CPU), structure(graph_of(**options)), few_queries, {default: FAST}, 1.1)
+    winner = TunedConfig(
+        "cpu", device or device_of(CPU), structure(graph_of(**options)), few_queries, {default: FAST}, 1.1
+    )
     winner.remember()
     return winner
 

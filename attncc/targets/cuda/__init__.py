@@ -25,7 +25,7 @@ KIB = 1024
 class CudaTarget(CodegenTarget):
     def schedule_for(self, operand: str) -> Schedule:
         """wgmma cannot transpose a tf32 operand, so f32 takes the `mma.sync` route on every chip."""
-        return self.schedule if is_packed(operand) else Schedule.RING
+        return self.schedule if is_packed(operand) else Schedule.MULTISTAGE
 
     def register_layout(self, tiling: Tiling, operand: str) -> RegisterLayout:
         # PTX ISA, the accumulators of mma.m16n8k16. Four warps of these, one below another, are wgmma's.
@@ -77,13 +77,13 @@ def _target(
     return CudaTarget(
         name=f"cuda:{chip}",
         driver="cuda",
-        schedule=Schedule.SPECIALISED if specialised else Schedule.RING,
+        schedule=Schedule.SPECIALISED if specialised else Schedule.MULTISTAGE,
         elements=ELEMENTS,
         fp8_operands=FP8 if specialised else (),
         coarse_operands=FP8,
         rules=specialised + mma_sync_rules(for_pipelines, itemsizes=(4,) if specialised else (2, 4)),
         backward_rules=HOPPER_BACKWARD_RULES if specialised else (),
-        merge_tiling=Tiling(16, 32),
+        combine_tiling=Tiling(16, 32),
         alignment=16,
         head_multiple=32,
         parallel_programs=programs,

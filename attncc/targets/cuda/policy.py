@@ -26,22 +26,22 @@ def _hopper_fp8(rows: int, keys: int, slots: int) -> Tiling:
 
 
 # With heads of 64, the softmax is the longer half, and it takes three or four warpgroups to hide its latency.
-_small_heads = partial(TileRule, head=64, itemsize=2, reads_tiles=False)
+_small_heads = partial(TileRule, head=64, itemsize=2, mod_tiles=False)
 HOPPER_RULES = (
     TileRule(_hopper_fp8(64, 64, 2), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=1),
     TileRule(_hopper_fp8(64, 128, 4), queries=FEW_QUERIES, head=128, itemsize=1),
     TileRule(_hopper_fp8(64, 64, 4), queries=FEW_QUERIES, head=256, itemsize=1),
     TileRule(_hopper_fp8(64, 64, 2), queries=FEW_QUERIES, head=576, itemsize=1),
-    TileRule(_hopper_fp8(192, 128, 3), head=128, itemsize=1, reads_tiles=False),
+    TileRule(_hopper_fp8(192, 128, 3), head=128, itemsize=1, mod_tiles=False),
     TileRule(_hopper_fp8(128, 128, 3), head=128, itemsize=1),
-    TileRule(_hopper_fp8(128, 128, 2), head=256, itemsize=1, reads_tiles=False),
+    TileRule(_hopper_fp8(128, 128, 2), head=256, itemsize=1, mod_tiles=False),
     TileRule(_hopper_fp8(128, 64, 2), head=576, itemsize=1),
     TileRule(_hopper(64, 64), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=2),
     TileRule(_hopper(64, 128), queries=FEW_QUERIES, head=128, itemsize=2),
     _small_heads(_hopper_plain(64, 64, held=False, resident=3), keys=1024, needs_mask=True),
     _small_heads(_hopper_plain(256, 64, False, 4), keys=2048),
     _small_heads(_hopper_plain(192, 128, held=False)),
-    TileRule(_hopper_plain(128, 128), head=128, itemsize=2, reads_tiles=False),
+    TileRule(_hopper_plain(128, 128), head=128, itemsize=2, mod_tiles=False),
     TileRule(replace(_hopper(128, 128), speculative_softmax=True), head=128, itemsize=2),
     TileRule(_hopper(64, 64, held=False), queries=FEW_QUERIES, head=256, itemsize=2),
     TileRule(_hopper(128, 64, held=False), head=256, itemsize=2),
@@ -56,23 +56,23 @@ _SMALL_HEADS, _LARGE_HEADS = replace(_SHORT_STEPS, block_n=128, stages=2), repla
 _LARGE_AND_PLAIN = replace(_LARGE_HEADS, tma_row_vectors=True)
 _ONE_PASS = replace(_SHORT_STEPS, atomic_dq=True, stages=2, epilogue_bytes=4096)
 HOPPER_BACKWARD_RULES = (
-    TileRule(_hopper(128, 128, held=False), head=128, itemsize=2, reads_tiles=False),
+    TileRule(_hopper(128, 128, held=False), head=128, itemsize=2, mod_tiles=False),
     TileRule(_hopper(128, 64, held=False), head=128, itemsize=2),
     TileRule(_hopper(128, 32, held=False, slots=3), head=256, itemsize=2),
     # With few keys, clearing and rounding the sums of dq costs more than a second pass.
-    TileRule(_SMALL_HEADS, keys=256, head=64, itemsize=2, reads_tiles=False),
-    TileRule(replace(_ONE_PASS, block_n=128), head=64, itemsize=2, reads_tiles=False),
-    TileRule(_SMALL_HEADS, head=64, itemsize=2, reads_tiles=False),
-    TileRule(_SHORT_STEPS, keys=1024, head=128, itemsize=2, reads_tiles=False),
+    TileRule(_SMALL_HEADS, keys=256, head=64, itemsize=2, mod_tiles=False),
+    TileRule(replace(_ONE_PASS, block_n=128), head=64, itemsize=2, mod_tiles=False),
+    TileRule(_SMALL_HEADS, head=64, itemsize=2, mod_tiles=False),
+    TileRule(_SHORT_STEPS, keys=1024, head=128, itemsize=2, mod_tiles=False),
     TileRule(_BY_KEYS, keys=256, head=128, itemsize=2),
     TileRule(_ONE_PASS, head=128, itemsize=2),
-    TileRule(_SHORT_STEPS, head=128, itemsize=2, reads_tiles=False),
+    TileRule(_SHORT_STEPS, head=128, itemsize=2, mod_tiles=False),
     TileRule(_BY_KEYS, head=128, itemsize=2),
-    TileRule(_LARGE_AND_PLAIN, keys=SHORT_KEYS, head=256, itemsize=2, reads_tiles=False),
-    TileRule(_LARGE_AND_PLAIN, keys=1024, head=256, itemsize=2, needs_mask=True, reads_tiles=False),
+    TileRule(_LARGE_AND_PLAIN, keys=SHORT_KEYS, head=256, itemsize=2, mod_tiles=False),
+    TileRule(_LARGE_AND_PLAIN, keys=1024, head=256, itemsize=2, needs_mask=True, mod_tiles=False),
     TileRule(_LARGE_HEADS, keys=SHORT_KEYS, head=256, itemsize=2),
     TileRule(replace(_ONE_PASS, stages=1, epilogue_bytes=0), head=256, itemsize=2),
-    TileRule(_LARGE_AND_PLAIN, head=256, itemsize=2, reads_tiles=False),
+    TileRule(_LARGE_AND_PLAIN, head=256, itemsize=2, mod_tiles=False),
     TileRule(_LARGE_HEADS, head=256, itemsize=2),
 )
 
@@ -84,8 +84,8 @@ def _ring(rows: int, keys: int, warps: int, slots: int = 2, columns: int = 256, 
 _MMA_SYNC_RULES = (
     TileRule(_ring(16, 32, 1, held=True), queries=16, keys=SHORT_KEYS, head=128, itemsize=2),
     TileRule(_ring(64, 64, 4, held=True), queries=FEW_QUERIES, head=128, itemsize=2),
-    TileRule(_ring(128, 64, 4, held=True), head=64, itemsize=2, reads_tiles=False),
-    TileRule(_ring(128, 64, 4), head=128, itemsize=2, reads_tiles=False),
+    TileRule(_ring(128, 64, 4, held=True), head=64, itemsize=2, mod_tiles=False),
+    TileRule(_ring(128, 64, 4), head=128, itemsize=2, mod_tiles=False),
     TileRule(_ring(128, 64, 8, held=True), head=128, itemsize=2),
     TileRule(_ring(64, 32, 4), head=256, itemsize=2),
     TileRule(_ring(64, 16, 4), head=576, itemsize=2),

@@ -51,7 +51,7 @@ def _target(chip: str, matrix: tuple[MatrixCore, ...], rules: tuple[TileRule, ..
     return RocmTarget(
         name=f"rocm:{chip}",
         driver="hip",
-        schedule=Schedule.RING,
+        schedule=Schedule.MULTISTAGE,
         elements=ELEMENTS,
         rules=rules,
         alignment=16,

@@ -98,7 +98,7 @@ def make_target(
     target = VulkanTarget(
         name=name,
         driver="vulkan",
-        schedule=Schedule.RING,
+        schedule=Schedule.MULTISTAGE,
         elements=ELEMENTS,
         rules=(matrix_rules(matrix[0], subgroup) if matrix else ()) + plain_rules(subgroup),
         alignment=16,

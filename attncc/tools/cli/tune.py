@@ -54,9 +54,9 @@ def _bench_problems(suites: Sequence[str], only: Sequence[str], settings: BenchS
 
 
 def _manage(forget: Sequence[str]) -> None:
-    from attncc.compiler.tuned_configs import all_winners
+    from attncc.compiler.tuned_configs import all_tuned_configs
 
-    winners = {winner.name: winner for winner in all_winners()}
+    winners = {winner.name: winner for winner in all_tuned_configs()}
     if unknown := set(forget) - {"all", *winners}:
         raise ArgumentError(f"--forget was {min(unknown)!r}; it must be one of {', '.join(['all', *winners])}")
     for name, winner in winners.items():
@@ -77,11 +77,11 @@ def _report(search: Search, steps: int, settings: BenchSettings, remembers: bool
             search.confirm(climb, settings)
         click.echo("\n".join(climb.lines()))
         if remembers and climb.best == climb.defaults:
-            climb.winner().forget()
+            climb.best_config().forget()
             click.echo("  the default stays")
         elif remembers:
-            climb.winner().remember()
-            click.echo(f"  remembered {climb.winner()}")
+            climb.best_config().remember()
+            click.echo(f"  remembered {climb.best_config()}")
     best = [gains[climb.fastest(problem)] for climb in search.climbs for problem, gains in climb.gains.items()]
     near = sum(gain <= _NEAR for gain in best)
     click.echo(f"the default is within 5% of the best in {near} of {len(best)}; the largest gain is {max(best):.2f}x")

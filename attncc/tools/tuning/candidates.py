@@ -25,7 +25,7 @@ def neighbours(tiling: Tiling, schedule: Schedule) -> Iterator[Tiling]:
     for rows in _near(tiling.block_m):
         if tiling.warps * rows % tiling.block_m == 0:  # each warp keeps its share
             yield replace(tiling, block_m=rows, warps=tiling.warps * rows // tiling.block_m)
-    if schedule is Schedule.RING:  # a warpgroup's share is fixed by its instruction
+    if schedule is Schedule.MULTISTAGE:  # a warpgroup's share is fixed by its instruction
         yield from (replace(tiling, warps=warps) for warps in (tiling.warps // 2, tiling.warps * 2) if warps)
     yield from (replace(tiling, stages=n) for n in (tiling.stages - 1, tiling.stages + 1) if n)
     for name, flag in asdict(tiling).items():

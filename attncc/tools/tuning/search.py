@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from attncc.bench.results import BenchSettings
 from attncc.bench.workers import Caller, share
-from attncc.compiler.tuned_configs import Changes, Winner, describe, device_of
+from attncc.compiler.tuned_configs import Changes, TunedConfig, describe, device_of
 from attncc.core.errors import DeviceError
 from attncc.passes.target import Tiling
 from attncc.targets import find_target
@@ -28,7 +28,7 @@ Choice = tuple[Tiling, ...]  # what takes the place of each default
 
 
 @dataclass
-class Climb:
+class HillClimb:
     """`gains` holds, for each problem, each timed choice's speed over the default's in the same race."""
 
     defaults: Choice
@@ -62,10 +62,12 @@ class Climb:
             yield f"  {problem.label:44} {figures}  {describe(self.changes(choice))}"
         yield from (f"  WRONG: {describe(self.changes(x))}" for x, fate in self.fates.items() if fate == "wrong")
 
-    def winner(self) -> Winner:
+    def best_config(self) -> TunedConfig:
         problem = next(iter(self.gains))
         where = problem.target, device_of(find_target(problem.target))
-        return Winner(*where, problem.structure, problem.few_queries, self.changes(self.best), self.gain(self.best))
+        return TunedConfig(
+            *where, problem.structure, problem.few_queries, self.changes(self.best), self.gain(self.best)
+        )
 
 
 def _attempt(worker: Caller, function: Callable[..., Any], problem: Problem, changes: Changes) -> Any:
@@ -80,12 +82,12 @@ class Search:
 
     def __init__(self, problems: Sequence[Problem], compilers: Sequence[Caller], device: Caller) -> None:
         self._compilers, self._device = compilers, device
-        climbs: dict[object, Climb] = {}
+        climbs: dict[object, HillClimb] = {}
         defaults = self._in_parallel(
             "reading the defaults", operator.call, [(compiling.default_tilings, x) for x in problems]
         )
         for problem, found in zip(problems, defaults, strict=True):
-            climb = climbs.setdefault((problem.structure, problem.few_queries, found), Climb(found, found))
+            climb = climbs.setdefault((problem.structure, problem.few_queries, found), HillClimb(found, found))
             climb.gains[problem] = {}
         self.climbs = list(climbs.values())
 
@@ -95,7 +97,7 @@ class Search:
         found = dict(tqdm(done, label, len(calls), mininterval=2))
         return [found[number] for number in range(len(calls))]
 
-    def compile(self, climbs: Sequence[Climb]) -> list[list[Choice]]:
+    def compile(self, climbs: Sequence[HillClimb]) -> list[list[Choice]]:
         """For each climb, its untried choices that give new code."""
         jobs = [(climb, choice) for climb in climbs for choice in climb.untried()]
         calls = [(compiling.build, next(iter(climb.gains)), climb.changes(choice)) for climb, choice in jobs]
@@ -105,7 +107,7 @@ class Search:
             climb.code.add(code)
         return [[choice for choice, fate in climb.fates.items() if fate == "compiled"] for climb in climbs]
 
-    def _race(self, climb: Climb, choices: Sequence[Choice], settings: BenchSettings) -> None:
+    def _race(self, climb: HillClimb, choices: Sequence[Choice], settings: BenchSettings) -> None:
         entrants = [choice for choice in dict.fromkeys((climb.best, *choices)) if choice != climb.defaults]
         climb.fates |= dict.fromkeys((climb.defaults, *entrants), "timed")
         for problem, gains in climb.gains.items():
@@ -114,11 +116,11 @@ class Search:
                 if not _attempt(self._device, trials.is_right, problem, climb.changes(choice)):
                     climb.fates[choice] = "wrong"
             entrants = [choice for choice in entrants if climb.fates[choice] == "timed"]
-            times = self._device(trials.race, problem, [{}, *map(climb.changes, entrants)], settings)
+            times = self._device(trials.time_candidates, problem, [{}, *map(climb.changes, entrants)], settings)
             climb.default_us[problem] = times[0]
             gains |= {choice: times[0] / us for choice, us in zip((climb.defaults, *entrants), times, strict=True)}
 
-    def run(self, steps: int, settings: BenchSettings) -> Iterator[Climb]:
+    def run(self, steps: int, settings: BenchSettings) -> Iterator[HillClimb]:
         """Each climb comes as it ends, so a search that is cut short keeps what it has found."""
         climbing = self.climbs
         for step in range(1, steps + 1):
@@ -137,7 +139,7 @@ class Search:
             if not (climbing := moved):
                 break
 
-    def confirm(self, climb: Climb, settings: BenchSettings) -> None:
+    def confirm(self, climb: HillClimb, settings: BenchSettings) -> None:
         """The fastest of many was partly lucky, so it races the default again. It must serve other sizes too."""
         if climb.best != climb.defaults:
             problem, changes = next(iter(climb.gains)), climb.changes(climb.best)

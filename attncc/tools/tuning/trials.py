@@ -110,7 +110,7 @@ def meets_the_rule(problem: Problem, changes: Changes) -> bool:
     return True
 
 
-def race(problem: Problem, candidates: Sequence[Changes], settings: BenchSettings) -> list[float]:
+def time_candidates(problem: Problem, candidates: Sequence[Changes], settings: BenchSettings) -> list[float]:
     """Microseconds a call."""
     inputs = _baseline(problem)[0]
     implementations = {

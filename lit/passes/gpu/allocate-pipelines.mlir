@@ -26,7 +26,7 @@ module @lifetimes {
         %s = "tile.matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16, "shared">, tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -50,7 +50,7 @@ module @stages {
         %s = "tile.matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16, "shared">, tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 3, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 3, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -72,7 +72,7 @@ module @spare_memory {
         %read = "sched.load_shared"(%box) : (tensor<64x64xf16, "shared">) -> tensor<64x64xf16, "registers">
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 3, lhs_in_registers = false}, schedule = "ring", shared_limit = 20000,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 3, lhs_in_registers = false}, schedule = "multistage", shared_limit = 20000,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -93,6 +93,6 @@ module @spare_memory {
       %s = "tile.matmul"(%q, %k) {transposed = true} : (tensor<64x64xf16, "shared">, tensor<64x64xf16, "shared">) -> tensor<64x64xf32, "registers">
     }
   }) : (i32) -> ()
-}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 20000,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 20000,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()

@@ -14,7 +14,7 @@ module @grid {
     ^bb0(%program: i32):
       %twice = arith.addi %program, %program : i32
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -37,7 +37,7 @@ module @columns {
       %keys = arith.sitofp %j : tensor<1x32xi32, "registers"> to tensor<1x32xf32, "registers">
       %r = math.sqrt %keys : tensor<1x32xf32, "registers">
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -61,7 +61,7 @@ module @broadcast {
       %all = "tile.broadcast"(%rows) : (tensor<16x1xf32, "registers">) -> tensor<16x32xf32, "registers">
       %r = math.sqrt %all : tensor<16x32xf32, "registers">
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -85,7 +85,7 @@ module @reduce {
       %keys = arith.sitofp %j : tensor<1x32xi32, "registers"> to tensor<1x32xf32, "registers">
       %r = "tile.reduce"(%keys) {kind = "sum"} : (tensor<1x32xf32, "registers">) -> tensor<1x1xf32, "registers">
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -108,7 +108,7 @@ module @total {
       %rows = arith.sitofp %i : tensor<16x1xi32, "registers"> to tensor<16x1xf32, "registers">
       %r = "tile.total"(%rows) {kind = "sum"} : (tensor<16x1xf32, "registers">) -> f32
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -130,7 +130,7 @@ module @loop_state {
         scf.yield %state : tensor<16x1xf32, "registers">
       }
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -152,7 +152,7 @@ module @put {
     ^bb0(%program: i32):
       "tile.put"(%program, %t, %n) : (i32, memref<?xi32>, i32) -> ()
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -172,7 +172,7 @@ module @workspace {
     ^bb0(%program: i32):
       %twice = arith.addi %program, %program : i32
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }
@@ -203,7 +203,7 @@ module @workspace {
   ^bb0(%program: i32):
     %k = "sched.copy_to_shared"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<64x64xf16, "shared">
   }) : (i32) -> ()
-}) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -222,7 +222,7 @@ module @workspace {
     %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
     "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
   }) : (i32) -> ()
-}) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -240,7 +240,7 @@ module @workspace {
     %m = "tile.broadcast"(%m_0) : (f32) -> tensor<64x1xf32, "registers">
     %r = "tile.total"(%m) {kind = "sum"} : (tensor<64x1xf32, "registers">) -> f32
   }) : (i32) -> ()
-}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 
@@ -257,6 +257,6 @@ module @workspace {
     %q = "tile.load"(%x, %n, %n) {axes = [0, 1]} : (memref<?x?xf16>, i32, i32) -> tensor<16x16xf16, "registers">
     %r = math.exp %q : tensor<16x16xf16, "registers">
   }) : (i32) -> ()
-}) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+}) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()

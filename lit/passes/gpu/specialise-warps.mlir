@@ -167,7 +167,7 @@ module @other_schedule {
       %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">
       "sched.release"(%pipeline) : (memref<2x64x64xf16>) -> ()
     }) : (i32) -> ()
-  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "ring", shared_limit = 65536,
+  }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                  shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
 }

@@ -4,7 +4,7 @@
 // Each step uses again the tiles that it loaded.
 // CHECK-LABEL: module @four_kernels {
 // CHECK-NOT: "tile.matmul"
-// CHECK: name = "prepare0"
+// CHECK: name = "preprocess0"
 // CHECK: %[[FLAG:[0-9]+]] = "tile.gather"
 // CHECK: %[[IS_LARGE:[0-9]+]] = arith.cmpi ne, %[[FLAG]],
 // CHECK: %[[STOP:[0-9]+]] = arith.select %[[IS_LARGE]],
@@ -21,14 +21,14 @@
 // CHECK-NEXT: scf.yield %[[NEXT_DV]], %[[NEXT_DK]] :
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[DV]],
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[DK]],
-// CHECK: name = "backward_keys2", tiling = {atomic_dq = false, {{.*}}dkdv = true
+// CHECK: name = "backward_dkdv2", tiling = {atomic_dq = false, {{.*}}dkdv = true
 // CHECK: %[[DQ:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "dq", written = true}
 // CHECK: scf.for
 // CHECK: "tile.matmul"(%{{[0-9]+}}, %[[K:[0-9]+]]) {transposed = true}
 // CHECK: %[[NEXT_DQ:[a-z0-9_-]+]] = "tile.matmul"(%{{[0-9]+}}, %[[K]],
 // CHECK-NEXT: scf.yield %[[NEXT_DQ]] :
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[DQ]],
-// CHECK: name = "backward_queries3", tiling = {atomic_dq = false, {{.*}}dkdv = false
+// CHECK: name = "backward_dq3", tiling = {atomic_dq = false, {{.*}}dkdv = false
 // CHECK-NOT: "{{(attn.graph|tile.kernel)}}"
 !x = tensor<1x1x128x32xf16>
 !lse = tensor<1x1x128xf32>
@@ -52,8 +52,8 @@ module @four_kernels {
 
 // There is no kernel by keys.
 // CHECK-LABEL: module @only_dq {
-// CHECK: name = "prepare0"
-// CHECK: name = "backward_queries2"
+// CHECK: name = "preprocess0"
+// CHECK: name = "backward_dq2"
 // CHECK-NOT: "tile.kernel"
 !x = tensor<1x1x128x32xf16>
 !lse = tensor<1x1x128xf32>
@@ -78,7 +78,7 @@ module @only_dq {
 // CHECK: name = "renormalise1"
 // CHECK-COUNT-2: "tile.matmul"
 // CHECK-NOT: "tile.matmul"
-// CHECK: name = "backward_keys2"
+// CHECK: name = "backward_dkdv2"
 // CHECK-NOT: "tile.kernel"
 !x = tensor<1x1x128x32xf16>
 !lse = tensor<1x1x128xf32>
@@ -100,11 +100,11 @@ module @only_dv {
 
 // The workspace is cleared. The terms are measured, added as integers, and converted.
 // CHECK-LABEL: module @dbias {
-// CHECK: name = "prepare0"
+// CHECK: name = "preprocess0"
 // CHECK: name = "clear{{[0-9]+}}"
 // CHECK: %[[LARGEST:[a-z0-9_-]+]] = "tile.tensor"({{.*}} -> memref<128x128xi32>
 // CHECK: "tile.scatter"(%{{[0-9]+}}, %[[LARGEST]], {{.*}} {kind = "max"}
-// CHECK: name = "backward_queries{{[0-9]+}}"
+// CHECK: name = "backward_dq{{[0-9]+}}"
 // CHECK: %[[SUMS:[a-z0-9_-]+]] = "tile.tensor"({{.*}} -> memref<128x128xi64>
 // CHECK: scf.for
 // CHECK: "tile.scatter"(%{{[0-9]+}}, %[[SUMS]], {{.*}} {kind = "sum"}

@@ -8,11 +8,11 @@
 // CHECK: %[[OLD:[0-9]+]] = "tile.load"(%[[SUMS:[0-9]+]], {{.*}} {axes = [3, 2]}
 // CHECK-NEXT: %[[NEW:[0-9]+]] = "tile.matmul"(%{{[0-9]+}}, %{{[0-9]+}}, %[[OLD]])
 // CHECK-NEXT: "tile.store"(%[[NEW]], %[[SUMS]],
-// CHECK: name = "backward_keys2"
+// CHECK: name = "backward_dkdv2"
 // CHECK: "tile.argument"() {kind = "processors"}
 // CHECK: "tile.grid"
 // CHECK-COUNT-3: "tile.matmul"
-// CHECK: name = "backward_queries3"
+// CHECK: name = "backward_dq3"
 !x = tensor<1x1x128x32xf16>
 !lse = tensor<1x1x128xf32>
 module @one_pass {

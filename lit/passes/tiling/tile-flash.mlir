@@ -249,7 +249,7 @@ module @no_lists_for_a_band {
 // CHECK: name = "forward0", {{.*}}split_kv = true
 // CHECK: %[[O:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "o"
 // CHECK: "tile.store"(%{{[0-9]+}}, %[[O]],
-// CHECK: name = "merge1"
+// CHECK: name = "combine1"
 module @split_keys {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 2, 1, 32]} : () -> tensor<1x2x1x32xf16>

@@ -75,7 +75,7 @@ class Backward:
                 tiling = self.by_keys
                 if tiling.atomic_dq and "dk" not in group:  # it holds no v and no scores, so it has room to copy ahead
                     tiling = replace(tiling, atomic_dq=False, stages=max(tiling.stages, 2), ping_pong=True)
-                with self.kernels.kernel("backward_keys", tiling) as kernel:
+                with self.kernels.kernel("backward_dkdv", tiling) as kernel:
                     self._by_keys(kernel, group, lists, order)
         for total in self.paged.values():
             total.finish()
@@ -205,7 +205,7 @@ class Backward:
             )
             for name in scattered
         }
-        with self._query_programs("backward_queries", parts, order) as (derivatives, place, part, number):
+        with self._query_programs("backward_dq", parts, order) as (derivatives, place, part, number):
             program, column = derivatives.program, part * width
 
             def measure(step: Step, state: list[Val]) -> list[Val]:

@@ -45,7 +45,7 @@ class Forward:
         self.splits = KeySplits(kernels, flash, tiling, self.d_v) if tiling.split_kv else None
         self.order = order_of(kernels, self.lists)
         # The programs that write the outputs are those of the merge, if there is one.
-        self.merging = kernels.target.merge_tiling or kernels.target.plain_tiling
+        self.merging = kernels.target.combine_tiling or kernels.target.plain_tiling
         self.ending = replace(tiling, block_m=self.merging.block_m) if self.splits else tiling
         self.ending_columns = self.merging.block_n if self.splits else self.columns
         self.maxima = {
@@ -58,7 +58,7 @@ class Forward:
         with self.kernels.kernel("forward", self.tiling) as kernel:
             self._attend(kernel)
         if self.splits:
-            with self.kernels.kernel("merge", self.merging) as kernel:
+            with self.kernels.kernel("combine", self.merging) as kernel:
                 self._merge(kernel, self.splits)
         for output, maximum in self.maxima.items():
             maximum.finish(partial(Kernel.output, result=self.flash.results[self.flash.outputs.index(output)]))

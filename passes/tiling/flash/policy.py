@@ -69,12 +69,12 @@ def backward_tiling(flash: FlashOp, target: Target, keys: int, *, by_keys: bool)
             holds = rule.tiling.lhs_in_registers and target.schedule is not Schedule.SPECIALISED
             return replace(rule.tiling, block_sparse=lists, lhs_in_registers=holds)
     width = sum(round_up(head, target.head_multiple) for head in sizes)
-    if (tiling := target.tiling_for(MAX_DIM, MAX_DIM, width, size, reads_tiles=True)) is None:
+    if (tiling := target.tiling_for(MAX_DIM, MAX_DIM, width, size, mod_tiles=True)) is None:
         takes = f"a backward of {flash.q.element} takes on {target.name}"
         raise error_at(flash.operation, f"the head sizes {sizes[0]} and {sizes[1]} are more than {takes}")
     tiling = replace(tiling, dkdv=by_keys, block_sparse=lists)
     q_row, kv_row = width * size, 2 * width * size  # a step's tiles may be staged twice, once transposed
-    too_large = target.schedule is Schedule.RING and tiling.shared_bytes(q_row, kv_row) > target.shared_bytes
+    too_large = target.schedule is Schedule.MULTISTAGE and tiling.shared_bytes(q_row, kv_row) > target.shared_bytes
     if too_large and tiling.lhs_in_registers:
         return tiling if tiling.shared_bytes(0, kv_row) <= target.shared_bytes else replace(tiling, stages=1)
     return replace(tiling, lhs_in_registers=False)

@@ -49,7 +49,7 @@ class RowTerms:
             self.dq_sums = kernels.allocate(
                 "f32", lambda k: [*self._shape(k), constant(self.depth)], fragment_order=True
             )
-        with kernels.kernel("prepare", plain) as kernel:
+        with kernels.kernel("preprocess", plain) as kernel:
             self._prepare(kernel)
 
     def _shape(self, kernel: Kernel) -> list[Val]:

@@ -52,10 +52,10 @@ class SerialBackward(Backward):
             self.real, lambda k: [self._chains(k), *map(k.size, (tiling.block_n, tiling.block_m))]
         )
         lists = TileLists(kernels, self.flash, tiling) if tiling.block_sparse else None
-        with kernels.kernel("backward_keys", tiling) as kernel:
+        with kernels.kernel("backward_dkdv", tiling) as kernel:
             self._take_keys(kernel, lists)
         lists = TileLists(kernels, self.flash, self.by_queries) if self.by_queries.block_sparse else None
-        with kernels.kernel("backward_queries", self.by_queries) as kernel:
+        with kernels.kernel("backward_dq", self.by_queries) as kernel:
             self._take_queries(kernel, lists)
 
     def _heads(self, kernel: Kernel) -> Val:
