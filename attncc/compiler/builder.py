@@ -1,17 +1,21 @@
-"""The compiler's side of a kernel: a graph's signature, and its variants, each built when it is first asked for.
+"""The compiler's side of a `Kernel`: a graph's signature and its variants, each compiled on first use.
 
-What is in the cache is served without running a pass or importing the pipeline.
+A cache hit runs no pass, and does not import the pipeline.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
 from iree.compiler import ir
 
 from attncc.core.errors import ArgumentError
+from attncc.core.log import logger
 from attncc.core.variant import Variant
 from attncc.dialects.core.types import ir_context
 from attncc.dialects.graph import GraphOp
@@ -25,6 +29,7 @@ from attncc.runtime.saved import variant_from_json
 from attncc.runtime.signature import Signature
 
 from .cache_key import digest_of, key_of, source_is_unchanged
+from .diagnostics import RECENT, Compile, dump, why_not_cached
 from .signature import signature_of
 from .tuned_configs import tuned
 
@@ -51,16 +56,17 @@ class Builder:
         with _compiling():
             module = parse(graph_text)
             self.target = tuned(target, module)
-            self._key = key_of(to_text(module), self.target)
-            self.signature, self.variants = self._recall_outline() or self._work_out_outline(module)
+            self._plain_text = to_text(module)
+            self._key = key_of(self._plain_text, self.target)
+            self.signature, self.variants = self._cached_metadata() or self._derive_metadata(module)
         self._plans: dict[Variant, Plan] = {}
-        self._binaries: dict[Variant, Binary] = {}
+        self._binaries: dict[Variant, Binary] = {}  # so that a live kernel never compiles twice, whatever is evicted
 
-    def _recall_outline(self) -> tuple[Signature, list[Variant]] | None:
-        note = cache.find_metadata(self._key)
-        return (Signature.from_json(note["signature"]), [*map(variant_from_json, note["variants"])]) if note else None
+    def _cached_metadata(self) -> tuple[Signature, list[Variant]] | None:
+        data = cache.find_metadata(self._key)
+        return (Signature.from_json(data["signature"]), [*map(variant_from_json, data["variants"])]) if data else None
 
-    def _work_out_outline(self, module: ir.Module) -> tuple[Signature, list[Variant]]:
+    def _derive_metadata(self, module: ir.Module) -> tuple[Signature, list[Variant]]:
         from . import pipeline
 
         verify(module)
@@ -70,17 +76,17 @@ class Builder:
             cache.store_metadata(self._key, {"signature": asdict(signature), "variants": list(map(asdict, variants))})
         return signature, variants
 
-    def text(self, variant: Variant, level: str) -> str:
+    def text(self, variant: Variant, level: str, on_level: Callable[[str, ir.Module], None] | None = None) -> str:
         from . import backend, pipeline
 
         with _compiling():
-            module = pipeline.lower(self.graph_text, self.target, variant, level)
+            module = pipeline.lower(self.graph_text, self.target, variant, level, on_level)
             if level == "kernel":
                 self._plans[variant] = backend.plan_of(module)
             return to_text(module)
 
     def plan(self, variant: Variant) -> Plan:
-        """Without IREE's compiler."""
+        """The launch plan, found without running IREE's compiler."""
         if variant not in self._plans:
             if binary := cache.find(digest_of(self._key, variant)):
                 return binary.plan
@@ -88,14 +94,29 @@ class Builder:
         return self._plans[variant]
 
     def binary(self, variant: Variant) -> Binary:
-        def build() -> Binary:
-            from . import backend
-
-            return backend.compile_binary(self.text(variant, "kernel"), self._plans[variant], self.target)
-
         if variant not in self._binaries:
-            self._binaries[variant] = cache.find_or_build(digest_of(self._key, variant), build, source_is_unchanged)
+            key = digest_of(self._key, variant)
+            self._binaries[variant] = cache.find_or_build(key, lambda: self._compile(variant, key), source_is_unchanged)
         return self._binaries[variant]
+
+    def _compile(self, variant: Variant, key: str) -> Binary:
+        from . import backend
+
+        def dump_level(level: str, module: ir.Module) -> None:
+            dump(job, f"{level}.mlir", to_text(module).encode())
+
+        job, dumps = Compile(self._plain_text, self.target.name, self._key, variant), os.environ.get("ATTNCC_DUMP")
+        what = f"{self.signature.summary} for {job.target}, variant {variant.name}"
+        logger().debug("compiling %s", what)
+        start = time.perf_counter()
+        text = self.text(variant, "kernel", dump_level if dumps else None)
+        binary = backend.compile_binary(text, self._plans[variant], self.target)
+        if logger().isEnabledFor(logging.INFO):
+            logger().info("compiled %s, in %.2f s: %s", what, time.perf_counter() - start, why_not_cached(job, key))
+        RECENT.append(job)
+        for name, code in binary.code.items() if dumps else ():
+            dump(job, name, code)
+        return binary
 
     def listings(self, variant: Variant) -> dict[str, bytes]:
         from . import backend

@@ -1,4 +1,4 @@
-"""The pipeline: one table of levels, each a list of passes. The levels are those of `attncc compile --emit`."""
+"""The pass pipeline: one table of levels, each with the passes that reach it. `attncc compile --emit` prints one."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ from .specialisation import assume, enumerate_variants
 
 Pass = Callable[[ir.Module, Target], None]
 
-# Every target runs every pass. One that is not for the target's schedule leaves the module alone.
+# Every target runs every pass. A pass that does not apply to the target leaves the module unchanged.
 _LEVELS: dict[str, tuple[Pass, ...]] = {
     "graph": (),
     "tile": (
@@ -96,25 +96,33 @@ def _parse_graph(graph_text: str) -> tuple[ir.Module, GraphOp]:
 
 
 def variants_of(graph_text: str, target: Target) -> list[Variant]:
-    """Together they cover every call that the graph allows. The first whose facts hold serves a call."""
+    """Variants that cover every call that the graph allows. A call takes the first whose assumptions hold."""
     with ir_context():
         module, graph = _parse_graph(graph_text)
         run_passes(module, LEVELS["tile"][: LEVELS["tile"].index("narrow-types")], target)  # tilings depend on hooks
         return enumerate_variants(graph, target)
 
 
-def lower(graph_text: str, target: Target, variant: Variant, level: str) -> ir.Module:
-    """The graph after `level` and the levels before it. Call it inside `ir_context()`."""
+def lower(
+    graph_text: str,
+    target: Target,
+    variant: Variant,
+    level: str,
+    on_level: Callable[[str, ir.Module], None] | None = None,
+) -> ir.Module:
+    """The graph lowered to `level`. `on_level` sees each level on the way. Call it inside `ir_context()`."""
     module, graph = _parse_graph(graph_text)
-    if level != "graph":
-        assume(graph, variant)
     for reached, names in LEVELS.items():
         try:
             run_passes(module, names, target)
-        except ScratchError as error:  # how many tiles a mod keeps is known only once they are assigned
+        except ScratchError as error:  # a mod's live tiles are known only after scratch assignment, so retry smaller
             if error.smaller is None:
                 raise
-            return lower(graph_text, error.smaller, variant, level)
+            return lower(graph_text, error.smaller, variant, level, on_level)
+        if on_level:
+            on_level(reached, module)
         if reached == level:
             break
+        if reached == "graph":
+            assume(graph, variant)
     return module

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from attncc.core.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, FormatError
 from attncc.core.installation import missing_packages
+from attncc.core.log import logger
 from attncc.core.variant import Variant
 from attncc.runtime.autograd import forbid_derivative
 from attncc.runtime.binary import CPU_DRIVER, TargetInfo
@@ -183,12 +184,14 @@ def _require_compiler(kind: type[Error], why: str) -> None:
 
 
 def _kernel_for_this_machine(saved: SavedKernel, path: object) -> Kernel:
-    target = saved.target.name
+    target, why = saved.target.name, saved.why_stale()
     if gpu := other_gpu(saved.target, saved.binaries.values()):
-        _require_compiler(DeviceError, f"{path} was built for {target}, which does not run on {gpu}")
-        target = target.partition(":")[0]
-    elif not saved.why_stale() and (not saved.has_known_bugs or missing_packages()):
+        why, target = f"was built for {target}, which does not run on {gpu}", target.partition(":")[0]
+        _require_compiler(DeviceError, f"{path} {why}")
+    elif not why and (not saved.has_known_bugs or missing_packages()):
         return Kernel(saved, saved.target, saved.captured)
+    why = why or f"was built by attncc {saved.attncc_version}, which has known bugs"
+    logger().info("%s %s, so it is rebuilt from its graph", path, why)
     return _CompiledKernel(graph_in(saved, path).to_mlir(), target, saved.captured)
 
 

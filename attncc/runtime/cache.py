@@ -85,6 +85,10 @@ def store_metadata(key: str, note: Any) -> None:
         _trim()
 
 
+def has_file(key: str) -> bool:
+    return os.path.exists(directory() / (key + _VARIANT))
+
+
 def find(key: str) -> Binary | None:
     with process_lock(__name__):
         if key in _memory:

@@ -118,6 +118,12 @@ class Signature:
         declared = ((spec.name, spec.shape) for spec in self.tensors)
         return with_results({name: array.shape for name, array in arrays.items()}, declared, self.nodes, self.results)
 
+    @property
+    def summary(self) -> str:
+        """As in "(q: f16[B, 8, Sq, 64], scale: f32) -> (o: f16[B, 8, Sq, 64])"."""
+        typed = {x: f"{x.name}: {x.dtype}" + f"[{', '.join(map(str, x.shape))}]" * bool(x.shape) for x in self.tensors}
+        return " -> ".join(f"({', '.join(typed[x] for x in typed if x.output == output)})" for output in (False, True))
+
     @cached_property
     def in_memory(self) -> tuple[TensorSpec, ...]:
         return tuple(spec for spec in self.tensors if not spec.by_value)
