@@ -2,8 +2,11 @@
 
 A Python block whose first line is `# NAME.py` is also saved under that name. Of the shell's lines, those of attncc run,
 but for `bench` and `tune`, which take minutes and are only parsed. The scripts that other lines name must exist.
+A block marked `py` holds signatures, which are compared with the real ones.
 """
 
+import inspect
+import pkgutil
 import re
 import shlex
 import sys
@@ -18,6 +21,8 @@ from attncc.tools.cli import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*/*.md"))]
+API = ROOT / "docs/reference/api.md"
+SIGNATURE = re.compile(r"^(attncc[\w.]+)\((.*?)\)$", re.DOTALL | re.MULTILINE)
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 ONLY_PARSED = ("bench", "tune")
 
@@ -66,3 +71,29 @@ def test_the_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / file if file else page
         assert linked.exists() and (not anchor or anchor in anchors_of(linked)), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    linked = set(re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text()))
+    assert {str(page.relative_to(ROOT)) for page in PAGES} - linked == {"README.md"}
+
+
+def parameters_of(function):
+    return [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
+
+
+def test_the_api_reference_has_the_real_signatures():
+    pytest.importorskip("torch")
+    for name, parameters in SIGNATURE.findall(API.read_text()):
+        written = eval(f"lambda {' '.join(parameters.split())}: None")
+        assert parameters_of(written) == parameters_of(pkgutil.resolve_name(name)), name
+
+
+def test_the_api_reference_leaves_nothing_out():
+    pytest.importorskip("torch")
+    text = API.read_text()
+    listed = {name for name, _ in SIGNATURE.findall(text)} | set(re.findall(r"`(attncc\.[A-Z]\w+)`", text))
+    for path in ("attncc", "attncc.torch", "attncc.flash_attn", "attncc.distributed", "attncc.Graph", "attncc.Kernel"):
+        owner = pkgutil.resolve_name(path)
+        names = [name for name in getattr(owner, "__all__", dir(owner)) if not name.startswith("_")]
+        assert {f"{path}.{name}" for name in names if callable(getattr(owner, name))} <= listed
