@@ -17,6 +17,8 @@ import click
 import pytest
 from click.testing import CliRunner
 
+from attncc.compiler.pipeline import PASSES
+from attncc.dialects.core.op import OP_CLASSES
 from attncc.tools.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -71,6 +73,21 @@ def test_the_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / file if file else page
         assert linked.exists() and (not anchor or anchor in anchors_of(linked)), f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_paths_and_ops_exist(page):
+    text = page.read_text()
+    paths = re.findall(r"`((?:attncc|passes|dialects|tests|lit|examples|benchmarks|scripts)/[\w./-]*)", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    ops = re.findall(r'[`"]((?:attn|tile|sched|scratch|launch)\.\w+)[`"]', text)
+    assert set(ops) - {"attn.format_version"} <= set(OP_CLASSES)
+
+
+def test_the_table_of_passes_is_complete():
+    table = (ROOT / "docs/internals/architecture.md").read_text().partition("## Passes")[2]
+    first_column = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
+    assert set(re.findall(r"`(.*?)`", first_column)) == set(PASSES)
 
 
 def test_the_readme_lists_every_page():
