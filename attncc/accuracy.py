@@ -48,7 +48,7 @@ class Accuracy(NamedTuple):
 
     @property
     def share(self) -> float:
-        """Of the allowance."""
+        """The error as a fraction of the allowance."""
         return self.error / self.allowed if self.allowed else math.inf if self.error else 0.0
 
 
@@ -61,7 +61,7 @@ def _round_to_tf32(x: Array) -> Array:
     return np.ldexp(np.rint(fraction * 2**11), exponent - 11)
 
 
-def _plain_arithmetic(node: NodeOp) -> Arithmetic:
+def _baseline_arithmetic(node: NodeOp) -> Arithmetic:
     if isinstance(node, ArrayOp):
         return Arithmetic(dtypes.NUMPY[node.accumulator], lambda x: x)
     assert isinstance(node, SdpaOp)
@@ -76,26 +76,26 @@ def _plain_arithmetic(node: NodeOp) -> Arithmetic:
 
 
 @np.errstate(all="ignore")
-def _plain_values(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
+def _baseline_values(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
     types = {tensor.name: dtypes.NUMPY[tensor.dtype] for tensor in graph.tensors}
-    outputs = evaluate(graph, inputs, _plain_arithmetic, rounds=True)
+    outputs = evaluate(graph, inputs, _baseline_arithmetic, rounds=True)
     return {name: round_to(x, types[name]) for name, x in outputs.items()}
 
 
-def plain(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
+def low_precision_baseline(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
     """Unfused attention with scores and mods in the accumulator's type, and all else rounded as the graph says."""
-    outputs = _plain_values(graph, inputs)
+    outputs = _baseline_values(graph, inputs)
     return outputs | largest_of(graph, outputs)
 
 
 def _block_max(x: Array) -> Array:
-    """Of the finite magnitudes of [..., rows, columns]."""
+    """The largest finite magnitude in each block of rows of [..., rows, columns]."""
     rows = np.abs(np.atleast_2d(x)).max(axis=-1, initial=0, where=np.isfinite(x))
     return np.maximum.reduceat(rows, np.arange(0, rows.shape[-1], BLOCK_ROWS), axis=-1).ravel()
 
 
 def _estimated_bounds(baseline_errors: Array, sizes: Array) -> Array:
-    """Each block may be as unlucky for its size as the baseline is in any block, but no more than in its worst."""
+    """Allows each block the baseline's worst relative error in any block, up to its worst absolute error."""
     cancels = baseline_errors >= _NO_CORRECT_DIGITS * sizes
     relative = (baseline_errors / sizes).max(initial=0, where=~cancels)
     scaled = 2 * np.minimum(relative * sizes, baseline_errors.max())
@@ -125,7 +125,7 @@ def _measure(found: Array, exact: Array, allowed: Array) -> Accuracy:
 
 
 def measure(found: Array, exact: Array, baseline: Array, bounds: Array | None = None) -> Accuracy:
-    """Of arrays [..., rows, columns]. Without `bounds`, the baseline's errors in all the blocks stand in for them."""
+    """Measures arrays [..., rows, columns]. Without `bounds`, it estimates them from the baseline's errors."""
     if not exact.size:
         return Accuracy(0.0, 0.0)
     exact = exact.astype(np.float64, copy=False)
@@ -152,7 +152,10 @@ class Expected:
 
     def __init__(self, graph: Graph, inputs: Mapping[str, Any]) -> None:
         bounds: dict[Val, Array] = {}
-        self._exact, baseline = evaluate(graph, inputs, lambda node: EXACT, bounds=bounds), _plain_values(graph, inputs)
+        self._exact, baseline = (
+            evaluate(graph, inputs, lambda node: EXACT, bounds=bounds),
+            _baseline_values(graph, inputs),
+        )
         self._largest = largest_of(graph, self._exact)
         self.shapes = {name: x.shape for name, x in (self._exact | self._largest).items()}
         self._results = {op.name: op.source for op in OutputOp.all_in(graph._op.body)}

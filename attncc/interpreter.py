@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -34,8 +34,8 @@ from attncc.targets import find_target
 from attncc.testing.reference import as_numpy
 from attncc.testing.scalar_ops import DTYPES, Array, function_of
 
-# Ops are read once, into functions from their operands' arrays to their results'. Those of a block share `values`.
-Step: TypeAlias = Callable[..., Sequence[Any]]
+# Each op is translated once, to a function from its operands' arrays to its results' arrays.
+Evaluator: TypeAlias = Callable[..., Sequence[Any]]
 
 
 def interpret(graph: Graph, target: Target | str, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -104,17 +104,17 @@ def _inside(op: Op, axes: Sequence[int], memory: Array, origin: Sequence[Array],
 
 
 @dataclass(frozen=True)
-class _View:
+class _ArrayView:
     op: tile.ViewOp
     memory: Array
-    locate: Step
+    locate: Evaluator
 
 
-def _pieces(
-    op: tile.BoxOp, memory: Array | _View, origin: Sequence[Array], shape: Sequence[int]
+def _row_runs(
+    op: tile.BoxOp, memory: Array | _ArrayView, origin: Sequence[Array], shape: Sequence[int]
 ) -> Iterator[tuple[int, Array]]:
-    """Each run of a box's rows: the number of its first, and the part of it that exists."""
-    if not isinstance(memory, _View):
+    """Splits a box's rows at page boundaries. Yields each run's first row, and its in-bounds part."""
+    if not isinstance(memory, _ArrayView):
         yield 0, _inside(op, op.axes, memory, origin, shape)
         return
     run = math.gcd(shape[0], memory.op.run or shape[0])
@@ -142,13 +142,13 @@ class _Interpreter:
     def _slots(self, values: Sequence[Val]) -> list[int]:
         return [self.slots.setdefault(x, len(self.slots)) for x in values]
 
-    def block(self, block: ir.Block) -> Step:
-        """From the block's arguments to what it yields."""
+    def block(self, block: ir.Block) -> Evaluator:
+        """Translates a block to a function from its arguments to what it yields."""
         inputs, operations, values = self._slots(arguments(block)), ops_of(block), self.values
         outputs = (
             self._slots(operands(operations.pop())) if operations and operations[-1].name.endswith(".yield") else []
         )
-        steps = [(self._step(op), self._slots(operands(op)), self._slots(results(op))) for op in operations]
+        steps = [(self._evaluator(op), self._slots(operands(op)), self._slots(results(op))) for op in operations]
 
         def run(*given: Array) -> list[Array]:
             values.update(zip(inputs, given, strict=True))
@@ -158,7 +158,7 @@ class _Interpreter:
 
         return run
 
-    def _step(self, operation: ir.Operation) -> Step:
+    def _evaluator(self, operation: ir.Operation) -> Evaluator:
         if operation.name == "scf.for":
             return self._loop(Loop.of(operation))
         if operation.name == "scf.if":
@@ -168,24 +168,23 @@ class _Interpreter:
         if grid := tile.GridOp.match(operation):
             return self._grid(grid)
         if store := tile.StoreOp.match(operation):
-            return lambda value, memory, *origin: _store(_pieces(store, memory, origin, value.shape), value)
+            return lambda value, memory, *origin: _store(_row_runs(store, memory, origin, value.shape), value)
         if add := tile.AddOp.match(operation):
             return lambda value, memory, *origin: _add(add, _inside(add, add.axes, memory, origin, value.shape), value)
         if put := tile.PutOp.match(operation):
-            return lambda value, memory, *at: _store(
-                iter([(0, _inside(put, (tile.NO_AXIS,) * 2, memory, at, (1, 1)))]), np.full((1, 1), value)
-            )
+            axes = (tile.NO_AXIS, tile.NO_AXIS)
+            return lambda x, memory, *at: _store([(0, _inside(put, axes, memory, at, (1, 1)))], np.full((1, 1), x))
         if scatter := tile.ScatterOp.match(operation):
             return lambda terms, memory, *indices: _scatter(scatter, terms, memory, indices)
         if view := tile.ViewOp.match(operation):
             locate = self.block(view.locate)
-            return lambda memory, *window: [_View(view, memory, locate)]
+            return lambda memory, *window: [_ArrayView(view, memory, locate)]
         if tile.WorkspaceOp.match(operation):
             return lambda size: []
         function = self._function(operation)
         return lambda *inputs: [function(*inputs)]
 
-    def _loop(self, loop: Loop) -> Step:
+    def _loop(self, loop: Loop) -> Evaluator:
         body, index = self.block(loop.body), DTYPES[loop.index.element].type
 
         def run(start: Array, stop: Array, step: Array, *initial: Array) -> Sequence[Array]:
@@ -196,7 +195,7 @@ class _Interpreter:
 
         return run
 
-    def _grid(self, grid: tile.GridOp) -> Step:
+    def _grid(self, grid: tile.GridOp) -> Evaluator:
         body = self.block(grid.body)
 
         def run(count: Array, *conditions: Array) -> Sequence[Array]:
@@ -207,7 +206,7 @@ class _Interpreter:
         return run
 
     def _function(self, operation: ir.Operation) -> Callable[..., Array]:
-        """An op that has one result and no regions."""
+        """Translates an op that has one result and no regions."""
         if not operation.name.startswith("tile."):
             return function_of(operation)
         shape, dtype = results(operation)[0].shape, DTYPES[results(operation)[0].element]
@@ -217,12 +216,12 @@ class _Interpreter:
         if tensor := tile.TensorOp.match(operation):
             return lambda offset, *extents: self._tensor(tensor, int(offset), [int(x) for x in extents])
         if load := tile.LoadOp.match(operation):
-            return lambda memory, *origin: _padded(_pieces(load, memory, origin, shape), shape, dtype)
+            return lambda memory, *origin: _padded(_row_runs(load, memory, origin, shape), shape, dtype)
         if gather := tile.GatherOp.match(operation):
             return lambda memory, *indices: _gather(gather, memory, indices)
         if matmul := tile.MatmulOp.match(operation):
-            left, right = ((1, 0) if turned else (0, 1) for turned in (matmul.transposed_lhs, matmul.transposed))
-            return lambda a, b, addend=0: _product(a.transpose(left), b.transpose(right), dtype) + addend
+            left, right = ((1, 0) if swapped else (0, 1) for swapped in (matmul.transposed_lhs, matmul.transposed))
+            return lambda a, b, addend=0: _matmul(a.transpose(left), b.transpose(right), dtype) + addend
         if reduce := tile.ReduceOp.match(operation):
             combine = np.add if reduce.kind == "sum" else np.fmax
             return lambda x: combine.reduce(x.reshape(shape[0], -1, shape[1]), axis=1)
@@ -271,15 +270,15 @@ class _Interpreter:
         return memory
 
 
-def _padded(pieces: Iterator[tuple[int, Array]], shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+def _padded(runs: Iterator[tuple[int, Array]], shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     whole = np.zeros(shape, dtype)
-    for first, part in pieces:
+    for first, part in runs:
         whole[first : first + part.shape[0], : part.shape[1]] = part
     return whole
 
 
-def _store(pieces: Iterator[tuple[int, Array]], value: Array) -> Sequence[Array]:
-    for first, part in pieces:
+def _store(runs: Iterable[tuple[int, Array]], value: Array) -> Sequence[Array]:
+    for first, part in runs:
         part[...] = value[first : first + part.shape[0], : part.shape[1]]
     return []
 
@@ -290,7 +289,7 @@ def _add(op: Op, box: Array, value: Array) -> Sequence[Array]:
     return []
 
 
-def _product(a: Array, b: Array, dtype: np.dtype[Any]) -> Array:
+def _matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Array:
     """As in a kernel, an element has the same bits whichever operand is on the left. BLAS does not promise that."""
     if dtype == np.float64:
         return sum((column[:, None] * row for column, row in zip(a.T.astype(dtype), b, strict=True)), np.zeros(()))
@@ -299,9 +298,8 @@ def _product(a: Array, b: Array, dtype: np.dtype[Any]) -> Array:
 
 def _scatter(op: tile.ScatterOp, terms: Array, memory: Array, indices: Sequence[Array]) -> Sequence[Array]:
     places = np.broadcast_to(_gather(op, np.arange(memory.size).reshape(memory.shape), indices), terms.shape)
-    (np.add if op.kind == "sum" else np.maximum).at(
-        memory.reshape(-1), places, terms
-    )  # the workspace's tensors are dense
+    combine = np.add if op.kind == "sum" else np.maximum
+    combine.at(memory.reshape(-1), places, terms)  # a view, since the workspace's tensors are dense
     return []
 
 

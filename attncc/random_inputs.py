@@ -41,7 +41,7 @@ def strided_zeros(shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[
 
 
 def _strides(tensor: Tensor, shape: Sequence[int], symbols: dict[str, int]) -> list[int]:
-    """The declared ones. Each free one steps over all that the others span, last axis first."""
+    """The declared strides. Each symbolic or missing one gets the span of those before it, from the last axis on."""
     declared: Sequence[int | str | None] = tensor.strides or [None] * len(shape)
     known = [symbols.get(x) if isinstance(x, str) else x for x in declared]
     span = max([1] + [abs(x) * size for x, size in zip(known, shape, strict=True) if x is not None])
@@ -53,15 +53,15 @@ def _strides(tensor: Tensor, shape: Sequence[int], symbols: dict[str, int]) -> l
     return strides[::-1]
 
 
-class _Role(NamedTuple):
-    """The option that a tensor stands for. `most` bounds each value or length, and `total` the sum of the lengths."""
+class _Usage(NamedTuple):
+    """The option that a tensor is passed as. `most` bounds each value or length, and `total` the sum of the lengths."""
 
     option: str = ""
     most: int = 7
     total: int = 2**31 - 1
 
 
-def _role(option: str, node: NodeSpec, shapes: Mapping[str, Shape]) -> _Role:
+def _usage(option: str, node: NodeSpec, shapes: Mapping[str, Shape]) -> _Usage:
     scores = node.check_shapes(shapes)
     if option in LENGTHS:
         axis, stored = (-2, node.q) if option.endswith("_q") else (-1, node.k)
@@ -72,40 +72,40 @@ def _role(option: str, node: NodeSpec, shapes: Mapping[str, Shape]) -> _Role:
                 reach.append(size * MASK_TILE * (8 if axis == -1 else 1))
             elif other in SCORE_SHAPED and size != 1:
                 reach.append(size)
-        return _Role(option, min(reach), scores[axis]) if len(shapes[stored]) == 3 else _Role(option, min(reach))
+        return _Usage(option, min(reach), scores[axis]) if len(shapes[stored]) == 3 else _Usage(option, min(reach))
     if option.startswith("page_table"):
-        return _Role(option, max(shapes[node.given[option[-1]]][0] - 1, 0))
+        return _Usage(option, max(shapes[node.given[option[-1]]][0] - 1, 0))
     limits = {"scale": shapes[node.q][-1], "left": scores[3], "right": scores[3], "align": 1}
-    return _Role(option, limits.get(option, 2**31 - 1))
+    return _Usage(option, limits.get(option, 2**31 - 1))
 
 
-def _roles(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, _Role]:
-    """A tensor that stands for several options keeps to the limits of all."""
-    roles: dict[str, _Role] = {}
+def _usages(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, _Usage]:
+    """A tensor that is passed as several options gets the tightest of their limits."""
+    usages: dict[str, _Usage] = {}
     for node in map(node_spec, SdpaOp.all_in(graph._op.body)):
         for option, name in zip(node.options, node.tensors, strict=True):
-            new = _role(option, node, shapes)
-            old = roles.get(name, new)
-            roles[name] = _Role(option, min(old.most, new.most), min(old.total, new.total))
-    return roles
+            new = _usage(option, node, shapes)
+            old = usages.get(name, new)
+            usages[name] = _Usage(option, min(old.most, new.most), min(old.total, new.total))
+    return usages
 
 
-def _values(rng: np.random.Generator, tensor: Tensor, shape: Shape, role: _Role) -> Array:
-    if role.option in ("scale", "softcap", *FACTORS):
-        return rng.uniform(0.5, 2, shape) * {"scale": 1 / math.sqrt(role.most or 1), "softcap": 2}.get(role.option, 1)
-    if role.option == "alibi":
+def _values(rng: np.random.Generator, tensor: Tensor, shape: Shape, usage: _Usage) -> Array:
+    if usage.option in ("scale", "softcap", *FACTORS):
+        return rng.uniform(0.5, 2, shape) * {"scale": 1 / math.sqrt(usage.most or 1), "softcap": 2}.get(usage.option, 1)
+    if usage.option == "alibi":
         return 2.0 ** rng.uniform(-8, -1, shape)
-    if role.option == "block_mask":
+    if usage.option == "block_mask":
         return np.packbits(rng.random((*shape, 8)) < 0.75, axis=-1)[..., 0]
-    if role.option.startswith("cu_seq_len"):
-        longest = min(role.most, 2 * role.total // shape[0])
+    if usage.option.startswith("cu_seq_len"):
+        longest = min(usage.most, 2 * usage.total // shape[0])
         lengths = rng.integers(0, longest, shape[0] - 1, endpoint=True)
-        return np.minimum(np.cumsum([0, *lengths]), role.total).reshape(shape)
-    if tensor.dtype == "bool" or role.option == "dropout_mask":
+        return np.minimum(np.cumsum([0, *lengths]), usage.total).reshape(shape)
+    if tensor.dtype == "bool" or usage.option == "dropout_mask":
         return rng.random(shape, np.float32) < 0.75
     if tensor.dtype in dtypes.FLOATS:
         return rng.standard_normal(shape, np.float64 if tensor.dtype == "f64" else np.float32)
-    return rng.integers(0, role.most + 1, shape)
+    return rng.integers(0, usage.most + 1, shape)
 
 
 def random_inputs(graph: Graph, dims: Mapping[str, int] | None = None, seed: int = 0) -> dict[str, Any]:
@@ -122,14 +122,14 @@ def random_inputs(graph: Graph, dims: Mapping[str, int] | None = None, seed: int
             raise ArgumentError(f"the dimension {name} was {symbols[name]}; it must be from 0 to {MAX_DIM}")
 
     shapes = {x.name: tuple(symbols[dim] if isinstance(dim, str) else dim for dim in x.shape) for x in _inputs(graph)}
-    roles = _roles(graph, shapes_in(graph._op, shapes))
+    usages = _usages(graph, shapes_in(graph._op, shapes))
     rng, inputs = np.random.default_rng(seed), graph.captured
     for tensor in _inputs(graph):
         if tensor.name not in inputs:
             shape = shapes[tensor.name]
             try:
                 array = strided_zeros(shape, _strides(tensor, shape, symbols), dtypes.NUMPY[tensor.dtype])
-                array[...] = _values(rng, tensor, shape, roles.get(tensor.name, _Role()))
+                array[...] = _values(rng, tensor, shape, usages.get(tensor.name, _Usage()))
             except (MemoryError, ValueError):
                 raise ArgumentError(f"{tensor.name}, of shape {shape}, does not fit in memory") from None
             inputs[tensor.name] = array.item() if tensor.by_value else array

@@ -45,7 +45,7 @@ def verify(module: ir.Module) -> None:
 
 
 def verify_order(block: ir.Block, outer: Collection[ir.Value] = ()) -> None:
-    """Inside an op that it does not know, MLIR allows a use before the definition. A pass would crash on one."""
+    """Checks dominance, which MLIR skips inside unregistered ops. A pass would crash on a use before its definition."""
     defined = {*outer, *block.arguments}
     for operation in ops_of(block):
         if not defined.issuperset(operation.operands):

@@ -1,4 +1,4 @@
-"""clean-up: hoists what a loop does not change, merges twins and erases what is unused.
+"""clean-up: loop-invariant code motion (LICM), common subexpression elimination (CSE) and dead code elimination.
 
 Upstream's passes skip unregistered ops, so ours does all three. Only scalars and [rows, 1] tiles are hoisted: a
 larger tile would hold its registers for the whole loop. This is what moves the row-only part of a mod out of the key
@@ -25,8 +25,8 @@ def clean_up(module: ir.Module, target: Target) -> None:
     erase_unused(module.body)
     for operation in list(walk(module.operation, inner_first=True)):
         if operation.name == "scf.for":
-            _hoist(operation)
-    _merge_twins(module.body, ChainMap())
+            _hoist_invariants(operation)
+    _eliminate_common_subexpressions(module.body, ChainMap())
     erase_unused(module.body)
 
 
@@ -39,39 +39,39 @@ def erase_unused(block: ir.Block) -> None:
                 erase_unused(inner)
 
 
-def _is_timeless(operation: ir.Operation) -> bool:
-    """Whether it gives the same wherever it runs, which a read of a tensor that the kernel writes does not."""
+def _is_movable(operation: ir.Operation) -> bool:
+    """Whether CSE and LICM may move the op: it is pure, and reads no tensor that the kernel writes."""
     read = LoadOp.match(operation) or GatherOp.match(operation)
     storage = storage_behind(read.tensor) if read else None
     return is_pure(operation) and not (storage and storage.written)
 
 
-def _hoist(loop: ir.Operation) -> None:
+def _hoist_invariants(loop: ir.Operation) -> None:
     inside: set[Val] = set()
     for operation in [loop, *walk(loop)]:
         small = all(not x.shape or x.shape[1:] == (1,) for x in results(operation))
-        if small and not blocks_of(operation) and _is_timeless(operation) and inside.isdisjoint(operands(operation)):
+        if small and not blocks_of(operation) and _is_movable(operation) and inside.isdisjoint(operands(operation)):
             operation.move_before(loop)
         else:
             inside.update(results(operation), *map(arguments, blocks_of(operation)))
 
 
-def _is_right_operand(operation: ir.Operation) -> bool:
-    """Such a load has a lifetime of its own, even if one tensor is both k and v."""
+def _is_matmul_rhs(operation: ir.Operation) -> bool:
+    """CSE skips these loads: K and V tiles have separate lifetimes, even when they come from one tensor."""
     if not (LoadOp.match(operation) or operation.name in ("arith.extf", "arith.truncf")):
         return False
     (result,) = results(operation)
     return any(
-        matmul.rhs == result if (matmul := MatmulOp.match(user)) else _is_right_operand(user) for user in result.users
+        matmul.rhs == result if (matmul := MatmulOp.match(user)) else _is_matmul_rhs(user) for user in result.users
     )
 
 
-def _merge_twins(block: ir.Block, visible: ChainMap[Hashable, list[Val]]) -> None:
+def _eliminate_common_subexpressions(block: ir.Block, visible: ChainMap[Hashable, list[Val]]) -> None:
     for operation in ops_of(block):
         if inner_blocks := blocks_of(operation):
             for inner in inner_blocks:
-                _merge_twins(inner, visible.new_child())
-        elif _is_timeless(operation) and not _is_right_operand(operation):
+                _eliminate_common_subexpressions(inner, visible.new_child())
+        elif _is_movable(operation) and not _is_matmul_rhs(operation):
             found = results(operation)
             key = (operation.name, *operands(operation), *attributes_of(operation).items(), *(x.type for x in found))
             if key in visible:

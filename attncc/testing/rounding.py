@@ -18,7 +18,7 @@ import numpy as np
 from attncc.core import dtypes
 from attncc.dialects.graph import FILL_LIMIT
 
-# The largest power of two of each fp8 type. Weights are at most 1, and unlifted most of them would round to 0.
+# P is scaled by the largest power of two of its fp8 type. Weights are at most 1, and most would otherwise round to 0.
 P_SCALES = {"f8e4m3": 2.0**8, "f8e5m2": 2.0**15}
 _APPROXIMATION = 2.0**-16  # relative error of NVIDIA's tanh.approx, which tests/hardware measures
 _RSS_FACTOR = 3
@@ -44,7 +44,7 @@ def stored(xp: ModuleType, exact: Any, error: Any, dtype: str) -> Any:
 
 
 class ErrorSum(NamedTuple):
-    """Of independent errors."""
+    """The sum of some independent errors, and the sum of their squares."""
 
     total: Any
     squares: Any
@@ -124,24 +124,26 @@ class Rounding:
         """The errors of scores, weights and lse. A weight near 1 hardly moves: the row's sum moves with it."""
         xp = self.xp
         norms = (_norms(x.q) * abs(x.scale)) * _norms(x.k).swapaxes(-1, -2)
-        absorbs = abs(x.scores) * unit_roundoff(self.accumulator) > norms + 1  # a fill that any product leaves as it is
+        absorbs = (
+            abs(x.scores) * unit_roundoff(self.accumulator) > norms + 1
+        )  # a mask value so large that it absorbs qk
         scores = xp.where(x.weights > 0, self.dot(norms + 1, xp.where(absorbs, 0, x.scores)), 0)
         if self.approximates and unit_roundoff(self.operand) > _APPROXIMATION:
             scores = scores + xp.where((x.weights > 0) & (x.scores > FILL_LIMIT), abs(x.scores) * _APPROXIMATION, 0)
-        moved = (xp.minimum(x.weights, abs(1 - x.weights)) * xp.expm1(scores.clip(max=700))).clip(max=1)
-        moved = moved + x.weights.clip(max=_NEGLIGIBLE_WEIGHT[self.accumulator])
+        weight_errors = (xp.minimum(x.weights, abs(1 - x.weights)) * xp.expm1(scores.clip(max=700))).clip(max=1)
+        weight_errors = weight_errors + x.weights.clip(max=_NEGLIGIBLE_WEIGHT[self.accumulator])
         shares = x.weights * scores
-        return scores, moved, ErrorSum(shares.sum(-1)[..., None], (shares * shares).sum(-1)[..., None]).bound
+        return scores, weight_errors, ErrorSum(shares.sum(-1)[..., None], (shares * shares).sum(-1)[..., None]).bound
 
     def forward(self, x: Softmax, out: Any) -> ForwardErrors:
-        """A kernel rounds its weights before it divides by their sum, under a row max that may lag: even 1 is inexact.
+        """Every weight may be inexact, even 1: a kernel rounds P before normalising, against a possibly stale row max.
 
         In fp8 the row max is exact, and so is the largest weight.
         """
-        scores, moved, lse = self._softmax(x)
+        scores, weight_errors, lse = self._softmax(x)
         inexact = self.xp.minimum(x.weights, 1 - x.weights) if self.operand in P_SCALES else x.weights
-        terms = ErrorSum.of_product((moved + self._as_operand(inexact)) * abs(x.keep), x.v)
-        return ForwardErrors(terms.bound + abs(out) * _norms(moved), lse, scores, moved)
+        terms = ErrorSum.of_product((weight_errors + self._as_operand(inexact)) * abs(x.keep), x.v)
+        return ForwardErrors(terms.bound + abs(out) * _norms(weight_errors), lse, scores, weight_errors)
 
     def backward(
         self, x: Softmax, d_out: Any, out: Any, d_weights: Any, delta: Any, slope: Any = None, out_error: Any = None
@@ -152,24 +154,24 @@ class Rounding:
         given, but computed by a forward kernel.
         """
         xp, weights, live = self.xp, x.weights, x.weights > 0
-        scores, moved, lse = self._softmax(x)
-        moved = moved + weights * (scores + lse).clip(max=_LSE_LIMIT)
+        scores, weight_errors, lse = self._softmax(x)
+        weight_errors = weight_errors + weights * (scores + lse).clip(max=_LSE_LIMIT)
         delta_error = self.dot(_norms(d_out) * _norms(out), delta)
         if out_error is not None:
             delta_error = delta_error + 2 * _norms(d_out * out_error)
         delta_error = xp.where(live.any(-1)[..., None], delta_error, 0)
-        pull = xp.where(live, abs(d_weights - delta), 0)
+        dp_minus_delta = xp.where(live, abs(d_weights - delta), 0)
         norms = _norms(d_out) * _norms(x.v).swapaxes(-1, -2) * abs(x.keep)
-        d_scores = errors = xp.where(live, moved * pull + weights * self.dot(norms, d_weights), 0)
-        sloped = weights
+        d_scores = errors = xp.where(live, weight_errors * dp_minus_delta + weights * self.dot(norms, d_weights), 0)
+        scaled_weights = weights
         if slope is not None:  # it is as inexact as the score, even where it is 0
-            errors = d_scores * abs(slope) + weights * pull * scores.clip(max=_LSE_LIMIT)
-            sloped = weights * slope
-        errors = errors + self._as_operand(abs(sloped) * pull)
+            errors = d_scores * abs(slope) + weights * dp_minus_delta * scores.clip(max=_LSE_LIMIT)
+            scaled_weights = weights * slope
+        errors = errors + self._as_operand(abs(scaled_weights) * dp_minus_delta)
         return BackwardErrors(
-            (ErrorSum.of_product(errors, x.k).bound + delta_error * abs(sloped @ x.k)) * abs(x.scale),
-            ErrorSum.of_product((errors + abs(sloped) * delta_error).swapaxes(-1, -2), x.q * x.scale),
-            ErrorSum.of_product(((moved + self._as_operand(weights)) * abs(x.keep)).swapaxes(-1, -2), d_out),
+            (ErrorSum.of_product(errors, x.k).bound + delta_error * abs(scaled_weights @ x.k)) * abs(x.scale),
+            ErrorSum.of_product((errors + abs(scaled_weights) * delta_error).swapaxes(-1, -2), x.q * x.scale),
+            ErrorSum.of_product(((weight_errors + self._as_operand(weights)) * abs(x.keep)).swapaxes(-1, -2), d_out),
             d_scores,
             delta_error,
         )

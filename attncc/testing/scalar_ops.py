@@ -8,7 +8,7 @@ as signed (an i8 as unsigned, as in memory) and each op reads their bits its own
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -44,10 +44,10 @@ def wrap(x: Array, dtype: np.dtype[Any]) -> Array:
     return (x & 1 if dtype == np.bool_ and x.dtype != np.bool_ else x).astype(dtype, copy=False)
 
 
-def _to_odd(rounded: Array, excess: Array) -> Array:
-    """Moves an inexact result to its odd neighbour, after which a second rounding cannot go wrong."""
-    inexact = np.isfinite(rounded) & ((excess > 0) | (excess < 0)) & (unsigned(rounded) & 1 == 0)
-    return np.where(inexact, np.nextafter(rounded, np.copysign(np.inf, excess).astype(rounded.dtype)), rounded)
+def _to_odd(rounded: Array, residual: Array) -> Array:
+    """Round to odd: moves an inexact result to its odd neighbour, which prevents double rounding errors."""
+    inexact = np.isfinite(rounded) & ((residual > 0) | (residual < 0)) & (unsigned(rounded) & 1 == 0)
+    return np.where(inexact, np.nextafter(rounded, np.copysign(np.inf, residual).astype(rounded.dtype)), rounded)
 
 
 def round_to(x: Array, dtype: np.dtype[Any]) -> Array:
@@ -167,8 +167,3 @@ def function_of(operation: ir.Operation, types: dict[str, np.dtype[Any]] = DTYPE
             return lambda *operands: store(compute(*map(read, operands)), dtype)
     exact = _EXACT[name]
     return lambda *operands: store(exact(*operands), dtype)
-
-
-def evaluate(operation: ir.Operation, operands: Sequence[Array]) -> Array:
-    with np.errstate(all="ignore"):
-        return function_of(operation)(*operands)

@@ -22,35 +22,31 @@ OP_CLASSES: dict[str, type[Op]] = {}
 _REQUIRED: Any = object()
 
 
-class Operand:
-    position: int
+class _Positional:
+    position: int  # among the op's operands, or among its regions
 
+
+class Operand(_Positional):
     def __get__(self, op: Op, owner: type) -> Val:
         return Val(op.operation.operands[self.position])
 
 
-class Operands:
-    """All the operands that follow the single ones."""
-
-    position: int
+class Operands(_Positional):
+    """The variadic operands, which follow the single ones."""
 
     def __get__(self, op: Op, owner: type) -> list[Val]:
         return [Val(x) for x in list(op.operation.operands)[self.position :]]
 
 
-class Region:
+class Region(_Positional):
     """A region of one block."""
-
-    position: int
 
     def __get__(self, op: Op, owner: type) -> ir.Block:
         return op.operation.regions[self.position].blocks[0]
 
 
-class OptionalRegion:
+class OptionalRegion(_Positional):
     """A region of one block, or none."""
-
-    position: int
 
     def __get__(self, op: Op, owner: type) -> ir.Block | None:
         blocks = op.operation.regions[self.position].blocks
@@ -90,13 +86,12 @@ class Op:
 
     NAME: ClassVar[str]
     RESULTS: ClassVar[int | None] = 1  # None: any number
-    PURE: ClassVar[bool] = False  # it may be merged with its twin, moved, or erased when unused
+    PURE: ClassVar[bool] = False  # no side effects, so CSE, LICM and dead code elimination apply
     _fields: ClassVar[dict[str, object]] = {}
 
     def __init_subclass__(cls) -> None:
-        kinds = (Operand, Operands, Region, OptionalRegion, Attr)
         members = (member for base in reversed(cls.__mro__) for member in vars(base).items())
-        cls._fields = {name: field for name, field in members if isinstance(field, kinds)}
+        cls._fields = {name: field for name, field in members if isinstance(field, _Positional | Attr)}
         for group in ((Operand, Operands), (Region, OptionalRegion)):
             for position, field in enumerate(cls._fields_of(*group)):
                 field.position = position
@@ -152,7 +147,7 @@ class Op:
             raise error_at(self.operation, message)
 
     def verify_structure(self) -> None:
-        """Parsed text can hold anything, so this comes before any field is read."""
+        """Checks the counts of operands, results and regions, and the attributes. It runs before any field is read."""
         operation, fixed = self.operation, len(self._fields_of(Operand))
         variadic, count = bool(self._fields_of(Operands)), len(operation.operands)
         self.require(
@@ -190,7 +185,7 @@ def blocks_of(operation: ir.Operation) -> list[ir.Block]:
 
 
 def walk(root: ir.Operation | ir.Block, *, inner_first: bool = False) -> list[ir.Operation]:
-    """The ops that are now under `root`, in program order, each before those inside it unless `inner_first`."""
+    """A snapshot of the ops under `root`, in pre-order, or in post-order if `inner_first`."""
     found: list[ir.Operation] = []
     advance, order = ir.WalkResult.ADVANCE, ir.WalkOrder.POST_ORDER if inner_first else ir.WalkOrder.PRE_ORDER
 
@@ -209,7 +204,7 @@ def walk(root: ir.Operation | ir.Block, *, inner_first: bool = False) -> list[ir
 
 
 def place(at: ir.Location) -> str:
-    """The prefix of a message about a source line."""
+    """The `file:line:column: ` prefix of a message, if the location has one."""
     return f"{at.filename}:{at.start_line}:{at.start_col}: " if isinstance(at, ir.FileLineColLoc) else ""
 
 

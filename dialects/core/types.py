@@ -22,7 +22,7 @@ BITS = FLOAT_BITS | INTEGER_BITS
 
 
 def dtype_name(element: str) -> str:
-    """For messages to users, who write bool and u8 where MLIR has i1 and i8."""
+    """An element type's name in messages: users write bool and u8 where MLIR has i1 and i8."""
     return FROM_MLIR.get(element, element)
 
 
@@ -32,7 +32,7 @@ def itemsize(element: str) -> int:
 
 @cache
 def _context() -> ir.Context:
-    # Each time that the bindings hand out an op, they search the disk for its dialect's module, until they find one.
+    # Register empty modules for our dialects: the bindings would otherwise search the disk for one on every op.
     for name in (f"iree.compiler.dialects.{dialect}" for dialect in DIALECTS):
         sys.modules.setdefault(name, ModuleType(name))
     context = ir.Context()
@@ -49,7 +49,7 @@ def ir_context() -> Iterator[None]:
 
 
 class TypeInfo(NamedTuple):
-    """A type taken apart. A tile is a 2-D `tensor`; once scheduled, its encoding names its layout."""
+    """The parts of an MLIR type. A tile is a 2-D `tensor`; once scheduled, its encoding names its layout."""
 
     kind: Literal["scalar", "tensor", "vector", "memref"]
     element: str

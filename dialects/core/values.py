@@ -26,7 +26,7 @@ FLOAT_PREDICATES = ("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord", "u
 class Val:
     """`==` and hashing are by identity, so values can key a dict; `eq` and `ne` emit comparisons.
 
-    `<` and its kin are signed. `//`, `%` and `>>` are unsigned: they serve indices that cannot be negative.
+    `<`, `<=`, `>` and `>=` are signed. `//`, `%` and `>>` are unsigned: they serve indices that cannot be negative.
     """
 
     __slots__ = ("info", "value")
@@ -153,7 +153,7 @@ def emit(name: str, operands: Sequence[Val] = (), results: Sequence[ir.Type] = (
 
 
 def constant(number: Number, element: str = "i32") -> Val:
-    """A scalar. Integers wrap to the type's width."""
+    """A scalar constant. Integers wrap to the type's width."""
     type = parse_type(element)
     if element in FLOAT_BITS:
         attribute = ir.FloatAttr.get(type, float(number))
@@ -258,7 +258,7 @@ def predicate_of(comparison: ir.Operation) -> str:
 
 
 def where(condition: Val, yes: Like, no: Like) -> Val:
-    """Two numbers give an i32."""
+    """`arith.select`. If both choices are Python numbers, the result is an i32."""
     element = next((x.element for x in (yes, no) if isinstance(x, Val)), "i32")
     operands = _unify([condition, as_val(yes, element), as_val(no, element)])
     if (known := condition.constant) is not None:
@@ -267,7 +267,7 @@ def where(condition: Val, yes: Like, no: Like) -> Val:
 
 
 def maximum(lhs: Val, rhs: Like) -> Val:
-    """Signed for integers. Of a NaN and a number, the number."""
+    """Signed for integers. For floats it ignores a NaN operand."""
     return binary("maxnumf" if lhs.is_float else "maxsi", lhs, rhs)
 
 
@@ -284,7 +284,7 @@ def fma(lhs: Like, rhs: Like, addend: Like) -> Val:
 
 
 def pack(elements: Sequence[Val]) -> Val:
-    """A vector of scalars."""
+    """Builds a vector from scalars."""
     return emit("vector.from_elements", elements, [vector_type(len(elements), elements[0].element)])[0]
 
 

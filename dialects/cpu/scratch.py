@@ -1,6 +1,6 @@
-"""The scheduled form on a CPU: tiles are expressions over buffers in the workgroup's scratch memory.
+"""The scheduled level on a CPU: tiles are expressions over buffers in the workgroup's scratch memory.
 
-Only `scratch.write` and `tile.store` do work. Each computes the expressions that it is given where it stands, element
+Only `scratch.write` and `tile.store` do work. Each evaluates its operands' expressions in one fused loop, element
 by element, so an expression with two users is computed twice. Loops and branches pass tiles through buffers.
 """
 
@@ -19,7 +19,7 @@ def size_in_bytes(tile: Val) -> int:
 
 
 class ScratchOp(Op):
-    """Room for one tile. Neighbouring rows lie side by side, one to a vector lane, unless it is `row_major`."""
+    """A buffer for one tile. Consecutive rows are contiguous, one for each vector lane, unless it is `row_major`."""
 
     NAME = "scratch.buffer"
     row_major = Attr[bool](bool, False)
@@ -55,7 +55,7 @@ class ScratchReadOp(Op):
 
 
 class ScratchWriteOp(Op):
-    """Computes tiles into buffers, in one sweep that reads each element before it writes any in that place.
+    """Computes tiles into buffers, in one loop. It reads a position before it writes there, so it may work in place.
 
     The operands are the tiles and then their buffers. A matmul is written alone. Otherwise the tiles have one shape,
     or are reductions of tiles of that shape.
@@ -77,13 +77,13 @@ class ScratchWriteOp(Op):
         return self.tiles_and_buffers[len(self.tiles_and_buffers) // 2 :]
 
     @property
-    def swept(self) -> list[Val]:
-        """The tiles, with each reduction's source in its place."""
+    def loop_tiles(self) -> list[Val]:
+        """What the loop runs over: the tiles, with each reduction replaced by its source."""
         return [reduce.source if (reduce := ReduceOp.match(tile.owner)) else tile for tile in self.tiles]
 
     def verify(self) -> None:
         tiles, buffers = self.tiles, self.buffers
         fits = len(tiles) == len(buffers) > 0 and all(map(_holds, buffers, tiles))
         self.require(fits, "takes tiles, and then for each a scratch.buffer that holds it")
-        self.require(len({tile.shape for tile in self.swept}) == 1, "sweeps tiles of one shape")
+        self.require(len({tile.shape for tile in self.loop_tiles}) == 1, "loops over tiles of one shape")
         self.require(len(tiles) == 1 or not any(MatmulOp.match(x.owner) for x in tiles), "writes a matmul alone")

@@ -38,7 +38,7 @@ func.func @no_buffer(%t: tensor<8x8xf32>) {
 
 // -----
 
-// CHECK: scratch.write: sweeps tiles of one shape
+// CHECK: scratch.write: loops over tiles of one shape
 func.func @two_shapes(%t: tensor<8x8xf32>, %u: tensor<8x1xf32>) {
   %b = "scratch.buffer"() : () -> memref<8x8xf32>
   %c = "scratch.buffer"() : () -> memref<8x1xf32>

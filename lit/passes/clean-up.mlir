@@ -27,10 +27,10 @@ module @unused_loop {
 
 // -----
 
-// CHECK-LABEL: module @twins {
+// CHECK-LABEL: module @common_subexpressions {
 // CHECK: %[[SUM:[a-z0-9_-]+]] = arith.addi
 // CHECK-NEXT: return %[[SUM]], %[[SUM]]
-module @twins {
+module @common_subexpressions {
   func.func @f(%x: i32) -> (i32, i32) {
     %a = arith.addi %x, %x : i32
     %b = arith.addi %x, %x : i32
@@ -55,9 +55,9 @@ module @signed_zeros {
 // -----
 
 // Neither can see the other.
-// CHECK-LABEL: module @twins_in_two_branches {
+// CHECK-LABEL: module @same_op_in_two_branches {
 // CHECK-COUNT-2: math.exp
-module @twins_in_two_branches {
+module @same_op_in_two_branches {
   func.func @f(%c: i1, %x: f32) -> f32 {
     %r = scf.if %c -> f32 {
       %a = math.exp %x : f32
@@ -162,10 +162,10 @@ module @read_of_what_is_written {
 
 // -----
 
-// One tensor as both k and v needs two tiles, each with its own life.
-// CHECK-LABEL: module @right_operands {
+// One tensor as both k and v needs two tiles, each with its own lifetime.
+// CHECK-LABEL: module @matmul_rhs_loads {
 // CHECK-COUNT-2: "tile.load"
-module @right_operands {
+module @matmul_rhs_loads {
   func.func @f(%n: i32, %at: i64, %q: tensor<8x8xf32>) -> tensor<8x8xf32> {
     %t = "tile.tensor"(%at, %n, %n, %at, %at) {name = "t"} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
     %k = "tile.load"(%t, %n, %n) {axes = [0, 1]} : (memref<?x?xf32>, i32, i32) -> tensor<8x8xf32>

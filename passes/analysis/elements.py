@@ -12,32 +12,32 @@ from attncc.dialects.graph import shape_of
 from attncc.dialects.graph.nodes import NEW_AXIS, ArrayOp, PointwiseOp, RearrangeOp, wide_element
 from attncc.passes.support.rewriting import Copier
 
-Axes = tuple[int, ...]  # for each axis of a tensor, the one of the root that runs along it; NEW_AXIS if none does
-Place = tuple[Val, Axes]
+Axes = tuple[int, ...]  # an indexing map: the root's axis for each axis of a tensor, or NEW_AXIS for a broadcast one
+Access = tuple[Val, Axes]
 
 
 def can_inline(node: ArrayOp) -> bool:
-    """An fp8 result saturates, which only its store does."""
+    """A pointwise node with an fp8 result is not inlined: it must saturate, and only a store does that."""
     return isinstance(node, RearrangeOp) or (isinstance(node, PointwiseOp) and FLOAT_BITS.get(node.result.element) != 8)
 
 
-def _trailing(x: Val, axes: Axes) -> Place:
+def _broadcast_access(x: Val, axes: Axes) -> Access:
     shape = shape_of(x)
     return x, tuple(NEW_AXIS if size == 1 else axes[axis] for axis, size in enumerate(shape, -len(shape)))
 
 
-def _sources(node: ArrayOp, axes: Axes) -> list[Place]:
+def _sources(node: ArrayOp, axes: Axes) -> list[Access]:
     if isinstance(node, RearrangeOp):
         moved = dict(zip(node.source_axes, axes, strict=True))
         return [(node.x, tuple(moved.get(axis, NEW_AXIS) for axis in range(len(node.x.shape))))]
-    return [_trailing(x, axes) for x in operands(node.operation)]
+    return [_broadcast_access(x, axes) for x in operands(node.operation)]
 
 
 class Expression:
     """`root`, with `rank` axes, as a function of its `leaves`: the tensors that no inlined node gives."""
 
     def __init__(self, root: Val, rank: int) -> None:
-        self.root = _trailing(root, tuple(range(rank)))
+        self.root = _broadcast_access(root, tuple(range(rank)))
         wanted: defaultdict[Val, dict[Axes, None]] = defaultdict(dict, {root: {self.root[1]: None}})
         self.steps: list[tuple[ArrayOp, Axes]] = []
         assert root.owner is not None
@@ -49,10 +49,10 @@ class Expression:
         self.leaves = [(x, axes) for x, ways in wanted.items() for axes in ways]
 
     def emit(self, leaf: Callable[[Val, Axes], Val]) -> Val:
-        """`leaf` gives an element of one of the leaves."""
-        values = {place: _widen(leaf(*place)) for place in self.leaves}
+        """Emits one element of the root. `leaf` emits the load of one element of a leaf."""
+        values = {access: _widen(leaf(*access)) for access in self.leaves}
         for node, axes in self.steps:
-            inputs = [values[place] for place in _sources(node, axes)]
+            inputs = [values[access] for access in _sources(node, axes)]
             value = inputs[0]
             if isinstance(node, PointwiseOp):
                 (value,) = Copier().inline(node.body, inputs)

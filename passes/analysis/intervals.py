@@ -1,7 +1,7 @@
 """Interval arithmetic over the integer and boolean code of a hook.
 
 A bound is a Python number or an IR value, and one set of rules serves both. With numbers for the hook's arguments
-the result is a fact about every call; with values it is code that bounds one tile at run time:
+the result is a bounds about every call; with values it is code that bounds one tile at run time:
 
     i in [128, 255], j in [384, 511]   ->   i - j in [-383, -129]   ->   (j <= i) in [false, false]
 """
@@ -28,7 +28,7 @@ Bound = Any  # an int or an i64 value; for a boolean, a bool or an i1 value
 
 
 class Interval(NamedTuple):
-    """Both ends are included. A boolean is surely true if `low` is, and can be true only if `high` is."""
+    """Both ends are included. A boolean is always true if `low` is true, and always false if `high` is false."""
 
     low: Bound
     high: Bound
@@ -80,7 +80,7 @@ def choose(condition: Bound, yes: Bound, no: Bound) -> Bound:
 
 
 def _corners(function: Callable[[Bound, Bound], Bound], a: Interval, b: Interval) -> Interval:
-    """For a function that is monotonic in each argument while the other is held."""
+    """Bounds a function that is monotonic in each argument, by its values at the four corners."""
     found = [function(x, y) for x in dict.fromkeys(a) for y in dict.fromkeys(b)]
     return Interval(least(*found), greatest(*found))
 
@@ -140,8 +140,8 @@ def _logic(operation: ir.Operation, *args: Interval) -> Interval | None:
     return None
 
 
-def _arithmetic(operation: ir.Operation, args: Sequence[Interval], facts: Sequence[Interval]) -> Interval | None:
-    """Ops on integers, as if nothing overflowed. `facts` are the operands' static ranges."""
+def _arithmetic(operation: ir.Operation, args: Sequence[Interval], static: Sequence[Interval]) -> Interval | None:
+    """Ops on integers, as if nothing overflowed. `static` are the operands' static ranges."""
     a, b = args[0], args[-1]
     match operation.name:
         case "arith.addi":
@@ -154,38 +154,38 @@ def _arithmetic(operation: ir.Operation, args: Sequence[Interval], facts: Sequen
             return Interval(least(a.low, b.low), least(a.high, b.high))
         case "arith.maxsi":
             return Interval(greatest(a.low, b.low), greatest(a.high, b.high))
-        case "arith.shli" | "arith.shrsi" if facts[1].within(Interval(0, 63)):
+        case "arith.shli" | "arith.shrsi" if static[1].within(Interval(0, 63)):
             return _corners(_shift_left if operation.name == "arith.shli" else _shift_right, a, b)
         case "arith.extsi" | "arith.trunci" if Val(operation.result).element != "i1":
             return a
         case "arith.extui":
             count = 2 ** BITS[operands(operation)[0].element]
-            return a if facts[0].low >= 0 else _remainders(a, count)
-        case "arith.andi" if limits := [fact.high for fact in facts if fact.low >= 0]:
+            return a if static[0].low >= 0 else _remainders(a, count)
+        case "arith.andi" if limits := [bounds.high for bounds in static if bounds.low >= 0]:
             return Interval(0, min(limits))
-        case "arith.ori" | "arith.xori" if min(fact.low for fact in facts) >= 0:
-            return Interval(0, 2 ** max(fact.high for fact in facts).bit_length() - 1)
+        case "arith.ori" | "arith.xori" if min(bounds.low for bounds in static) >= 0:
+            return Interval(0, 2 ** max(bounds.high for bounds in static).bit_length() - 1)
         case "arith.cmpi":
             return _comparison(predicate_of(operation), a, b)
         case "arith.select":
             (surely, maybe), yes, no = args
             low = choose(surely, yes.low, choose(maybe, least(yes.low, no.low), no.low))
             return Interval(low, choose(surely, yes.high, choose(maybe, greatest(yes.high, no.high), no.high)))
-        case FloorDivOp.NAME if facts[1].low > 0:
+        case FloorDivOp.NAME if static[1].low > 0:
             return _corners(_floor_div, a, b)
-        case FloorModOp.NAME if facts[1].low > 0:
+        case FloorModOp.NAME if static[1].low > 0:
             return _remainders(a, b.low) if b.low == b.high else Interval(0, b.high - 1)
     return None
 
 
-def _rule(operation: ir.Operation, known: dict[Val, Interval], facts: dict[Val, Interval]) -> Interval | None:
+def _rule(operation: ir.Operation, known: dict[Val, Interval], static: dict[Val, Interval]) -> Interval | None:
     inputs = operands(operation)
     if not inputs or any(x not in known for x in inputs):
         return None
     args = [known[x] for x in inputs]
     if inputs[-1].element == "i1":
         return _logic(operation, *args)
-    return _arithmetic(operation, args, [facts[x] for x in inputs])
+    return _arithmetic(operation, args, [static[x] for x in inputs])
 
 
 def _integer_ops(block: ir.Block) -> list[tuple[ir.Operation, Val]]:
@@ -199,9 +199,9 @@ def _range_of_length(flash: FlashOp, axis: int) -> Interval:
 
 
 class Ranges:
-    """What holds of each integer and boolean of `block` when its index arguments are within `limits`.
+    """The static range of each integer and boolean of `block`, when its index arguments are within `limits`.
 
-    A number is the greatest value of an argument that starts at 0.
+    A limit that is a number n means the range from 0 to n.
     """
 
     def __init__(self, block: ir.Block, limits: Sequence[int | Interval]) -> None:
@@ -226,37 +226,37 @@ class Ranges:
     def at_run_time(self, given: Sequence[Val | Interval]) -> dict[Val, Interval]:
         """Emits bounds for each value, given each argument as one value or as an interval within its limits."""
         pairs = list(zip(arguments(self.block), given, strict=True))
-        spans = {x: span for x, span in pairs if isinstance(span, Interval)}
-        varying = dependents(self.block, spans)
+        intervals = {x: interval for x, interval in pairs if isinstance(interval, Interval)}
+        varying = dependents(self.block, intervals)
         exact = Copier({x: value for x, value in pairs if isinstance(value, Val)})
         exact.copy(op for op in ops_of(self.block)[:-1] if Val(op.result) not in varying)
         for x in self.of:
             if x not in varying:
                 number = exact[x].constant
                 point = number if number is not None else exact[x] if x.element == "i1" else _widen(exact[x])
-                spans[x] = Interval(point, point)
+                intervals[x] = Interval(point, point)
         for operation, result in _integer_ops(self.block):
             if result in varying:
                 with operation.location:
-                    found = None if result in self.wrapping else _rule(operation, spans, self.of)
-                    spans[result] = self._sharpen(operation, spans, found or self.of[result])
-        return spans
+                    found = None if result in self.wrapping else _rule(operation, intervals, self.of)
+                    intervals[result] = self._refine(operation, intervals, found or self.of[result])
+        return intervals
 
-    def _sharpen(self, operation: ir.Operation, spans: dict[Val, Interval], loose: Interval) -> Interval:
-        """A read or a bit operation is exact on a tile within which its operands do not change, as a block mask's.
+    def _refine(self, operation: ir.Operation, intervals: dict[Val, Interval], loose: Interval) -> Interval:
+        """Evaluates a read or a bitwise op exactly where its operands are uniform over the tile, as in a block mask.
 
-        i and j themselves always change, so an op on them is not worth trying.
+        i and j always vary within a tile, so ops directly on them are skipped.
         """
         read, inputs = ReadOp.match(operation), operands(operation)
         sources = read.indices if read else inputs
         wanted = read is not None or operation.name in ("arith.andi", "arith.ori", "arith.xori")
         if not wanted or any(x.element != "i64" or x in arguments(self.block)[-2:] for x in sources):
             return loose
-        steady = _both(True, *(spans[x].low >= spans[x].high for x in sources))
-        (exact,) = Copier({x: as_val(spans[x].low, "i64") for x in sources}).rewrite(operation)
+        uniform = _both(True, *(intervals[x].low >= intervals[x].high for x in sources))
+        (exact,) = Copier({x: as_val(intervals[x].low, "i64") for x in sources}).rewrite(operation)
         if exact.element == "i1":
-            return Interval(_both(steady, exact), _either(_not(steady), exact))
-        return Interval(*(choose(steady, _widen(exact), bound) for bound in loose))
+            return Interval(_both(uniform, exact), _either(_not(uniform), exact))
+        return Interval(*(choose(uniform, _widen(exact), bound) for bound in loose))
 
 
 def _widen(x: Val) -> Val:

@@ -3,8 +3,8 @@
 Before:  where(a, s, -inf) * 2 + where(b, -inf, 0)
 After:   score_mod: s * 2 + 0    mask_mod: a & ~b
 
-A choice of minus infinity hides its key if only sums and positive factors follow it, and if the score has no say in
-it. As under any mask, a NaN that would have been added to a hidden score is then discarded.
+A select of minus infinity is a mask if its condition does not depend on the score, and only additions and positive
+factors follow it. As under any mask, a NaN that would have been added to a masked score is then discarded.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from attncc.passes.support.rewriting import Copier, backward_slice, dependents
 
 def split_mask(block: ir.Block, sdpa: SdpaOp) -> None:
     """Gives `sdpa` the mods that together do what `block`, a score mod, does."""
-    kept, (score, *indices) = _kept_sides(block), arguments(block)
+    kept, (score, *indices) = _masking_selects(block), arguments(block)
     simplified = yielded(block)[0]
     while simplified in kept:
         simplified = operands(simplified.owner)[1 if kept[simplified] else 2]
@@ -32,7 +32,7 @@ def split_mask(block: ir.Block, sdpa: SdpaOp) -> None:
             YieldOp.create(_Unmasked(kept).inline(block, arguments(mod)))
         erase_unused(mod)
     if kept:
-        conditions = dict.fromkeys((operands(choice.owner)[0], side) for choice, side in kept.items())
+        conditions = dict.fromkeys((operands(select.owner)[0], side) for select, side in kept.items())
         with ir.InsertionPoint(mod := sdpa.add_block("mask_mod", [x.type for x in indices])):
             copier, keep = Copier(dict(zip(indices, arguments(mod), strict=True))), constant(True, "i1")
             copier.copy(backward_slice(block, [condition for condition, _ in conditions]))
@@ -42,10 +42,10 @@ def split_mask(block: ir.Block, sdpa: SdpaOp) -> None:
         erase_unused(mod)
 
 
-def _kept_sides(block: ir.Block) -> dict[Val, bool]:
-    """Each choice that hides a key, with the value that its condition has where the key is visible."""
+def _masking_selects(block: ir.Block) -> dict[Val, bool]:
+    """Each select that masks a key, with the value that its condition has where the key is visible."""
     on_score, kept = dependents(block, arguments(block)[:1]), dict[Val, bool]()
-    reached = yielded(block)  # where one of these is minus infinity, so is the result, unless the key is hidden anyway
+    reached = yielded(block)  # minus infinity in any of these reaches the result, unless the key is masked anyway
     for x in reached:
         name, inputs = (x.owner.name, operands(x.owner)) if x.owner else ("", [])
         onward: Sequence[Val] = ()

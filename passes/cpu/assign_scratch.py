@@ -1,13 +1,13 @@
-"""assign-scratch: decides which tiles a CPU program keeps in memory, and lets them share buffers.
+"""assign-scratch: bufferises a CPU program. It chooses the tiles to materialise in scratch, and reuses dead buffers.
 
 Before:  s = matmul(q, k)        After:  write(matmul(read(Q), k), S)
          p = exp2(s - m)                 p = exp2(read(S) - read(M))
-         l = reduce(p)                   write(p, reduce(p), S, L)          one sweep, and in place
+         l = reduce(p)                   write(p, reduce(p), S, L)          one loop, and in place
 
-A tile is kept if a matmul makes it or multiplies it, if it crosses control flow, or if it would otherwise be computed
-twice. A matmul's rhs stays in its tensor, unless it is scattered or needs converting: then it gets a row-major buffer.
-One that AMX takes gets that buffer unconverted.
-If the tiling is `row_major`, so is every buffer, and a rhs stays in its tensor if its rows can be read by vectors.
+A tile is materialised if it is a matmul's result or lhs, crosses control flow, or would otherwise be computed twice.
+A matmul's rhs (K or V) is read from its tensor, unless its rows are scattered over pages or need converting: then it
+is copied to a row-major buffer. For AMX that copy stays in bf16.
+If the tiling is `row_major`, so is every buffer, and a rhs stays in its tensor if its rows can be read as vectors.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ from attncc.passes.target import Target
 
 from .codegen import amx
 from .codegen.isa import CACHE_LINE, SCRATCH_BYTES, CpuTarget, ScratchError
-from .codegen.lifetimes import Lifetimes, Place, before_conversions
-from .codegen.memory import is_scattered, slack_for
-from .codegen.right_rows import TABLE_BYTES, has_whole_rows
+from .codegen.lifetimes import Lifetimes, Position, before_conversions
+from .codegen.memory import alignment_padding, is_scattered
+from .codegen.rhs_rows import TABLE_BYTES, has_dense_rows
 from .codegen.subnormals import STATE_BYTES
 
 
@@ -45,7 +45,7 @@ def assign_scratch(module: ir.Module, target: Target) -> None:
 
 def _assign(grid: GridOp, target: CpuTarget, row_major: bool) -> None:
     grid.require(not grid.conditions, "takes no conditions on a CPU")
-    lifetimes, uses_amx = Lifetimes(grid.body, row_major), amx.serves(grid, target.isa, row_major)
+    lifetimes, uses_amx = Lifetimes(grid.body, row_major), amx.is_used(grid, target.isa, row_major)
     with ir.InsertionPoint(grid.operation), grid.operation.location:
         assigned = GridOp.create([grid.count], run=grid.run)
     body = assigned.add_block("body", [grid.program.type])
@@ -54,15 +54,14 @@ def _assign(grid: GridOp, target: CpuTarget, row_major: bool) -> None:
     with ir.InsertionPoint(body):
         assigner.copy(ops_of(grid.body))
     grid.operation.erase()
-    sizes = (
-        [size_in_bytes(buffer.result) for buffer in ScratchOp.all_in(body)] + [STATE_BYTES] + [TABLE_BYTES] * row_major
-    )
+    sizes = [size_in_bytes(buffer.result) for buffer in ScratchOp.all_in(body)]
+    sizes += [STATE_BYTES, TABLE_BYTES] if row_major else [STATE_BYTES]
     sizes += amx.scratch_sizes(assigned) if uses_amx else []
-    total = sum(size + -size % CACHE_LINE + slack_for(size) for size in sizes)
+    total = sum(size + -size % CACHE_LINE + alignment_padding(size) for size in sizes)
     if total > SCRATCH_BYTES:
         message = f"its tiles need {total} bytes of scratch; a CPU has {SCRATCH_BYTES}"
         error = ScratchError(*error_at(assigned.operation, message).args)
-        smaller = target.with_smaller_tiles((total // SCRATCH_BYTES).bit_length() + 1)  # not all shrinks with them
+        smaller = target.with_smaller_tiles((total // SCRATCH_BYTES).bit_length() + 1)  # some buffers do not shrink
         error.smaller = None if smaller == target else smaller
         raise error
 
@@ -79,10 +78,10 @@ class _Assigner(Copier):
     def __init__(self, lifetimes: Lifetimes, body: ir.Block, uses_amx: bool) -> None:
         super().__init__()
         self.lifetimes, self.body, self.uses_amx = lifetimes, body, uses_amx
-        self.home: dict[Val, Val] = {}  # the buffer of each kept tile
-        self.tenants: dict[Val, list[Val]] = {}  # the tiles that each buffer has held
-        self.last_reads = defaultdict[object, dict[Val, Place]](dict)  # of each buffer's latest tile, by its type
-        self.right_operands: dict[Val, Val] = {}
+        self.buffer_of: dict[Val, Val] = {}  # for each materialised tile
+        self.occupants: dict[Val, list[Val]] = {}  # the tiles that each buffer has held
+        self.last_reads = defaultdict[object, dict[Val, Position]](dict)  # of each buffer's latest tile, by its type
+        self.rhs_tiles: dict[Val, Val] = {}
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
         if operation.name == "scf.for":
@@ -90,29 +89,29 @@ class _Assigner(Copier):
         if operation.name == "scf.if":
             return self._branch(operation)
         if AnyOp.match(operation):
-            return [constant(True, "i1")]  # the way that flagged rows need is right for all rows
+            return [constant(True, "i1")]  # it guards a slow path, which is correct for every row
         if not _tiles(results(operation)):
             return super().rewrite(operation)
         (tile,) = results(operation)
         if any(matmul.rhs == tile for matmul in filter(None, map(MatmulOp.match, tile.users))):
-            self.right_operands[tile] = self._right_operand(tile)
-        if tile in self.home:  # a reduction that was written along with its source
+            self.rhs_tiles[tile] = self._rhs(tile)
+        if tile in self.buffer_of:  # a reduction that was written along with its source
             return [self[tile]]
         if not self.lifetimes.readers[tile]:
             return [tile]
         expression = self._expression(operation)
-        return [self._keep(tile, expression, operation) if tile in self.lifetimes.kept else expression]
+        return [self._materialise(tile, expression, operation) if tile in self.lifetimes.materialised else expression]
 
     def _expression(self, operation: ir.Operation) -> Val:
         if not (matmul := MatmulOp.match(operation)):
             return super().rewrite(operation)[0]
-        if matmul.rhs not in self.right_operands:
+        if matmul.rhs not in self.rhs_tiles:
             raise error_at(operation, "rhs must be a tile.load, converted or not")
-        inputs = [self[matmul.lhs], self.right_operands[matmul.rhs], *self.each(matmul.addends)]
+        inputs = [self[matmul.lhs], self.rhs_tiles[matmul.rhs], *self.each(matmul.addends)]
         attributes = {"transposed": matmul.transposed, "precision": matmul.precision}
         return MatmulOp.create(inputs, [matmul.result.type], **attributes).result
 
-    def _right_operand(self, tile: Val) -> Val:
+    def _rhs(self, tile: Val) -> Val:
         box, conversions = before_conversions(tile)
         if not (load := LoadOp.match(box.owner)):
             raise error_at(tile.users[0], "rhs must be a tile.load, converted or not")
@@ -124,25 +123,26 @@ class _Assigner(Copier):
         copier.copy([load.operation, *conversions])
         view = ViewOp.match(load.tensor.owner)
         by_scalars = not stays_narrow and not conversions and not (view and is_scattered(view.run, tile.shape[0]))
-        if has_whole_rows(load) if self.lifetimes.row_major else by_scalars:
+        if has_dense_rows(load) if self.lifetimes.row_major else by_scalars:
             return copier[tile]
         buffer = self._new_buffer(tile, row_major=True)
         ScratchWriteOp.build([copier[tile]], [buffer])
         return ScratchReadOp.build(buffer)
 
-    def _keep(self, tile: Val, expression: Val, operation: ir.Operation) -> Val:
-        """Writes a tile, and in the same sweep the reductions of it."""
-        site, written = self.lifetimes.place[operation], {tile: expression}
+    def _materialise(self, tile: Val, expression: Val, operation: ir.Operation) -> Val:
+        """Writes a tile to a buffer, and computes its reductions in the same loop."""
+        site, written = self.lifetimes.position[operation], {tile: expression}
         matmul = MatmulOp.match(operation)
         if not (matmul or ReduceOp.match(operation) or LoadOp.match(before_conversions(tile)[0].owner)):
             for reduce in filter(None, map(ReduceOp.match, tile.users)):
-                if reduce.result in self.lifetimes.kept and self.lifetimes.place[reduce.operation][:-1] == site[:-1]:
+                in_same_block = self.lifetimes.position[reduce.operation][:-1] == site[:-1]
+                if in_same_block and reduce.result in self.lifetimes.materialised:
                     written[reduce.result] = ReduceOp.build(reduce.kind, expression)
-        taken = [self.home[matmul.lhs]] if matmul else []  # each column of a product reads all of its lhs
+        taken = [self.buffer_of[matmul.lhs]] if matmul else []  # each result column reads all of lhs
         for old in written:
             taken.append(self._free_buffer(old, site, taken))
-            self._house(old, taken[-1])
-        ScratchWriteOp.build(list(written.values()), [self.home[old] for old in written])
+            self._occupy(old, taken[-1])
+        ScratchWriteOp.build(list(written.values()), [self.buffer_of[old] for old in written])
         self._read(written)
         return self[tile]
 
@@ -150,33 +150,33 @@ class _Assigner(Copier):
         with ir.InsertionPoint.at_block_begin(self.body):
             return ScratchOp.build(like, row_major=row_major or self.lifetimes.row_major)
 
-    def _free_buffer(self, like: Val, site: Place, taken: Sequence[Val], wanted: Sequence[Val] = ()) -> Val:
-        """A buffer that nothing reads after `site`. Best is one that is `wanted`, then one that `site` itself reads."""
+    def _free_buffer(self, like: Val, site: Position, taken: Sequence[Val], wanted: Sequence[Val] = ()) -> Val:
+        """A buffer that nothing reads after `site`. It prefers one in `wanted`, then one that `site` itself reads."""
         block = site[:-1]
         free = [
             buffer
             for buffer, last in self.last_reads[like.shape, like.element].items()
-            if not (last > site and last[:-1] == block)  # a quick no, since a long mod keeps thousands
+            if not (last > site and last[:-1] == block)  # a cheap test first: a long mod has thousands of buffers
             and buffer not in taken
-            and not any(self.lifetimes.is_read_after(tenant, site) for tenant in reversed(self.tenants[buffer]))
+            and not any(self.lifetimes.is_read_after(occupant, site) for occupant in reversed(self.occupants[buffer]))
         ]
         if not free:
             return self._new_buffer(like)
-        return max(free, key=lambda x: (x in wanted, site in self.lifetimes.readers[self.tenants[x][-1]]))
+        return max(free, key=lambda x: (x in wanted, site in self.lifetimes.readers[self.occupants[x][-1]]))
 
-    def _house(self, tile: Val, buffer: Val) -> None:
-        self.home[tile] = buffer
-        self.tenants.setdefault(buffer, []).append(tile)
+    def _occupy(self, tile: Val, buffer: Val) -> None:
+        self.buffer_of[tile] = buffer
+        self.occupants.setdefault(buffer, []).append(tile)
         self.last_reads[buffer.shape, buffer.element][buffer] = max(self.lifetimes.readers[tile], default=())
 
     def _read(self, tiles: Iterable[Val]) -> None:
-        self.copies |= {tile: ScratchReadOp.build(self.home[tile]) for tile in tiles}
+        self.copies |= {tile: ScratchReadOp.build(self.buffer_of[tile]) for tile in tiles}
 
     def _move(self, tiles: Sequence[Val], buffers: Sequence[Val]) -> None:
-        """Tiles of one shape move in one sweep, so they may trade buffers."""
+        """A parallel copy: tiles of one shape move in one loop, so they may swap buffers."""
         by_shape = defaultdict(list)
         for tile, buffer in zip(tiles, buffers, strict=True):
-            if self.home.get(tile) != buffer:
+            if self.buffer_of.get(tile) != buffer:
                 by_shape[tile.shape].append((self[tile], buffer))
         for moves in by_shape.values():
             ScratchWriteOp.build(*zip(*moves, strict=True))
@@ -185,7 +185,7 @@ class _Assigner(Copier):
         """The results of a loop or a branch: its tiles are in `buffers`."""
         old = results(operation)
         for tile, buffer in zip(_tiles(old), buffers, strict=True):
-            self._house(tile, buffer)
+            self._occupy(tile, buffer)
         self._read(_tiles(old))
         self.bind(_scalars(old), scalars)
         return self.each(old)
@@ -195,7 +195,7 @@ class _Assigner(Copier):
         buffers = [self._new_buffer(tile) for tile in _tiles(old.carried)]
         self._move(_tiles(old.initial), buffers)
         for tile, buffer in zip(_tiles(old.carried), buffers, strict=True):
-            self._house(tile, buffer)
+            self._occupy(tile, buffer)
 
         def body(index: Val, scalars: list[Val]) -> list[Val]:
             self.bind([old.index, *_scalars(old.carried)], [index, *scalars])
@@ -214,10 +214,10 @@ class _Assigner(Copier):
         for old, block in sides:
             with ir.InsertionPoint(block):
                 self.copy(ops_of(old)[:-1])
-        end = self.lifetimes.place[terminator(sides[-1][0])]
+        end = self.lifetimes.position[terminator(sides[-1][0])]
         buffers: list[Val] = []
         for options in zip(*(_tiles(yielded(old)) for old, _ in sides), strict=True):
-            buffers.append(self._free_buffer(options[0], end, buffers, [self.home[tile] for tile in options]))
+            buffers.append(self._free_buffer(options[0], end, buffers, [self.buffer_of[tile] for tile in options]))
         for old, block in sides:
             with ir.InsertionPoint(block):
                 self._move(_tiles(yielded(old)), buffers)

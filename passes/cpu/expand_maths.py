@@ -7,11 +7,13 @@ IREE's binaries link no maths library, and its own approximations are for f32 al
 
 from __future__ import annotations
 
+import math
+
 from iree.compiler import ir
 
 from attncc.dialects.core.control import operands, results
 from attncc.dialects.core.op import walk
-from attncc.dialects.core.values import Val, fma
+from attncc.dialects.core.values import Val, apply, fma, where
 from attncc.passes.support import exact_maths
 from attncc.passes.support.maths import EXPANSIONS
 from attncc.passes.support.narrow_floats import FRACTION_BITS, narrow, round_to_odd, widen
@@ -19,7 +21,6 @@ from attncc.passes.support.rewriting import is_elementwise, is_exact, reapply, r
 from attncc.passes.target import Target
 
 from .codegen import avx512
-from .codegen.fp8 import widen_through_f16
 from .codegen.isa import CpuTarget, Isa
 
 
@@ -28,7 +29,7 @@ def expand_maths(module: ir.Module, target: Target) -> None:
         return
     isa = target.isa
     # Each step may emit what a later one expands.
-    for step in (_compute_wide, _keep_rounded, _expand_function, _unfuse):
+    for step in (_compute_wide, _forbid_contraction, _expand_function, _unfuse):
         for operation in [op for op in walk(module.operation) if is_elementwise(op)]:
             with ir.InsertionPoint(operation), operation.location:
                 if (expanded := step(operation, isa)) is not None:
@@ -51,9 +52,17 @@ def _compute_wide(operation: ir.Operation, isa: Isa) -> Val | None:
 
 
 def _widen(x: Val, isa: Isa) -> Val:
+    """fp8 goes through f16 where the processor converts that, which it does even when subnormals are flushed."""
     if x.element == "bf16" or not isa.converts_f16:
         return widen(x)
-    return x.to("f32") if x.element == "f16" else widen_through_f16(x)
+    if x.element == "f16":
+        return x.to("f32")
+    bits = apply("arith.extsi", x.bitcast("i8"), element="i16")
+    if x.element == "f8E5M2":  # the upper half of an f16
+        return (bits << 8).bitcast("f16").to("f32")
+    # The exponent is a bit shorter than an f16's, so its bias is less by 8.
+    wide = (bits << 7 & 0xBF80).bitcast("f16").to("f32") * 256.0
+    return where((bits & 0x7F).eq(0x7F), math.nan, wide)
 
 
 def _expand_function(operation: ir.Operation, isa: Isa) -> Val | None:
@@ -72,10 +81,10 @@ def _unfuse(operation: ir.Operation, isa: Isa) -> Val | None:
     return factor * other + addend
 
 
-def _keep_rounded(operation: ir.Operation, isa: Isa) -> Val | None:
-    """IREE lets LLVM fuse any product into a sum, so a score less its own maximum would not be 0.
+def _forbid_contraction(operation: ir.Operation, isa: Isa) -> Val | None:
+    """Keeps a product out of a later FMA. IREE allows that contraction, and a score minus its row max would not be 0.
 
-    LLVM folds this form back into a product, and without that permission.
+    LLVM folds `fma(a, b, -0.0)` back into a multiplication, but one without the `contract` flag.
     """
     if operation.name != "arith.mulf" or not isa.has_fma:
         return None

@@ -38,17 +38,17 @@ from attncc.passes.support.rewriting import Copier, backward_slice, is_pure, use
 from attncc.passes.target import Target
 
 from .codegen import amx
-from .codegen.copies import load_box, store_box
-from .codegen.interrupts import may_go_on, poll_in_nested_loops
+from .codegen.copies import copy_box, load_box
+from .codegen.elementwise import scatter, write_elementwise
+from .codegen.interrupts import not_interrupted, poll_in_nested_loops
 from .codegen.isa import CpuTarget, Isa
 from .codegen.lifetimes import adds_in_place, before_conversions
+from .codegen.matmul import multiply
 from .codegen.memory import ROWS, CpuBox, CpuTensor, CpuView, Scratch, from_stored
-from .codegen.panels import CpuLauncher
-from .codegen.products import multiply
-from .codegen.right_rows import TABLE_SHAPE, has_whole_rows
-from .codegen.row_products import multiply_rows
+from .codegen.rhs_rows import TABLE_SHAPE, has_dense_rows
+from .codegen.row_major_matmul import multiply_rows
+from .codegen.strips import LoweredProgram
 from .codegen.subnormals import Subnormals
-from .codegen.sweeps import scatter, sweep
 
 UNSCHEDULED = "needs its tiles in scratch; run assign-scratch first"
 
@@ -68,21 +68,21 @@ def vectorize(module: ir.Module, target: Target) -> None:
             operation.erase()
 
 
-def _takes_rows_out(operation: ir.Operation) -> bool:
-    """Whether it makes something other than tiles from tiles."""
+def _consumes_tiles(operation: ir.Operation) -> bool:
+    """Whether the op reads tiles and gives none, as a store does."""
     gives_tiles = ScratchWriteOp.match(operation) or any(x.is_tile for x in results(operation))
     return not gives_tiles and any(x.is_tile for x in operands(operation))
 
 
 class _Vectorizer(Copier):
-    """Copies scalar code. Tiles and memory have no copy: the ops that write them look them up."""
+    """Copies scalar code. Tile expressions are emitted only by the writes and stores that use them."""
 
     def __init__(self, isa: Isa, lanes: int, row_major: bool) -> None:
         super().__init__()
         self.row_major = row_major
-        self.isa, self.program = isa, CpuLauncher(self.copies, lanes, isa.panel_vectors)
+        self.isa, self.program = isa, LoweredProgram(self.copies, lanes, isa.panel_vectors)
         self.workspace_bytes = constant(0, "i64")
-        self.unit: amx.AmxUnit | None = None
+        self.amx_unit: amx.AmxUnit | None = None
         self.subnormals: Subnormals  # once the grid is reached
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
@@ -90,8 +90,8 @@ class _Vectorizer(Copier):
         if any(x.is_tile for x in results(operation)):
             if blocks_of(operation):
                 raise error_at(operation, UNSCHEDULED)
-            if self.unit and (read := ScratchReadOp.match(operation)):
-                self.unit.prepare(read)
+            if self.amx_unit and (read := ScratchReadOp.match(operation)):
+                self.amx_unit.prepare(read)
         elif tensor := TensorOp.match(operation):
             program.tensors[tensor.result] = self._tensor(tensor)
         elif view := ViewOp.match(operation):
@@ -112,13 +112,13 @@ class _Vectorizer(Copier):
             if self.row_major:
                 program.row_table = Scratch(TABLE_SHAPE, "i64", 1, row_major=True)
                 program.live_rows = self._live_rows(grid)
-            with when(may_go_on()):
+            with when(not_interrupted()):
                 self.subnormals = Subnormals(grid, self.isa)
-                if amx.serves(grid, self.isa, self.row_major):
-                    self.unit = amx.AmxUnit(program, self.subnormals)
+                if amx.is_used(grid, self.isa, self.row_major):
+                    self.amx_unit = amx.AmxUnit(program, self.subnormals)
                 self.subnormals.run(lambda: self.copy(ops_of(grid.body)))
-                if self.unit:
-                    self.unit.release()
+                if self.amx_unit:
+                    self.amx_unit.release()
         elif write := ScratchWriteOp.match(operation):
             self._write(write)
         elif store := StoreOp.match(operation):
@@ -141,8 +141,8 @@ class _Vectorizer(Copier):
         return results(operation)
 
     def _live_rows(self, grid: GridOp) -> Val | None:
-        """The most rows that a store writes, if only stores take rows out and their places can be found up front."""
-        exits = [op for op in walk(grid.body) if _takes_rows_out(op)]
+        """The most rows that any store writes. None unless only stores consume tiles, at origins known up front."""
+        exits = [op for op in walk(grid.body) if _consumes_tiles(op)]
         stores = list(filter(None, map(StoreOp.match, exits)))
         origins = {x for store in stores for x in store.origin}
         needed = backward_slice(grid.body, origins)
@@ -167,9 +167,9 @@ class _Vectorizer(Copier):
             return []
 
         def on_amx() -> list[Val]:
-            return [] if self.unit and self.unit.multiply(matmul, result) else on_vectors()
+            return [] if self.amx_unit and self.amx_unit.multiply(matmul, result) else on_vectors()
 
-        if self.unit and amx.fits(matmul):  # AMX always flushes
+        if self.amx_unit and amx.fits(matmul):  # AMX always flushes subnormals
             branch(self.subnormals.flushes, on_amx, on_vectors)
         else:
             on_vectors()
@@ -182,8 +182,8 @@ class _Vectorizer(Copier):
         else:
             store.require(ScratchReadOp.match(source.owner) is not None, UNSCHEDULED)
             scratch = program.scratch_of(source)
-            self.subnormals.check(store, scratch, box.extents[ROWS], unflagged=self.unit is not None)
-            store_box(scratch, box, conversions, program.copy_lanes(scratch))
+            self.subnormals.check(store, scratch, box.extents[ROWS], unflagged=self.amx_unit is not None)
+            copy_box(box, scratch, conversions, program.copy_lanes(scratch), to_scratch=False)
 
     def _write(self, write: ScratchWriteOp) -> None:
         program, tile = self.program, write.tiles[0]
@@ -191,15 +191,14 @@ class _Vectorizer(Copier):
         source, conversions = before_conversions(tile)
         if matmul := MatmulOp.match(tile.owner):
             load = LoadOp.match((before_conversions(matmul.rhs)[0] if self.row_major else matmul.rhs).owner)
-            in_memory = ScratchReadOp.match(matmul.rhs.owner) or (load and (not self.row_major or has_whole_rows(load)))
+            in_memory = ScratchReadOp.match(matmul.rhs.owner) or (load and (not self.row_major or has_dense_rows(load)))
             matmul.require(bool(ScratchReadOp.match(matmul.lhs.owner) and in_memory), UNSCHEDULED)
             if self.row_major:
                 multiply_rows(program, matmul, scratch)
             else:
                 self._multiply(matmul, scratch)
         elif len(write.tiles) == 1 and (load := LoadOp.match(source.owner)):
-            load_box(
-                program.box(load, load.tensor, load.origin, source), scratch, conversions, program.copy_lanes(scratch)
-            )
+            box = program.box(load, load.tensor, load.origin, source)
+            load_box(box, scratch, conversions, program.copy_lanes(scratch))
         else:
-            sweep(program, write)
+            write_elementwise(program, write)

@@ -1,4 +1,4 @@
-"""Helpers for passes that write or rewrite the regions of `attn.flash`."""
+"""Helpers for passes that write or rewrite hooks: the regions of scalar code in `attn.flash`, such as its score mod."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def hooks_of(flash: FlashOp) -> dict[str, ir.Block]:
 
 
 def require_scalar_code(flash: FlashOp) -> None:
-    """What passes assume of hooks. The verifier checks it only for a user's mods, since hooks can be long."""
+    """Checks that hooks are straight-line scalar code. The verifier checks only a user's mods, as hooks can be long."""
     for name, block in hooks_of(flash).items():
         defined, end = set(arguments(block)), terminator(block)
         for operation in ops_of(block):

@@ -23,7 +23,7 @@ class Format:
     integer: str  # of the same width
     fraction_bits: int
     bias: int
-    ln2_high: float  # with so few bits that its product with any exponent is exact
+    ln2_high: float  # Cody-Waite: it has so few bits that its product with any exponent is exact
     ln2_low: float
 
     @property
@@ -39,7 +39,7 @@ FORMATS = {
 
 
 def _economise(taylor: Callable[[int], float], low: float, high: float, terms: int) -> list[float]:
-    """Nearly the best polynomial of so many terms on [low, high]: the Taylor series, cut short in Chebyshev's basis."""
+    """A near-minimax polynomial on [low, high], by Chebyshev economisation of the Taylor series."""
     series = Polynomial([taylor(n) for n in range(terms + 6)]).convert(kind=Chebyshev, domain=(low, high))
     return [float(x) for x in series.truncate(terms).convert(kind=Polynomial).coef]
 
@@ -83,14 +83,14 @@ def magnitude(x: Val) -> Val:
 
 
 def _is_negative(x: Val) -> Val:
-    """By the sign bit, so true of -0."""
+    """Tests the sign bit, so -0 counts as negative."""
     return x.bitcast(FORMATS[x.element].integer) < 0
 
 
 def _split(x: Val, factor: float) -> tuple[Val, Val]:
     """The integer n nearest to x * factor, and 2^(n - 1).
 
-    The half keeps n = bias + 1 finite, which results just below the overflow need. It is 0 at n = 1 - bias.
+    The power is halved to stay finite at n = bias + 1, for results just below overflow. It is 0 at n = 1 - bias.
     """
     format = FORMATS[x.element]
     shift = format.rounder + format.bias - 1
@@ -131,11 +131,13 @@ def expm1(x: Val) -> Val:
 
 
 def tanh(x: Val) -> Val:
-    """(e^2x - 1) / (e^2x + 1), through powers of two: where their argument's rounding would show, tanh is flat."""
+    """(e^2x - 1) / (e^2x + 1), by exp2. Scaling x rounds it, but that matters only where tanh is flat."""
     x = _clamp(x, -20, 20) * (2 / LN2)
     whole, half_power = _split(x, 1)
     rest = x - whole
-    slope = horner(_coefficients("(2^x - 1) / x", x.element, extra_terms=1), rest)  # no 1 is added to hide its error
+    slope = horner(
+        _coefficients("(2^x - 1) / x", x.element, extra_terms=1), rest
+    )  # the result has no 1 to mask its error
     half = fma(slope, rest * half_power, half_power - 0.5)
     return half / (half + 1)
 
@@ -144,7 +146,7 @@ def exponent_and_excess(x: Val) -> tuple[Val, Val]:
     """(n, f) such that x = 2^n (1 + f), with f as near to 0 as can be."""
     format, element = FORMATS[x.element], x.element
     width, bits = format.fraction_bits, x.bitcast(format.integer)
-    # A subnormal's bits count least units. Converting them also works where the processor takes subnormals for zero.
+    # Normalise a subnormal by converting its bits as an integer, which works even if the processor flushes subnormals.
     is_subnormal = bits < 1 << width
     normal = where(is_subnormal, bits.to(element), x).bitcast(format.integer)
     exponent = binary("shrsi", normal - int((format.bias - 2 + math.sqrt(2)) * 2**width), width)
@@ -188,7 +190,7 @@ def ceil(x: Val) -> Val:
 
 
 def powf(x: Val, y: Val, wide: str = "f64") -> Val:
-    """e^(y log x) in `wide`, whose rounding shows in a result of that type as about |y log x| in the last place."""
+    """e^(y log x), computed in `wide`. If the result has that type too, its error is about |y log x| ulps."""
     return with_special_powers(x, y, exp(log(magnitude(x).to(wide)) * y.to(wide)).to(x.element))
 
 

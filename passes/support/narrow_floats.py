@@ -16,7 +16,7 @@ F32_INFINITY = 0x7F800000
 
 
 def _limits(element: str) -> tuple[int, int]:
-    """All the bits below the sign, which spell a NaN, and the exponent's bias."""
+    """The mask of all bits below the sign, which is also a NaN, and the exponent's bias."""
     return (1 << BITS[element] - 1) - 1, (1 << BITS[element] - FRACTION_BITS[element] - 2) - 1
 
 
@@ -26,7 +26,7 @@ def widen(x: Val) -> Val:
 
 
 def widen_bits(bits: Val, element: str) -> Val:
-    """The same, from the low bits of an i32."""
+    """`widen`, from the low bits of an i32."""
     width, fraction = BITS[element], FRACTION_BITS[element]
     if element == "bf16":
         return (bits << 16).bitcast("f32")
@@ -61,7 +61,7 @@ def narrow(x: Val, element: str) -> Val:
 
 
 def narrow_bits(x: Val, element: str) -> Val:
-    """The same, in the low bits of an i32."""
+    """`narrow`, into the low bits of an i32."""
     width, fraction = BITS[element], FRACTION_BITS[element]
     all_ones, bias = _limits(element)
     if element == "bf16":
@@ -70,7 +70,7 @@ def narrow_bits(x: Val, element: str) -> Val:
         size = apply("math.absf", x)
         overflow = all_ones if element == "f8E4M3FN" else all_ones >> fraction << fraction
         normal = minimum(_drop_bits(size.bitcast("i32") - (127 - bias << 23), 23 - fraction), overflow)
-        # The last place of this sum is the narrow type's least unit.
+        # One ulp of this sum is the narrow type's smallest subnormal.
         subnormal = (size + 2.0 ** (24 - bias - fraction)).bitcast("i32") & all_ones
         bits = where(size < 2.0 ** (1 - bias), subnormal, normal) | x.bitcast("i32") >> 31 << width - 1
     return where(x.ne(x), all_ones, bits)

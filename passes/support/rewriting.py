@@ -21,7 +21,7 @@ def is_exact(operation: ir.Operation) -> bool:
 
 
 def is_pure(operation: ir.Operation) -> bool:
-    """Whether the op, with all that it holds, does nothing but give its results."""
+    """Whether the op and the ops inside it have no side effects."""
     name = operation.name
     if name in OP_CLASSES:
         return OP_CLASSES[name].PURE

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from iree.compiler import ir
+from scalar_evaluation import evaluate_op
 
 from attncc.dialects.core.control import operands
 from attncc.dialects.core.types import ir_context
@@ -18,7 +19,6 @@ from attncc.passes.gpu.codegen.index_bits import masked_identity, shifted_identi
 from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.target import Tiling
 from attncc.targets import TARGET_NAMES, find_target
-from attncc.testing import scalar_ops
 
 GPUS = [target for target in map(find_target, TARGET_NAMES) if isinstance(target, GpuTarget)]
 REGISTERS = {target.register_layout(Tiling(64, 64, warps=2), x): target.name for target in GPUS for x in ("f16", "f32")}
@@ -42,7 +42,7 @@ def unknowns(count):
 
 def evaluate(x, known):
     if x not in known:
-        known[x] = scalar_ops.evaluate(x.owner, [evaluate(operand, known) for operand in operands(x.owner)])
+        known[x] = evaluate_op(x.owner, [evaluate(operand, known) for operand in operands(x.owner)])
     return known[x]
 
 

@@ -6,7 +6,7 @@ from backward_cases import by_name, plain_case
 from fuzz.options import small_case
 
 import attncc
-from attncc.accuracy import check, plain
+from attncc.accuracy import check, low_precision_baseline
 from attncc.random_inputs import random_inputs
 
 
@@ -113,9 +113,9 @@ def test_random_inputs_hold_the_results_of_the_forward():
     assert np.array_equal(inputs["lse"], expected["true_lse"].astype(np.float32))
 
 
-def test_the_yardstick_passes_rounding_and_fails_one_percent():
+def test_the_accuracy_rule_passes_rounding_and_fails_one_percent():
     case = plain_case(*[(1, 2, 60, 16)] * 3, "f16", "per-head", d_lse=True)
     graph = case.graph()
-    rounded = plain(graph, case.arrays)
+    rounded = low_precision_baseline(graph, case.arrays)
     assert all(x.passes for x in check(graph, case.arrays, rounded).values())
     assert not any(x.passes for x in check(graph, case.arrays, {n: 1.01 * x for n, x in rounded.items()}).values())

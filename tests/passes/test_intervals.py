@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from scalar_evaluation import evaluate_op
 
 import attncc
 from attncc.compiler.pipeline import run_passes
@@ -98,7 +99,7 @@ def trace_of(block, inputs, tables=TABLES):
                 assert np.all((given[1] != 0) & (given[1] != -1))
             if operation.name in ("arith.shli", "arith.shrsi", "arith.shrui"):
                 assert np.all((given[1] >= 0) & (given[1] < 8 * given[1].itemsize))
-            value = scalar_ops.evaluate(operation, given)
+            value = evaluate_op(operation, given)
         found[Val(operation.result)] = value
     return found
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attncc
-from attncc.accuracy import measure, plain
+from attncc.accuracy import low_precision_baseline, measure
 from attncc.core.dtypes import NUMPY
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -29,6 +29,6 @@ def assert_as_released(path, run):
     """`run` is not given the captured array: a saved kernel has its own."""
     graph, inputs, expected = case_of(path)
     outputs = run(**{name: x for name, x in inputs.items() if not name.startswith("capture")})
-    baseline = plain(graph, inputs)
+    baseline = low_precision_baseline(graph, inputs)
     measured = {name: measure(outputs[name], x, baseline[name]) for name, x in expected.items()}
     assert all(x.passes for x in measured.values()), measured

@@ -13,7 +13,7 @@ from attncc.compiler import pipeline
 from attncc.compiler.builder import Builder
 from attncc.dialects.core.types import ir_context
 from attncc.passes.cpu.codegen.isa import SCRATCH_BYTES
-from attncc.passes.cpu.codegen.products import UNROLL
+from attncc.passes.cpu.codegen.matmul import UNROLL
 from attncc.random_inputs import random_inputs
 from attncc.runtime import iree_devices
 from attncc.targets.cpu import AVX2, AVX512, ISAS, NEON, cpu_target, host_target

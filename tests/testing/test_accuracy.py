@@ -8,7 +8,7 @@ import torch
 from backward_cases import backward_of
 from option_cases import plain_case
 
-from attncc.accuracy import Expected, measure, plain
+from attncc.accuracy import Expected, low_precision_baseline, measure
 from attncc.bench.benchmark import random_inputs
 from attncc.bench.cases import Case
 from attncc.bench.check import Check
@@ -21,7 +21,7 @@ LENGTH = 512
 def judged(case):
     """The rule for a case, and the baseline's results, in which faults are planted."""
     graph = case.graph()
-    return Expected(graph, case.arrays), plain(graph, case.arrays)
+    return Expected(graph, case.arrays), low_precision_baseline(graph, case.arrays)
 
 
 def failures(expected, outputs):
@@ -82,7 +82,7 @@ def test_rows_that_are_a_little_off_fail(dtype, name, rows):
 def test_a_dropped_tile_of_keys_fails(dtype, name):
     case = causal_case(dtype, name != "o")
     case.options["mask_mod"] = lambda b, h, i, j: (i < LENGTH - 64) | (j // 64 != 5)
-    assert name in failures(causal(dtype, name != "o")[0], plain(case.graph(), case.arrays))
+    assert name in failures(causal(dtype, name != "o")[0], low_precision_baseline(case.graph(), case.arrays))
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("f8e4m3", 0), ("bf16", 1.03)])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attncc
-from attncc.accuracy import check, measure, plain
+from attncc.accuracy import check, low_precision_baseline, measure
 from attncc.random_inputs import random_inputs
 from attncc.testing import reference
 
@@ -144,7 +144,7 @@ def test_random_inputs_are_seeded_and_have_the_graphs_strides():
 def test_the_allowed_error_follows_the_types(dtype, options, least, most):
     g = build(dtype=dtype, score_mod=lambda s, b, h, i, j: np.tanh(s) + 0.1 * j, **options)
     inputs = random_inputs(g)
-    measured = check(g, inputs, plain(g, inputs))
+    measured = check(g, inputs, low_precision_baseline(g, inputs))
     assert all(x.passes for x in measured.values())
     assert least < measured["o"].allowed < most
 
@@ -156,7 +156,7 @@ def test_the_allowed_error_follows_the_types(dtype, options, least, most):
 def test_one_wrong_element_fails(name, place, change):
     g = build((2, 6, 7, 5), dtype="f32", causal=True, align="bottom_right")
     inputs = random_inputs(g)
-    outputs = plain(g, inputs)
+    outputs = low_precision_baseline(g, inputs)
     outputs[name][place] += change
     assert {key for key, x in check(g, inputs, outputs).items() if not x.passes} == {name}
 

@@ -8,7 +8,7 @@ from fuzz.options import small_case
 from option_cases import plain_case
 
 import attncc
-from attncc.accuracy import check, plain
+from attncc.accuracy import check, low_precision_baseline
 from attncc.dialects.graph import FACTORS, OUTPUTS
 from attncc.testing.reference.dropout import draws, philox
 from attncc.testing.reference.formula import standard_slopes
@@ -120,15 +120,15 @@ def test_the_reference_matches_loops(seed):
 def test_fp8_outputs_saturate():
     case = plain_case(*[(1, 1, 4, 8)] * 3, scale_o=1e6, out_dtype="f8e4m3")
     graph = case.graph(["o"])
-    for outputs in (attncc.reference(graph, **case.arrays), plain(graph, case.arrays)):
+    for outputs in (attncc.reference(graph, **case.arrays), low_precision_baseline(graph, case.arrays)):
         assert set(outputs["o"].astype(float).ravel()) == {-448, 448}
 
 
-def test_the_yardstick_keeps_small_fp8_weights():
+def test_the_low_precision_baseline_keeps_small_fp8_weights():
     """Each of these weights is below the least f8e4m3, so an answer of zeros would pass if they were not lifted."""
     case = plain_case((1, 1, 8, 16), *[(1, 1, 4096, 16)] * 2, "f8e4m3", out_dtype="f32", scale=0.05)
     graph = case.graph(OUTPUTS)
-    outputs = plain(graph, case.arrays)
+    outputs = low_precision_baseline(graph, case.arrays)
     assert all(x.passes for x in check(graph, case.arrays, outputs).values())
     wrong = check(graph, case.arrays, outputs | {name: 0.8 * outputs[name] for name in ("o", "amax_o")})
     assert not wrong["o"].passes and not wrong["amax_o"].passes

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 from iree.compiler import ir
+from scalar_evaluation import evaluate_op
 
 from attncc.dialects.core.types import ir_context, parse_type
 from attncc.dialects.core.values import FLOAT_PREDICATES, INTEGER_PREDICATES, constant, emit
-from attncc.testing.scalar_ops import evaluate
 
 
 def run(name, operands, element, result=None, **attributes):
@@ -13,7 +13,7 @@ def run(name, operands, element, result=None, **attributes):
         with ir.InsertionPoint(module.body):
             inputs = [constant(x, element) for x in operands]
             (value,) = emit(name, inputs, [parse_type(result or element)], **attributes)
-        return evaluate(value.owner, [evaluate(x.owner, []) for x in inputs]).item()
+        return evaluate_op(value.owner, [evaluate_op(x.owner, []) for x in inputs]).item()
 
 
 @pytest.mark.parametrize(

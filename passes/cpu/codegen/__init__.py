@@ -1,1 +1,1 @@
-"""What `vectorize` emits with: loop nests, matmuls and copies."""
+"""Code generators that `vectorize` uses: loop nests, matmuls and copies."""

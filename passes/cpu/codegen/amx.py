@@ -1,7 +1,8 @@
-"""The matmul on Intel's AMX, for products whose operands may be rounded to bf16.
+"""The matmul on Intel's AMX, for matmuls whose operands may be rounded to bf16.
 
-`tdpbf16ps` adds A @ B to a register of 16 x 16 sums. Our rows lie along the lanes, so a register holds part of the
-result's transpose: A is 16 columns of rhs, 32 terms deep, and B is 16 rows of lhs, with each two terms in one i32.
+`tdpbf16ps` adds A @ B to a 16 x 16 accumulator register. A tile's rows lie along the vector lanes, so a register holds
+part of the result's transpose: A is 16 columns of rhs, and B is 16 rows of lhs in VNNI order (two bf16 in each i32).
+Both are 32 terms deep, where a term is one position along the contraction axis.
 """
 
 from __future__ import annotations
@@ -19,32 +20,36 @@ from attncc.dialects.tile import GridOp, LoadOp, MatmulOp
 from .avx512 import LANES, intrinsic
 from .copies import transpose
 from .isa import Isa
-from .memory import COLUMNS, ROWS, CpuBox, Scratch, shuffle, spread, to_stored
-from .panels import CpuLauncher, Panel, each_panel
-from .products import add_to, addends_of
+from .matmul import add_to, addends_of
+from .memory import COLUMNS, ROWS, CpuBox, Scratch, shuffle, splat, to_stored
+from .strips import LoweredProgram, Strip, each_panel
 from .subnormals import Subnormals
 
-BLOCK = 32  # rows, columns and terms of a step: 2 x 2 registers of sums, and two of each operand
-_DEEPEST, _LARGEST_RHS, _TALLEST = 256, 256 * 128, 64
-_WORDS = (_TALLEST * _DEEPEST // 2, _LARGEST_RHS // 2, BLOCK * _TALLEST)  # of packed lhs, packed rhs and sums
+BLOCK = 32  # rows, columns and terms of a step: 2 x 2 accumulator registers, and two of each operand
+_MAX_DEPTH, _MAX_RHS_SIZE, _MAX_PANEL_ROWS = 256, 256 * 128, 64
+_WORDS = (
+    _MAX_PANEL_ROWS * _MAX_DEPTH // 2,
+    _MAX_RHS_SIZE // 2,
+    BLOCK * _MAX_PANEL_ROWS,
+)  # of packed lhs, packed rhs and sums
 # Intel's manual, LDTILECFG: palette 1; from byte 16, each register's bytes in a row; from byte 48, its rows.
 _CONFIGURATION = (1, 0, 0, 0, *[0x00400040] * 4, 0, 0, 0, 0, 0x10101010, 0x10101010, 0, 0)
 _TINY_BF16 = 127 - 90 << 7  # the bits of 2^-90
-_A, _B = 4, 6  # the first registers of the operands; those before hold sums
+_A, _B = 4, 6  # the first registers of the operands; those before are accumulators
 
 
 def fits(matmul: MatmulOp) -> bool:
     sizes = (*matmul.lhs.shape, matmul.result.shape[COLUMNS])
-    small = matmul.lhs.shape[COLUMNS] <= _DEEPEST and math.prod(matmul.rhs.shape) <= _LARGEST_RHS
+    small = matmul.lhs.shape[COLUMNS] <= _MAX_DEPTH and math.prod(matmul.rhs.shape) <= _MAX_RHS_SIZE
     return matmul.precision == "bf16" and small and all(size % BLOCK == 0 for size in sizes)
 
 
-def serves(grid: GridOp, isa: Isa, row_major: bool) -> bool:
+def is_used(grid: GridOp, isa: Isa, row_major: bool) -> bool:
     return isa.has_amx and not row_major and any(map(fits, MatmulOp.all_in(grid.body)))
 
 
-def _outlasts_a_loop(read: ScratchReadOp) -> bool:
-    """Whether it is the lhs of a matmul in a loop that it is not in. It is then packed once, where it is read."""
+def _is_invariant_lhs(read: ScratchReadOp) -> bool:
+    """Whether it is a matmul's loop-invariant lhs, such as Q. It is then packed once, before the loop."""
     for matmul in filter(None, map(MatmulOp.match, read.result.users)):
         around = matmul.operation.parent
         while matmul.lhs == read.result and fits(matmul) and around != read.operation.parent:
@@ -55,13 +60,13 @@ def _outlasts_a_loop(read: ScratchReadOp) -> bool:
 
 
 def scratch_sizes(grid: GridOp) -> list[int]:
-    """The bytes of the buffers that the unit adds to a scheduled grid's own."""
-    kept = [2 * math.prod(read.result.shape) for read in ScratchReadOp.all_in(grid.body) if _outlasts_a_loop(read)]
+    """The bytes of the buffers that AMX needs beyond the grid's own."""
+    kept = [2 * math.prod(read.result.shape) for read in ScratchReadOp.all_in(grid.body) if _is_invariant_lhs(read)]
     return [4 * words for words in _WORDS] + kept
 
 
 def _rounded(x: Val) -> Val:
-    """The nearest bf16 is in the upper half. Arithmetic gives quiet NaNs, which that half still spells."""
+    """An i32 whose upper half is the nearest bf16. Arithmetic gives quiet NaNs, which stay NaN when cut to that half."""
     bits = x.bitcast("i32")
     return where(x.eq(x), bits + 0x8000, bits)
 
@@ -74,7 +79,7 @@ def _pair(low: Val, high: Val) -> Val:
 
 
 def _pack(lhs: Scratch, row: Val, packed: Scratch) -> None:
-    """The panel that starts at `row`."""
+    """Packs the panel that starts at `row` into bf16 pairs."""
 
     def pack_terms(term: Val) -> None:
         packed.store(_pair(*(lhs.load(row, term + n, lhs.panel) for n in (0, 1))), 0, term // 2 * lhs.panel)
@@ -83,7 +88,7 @@ def _pack(lhs: Scratch, row: Val, packed: Scratch) -> None:
 
 
 def _has_tiny_terms(rhs: tuple[Scratch, int], first: Val) -> Val:
-    """In a block of columns: any that AMX takes for zero, or whose products it may. It raises no flag for those."""
+    """Whether a block of columns has values so small that AMX may flush them or their products. It sets no flag."""
     packed, pitch = rhs
     length = 2 * LANES if packed.element == "bf16" else LANES
 
@@ -93,22 +98,22 @@ def _has_tiny_terms(rhs: tuple[Scratch, int], first: Val) -> Val:
             least = [apply("arith.minui", least[0], terms + terms - 1)]  # without the sign, and with 0 as the largest
         return least
 
-    start = spread(constant(-1, "i16"), 2 * LANES)
+    start = splat(constant(-1, "i16"), 2 * LANES)
     (least,) = loop(first * pitch, (first + BLOCK) * pitch, 4 * length, [start], step, unroll=False)
     (tiny,) = emit("llvm.bitcast", [(least >= 0) & (least < 2 * _TINY_BF16)], [parse_type("i32")])
     return tiny.ne(0)
 
 
-def _on_registers(name: str, *registers: int, memory: tuple[Val, int] | None = None) -> None:
+def _tile_instruction(name: str, *registers: int, memory: tuple[Val, int] | None = None) -> None:
     """`memory` is a pointer, and the bytes from one row to the next."""
     place = [memory[0], constant(memory[1], "i64")] if memory else []
     intrinsic(f"llvm.x86.{name}", [*(constant(number, "i8") for number in registers), *place])
 
 
 class AmxUnit:
-    """Making one configures the registers for the workgroup, which must end with `release`."""
+    """The constructor emits the configuration of AMX's registers. The workgroup must end with `release`."""
 
-    def __init__(self, program: CpuLauncher, subnormals: Subnormals) -> None:
+    def __init__(self, program: LoweredProgram, subnormals: Subnormals) -> None:
         self.program, self.subnormals, self.packed = program, subnormals, dict[Val, Scratch]()
         self.lhs, self.rhs, self.sums = (
             Scratch((1, words), element, 1, row_major=True)
@@ -121,7 +126,7 @@ class AmxUnit:
         intrinsic("llvm.x86.tilerelease", [])
 
     def prepare(self, read: ScratchReadOp) -> None:
-        if _outlasts_a_loop(read):
+        if _is_invariant_lhs(read):
             (rows, depth), lhs = read.result.shape, self.program.scratch_of(read.result)
             packed = self.packed[read.result] = Scratch((1, rows * depth // 2), "i32", 1, row_major=True)
 
@@ -131,7 +136,7 @@ class AmxUnit:
             repeat(0, constant(rows, "index"), lhs.panel, pack_panel, unroll=False)
 
     def multiply(self, matmul: MatmulOp, result: Scratch | CpuBox) -> bool:
-        """Unless the matmul is not for it. A box already holds the accumulator."""
+        """Returns False if AMX cannot take the matmul. A `result` that is a box already holds the accumulator."""
         if not fits(matmul) or (rhs := self._packed_rhs(matmul)) is None:
             return False
         addends = [] if isinstance(result, CpuBox) else addends_of(matmul)
@@ -139,10 +144,10 @@ class AmxUnit:
         return True
 
     def _packed_rhs(self, matmul: MatmulOp) -> tuple[Scratch, int] | None:
-        """Scratch in which each column's terms lie side by side, and the elements from one column to the next."""
+        """Scratch in which each column's terms are contiguous, and the stride between columns in elements."""
         depth, columns = matmul.lhs.shape[COLUMNS], constant(matmul.result.shape[COLUMNS], "index")
 
-        def turn(scratch: Scratch, term: Val, column: Val) -> None:
+        def transpose_block(scratch: Scratch, term: Val, column: Val) -> None:
             rows = [scratch.load(term + n, column, LANES) for n in range(BLOCK)]
             for n, pairs in enumerate(transpose(list(map(_pair, rows[::2], rows[1::2])))):
                 self.rhs.store(pairs, 0, (column + n) * (depth // 2) + term // 2)
@@ -158,10 +163,10 @@ class AmxUnit:
             if matmul.transposed:
                 return scratch, depth
 
-            def turn_terms(term: Val) -> None:
-                repeat(0, columns, LANES, partial(turn, scratch, term), unroll=False)
+            def transpose_terms(term: Val) -> None:
+                repeat(0, columns, LANES, partial(transpose_block, scratch, term), unroll=False)
 
-            repeat(0, constant(depth, "index"), BLOCK, turn_terms, unroll=False)
+            repeat(0, constant(depth, "index"), BLOCK, transpose_terms, unroll=False)
             return self.rhs, depth // 2
         if (load := LoadOp.match(matmul.rhs.owner)) and matmul.rhs.element == "f32" and not matmul.transposed:
             box = self.program.box(load, load.tensor, load.origin, load.result)
@@ -171,7 +176,7 @@ class AmxUnit:
         return None
 
     def _panel(
-        self, matmul: MatmulOp, rhs: tuple[Scratch, int], result: Scratch | CpuBox, addends: list[Val], panel: Panel
+        self, matmul: MatmulOp, rhs: tuple[Scratch, int], result: Scratch | CpuBox, addends: list[Val], panel: Strip
     ) -> None:
         height, depth = panel.height, matmul.lhs.shape[COLUMNS]
         direct = isinstance(result, Scratch) and not addends
@@ -181,39 +186,39 @@ class AmxUnit:
             _pack(self.program.scratch_of(matmul.lhs), panel.row, lhs := self.lhs)
 
         def finish(first: Val, column: Val) -> None:
-            others = [result.load(panel.row, column, height)] if not addends else panel.column(addends, column)
+            others = [result.load(panel.row, column, height)] if not addends else panel.compute(addends, column)
             result.store(add_to(others, self.sums.load(0, (column - first) * height, height)), panel.row, column)
 
         def block(first: Val) -> None:
             for row in range(0, height, BLOCK):
-                self._sum(lhs.shifted(0, row), rhs, first, height, depth)
+                self._multiply_block(lhs.shifted(0, row), rhs, first, height, depth)
                 if row == 0:  # the vector units are idle until the sums arrive
                     with when(panel.row.eq(0)):
-                        self.subnormals.run_again_if(_has_tiny_terms(rhs, first))
+                        self.subnormals.rerun_if(_has_tiny_terms(rhs, first))
                 for number, (column, lane) in enumerate(product((0, LANES), (row, row + LANES))):
                     place = self.sums.pointer(0, column * height + lane)
                     if direct and isinstance(result, Scratch):
                         place = result.shifted(panel.row, first).pointer(lane, column)
-                    _on_registers("tilestored64", number, memory=(place, 4 * height))
+                    _tile_instruction("tilestored64", number, memory=(place, 4 * height))
             if not direct:
                 repeat(first, minimum(first + BLOCK, result.extents[COLUMNS]), 1, partial(finish, first), unroll=False)
 
         repeat(0, result.extents[COLUMNS], BLOCK, block, unroll=False)
 
-    def _sum(self, lhs: Scratch, rhs: tuple[Scratch, int], first: Val, height: int, depth: int) -> None:
-        """Of a block, into the first four registers. Each operand is loaded just before its first use."""
+    def _multiply_block(self, lhs: Scratch, rhs: tuple[Scratch, int], first: Val, height: int, depth: int) -> None:
+        """Accumulates into the first four registers. Each operand is loaded just before its first use."""
         packed, pitch = rhs
 
         def step(term: Val) -> None:
             for a, b in product((0, 1), (0, 1)):
                 if not b:
                     place = packed.pointer(0, (first + a * LANES) * pitch + term // (depth // pitch))
-                    _on_registers("tileloadd64", _A + a, memory=(place, 2 * depth))
+                    _tile_instruction("tileloadd64", _A + a, memory=(place, 2 * depth))
                 if not a:
                     place = lhs.pointer(0, term // 2 * height + b * LANES)
-                    _on_registers("tileloadd64", _B + b, memory=(place, 4 * height))
-                _on_registers("tdpbf16ps", 2 * a + b, _A + a, _B + b)
+                    _tile_instruction("tileloadd64", _B + b, memory=(place, 4 * height))
+                _tile_instruction("tdpbf16ps", 2 * a + b, _A + a, _B + b)
 
         for number in range(_A):
-            _on_registers("tilezero", number)
+            _tile_instruction("tilezero", number)
         repeat(0, constant(depth, "index"), BLOCK, step, unroll=False)

@@ -1,4 +1,4 @@
-"""exp2 by the two AVX-512 instructions that are made for it. They need no clamp: 8 instructions in place of 12."""
+"""exp2 by AVX-512's `vreduceps` and `vscalefps`. They need no clamp: 8 instructions in place of 12."""
 
 from __future__ import annotations
 

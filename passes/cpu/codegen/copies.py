@@ -1,4 +1,4 @@
-"""Copies between a tensor's box and scratch."""
+"""Copies a tile between its box in a tensor and a scratch buffer, transposing and converting on the way."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from attncc.dialects.core.control import repeat, when
 from attncc.dialects.core.values import Like, Val, constant, emit, where
 
 from .lifetimes import convert
-from .memory import COLUMNS, ROWS, CpuBox, Plane, Scratch, from_stored, shuffle, spread, stored_as, to_stored
+from .memory import COLUMNS, ROWS, CpuBox, Scratch, from_stored, shuffle, splat, stored_as, to_stored
 
 
 def transpose(vectors: Sequence[Val]) -> list[Val]:
@@ -29,20 +29,20 @@ def transpose(vectors: Sequence[Val]) -> list[Val]:
 
 def load_box(box: CpuBox, scratch: Scratch, conversions: Sequence[ir.Operation], lanes: int) -> None:
     """Fills `scratch`, with zeros past the tensor's end and in the rows that are skipped."""
-    is_cut = (box.extents[ROWS] < scratch.extents[ROWS]) | (box.extents[COLUMNS] < scratch.extents[COLUMNS])
-    if is_cut.constant != 0:
-        with when(is_cut):
+    is_partial = (box.extents[ROWS] < scratch.extents[ROWS]) | (box.extents[COLUMNS] < scratch.extents[COLUMNS])
+    if is_partial.constant != 0:
+        with when(is_partial):
             count = math.prod(scratch.shape)
             length = min(lanes, count & -count)
-            zeros = spread(constant(0, stored_as(scratch.element)), length)
+            zeros = splat(constant(0, stored_as(scratch.element)), length)
             stop = constant(count, "index")
             memory, start = scratch.memory, scratch.start
             repeat(0, stop, length, lambda n: emit("vector.store", [zeros, memory, start + n]), unroll=False)
-    _copy(box, scratch, box, scratch, conversions, lanes)
+    copy_box(box, scratch, conversions, lanes, to_scratch=True)
     if box.skipped.constant != 0:
         width = math.gcd(lanes, scratch.shape[COLUMNS]) if scratch.vector_side == COLUMNS else 1
         zero = constant(0, stored_as(scratch.element))
-        zero = from_stored(spread(zero, width) if width > 1 else zero, scratch.element)
+        zero = from_stored(splat(zero, width) if width > 1 else zero, scratch.element)
 
         def clear(row: Val) -> None:
             repeat(0, scratch.extents[COLUMNS], width, lambda column: scratch.store(zero, row, column), unroll=False)
@@ -50,35 +50,30 @@ def load_box(box: CpuBox, scratch: Scratch, conversions: Sequence[ir.Operation],
         repeat(0, box.skipped, 1, clear, unroll=False)
 
 
-def store_box(scratch: Scratch, box: CpuBox, conversions: Sequence[ir.Operation], lanes: int) -> None:
-    _copy(scratch, box, box, scratch, conversions, lanes)
-
-
-def _copy(
-    source: Plane, destination: Plane, box: CpuBox, scratch: Scratch, conversions: Sequence[ir.Operation], lanes: int
-) -> None:
-    """Whole blocks go by vectors if the box is dense, and the rest by scalars."""
+def copy_box(box: CpuBox, scratch: Scratch, conversions: Sequence[ir.Operation], lanes: int, to_scratch: bool) -> None:
+    """Copies full blocks as vectors if the box is dense, and the remainder as scalars."""
+    source, destination = (box, scratch) if to_scratch else (scratch, box)
 
     def move_scalar(row: Val, column: Val) -> None:
         destination.store(convert(source.load(row, column), conversions), row, column)
 
     def move_block(row: Val, column: Val) -> None:
-        def starts(plane: Plane) -> list[tuple[Val, Val]]:
-            if plane.vector_side == ROWS:
+        def starts(memory: CpuBox | Scratch) -> list[tuple[Val, Val]]:
+            if memory.vector_side == ROWS:
                 return [(row, column + n) for n in range(block[COLUMNS])]
             return [(row + n, column) for n in range(block[ROWS])]
 
         vectors = [source.load(*start, lanes) for start in starts(source)]
-        for start in starts(box) if source is box else ():
+        for start in starts(box) if to_scratch else ():
             box.prefetch_next(*start)
         # Shuffles are cheapest on scratch's side of the conversion, where elements fill their lanes.
-        vectors = [convert(x, conversions) for x in vectors] if source is box else vectors
+        vectors = [convert(x, conversions) for x in vectors] if to_scratch else vectors
         vectors = transpose(vectors) if len(vectors) > 1 else vectors
         for vector, start in zip(vectors, starts(destination), strict=True):
-            destination.store(vector if source is box else convert(vector, conversions), *start)
+            destination.store(vector if to_scratch else convert(vector, conversions), *start)
 
     def each(rows: tuple[Like, Val, int], columns: tuple[Like, Val, int], move: Callable[[Val, Val], None]) -> None:
-        """Goes through the box in the order of its memory."""
+        """Loops over the box in memory order."""
         if box.vector_side == COLUMNS:
             repeat(*rows, lambda r: repeat(*columns, lambda c: move(r, c), unroll=False), unroll=False)
         else:

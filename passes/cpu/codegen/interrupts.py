@@ -1,7 +1,7 @@
 """How a CPU kernel answers Ctrl-C: once the host has set a flag, no program starts, and long ones skip their loops.
 
-What is skipped leaves garbage, so nothing that follows may take an index from it. Later kernels do not start, and
-only loops around a matmul are skipped, as they are when a block of queries sees no key.
+A skipped loop leaves garbage, which must never be used as an index. So later kernels do not start, and only loops
+around a matmul are skipped, just as when a query block sees no key.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from attncc.dialects.launch.calls import LaunchArgumentOp
 from attncc.dialects.tile import KernelOp, MatmulOp
 
 
-def may_go_on() -> Val:
+def not_interrupted() -> Val:
     address = LaunchArgumentOp.build("interrupt", "i64")
 
     def is_clear() -> list[Val]:
@@ -27,11 +27,11 @@ def may_go_on() -> Val:
 
 
 def poll_in_nested_loops(kernel: KernelOp) -> None:
-    """A program with one loop takes one block over the keys. One with loops in loops may take whole heads."""
+    """Only nested loops run long: they may cover whole heads, where a single loop covers one block's keys."""
     loops = [operation for operation in walk(kernel.body) if operation.name == "scf.for"]
     nested = {inner for outer in loops for inner in walk(outer)}
     for operation in loops:
         if operation in nested and MatmulOp.all_in(operation):
             loop = Loop.of(operation)
             with ir.InsertionPoint(operation), operation.location:
-                operation.operands[1] = where(may_go_on(), loop.stop, loop.start).value
+                operation.operands[1] = where(not_interrupted(), loop.stop, loop.start).value

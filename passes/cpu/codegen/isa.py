@@ -1,4 +1,4 @@
-"""What the CPU passes ask of a processor."""
+"""The description of a CPU's instruction set, and the target that the CPU passes take."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class ScratchError(IRError):
 
 @dataclass(frozen=True)
 class Isa:
-    """A matmul keeps `panel_vectors` x `block_columns` sums in registers, beside its operands."""
+    """A matmul keeps `panel_vectors` x `block_columns` accumulators in registers, beside its operands."""
 
     name: str
     llvm_cpu: str
@@ -31,7 +31,7 @@ class Isa:
     block_columns: int
     has_fma: bool = True
     converts_f16: bool = True
-    has_vscalef: bool = False  # AVX-512's instructions that split off and apply a power of two
+    has_vscalef: bool = False  # AVX-512's vreduceps and vscalefps, for exp2
     has_amx: bool = False  # Intel's matrix unit, for bf16
     llvm_triple: str | None = None  # None: the host's
 
@@ -54,7 +54,7 @@ class CpuTarget(Target):
         return "f64" if element == "f64" else "f32"
 
     def with_smaller_tiles(self, halvings: int) -> CpuTarget:
-        """Rows go first, down to one register of lanes, and then keys."""
+        """Halves `block_m` down to one vector register, and then `block_n`."""
 
         def shrink(rule: TileRule) -> TileRule:
             rows, keys = rule.tiling.block_m, rule.tiling.block_n

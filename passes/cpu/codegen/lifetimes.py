@@ -1,4 +1,4 @@
-"""Which tiles must be kept in scratch, and until when."""
+"""Liveness analysis for `assign-scratch`: which tiles are materialised in scratch, and where each is last read."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ from attncc.passes.support.rewriting import reapply
 
 from .isa import SCRATCH_BYTES
 
-# The way to an op: its number in the outermost block, then a region's number and an op's number for each level down.
-Place: TypeAlias = tuple[int, ...]
+# An op's position: its number in the outermost block, then a region's number and an op's number for each level down.
+Position: TypeAlias = tuple[int, ...]
 
 CONVERSIONS = frozenset(f"arith.{name}" for name in ("extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp"))
 BOX_BYTES = SCRATCH_BYTES // 8  # for boxes that only feed elementwise ops; any more are read element by element
@@ -52,79 +52,81 @@ def convert(x: Val, conversions: Sequence[ir.Operation]) -> Val:
 
 
 def adds_in_place(store: StoreOp) -> bool:
-    """Whether it ends load, matmul, store of one box, in a row, and each column of that box is whole and dense."""
+    """Whether it ends a consecutive load, matmul and store of one box (dQ += ...) with full, contiguous columns."""
     matmul, tensor = MatmulOp.match(store.tile.owner), TensorOp.match(store.tensor.owner)
     load = LoadOp.match(matmul.accumulator.owner) if matmul and matmul.accumulator is not None else None
     if not (matmul and tensor and load) or len(store.tile.users) + len(load.result.users) > 2:
         return False
     block, axis = ops_of(store.operation.block), store.axes[0]
-    in_a_row = block[: block.index(store.operation)][-2:] == [load.operation, matmul.operation]
+    consecutive = block[: block.index(store.operation)][-2:] == [load.operation, matmul.operation]
     same_box = (load.tensor, load.origin, load.axes) == (store.tensor, store.origin, store.axes)
     whole = store.origin[axis].constant == 0 and tensor.sizes[axis].constant == store.tile.shape[0]
-    return in_a_row and same_box and whole and bool(tensor.alignment) and axis == len(tensor.sizes) - 1
+    return consecutive and same_box and whole and bool(tensor.alignment) and axis == len(tensor.sizes) - 1
 
 
 def lane_operands(operation: ir.Operation) -> list[Val]:
-    """The tiles that an op reads in the program's layout: all but a matmul's rhs, which is read where it lies."""
+    """The tiles that an op reads in the program's layout: all but a matmul's rhs, which is read in place."""
     if matmul := MatmulOp.match(operation):
         return [matmul.lhs, *matmul.addends]
     return [] if AnyOp.match(operation) else [x for x in operands(operation) if x.is_tile]
 
 
 class Lifetimes:
-    """`kept` tiles are written where they are defined. Any other is computed by each of its `readers`."""
+    """A `materialised` tile is written where it is defined. Any other is recomputed by each of its `readers`."""
 
     def __init__(self, body: ir.Block, row_major: bool) -> None:
         self.row_major = row_major
-        self.place: dict[ir.Operation, Place] = {}
-        self.kept: set[Val] = set()
-        self.readers: defaultdict[Val, set[Place]] = defaultdict(set)
-        self._defined: dict[Val, Place] = {}
-        self._loops: set[Place] = set()
+        self.position: dict[ir.Operation, Position] = {}
+        self.materialised: set[Val] = set()
+        self.readers: defaultdict[Val, set[Position]] = defaultdict(set)
+        self._defined: dict[Val, Position] = {}
+        self._loops: set[Position] = set()
         self._in_place: set[Val] = set()
         self._box_bytes = 0
         self._number(body, ())
-        for operation in reversed(self.place):
+        for operation in reversed(self.position):
             self._decide(operation)
 
-    def _number(self, block: ir.Block, prefix: Place) -> None:
+    def _number(self, block: ir.Block, prefix: Position) -> None:
         self._defined |= dict.fromkeys(arguments(block), (*prefix, -1))
         for number, operation in enumerate(ops_of(block)):
-            here = self.place[operation] = (*prefix, number)
+            here = self.position[operation] = (*prefix, number)
             self._defined |= dict.fromkeys(results(operation), here)
             if operation.name == "scf.for":
                 self._loops.add(here)
             for region, inner in enumerate(blocks_of(operation)):
                 self._number(inner, (*here, region))
 
-    def _loops_around(self, place: Place) -> set[Place]:
-        return {place[:length] for length in range(len(place))} & self._loops
+    def _loops_around(self, position: Position) -> set[Position]:
+        return {position[:length] for length in range(len(position))} & self._loops
 
     def _decide(self, operation: ir.Operation) -> None:
-        """Every user of the op has been decided."""
-        sites = {self.place[operation]}
+        """Decides whether to materialise the op's result. Ops come in reverse order, so its users are decided."""
+        sites = {self.position[operation]}
         if operation.name == "scf.yield":
-            self.kept.update(lane_operands(operation))
+            self.materialised.update(lane_operands(operation))
         elif total := TotalOp.match(operation):
-            self.kept.add(total.source)
+            self.materialised.add(total.source)
         elif store := StoreOp.match(operation):
             if not self.row_major and adds_in_place(store):
                 self._in_place |= {store.tile, *MatmulOp.defining(store.tile).addends}
             else:
-                self.kept.add(before_conversions(store.tile)[0])
+                self.materialised.add(before_conversions(store.tile)[0])
         elif not blocks_of(operation) and len(operation.results) == 1 and (tile := Val(operation.result)).is_tile:
             if not self.readers[tile]:
                 return
             if matmul := MatmulOp.match(operation):
-                self.kept.add(matmul.lhs)
-            if tile in self.kept or (tile not in self._in_place and self._is_worth_keeping(tile, operation)):
-                self.kept.add(tile)
+                self.materialised.add(matmul.lhs)
+            if tile in self.materialised or (
+                tile not in self._in_place and self._is_worth_materialising(tile, operation)
+            ):
+                self.materialised.add(tile)
             else:
                 sites = self.readers[tile]
         for operand in lane_operands(operation):
             self.readers[operand] |= sites
 
-    def _is_worth_keeping(self, tile: Val, operation: ir.Operation) -> bool:
+    def _is_worth_materialising(self, tile: Val, operation: ir.Operation) -> bool:
         if MatmulOp.match(operation) or ReduceOp.match(operation):
             return True
         if BroadcastOp.match(operation) or IotaOp.match(operation):
@@ -143,15 +145,15 @@ class Lifetimes:
         reader, *others = self.readers[tile]
         return bool(others or self._loops_around(reader) - self._loops_around(self._defined[tile]))
 
-    def is_read_after(self, tile: Val, site: Place) -> bool:
+    def is_read_after(self, tile: Val, site: Position) -> bool:
         """Whether some path leads from `site` to another reader of this value of `tile`."""
         repeating = self._loops_around(site) - self._loops_around(self._defined[tile])
         return any(repeating & self._loops_around(reader) or _follows(reader, site) for reader in self.readers[tile])
 
 
-def _follows(place: Place, other: Place) -> bool:
-    """Whether `place` is inside `other` or after it. The two sides of a branch do not follow each other."""
-    for level, (step, other_step) in enumerate(zip(place, other, strict=False)):
+def _follows(position: Position, other: Position) -> bool:
+    """Whether `position` is inside `other` or after it. The two sides of a branch do not follow each other."""
+    for level, (step, other_step) in enumerate(zip(position, other, strict=False)):
         if step != other_step:
             return step > other_step and level % 2 == 0
-    return len(place) > len(other)
+    return len(position) > len(other)

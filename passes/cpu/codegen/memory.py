@@ -1,4 +1,8 @@
-"""Loads and stores of scalars and vectors, in the caller's tensors and in scratch. Positions have type `index`."""
+"""Loads and stores of scalars and vectors, in the caller's tensors and in scratch. Positions have type `index`.
+
+A box is the rectangle of a tensor that a tile covers. `CpuBox` and `Scratch` have the same `load` and `store`: a vector
+runs along `vector_side`, a load without `length` gives a scalar, and `extents` counts the rows and columns that exist.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 from iree.compiler import ir
@@ -22,7 +26,7 @@ ROWS, COLUMNS = 0, 1
 
 
 def stored_as(element: str) -> str:
-    """Narrow floats travel as integers: LLVM would otherwise convert them, by library calls, just to move them."""
+    """Narrow floats are moved as integers: LLVM would otherwise convert them, by library calls, on each load."""
     return f"i{8 * itemsize(element)}" if BITS[element] < 32 else element
 
 
@@ -34,8 +38,8 @@ def from_stored(x: Val, element: str) -> Val:
     return x.bitcast(element) if element in FLOAT_BITS else x.to(element)
 
 
-def spread(x: Val, length: int) -> Val:
-    """A scalar as a vector; a vector as it is."""
+def splat(x: Val, length: int) -> Val:
+    """Broadcasts a scalar to a vector. A vector is returned unchanged."""
     return broadcast(x, x.info._replace(kind="vector", shape=(length,)))
 
 
@@ -45,7 +49,7 @@ def shuffle(first: Val, second: Val, lanes: Sequence[int]) -> Val:
     return emit("vector.shuffle", [first, second], [type], mask=ir.DenseI64ArrayAttr.get(list(lanes)))[0]
 
 
-def counting(first: Val, length: int) -> Val:
+def iota_from(first: Val, length: int) -> Val:
     """The vector of `first`, `first` + 1, and so on."""
     type = vector_type(length, first.element)
     steps = ir.DenseElementsAttr.get(np.arange(length, dtype=f"int{BITS[first.element]}"), type=type)
@@ -53,13 +57,13 @@ def counting(first: Val, length: int) -> Val:
 
 
 def fold_lanes(vectors: Sequence[Val], group: int, combine: Callable[[Val, Val], Val]) -> Val:
-    """Combines the two halves of each `group` of lanes, of one vector or of two in a row."""
+    """Combines the two halves of each `group` of lanes, in one vector or in two concatenated."""
     low = [lane for lane in range(len(vectors) * vectors[0].shape[0]) if lane % group < group // 2]
     high = [lane + group // 2 for lane in low]
     return combine(shuffle(vectors[0], vectors[-1], low), shuffle(vectors[0], vectors[-1], high))
 
 
-def lane_of(vector: Val, lane: Val) -> Val:
+def extract_lane(vector: Val, lane: Val) -> Val:
     position = ir.DenseI64ArrayAttr.get([ir.ShapedType.get_dynamic_size()])
     return emit("vector.extract", [vector, lane], [parse_type(vector.element)], static_position=position)[0]
 
@@ -77,23 +81,6 @@ def _pointer(address: Val) -> Val:
     return emit("llvm.inttoptr", [address.to("i64")], [parse_type("!llvm.ptr")])[0]
 
 
-class Plane(Protocol):
-    """Two-dimensional memory. Vectors run along the side `vector_side`, which needs `is_dense` to be true."""
-
-    @property
-    def vector_side(self) -> int: ...
-    @property
-    def is_dense(self) -> Val: ...
-    @property
-    def extents(self) -> tuple[Val, Val]:
-        """How many of the tile's rows and columns it has."""
-
-    def load(self, row: Like, column: Like, length: int | None = None) -> Val:
-        """A vector of `length`, or else a scalar."""
-
-    def store(self, value: Val, row: Like, column: Like) -> None: ...
-
-
 @dataclass(frozen=True)
 class CpuTensor:
     """A caller's tensor. It is addressed by bytes, so that no stride or address need be a multiple of anything."""
@@ -105,12 +92,12 @@ class CpuTensor:
     strides: Sequence[Val]  # i64
 
     def address(self, indices: Sequence[Val]) -> Val:
-        """An i64, or a vector of them."""
+        """The byte offset of an element: an i64, or a vector of them."""
         steps = [index.to("i64") * stride for index, stride in zip(indices, self.strides, strict=True)]
         return sum(sorted(steps, key=lambda step: step.shape), self.offset)
 
     def load(self, address: Val, length: int | None = None) -> Val:
-        """The elements as `stored_as` has them."""
+        """Returns elements of the type that `stored_as` gives."""
         raw_type = vector_type((length or 1) * itemsize(self.element), "i8")
         (raw,) = emit("vector.load", [self.bytes, address.to("index")], [raw_type])
         stored = stored_as(self.element)
@@ -125,18 +112,18 @@ class CpuTensor:
         emit("vector.store", [raw, self.bytes, address.to("index")])
 
     def prefetch(self, address: Val) -> None:
-        """Into L2. A prefetch cannot fault."""
+        """Prefetches into L2. Any address is safe, since a prefetch cannot fault."""
         level = ir.IntegerAttr.get(parse_type("i32"), 2)
         emit("memref.prefetch", [self.bytes, address], isWrite=False, isDataCache=True, localityHint=level)
 
-    def join(self, kind: str, term: Val, address: Val) -> None:
-        """As `tile.scatter` does, to an aligned element."""
+    def update_atomically(self, kind: str, term: Val, address: Val) -> None:
+        """The atomic add or max of `tile.scatter`. The element must be aligned."""
         join_atomically(kind, _pointer(_address_of(self.bytes).to("i64") + address), term)
 
 
 @dataclass(frozen=True)
 class CpuView:
-    """A `tile.view`. `locate` emits the rows that are left and the indices in the tensor."""
+    """A `tile.view`. `locate` maps a view's indices to the number of remaining rows and the tensor's indices."""
 
     tensor: CpuTensor
     axes: Sequence[int]
@@ -146,14 +133,14 @@ class CpuView:
 
 
 def is_scattered(run: int | None, rows: int) -> bool:
-    """Whether the rows of a box in a view do not lie at even steps."""
+    """Whether a box of a view can span pages of `run` rows, so that its rows have no single stride."""
     return run is not None and run % rows != 0
 
 
 class CpuBox:
     """The part of a tile's box that lies inside its tensor. A loop may move the box along the axes in `moving`."""
 
-    run: int | None = None  # if set, rows lie at even steps only within aligned groups of this many
+    run: int | None = None  # if set, the row stride holds only within pages of this many rows
 
     def __init__(
         self, tensor: CpuTensor, origin: Sequence[Val], axes: Sequence[int], shape: Sequence[int], moving: Sequence[int]
@@ -162,13 +149,13 @@ class CpuBox:
         self.tensor, self.shape, self.start = tensor, shape, tensor.address(origin).to("index")
         self.strides = [constant(0, "index") if axis == NO_AXIS else tensor.strides[axis].to("index") for axis in axes]
         rows, columns = (
-            constant(1) if size == 1 else _inside(tensor.sizes[axis], origin[axis], size)
+            constant(1) if size == 1 else minimum(tensor.sizes[axis] - origin[axis], size)
             for axis, size in zip(axes, shape, strict=True)
         )
         self.extents = rows.to("index"), columns.to("index")
-        self.skipped = constant(0, "index")  # of its first rows, which count as zeros
+        self.skipped = constant(0, "index")  # leading rows that read as zeros
         self.vector_side = ROWS if axes[ROWS] > axes[COLUMNS] else COLUMNS
-        self.is_dense = self.strides[self.vector_side].eq(itemsize(tensor.element))
+        self.is_dense = self.strides[self.vector_side].eq(itemsize(tensor.element))  # vectors need this
 
     def row_start(self, row: Like) -> Val:
         """The address of a row, which may lie past the box."""
@@ -184,7 +171,7 @@ class CpuBox:
         self.tensor.store(value, self._address(row, column))
 
     def shifted(self, row: Like, column: Like) -> Self:
-        """Counts from that element, so that addresses near it share its multiplications."""
+        """The box with its origin at that element, so that nearby addresses share their multiplications."""
         moved = copy(self)
         moved.start = self._address(row, column)
         return moved
@@ -193,7 +180,7 @@ class CpuBox:
         self.tensor.prefetch(self._address(row, column))
 
     def prefetch_next(self, row: Like, column: Like) -> None:
-        """Asks for this element of the box that a loop will want next."""
+        """Prefetches this element of the next loop iteration's box."""
         if any(self.next_box):
             self.prefetch(row + self.next_box[ROWS], column + self.next_box[COLUMNS])
 
@@ -211,7 +198,7 @@ class CpuViewBox(CpuBox):
         self.scattered = is_scattered(view.run, shape[ROWS])
         if self.scattered and self.vector_side == ROWS:
             self.is_dense = constant(False, "i1")
-        # From an element to its place in the next box, if that is the same for all.
+        # The bytes from an element to the same one of the next box, if all elements agree.
         self.to_next = self.row_start(shape[ROWS]) - self.start if moves and not self.scattered else None
 
     def row_start(self, row: Like) -> Val:
@@ -231,32 +218,28 @@ class CpuViewBox(CpuBox):
             self.tensor.prefetch(self._address(row, column) + self.to_next)
 
 
-def _inside(size: Val, origin: Val, wanted: int) -> Val:
-    return minimum(size - origin, wanted)
-
-
-def slack_for(size: int) -> int:
-    """The bytes that a buffer gets for aligning itself. The longest mods keep thousands that are too small to gain."""
+def alignment_padding(size: int) -> int:
+    """Extra bytes for aligning a buffer to a cache line. Tiny buffers get none: a long mod has thousands."""
     return CACHE_LINE if size > CACHE_LINE else 0
 
 
 class Scratch:
-    """A tile as [panel][column][row in the panel], so that a matmul reads a panel of its lhs from start to end.
+    """A tile as [panel][column][row in the panel], so that a matmul reads a panel of its lhs sequentially.
 
-    A row-major one is the same with panels of one row.
+    A row-major buffer has panels of one row.
     """
 
     def __init__(self, shape: Sequence[int], element: str, panel: int, *, row_major: bool) -> None:
         self.shape, self.element, self.panel = shape, element, 1 if row_major else panel
         self.row_major, self.vector_side = row_major, COLUMNS if row_major else ROWS
         self.extents = constant(shape[ROWS], "index"), constant(shape[COLUMNS], "index")
-        self.is_dense, size = constant(True, "i1"), itemsize(element)
-        slack = slack_for(math.prod(shape) * size)
+        size = itemsize(element)
+        slack = alignment_padding(math.prod(shape) * size)
         length = math.prod(shape) + slack // size
         type = parse_type(f"memref<{length}x{stored_as(element)}, #iree_codegen.workgroup_local>")
         no_operands = ir.DenseI32ArrayAttr.get([0, 0])
         (self.memory,) = emit("memref.alloc", [], [type], alignment=CACHE_LINE, operandSegmentSizes=no_operands)
-        # IREE's driver for the calling thread aligns it to less, and vectors that straddle lines cost a fifth more.
+        # Align by hand: IREE's local-sync driver aligns to less, and vectors across cache lines cost a fifth more.
         self.start = (-_address_of(self.memory) & CACHE_LINE - 1) // size if slack else constant(0, "index")
 
     def _position(self, row: Like, column: Like) -> Val:
@@ -268,7 +251,7 @@ class Scratch:
         return _pointer(_address_of(self.memory) + self._position(row, column) * itemsize(self.element))
 
     def shifted(self, row: Like, column: Like) -> Self:
-        """Counts from that element, which is at the top of a panel."""
+        """The buffer with its origin at that element, which must be in a panel's first row."""
         moved = copy(self)
         moved.start = self._position(row, column)
         return moved

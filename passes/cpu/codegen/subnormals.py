@@ -1,8 +1,8 @@
-"""Keeps subnormal numbers on a CPU, whose threads IREE sets to take them for zero.
+"""Preserves subnormal numbers, although IREE sets its threads to flush them (FTZ and DAZ).
 
-On x86, a multiplication that takes or gives one can cost a hundred times as much, and weights near 2^-126 would give
-many that cannot matter. So a program with matmuls first runs with subnormal results flushed. It runs again, keeping
-them, if it read a subnormal, or if something underflowed and it then stored a tile of only tiny numbers.
+On x86, a multiplication that takes or gives a subnormal can cost a hundred times as much, and softmax weights near
+2^-126 would give many that cannot matter. So a program with matmuls first runs with FTZ on. It runs again with FTZ off
+if it read a subnormal, or if something underflowed and it then stored a tile of only tiny numbers.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from attncc.dialects.tile import NO_AXIS, GridOp, LoadOp, MatmulOp, ScatterOp, S
 
 from .avx512 import LANES, intrinsic
 from .isa import Isa
-from .memory import COLUMNS, Scratch, spread
+from .memory import COLUMNS, Scratch, splat
 
 # Intel's manual, MXCSR: six sticky flags, and the modes "denormals are zeros" and "flush to zero".
 _FLAGS, _READ_SUBNORMAL, _UNDERFLOWED, _DAZ, _FTZ = 0x3F, 1 << 1, 1 << 4, 1 << 6, 1 << 15
@@ -28,19 +28,20 @@ STATE_BYTES = 8
 
 
 def _may_run_twice(grid: GridOp) -> bool:
-    """Sums in the workspace are cleared by the program that loads them, unless they are atomic."""
+    """Whether the program is idempotent. It clears the workspace sums that it loads, but not atomic ones."""
     loaded = [storage_behind(load.tensor) for load in LoadOp.all_in(grid.body)]
     updates = any(tensor and tensor.written and tensor.name for tensor in loaded)
     return not updates and all(scatter.kind != "sum" for scatter in ScatterOp.all_in(grid.body))
 
 
 class Subnormals:
-    """For one program. `flushes` says whether this run of it does."""
+    """Sets the floating-point mode around one program. `flushes` says whether the current attempt has FTZ on."""
 
     def __init__(self, grid: GridOp, isa: Isa) -> None:
         self.grid, self.architecture, self.flushes = grid, isa.architecture, constant(False, "i1")
         self.loaded = {load.tensor for load in LoadOp.all_in(grid.body)}
-        self.state = Scratch((1, 2), "i32", 1, row_major=True) if self.architecture == "x86_64" else None
+        if self.architecture == "x86_64":
+            self.state = Scratch((1, 2), "i32", 1, row_major=True)
 
     def run(self, program: Callable[[], None]) -> None:
         if self.architecture == "aarch64":
@@ -48,7 +49,7 @@ class Subnormals:
             intrinsic("llvm.aarch64.set.fpcr", [mode & ~_FZ])
             program()
             intrinsic("llvm.aarch64.set.fpcr", [mode])
-        elif self.state is not None:
+        elif self.architecture == "x86_64":
             self._run_on_x86(self.state, program)
         else:  # IREE changes no other processor's mode
             program()
@@ -60,7 +61,7 @@ class Subnormals:
                 state.store(constant(0), 0, _AGAIN)
                 self._set_mxcsr(where(self.flushes, keeping | _FTZ, keeping))
                 program()
-                self.run_again_if(self._has(_READ_SUBNORMAL))
+                self.rerun_if(self._has(_READ_SUBNORMAL))
 
         before = self._mxcsr()
         self._set_mxcsr(keeping := before & ~(_FLAGS | _DAZ | _FTZ))  # also for what LLVM hoists out of the loop
@@ -71,46 +72,43 @@ class Subnormals:
             program()
         self._set_mxcsr(before)
 
-    def run_again_if(self, condition: Val) -> None:
-        assert self.state is not None
+    def rerun_if(self, condition: Val) -> None:
         with when(condition):
             self.state.store(constant(1), 0, _AGAIN)
 
     def check(self, store: StoreOp, tile: Scratch, rows: Val, unflagged: bool) -> None:
-        """`unflagged` says that a unit which raises no flags may have flushed terms of the tile."""
+        """Asks for a rerun if flushing may have changed the tile. `unflagged`: AMX, which sets no flags, is in use."""
         is_result = store.axes[COLUMNS] != NO_AXIS and store.tensor not in self.loaded
         if self.flushes.constant is not None or not is_result or tile.element not in _TINY:
             return
         underflowed = self._has(_UNDERFLOWED)
         with when(self.flushes & (underflowed | unflagged)):
             largest = _largest(tile, rows)
-            self.run_again_if((largest < _TINY[tile.element]) & (underflowed | (largest > 0.0)))
+            self.rerun_if((largest < _TINY[tile.element]) & (underflowed | (largest > 0.0)))
 
     def _has(self, flag: int) -> Val:
         return (self._mxcsr() & flag).ne(0)
 
     def _mxcsr(self) -> Val:
-        assert self.state is not None
         intrinsic("llvm.x86.sse.stmxcsr", [self.state.pointer(0, _MXCSR)])
         return self.state.load(0, _MXCSR)
 
     def _set_mxcsr(self, word: Val) -> None:
-        assert self.state is not None
         self.state.store(word, 0, _MXCSR)
         intrinsic("llvm.x86.sse.ldmxcsr", [self.state.pointer(0, _MXCSR)])
 
 
 def _largest(tile: Scratch, rows: Val) -> Val:
-    """The magnitude, in the first rows or the panels that hold them. The others may hold anything."""
+    """The largest magnitude in the first `rows` rows, or in their panels. Other rows may hold garbage."""
     width = min(tile.shape[COLUMNS] & -tile.shape[COLUMNS] if tile.row_major else tile.panel, LANES)
     down, across = (1, width) if tile.row_major else (width, 1)
 
-    def sweep(row: Val, state: list[Val]) -> list[Val]:
+    def scan_row(row: Val, state: list[Val]) -> list[Val]:
         def step(column: Val, state: list[Val]) -> list[Val]:
             sizes = apply("math.absf", tile.load(row, column, width))
             return [where(sizes > state[0], sizes, state[0])]
 
         return loop(0, constant(tile.shape[COLUMNS], "index"), across, state, step, unroll=False)
 
-    (most,) = loop(0, rows, down, [spread(constant(0.0, tile.element), width)], sweep, unroll=False)
+    (most,) = loop(0, rows, down, [splat(constant(0.0, tile.element), width)], scan_row, unroll=False)
     return reduce(maximum, unpack(most))

@@ -1,10 +1,13 @@
-"""The rows of a matmul's rhs, for a program that reads them by vectors."""
+"""Reads the rows of a matmul's rhs (K or V) as vectors, for a row-major program.
+
+A reader's rows from `first` up to `count` exist, and the others stand for zeros.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TypeAlias
 
 from iree.compiler import ir
 
@@ -16,27 +19,19 @@ from attncc.dialects.tile import LoadOp, ViewOp, storage_behind
 
 from .isa import CACHE_LINE
 from .lifetimes import before_conversions, convert
-from .memory import COLUMNS, ROWS, CpuBox, Scratch, counting, from_stored
-from .panels import CpuLauncher
+from .memory import COLUMNS, ROWS, CpuBox, Scratch, from_stored, iota_from
+from .strips import LoweredProgram
 
-STREAMS = 8  # parts of the next box that are prefetched in turn: a core gets more from memory by several streams
+STREAMS = 8  # the next box is prefetched as interleaved streams, which gives a core more bandwidth than one
 MAX_ROWS_IN_PLACE = 128
 TABLE_SHAPE = (1, 2 * MAX_ROWS_IN_PLACE)  # of i64: the addresses of a box's rows, and of the next box's
 TABLE_BYTES = 8 * math.prod(TABLE_SHAPE)
 
-
-class RightRows(Protocol):
-    first: Val  # the rows from this one up to `count` exist, and the others are zeros
-    count: Val
-
-    def load(self, row: Val, column: Val, length: int) -> Val: ...
-
-    def prefetch(self, row: Val, column: Val, length: int) -> None:
-        """Asks for these columns of the box that a loop will want next. Each `row` stands for one of its rows."""
+RhsRows: TypeAlias = "_ScratchRows | _TensorRows"
 
 
-def has_whole_rows(load: LoadOp) -> bool:
-    """Whether each row of the box is known to be dense and, if it exists, to end inside the tensor."""
+def has_dense_rows(load: LoadOp) -> bool:
+    """Whether each row of the box is provably contiguous and, if it exists, ends inside the tensor."""
     storage, (rows, columns) = storage_behind(load.tensor), load.result.shape
     axis, first = load.axes[COLUMNS], load.origin[load.axes[COLUMNS]].constant
     assert storage is not None
@@ -48,17 +43,17 @@ def has_whole_rows(load: LoadOp) -> bool:
     return is_dense and rows <= MAX_ROWS_IN_PLACE and first is not None and size is not None and first + columns <= size
 
 
-def right_rows(program: CpuLauncher, tile: Val, multiple: int) -> RightRows:
-    """Rows that do not exist may be loaded, up to a multiple of `multiple`. What they give is arbitrary."""
+def rhs_rows(program: LoweredProgram, tile: Val, multiple: int) -> RhsRows:
+    """Rows past `count` may be loaded, up to the next multiple of `multiple`. Their values are arbitrary."""
     if ScratchReadOp.match(tile.owner):
-        return _InScratch(program.scratch_of(tile))
+        return _ScratchRows(program.scratch_of(tile))
     source, conversions = before_conversions(tile)
     load = LoadOp.defining(source)
     assert program.row_table is not None
-    return _InPlace(program.box(load, load.tensor, load.origin, source), conversions, program.row_table, multiple)
+    return _TensorRows(program.box(load, load.tensor, load.origin, source), conversions, program.row_table, multiple)
 
 
-class _InScratch:
+class _ScratchRows:
     def __init__(self, scratch: Scratch) -> None:
         self.scratch, self.first, self.count = scratch, constant(0, "index"), scratch.extents[ROWS]
 
@@ -66,17 +61,17 @@ class _InScratch:
         return self.scratch.load(row, column, length)
 
     def prefetch(self, row: Val, column: Val, length: int) -> None:
-        """The copy into scratch has done that."""
+        """Does nothing: the copy into scratch prefetches."""
 
 
-class _InPlace:
-    """A table of addresses makes all boxes alike, wherever their rows lie."""
+class _TensorRows:
+    """Reads rows in place through a table of their addresses, so paged and contiguous tensors share one loop."""
 
     def __init__(self, box: CpuBox, conversions: Sequence[ir.Operation], table: Scratch, multiple: int) -> None:
         self.box, self.conversions, self.table, self.count = box, conversions, table, box.extents[ROWS]
         self.first, self.itemsize, rows = box.skipped, itemsize(box.tensor.element), box.shape[ROWS]
         run = math.gcd(box.run or rows, rows, 16)
-        steps = counting(constant(0, "i64"), run) * box.strides[ROWS].to("i64")
+        steps = iota_from(constant(0, "i64"), run) * box.strides[ROWS].to("i64")
 
         def locate(row: Val) -> None:
             table.store(steps + box.row_start(row).to("i64"), 0, row)
@@ -94,6 +89,7 @@ class _InPlace:
         return convert(from_stored(tensor.load(self._address(row, column), length), tensor.element), self.conversions)
 
     def prefetch(self, row: Val, column: Val, length: int) -> None:
+        """Prefetches these columns of the next iteration's box. `row` counts its rows in stream order."""
         if self.box.next_box[ROWS]:
             rows = self.box.shape[ROWS]
             streams = math.gcd(STREAMS, rows)

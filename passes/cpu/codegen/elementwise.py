@@ -1,4 +1,4 @@
-"""The loop that computes elementwise tiles and their reductions."""
+"""The fused loops that compute elementwise tiles with their reductions, and that scatter a tile."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from attncc.dialects.core.values import Val, constant, unpack, where
 from attncc.dialects.cpu.scratch import ScratchWriteOp
 from attncc.dialects.tile import ReduceOp, ScatterOp
 
-from .memory import fold_lanes, lane_of, spread
-from .panels import CpuLauncher, Panel, RowStrip, each_panel, pieces
+from .memory import extract_lane, fold_lanes, splat
+from .strips import LoweredProgram, Strip, each_panel, vector_loops
 
-# For each kind of reduction, its start and its step. This maximum is one instruction, and passes over NaN.
+# For each kind of reduction, its identity and its combiner. This form of max is one instruction, and ignores NaN.
 REDUCTIONS: dict[str, tuple[float, Callable[[Val, Val], Val]]] = {
     "max": (-math.inf, lambda most, x: where(x > most, x, most)),
     "sum": (0.0, lambda total, x: total + x),
 }
 
 
-def sweep(program: CpuLauncher, write: ScratchWriteOp) -> None:
-    tiles = write.swept
+def write_elementwise(program: LoweredProgram, write: ScratchWriteOp) -> None:
+    tiles = write.loop_tiles
     rows, columns = tiles[0].shape
     buffers = [program.buffers[buffer] for buffer in write.buffers]
     kinds = {n: op.kind for n, tile in enumerate(write.tiles) if (op := ReduceOp.match(tile.owner))}
@@ -32,29 +32,33 @@ def sweep(program: CpuLauncher, write: ScratchWriteOp) -> None:
     def accumulate(totals: list[Val], values: list[Val]) -> list[Val]:
         return [step(total, value) for step, total, value in zip(steps, totals, values, strict=True)]
 
-    def keep(values: list[Val], row: Val, column: Val, totals: list[Val]) -> list[Val]:
+    def store_or_accumulate(values: list[Val], row: Val, column: Val, totals: list[Val]) -> list[Val]:
         for n, (buffer, value) in enumerate(zip(buffers, values, strict=True)):
             if n not in kinds:
                 buffer.store(value, row, column)
         return accumulate(totals, [values[n] for n in kinds])
 
-    def sweep_panel(panel: Panel) -> None:
+    def each_column(panel: Strip) -> None:
         def step(column: Val, totals: list[Val]) -> list[Val]:
-            return keep([spread(x, panel.height) for x in panel.column(tiles, column)], panel.row, column, totals)
+            return store_or_accumulate(
+                [splat(x, panel.height) for x in panel.compute(tiles, column)], panel.row, column, totals
+            )
 
-        sums = [spread(x, panel.height) for x in starts]
+        sums = [splat(x, panel.height) for x in starts]
         for n, total in zip(kinds, loop(0, constant(columns, "index"), 1, sums, step, unroll=False), strict=True):
             buffers[n].store(total, panel.row, 0)
 
-    def sweep_row(number: Val) -> None:
-        row = RowStrip(program, number, tiles)
+    def write_row(number: Val) -> None:
+        row = Strip(program, number, 0, tiles)
 
         def step(width: int, column: Val, totals: list[Val]) -> list[Val]:
-            return keep([spread(x, width) for x in row.columns(tiles, column, width)], number, column, totals)
+            return store_or_accumulate(
+                [splat(x, width) for x in row.compute(tiles, column, width)], number, column, totals
+            )
 
         totals = starts
-        for start, stop, width in pieces(columns, program.lanes * program.panel_vectors):
-            sums = [spread(x, width) for x in starts]
+        for start, stop, width in vector_loops(columns, program.lanes * program.panel_vectors):
+            sums = [splat(x, width) for x in starts]
             sums = loop(start, constant(stop, "index"), width, sums, partial(step, width), unroll=False)
             parts = [_reduce_lanes(x, combine) for x, combine in zip(sums, steps, strict=True)]
             totals = accumulate(totals, parts) if start else parts
@@ -62,9 +66,9 @@ def sweep(program: CpuLauncher, write: ScratchWriteOp) -> None:
             buffers[n].store(total, number, 0)
 
     if buffers[0].row_major:
-        repeat(0, program.live_rows_of(rows), 1, sweep_row, unroll=False)
+        repeat(0, program.live_rows_of(rows), 1, write_row, unroll=False)
     else:
-        each_panel(program, rows, tiles, sweep_panel)
+        each_panel(program, rows, tiles, each_column)
 
 
 def _reduce_lanes(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
@@ -73,25 +77,25 @@ def _reduce_lanes(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
     return unpack(vector)[0]
 
 
-def scatter(program: CpuLauncher, op: ScatterOp) -> None:
-    """Lane by lane: two lanes may name one element."""
+def scatter(program: LoweredProgram, op: ScatterOp) -> None:
+    """Updates one lane at a time, since two lanes may index the same element."""
     tiles, (rows, columns) = [x for x in (op.tile, *op.indices) if x.is_tile], op.tile.shape
     tensor = program.tensors[op.tensor]
 
-    def sweep_panel(panel: Panel) -> None:
+    def each_column(panel: Strip) -> None:
         def step(column: Val) -> None:
-            known = program.scalars | dict(zip(tiles, panel.column(tiles, column), strict=True))
-            terms = spread(known[op.tile], panel.height)
-            addresses = spread(tensor.address([known[index] for index in op.indices]), panel.height)
+            known = program.scalars | dict(zip(tiles, panel.compute(tiles, column), strict=True))
+            terms = splat(known[op.tile], panel.height)
+            addresses = splat(tensor.address([known[index] for index in op.indices]), panel.height)
 
-            def join(lane: Val) -> None:
-                term, address = lane_of(terms, lane), lane_of(addresses, lane)
-                # A maximum only rises, so a stale one can only cost an atomic that was not needed.
+            def update(lane: Val) -> None:
+                term, address = extract_lane(terms, lane), extract_lane(addresses, lane)
+                # A maximum only rises, so a stale load at worst costs a needless atomic.
                 with when(term.ne(0) if op.kind == "sum" else term > tensor.load(address)):
-                    tensor.join(op.kind, term, address)
+                    tensor.update_atomically(op.kind, term, address)
 
-            repeat(0, constant(panel.height, "index"), 1, join, unroll=False)
+            repeat(0, constant(panel.height, "index"), 1, update, unroll=False)
 
         repeat(0, constant(columns, "index"), 1, step, unroll=False)
 
-    each_panel(program, rows, tiles, sweep_panel)
+    each_panel(program, rows, tiles, each_column)

@@ -1,4 +1,4 @@
-"""Tile expressions, computed one column of a panel at a time, or in a row-major program a piece of one row.
+"""Evaluates tile expressions a vector at a time: a column of a panel or, in a row-major program, part of one row.
 
 A panel is as many rows as fill a few vector registers. A column of it is one long vector, which LLVM splits into
 registers; that interleaves their instructions and so hides latency. What does not depend on the row stays a scalar.
@@ -16,12 +16,12 @@ from attncc.dialects.cpu.scratch import ScratchReadOp
 from attncc.dialects.tile import NO_AXIS, BoxOp, BroadcastOp, GatherOp, IotaOp, LoadOp
 from attncc.passes.support.rewriting import is_elementwise, reapply
 
-from .memory import COLUMNS, ROWS, CpuBox, CpuTensor, CpuView, CpuViewBox, Scratch, counting, from_stored
+from .memory import COLUMNS, ROWS, CpuBox, CpuTensor, CpuView, CpuViewBox, Scratch, from_stored, iota_from
 
 
 @dataclass
-class CpuLauncher:
-    """What the values of a scheduled program have become."""
+class LoweredProgram:
+    """Maps the values of a scheduled program to their lowered scalars, tensors and buffers."""
 
     scalars: dict[Val, Val]
     lanes: int  # of one register
@@ -29,12 +29,12 @@ class CpuLauncher:
     tensors: dict[Val, CpuTensor] = field(default_factory=dict)
     views: dict[Val, CpuView] = field(default_factory=dict)
     buffers: dict[Val, Scratch] = field(default_factory=dict)
-    # Of a row-major program:
-    live_rows: Val | None = None  # the rows after these reach no tensor, if that is known
+    # Only in a row-major program:
+    live_rows: Val | None = None  # how many rows are ever stored, if that is known
     row_table: Scratch | None = None  # for the addresses of the rows of a matmul's rhs
 
     def live_rows_of(self, rows: int, at_least: int = 0) -> Val:
-        """A tile of one row may be broadcast to any."""
+        """How many of a tile's rows to compute. A one-row tile is always live, since it may be broadcast."""
         if self.live_rows is None or rows == 1:
             return constant(rows, "index")
         return maximum(minimum(self.live_rows, rows), at_least)
@@ -61,40 +61,41 @@ class CpuLauncher:
 
 
 def _is_in_loop(index: Val) -> bool:
-    """What a loop does not change has been hoisted out of it."""
+    """Whether a loop changes `index`. Loop-invariant ops have been hoisted by now."""
     return index.owner is not None and index.owner.parent.name == "scf.for"
 
 
-class _Strip:
-    """Rows from `row` on. Make it outside the loop over columns: it computes what `tiles` share along a row.
+class Strip:
+    """A panel of `height` rows from `row` on, with vectors down its columns. If `height` is 0, one row-major row.
 
-    One of `height` and the `width` of a step is the length of its vectors, and the other is None.
+    Construct it outside the loop over columns: it hoists the parts of `tiles` that do not depend on the column.
     """
 
-    def __init__(self, program: CpuLauncher, row: Val, height: int | None, tiles: Iterable[Val]) -> None:
-        self.program, self.row, self._height = program, row, height
-        self.shared: dict[Val, Val] = {}
+    def __init__(self, program: LoweredProgram, row: Val, height: int, tiles: Iterable[Val]) -> None:
+        self.program, self.row, self.height = program, row, height
+        self.hoisted: dict[Val, Val] = {}
         first = constant(0, "index")
-        for tile in _in_order(tiles):
+        for tile in _topological_order(tiles):
             if tile.shape[COLUMNS] == 1:
-                self.shared[tile] = self._compute(tile, first, None, self.shared)
+                self.hoisted[tile] = self._compute_op(tile, first, None, self.hoisted)
 
-    def _step(self, tiles: Sequence[Val], column: Val, width: int | None) -> list[Val]:
-        known = dict(self.shared)
-        for tile in _in_order(tiles):
+    def compute(self, tiles: Sequence[Val], column: Val, width: int | None = None) -> list[Val]:
+        """One column of a panel, or `width` columns of a row. A value that is uniform along it stays a scalar."""
+        known = dict(self.hoisted)
+        for tile in _topological_order(tiles):
             if tile not in known:
-                known[tile] = self._compute(tile, column, width, known)
+                known[tile] = self._compute_op(tile, column, width, known)
         return [known[tile] for tile in tiles]
 
     def _positions(self, side: int, column: Val, width: int | None) -> Val:
-        first, length = (self.row, self._height) if side == ROWS else (column, width)
-        return counting(first.to("i32"), length) if length else first.to("i32")
+        first, length = (self.row, self.height) if side == ROWS else (column, width)
+        return iota_from(first.to("i32"), length) if length else first.to("i32")
 
-    def _compute(self, tile: Val, column: Val, width: int | None, known: dict[Val, Val]) -> Val:
+    def _compute_op(self, tile: Val, column: Val, width: int | None, known: dict[Val, Val]) -> Val:
         program, operation = self.program, tile.owner
         assert operation is not None, "vectorize refuses loops that carry tiles"
         if ScratchReadOp.match(operation):
-            row, length = (0, width) if tile.shape[ROWS] == 1 else (self.row, self._height or width)
+            row, length = (0, width) if tile.shape[ROWS] == 1 else (self.row, self.height or width)
             return program.scratch_of(tile).load(row, column, length)
         if iota := IotaOp.match(operation):
             return self._positions(iota.axis, column, width)
@@ -122,39 +123,20 @@ class _Strip:
         return from_stored(where(inside, tensor.gather(indices), 0), tensor.element)
 
 
-class Panel(_Strip):
-    def __init__(self, program: CpuLauncher, row: Val, height: int, tiles: Iterable[Val]) -> None:
-        super().__init__(program, row, height, tiles)
-        self.height = height
-
-    def column(self, tiles: Sequence[Val], column: Val) -> list[Val]:
-        return self._step(tiles, column, None)
-
-
-class RowStrip(_Strip):
-    """What does not depend on the column stays a scalar."""
-
-    def __init__(self, program: CpuLauncher, row: Val, tiles: Iterable[Val]) -> None:
-        super().__init__(program, row, None, tiles)
-
-    def columns(self, tiles: Sequence[Val], first: Val, width: int) -> list[Val]:
-        return self._step(tiles, first, width)
-
-
-def pieces(columns: int, widest: int) -> list[tuple[int, int, int]]:
+def vector_loops(columns: int, widest: int) -> list[tuple[int, int, int]]:
     """The start, stop and step of loops that cover a row exactly, by `widest` and then by smaller powers of two."""
     widths = [widest >> n for n in range(widest.bit_length())]
     stops = [columns - columns % width for width in widths]
     return [piece for piece in zip([0, *stops], stops, widths, strict=False) if piece[0] < piece[1]]
 
 
-def each_panel(program: CpuLauncher, rows: int, tiles: Sequence[Val], body: Callable[[Panel], None]) -> None:
+def each_panel(program: LoweredProgram, rows: int, tiles: Sequence[Val], body: Callable[[Strip], None]) -> None:
     height = program.panel_height(rows)
-    repeat(0, constant(rows, "index"), height, lambda row: body(Panel(program, row, height, tiles)), unroll=False)
+    repeat(0, constant(rows, "index"), height, lambda row: body(Strip(program, row, height, tiles)), unroll=False)
 
 
-def _in_order(tiles: Iterable[Val]) -> list[Val]:
-    """The tiles and all that they are made of, each after its operands. A mod may be too deep to recurse through."""
+def _topological_order(tiles: Iterable[Val]) -> list[Val]:
+    """The tiles and their transitive operands, operands first. It is iterative: a mod may be too deep to recurse."""
     done: dict[Val, None] = {}
     pending = list(tiles)
     while pending:

@@ -1,7 +1,7 @@
-"""The matmuls of row-major tiles. They read whole vectors from the rows of rhs, and convert them in registers.
+"""The matmuls of row-major tiles, for decoding. They load vectors from the rows of rhs, and convert them in registers.
 
 lhs @ rhs.T takes dot products along the lanes, and one tree of shuffles adds up the lanes of a whole block of them.
-lhs @ rhs multiplies rows of rhs by scalars of lhs. A row's bits do not depend on the height of its block.
+lhs @ rhs multiplies rows of rhs by scalars of lhs. A row's bits do not depend on its block's height.
 """
 
 from __future__ import annotations
@@ -14,16 +14,16 @@ from attncc.dialects.core.control import loop, repeat
 from attncc.dialects.core.values import Val, constant, fma, where
 from attncc.dialects.tile import MatmulOp
 
-from .memory import COLUMNS, ROWS, Scratch, counting, fold_lanes, shuffle, spread
-from .panels import CpuLauncher, RowStrip, pieces
-from .products import SUMS_IN_FLIGHT, add_to, addends_of
-from .right_rows import RightRows, right_rows
+from .matmul import MIN_ACCUMULATORS, add_to, addends_of
+from .memory import COLUMNS, ROWS, Scratch, fold_lanes, iota_from, shuffle, splat
+from .rhs_rows import RhsRows, rhs_rows
+from .strips import LoweredProgram, Strip, vector_loops
 
 HEIGHTS = (4, 2, 1)  # of blocks: the rows of lhs that share each load from rhs
 DOT_UNROLL = 4  # vectors, which are a cache line of 8-bit floats on AVX-512
 
 
-def multiply_rows(program: CpuLauncher, matmul: MatmulOp, result: Scratch) -> None:
+def multiply_rows(program: LoweredProgram, matmul: MatmulOp, result: Scratch) -> None:
     product, live = _RowMatmul(program, matmul, result), program.live_rows_of(result.shape[ROWS])
     done = constant(0, "index")
     for height in (height for height in HEIGHTS if height <= result.shape[ROWS]):
@@ -33,38 +33,38 @@ def multiply_rows(program: CpuLauncher, matmul: MatmulOp, result: Scratch) -> No
 
 
 class _RowMatmul:
-    def __init__(self, program: CpuLauncher, matmul: MatmulOp, result: Scratch) -> None:
+    def __init__(self, program: LoweredProgram, matmul: MatmulOp, result: Scratch) -> None:
         self.program, self.result, self.transposed = program, result, matmul.transposed
         self.lhs, self.addends = program.scratch_of(matmul.lhs), addends_of(matmul)
         self.count = matmul.rhs.shape[ROWS]
         self.dots = math.gcd(program.panel_vectors, program.lanes, self.count) if self.transposed else 1
-        self.rhs: RightRows = right_rows(program, matmul.rhs, self.dots)
+        self.rhs: RhsRows = rhs_rows(program, matmul.rhs, self.dots)
         self.pace = (1 << 16) // program.live_rows_of(result.shape[ROWS], at_least=1)
 
     def block(self, height: int, first: Val) -> None:
-        rows = [RowStrip(self.program, first + n, self.addends) for n in range(height)]
+        rows = [Strip(self.program, first + n, 0, self.addends) for n in range(height)]
         if self.transposed:
             self._dot_products(rows)
             return
-        vectors = min(self.program.panel_vectors * HEIGHTS[0] // height, SUMS_IN_FLIGHT)
-        for start, stop, width in pieces(self.result.shape[COLUMNS], vectors * self.program.lanes):
-            repeat(start, constant(stop, "index"), width, partial(self._combine, rows, width), unroll=False)
+        vectors = min(self.program.panel_vectors * HEIGHTS[0] // height, MIN_ACCUMULATORS)
+        for start, stop, width in vector_loops(self.result.shape[COLUMNS], vectors * self.program.lanes):
+            repeat(start, constant(stop, "index"), width, partial(self._weighted_rows, rows, width), unroll=False)
 
-    def _ahead(self, rows: Sequence[RowStrip], step: Val) -> Val:
-        """The row of the next box to prefetch. The blocks share that work, so that memory is busy during all."""
+    def _prefetch_row(self, rows: Sequence[Strip], step: Val) -> Val:
+        """The row of the next box to prefetch. All blocks take a share, so that memory stays busy."""
         return (rows[0].row * self.count + step * len(rows)) * self.pace >> 16
 
     def _zeros(self, length: int) -> Val:
-        return spread(constant(0, self.result.element), length)
+        return splat(constant(0, self.result.element), length)
 
-    def _finish(self, row: RowStrip, total: Val, column: Val) -> None:
-        self.result.store(add_to(row.columns(self.addends, column, total.shape[0]), total), row.row, column)
+    def _finish(self, row: Strip, total: Val, column: Val) -> None:
+        self.result.store(add_to(row.compute(self.addends, column, total.shape[0]), total), row.row, column)
 
-    def _combine(self, rows: Sequence[RowStrip], width: int, column: Val) -> None:
+    def _weighted_rows(self, rows: Sequence[Strip], width: int, column: Val) -> None:
         element, lhs = self.result.element, self.lhs.shifted(rows[0].row, 0)
 
         def step(n: Val, sums: list[Val]) -> list[Val]:
-            self.rhs.prefetch(self._ahead(rows, n), column, width)
+            self.rhs.prefetch(self._prefetch_row(rows, n), column, width)
             vector = self.rhs.load(n, column, width).to(element)
             return [fma(vector, lhs.load(row, n).to(element), total) for row, total in enumerate(sums)]
 
@@ -72,31 +72,31 @@ class _RowMatmul:
         for row, total in zip(rows, totals, strict=True):
             self._finish(row, total, column)
 
-    def _dot_products(self, rows: Sequence[RowStrip]) -> None:
+    def _dot_products(self, rows: Sequence[Strip]) -> None:
         live, dots = self.rhs.count, self.dots
 
-        def some(first: Val) -> None:
+        def live_block(first: Val) -> None:
             for row, total in zip(rows, _sum_lanes(self._dots(rows, first), dots), strict=True):
                 if (live % dots).constant != 0:
-                    total = where(counting(first.to("i32"), dots) < live.to("i32"), total, 0.0)
+                    total = where(iota_from(first.to("i32"), dots) < live.to("i32"), total, 0.0)
                 if self.rhs.first.constant != 0:
-                    total = where(counting(first.to("i32"), dots) >= self.rhs.first.to("i32"), total, 0.0)
+                    total = where(iota_from(first.to("i32"), dots) >= self.rhs.first.to("i32"), total, 0.0)
                 self._finish(row, total, first)
 
-        def none(first: Val) -> None:
+        def zero_block(first: Val) -> None:
             for row in rows:
                 self._finish(row, self._zeros(dots), first)
 
-        repeat(0, live, dots, some, unroll=False)
+        repeat(0, live, dots, live_block, unroll=False)
         if live.constant != self.count:
-            repeat((live + (dots - 1)) // dots * dots, self.count, dots, none, unroll=False)
+            repeat((live + (dots - 1)) // dots * dots, self.count, dots, zero_block, unroll=False)
 
-    def _dots(self, rows: Sequence[RowStrip], first: Val) -> list[Val]:
+    def _dots(self, rows: Sequence[Strip], first: Val) -> list[Val]:
         """For each row and each of a few rows of rhs, a vector whose lanes add up to their dot product."""
         lanes, depth, lhs = self.program.lanes, self.lhs.shape[COLUMNS], self.lhs.shifted(rows[0].row, 0)
-        ahead = self._ahead(rows, first) // self.dots * self.dots
+        ahead = self._prefetch_row(rows, first) // self.dots * self.dots
 
-        def whole(x: Val) -> Val:
+        def full_vector(x: Val) -> Val:
             x, length = x.to(self.result.element), x.shape[0]
             return x if length == lanes else shuffle(x, self._zeros(length), [min(n, length) for n in range(lanes)])
 
@@ -105,8 +105,8 @@ class _RowMatmul:
                 self.rhs.prefetch(ahead + n, start, length)
             for offset in range(0, length, lanes):
                 place = start + offset, min(lanes, length - offset)
-                right = [whole(self.rhs.load(first + n, *place)) for n in range(self.dots)]
-                left = [whole(lhs.load(n, *place)) for n in range(len(rows))]
+                right = [full_vector(self.rhs.load(first + n, *place)) for n in range(self.dots)]
+                left = [full_vector(lhs.load(n, *place)) for n in range(len(rows))]
                 sums = [fma(left[n // self.dots], right[n % self.dots], total) for n, total in enumerate(sums)]
             return sums
 
