@@ -80,8 +80,8 @@ def compare_calls(rounds: int) -> None:
                 for result in found:
                     torch.testing.assert_close(result, expected, atol=3e-2 if ON_GPU else 1e-5, rtol=2e-2)
             times = [[microseconds(call) for call in calls] for _ in range(rounds)]
-        peer, adapter, *bare = (statistics.median(column) for column in zip(*times, strict=True))
-        print(f"{name:32}{peer:8.1f}{adapter:14.1f}{adapter / peer:7.2f}" + "".join(f"{x:18.1f}" for x in bare))
+        baseline, adapter, *bare = (statistics.median(column) for column in zip(*times, strict=True))
+        print(f"{name:32}{baseline:8.1f}{adapter:14.1f}{adapter / baseline:7.2f}" + "".join(f"{x:18.1f}" for x in bare))
 
 
 def compare_with_kernel_time(rounds: int) -> None:

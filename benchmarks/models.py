@@ -5,7 +5,7 @@
 The default is every row that this machine can run. Back ends take turns, a step at a time. A training step is the
 forward and backward passes, with no optimizer. Random models have a few layers of the real width, and a vocabulary of
 32,000 so that the head does not drown the rest. Each result is compared with a copy of the model in a wider type, and
-attncc's error may be at most twice that of its most accurate peer.
+attncc's error may be at most twice that of its most accurate baseline.
 """
 
 from __future__ import annotations
@@ -90,12 +90,12 @@ def relative_error(actual: Any, expected: Any) -> float:
 
 @dataclass(frozen=True)
 class Row:
-    """The last of the peers also runs the wider model."""
+    """The last of the baselines also runs the wider model."""
 
     device: str
     model: Callable[[str], Any]
     work: Callable[[str], Training | Generation]
-    peers: tuple[str, ...]
+    baselines: tuple[str, ...]
 
 
 _gemma, _llama = partial(random_model, "gemma2", GEMMA_2_2B), partial(random_model, "llama", LLAMA_3_8B)
@@ -120,9 +120,9 @@ def seconds_of(step: Callable[[], object], device: str) -> float:
 def measure(name: str, row: Row, rounds: int) -> bool:
     """Whether attncc's result was right."""
     torch.manual_seed(0)
-    model, work, back_ends = row.model(row.device), row.work(row.device), ("attncc", *row.peers)
+    model, work, back_ends = row.model(row.device), row.work(row.device), ("attncc", *row.baselines)
     wider = copy.deepcopy(model).to(torch.float64 if model.dtype == torch.float32 else torch.float32)
-    wider.set_attn_implementation(row.peers[-1])
+    wider.set_attn_implementation(row.baselines[-1])
     errors = {}
     for back_end in back_ends:  # this also compiles
         model.set_attn_implementation(back_end)
@@ -133,7 +133,7 @@ def measure(name: str, row: Row, rounds: int) -> bool:
         for back_end in back_ends[:: -1 if turn % 2 else 1]:
             model.set_attn_implementation(back_end)
             times[back_end].append(1e3 * seconds_of(partial(work.step, model), row.device))
-    right = errors["attncc"] <= 2 * min(errors[peer] for peer in row.peers)
+    right = errors["attncc"] <= 2 * min(errors[baseline] for baseline in row.baselines)
     for back_end, ms in times.items():
         figures = f"{min(ms):9.1f} {statistics.median(ms):9.1f} {errors[back_end]:9.1e}"
         paired = statistics.median(theirs / ours for theirs, ours in zip(ms, times["attncc"], strict=True))
@@ -153,7 +153,7 @@ def main() -> bool:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     versions = f"PyTorch {torch.__version__}, Transformers {transformers.__version__}"
     print(f"{device}, {torch.get_num_threads()} CPU threads, {versions}")
-    print("Times are in ms. The speedup is the peer's time over attncc's, as the median of the rounds.")
+    print("Times are in ms. The speedup is the baseline's time over attncc's, as the median of the rounds.")
     print(f"{'row':24} {'back end':14} {'least':>9} {'median':>9} {'error':>9} {'speedup':>8}")
     results = [measure(name, ROWS[name], arguments.rounds) for name in arguments.rows or possible]
     return all(results)

@@ -1,4 +1,4 @@
-"""One step of decoding from a paged cache, and the same step in two halves that `attncc.merge` joins.
+"""One step of decoding from a paged KV cache, and the same step split-KV: two halves that `attncc.merge` joins.
 
 python examples/paged_decoding.py
 """
@@ -10,7 +10,7 @@ import attncc
 
 def main() -> None:
     rng = np.random.default_rng(0)
-    q = rng.standard_normal((3, 8, 1, 64), np.float32)  # four query heads share each head of the cache
+    q = rng.standard_normal((3, 8, 1, 64), np.float32)  # GQA: four query heads share each KV head
     k, v = rng.standard_normal((2, 96, 2, 16, 64), np.float32)  # 96 pages of 16 keys
     table, lengths = rng.permutation(96).reshape(3, 32), np.array([500, 17, 300])
 

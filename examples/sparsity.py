@@ -1,4 +1,4 @@
-"""Any mask mod skips its empty tiles. A block mask is such a mod kept for reuse, or a bit for each 128 x 128 tile.
+"""Block-sparse attention: empty tiles are skipped. A block mask is a reusable mod, or a bit for each 128 x 128 tile.
 
 python examples/sparsity.py
 """

@@ -1,4 +1,4 @@
-"""Attention spelled out, between its projections. The compiler finds it, and its scores never reach memory.
+"""Attention spelled out as matmuls and a softmax. The compiler fuses it, so its scores never reach memory.
 
 attncc opt <(attncc compile examples/spelled_out.py --emit graph -o -) --passes fuse-attention
 python examples/spelled_out.py
@@ -17,7 +17,7 @@ def layer() -> attncc.Graph:
     g = attncc.Graph("layer")
     x = g.tensor("x", (1, 1, "S", WIDTH))
     q = g.matmul(x, g.tensor("wq", (HEADS, WIDTH, DIM)))
-    k, v = (g.matmul(x, g.tensor(name, (WIDTH, DIM))) for name in ("wk", "wv"))  # one head, which all share
+    k, v = (g.matmul(x, g.tensor(name, (WIDTH, DIM))) for name in ("wk", "wv"))  # MQA: one KV head
     position = g.tensor("position", ("S", 1), dtype="i32")
 
     scores = 30 * np.tanh(g.matmul(q / WIDTH, g.transpose(k)) * DIM**-0.5 / 30)

@@ -1,4 +1,4 @@
-"""Sequences of different lengths, in padded storage and packed end to end. NaN in the padding reaches no result.
+"""Sequences of different lengths, padded and packed end to end (varlen). NaN in the padding reaches no result.
 
 python examples/variable_lengths.py
 """

@@ -1,1 +1,1 @@
-"""`attncc bench`: attncc and its baselines, checked and then timed side by side."""
+"""`attncc bench`: checks attncc and its baselines, such as cuDNN, then times them side by side."""

@@ -1,4 +1,4 @@
-"""One case: every implementation is checked, and those that are right are timed."""
+"""One benchmark: checks every implementation of a case, and times those that are correct."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .implementations import Factory, Implementation, torch_dtype
 from .results import OURS, BenchResult, BenchRow, BenchSettings
 from .timing import CLOCKS, Clock
 
-BASELINE_SLACK = 10  # baselines do not promise our accuracy; this much shows that they compute the same function
+BASELINE_SLACK = 10  # times our tolerance, which they do not promise; it shows that they compute the same function
 
 
 def _same_bits(implementation: Implementation, runs: int) -> bool:
@@ -49,7 +49,7 @@ def random_inputs(case: Case, device: str) -> Arrays:
 
 
 def _least_bytes(case: Case, inputs: Arrays) -> int:
-    """Every input is read once, and every output written once. A backward reads `o` too."""
+    """The least memory traffic: each input is read once, and each output written once. A backward also reads `o`."""
     written = inputs["q"].numel() * torch_dtype(case.out_dtype).itemsize
     gradients = [inputs[name[1:]] for name in case.results if case.backward]
     return written + sum(x.nbytes for x in (*inputs.values(), *gradients))

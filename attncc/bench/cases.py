@@ -47,11 +47,11 @@ class Case:
     causal: bool = False
     bias: bool = False
     order: str = "BHSD"
-    group: int = 1  # query heads that share a head of k and v
+    group: int = 1  # GQA group size: the query heads that share a KV head
     backward: bool = False  # the gradients alone are timed
     deterministic: bool = False
 
-    SYMBOLIC: ClassVar[bool] = True  # in its graph, so that cases share their kernels
+    SYMBOLIC: ClassVar[bool] = True  # whether its graph has symbolic sizes, so that cases share their kernels
     LEARNED: ClassVar[tuple[str, ...]] = ()  # inputs beside q, k and v that get a gradient; their first axis is heads
 
     def __str__(self) -> str:
@@ -70,12 +70,12 @@ class Case:
 
     @property
     def scores(self) -> int:
-        """Of one head of every sequence. As is usual, a causal mask halves them."""
+        """The scores in one head of the whole batch. By convention, a causal mask halves them."""
         return self.batch * self.queries * self.keys // (2 if self.causal else 1)
 
     @property
     def operations(self) -> int:
-        """Those of two matmuls, or of five in a backward, however many an implementation does."""
+        """The FLOPs of two matmuls, or of five in a backward, however many an implementation does."""
         return (10 if self.backward else 4) * self.heads * self.scores * self.dim
 
     def options(self, inputs: Arrays) -> dict[str, Any]:
@@ -99,21 +99,14 @@ class Case:
     @property
     def dims(self) -> dict[str, int]:
         """The sizes of the graph's symbols."""
-        sizes = {
-            "B": self.batch,
-            "H": self.heads,
-            "Hkv": self.heads // self.group,
-            "Sq": self.queries,
-            "Skv": self.keys,
-        }
-        return {name: size for name, size in sizes.items() if self.SYMBOLIC and (name != "Hkv" or self.group > 1)}
+        sizes = {"B": self.batch, "H": self.heads, "Sq": self.queries, "Skv": self.keys}
+        grouped = {"Hkv": self.heads // self.group} if self.group > 1 else {}
+        return sizes | grouped if self.SYMBOLIC else {}
 
     def graph(self) -> Graph:
         """Its inputs are those of `inputs`, and for a backward `o` and `stats` too."""
-        graph, arrays = (
-            Graph("attention", io_dtype=self.dtype),
-            self.inputs(partial(np.broadcast_to, _zero(self.dtype))),
-        )
+        graph = Graph("attention", io_dtype=self.dtype)
+        arrays = self.inputs(partial(np.broadcast_to, _zero(self.dtype)))
         if self.backward:
             arrays |= {"o": arrays["q"], "stats": np.broadcast_to(_zero("f32"), arrays["q"].shape[:3])}
         by_key = ("B", "H" if self.group == 1 else "Hkv", "Skv")

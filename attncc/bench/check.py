@@ -18,7 +18,7 @@ from attncc.testing.scalar_ops import Array
 
 from .cases import Arrays, Case
 from .implementations import torch_dtype
-from .sample import spread
+from .sample import evenly_spaced
 
 SAMPLED_SCORES = {"cpu": 1 << 21, "cuda": 1 << 24}  # also the most that are held at once, if a row has no more
 _MOST_HEADS = 32
@@ -27,9 +27,9 @@ Heads: TypeAlias = dict[str, list[Array]]  # each result, for each sampled head
 
 
 @lru_cache(maxsize=64)
-def _spread_on(device: Any, total: int, count: int) -> Any:
-    """A copy to the device waits for it, and so for every other process that is using it."""
-    return torch.as_tensor(spread(total, count).tolist(), device=device)
+def _sample_indices_on(device: Any, total: int, count: int) -> Any:
+    """Cached, because a copy to the device synchronises with every process that is using it."""
+    return torch.as_tensor(evenly_spaced(total, count).tolist(), device=device)
 
 
 def _as_rows(x: Any) -> Array:
@@ -70,8 +70,8 @@ class _Formula:
 
     def forward(self, rows: Any) -> dict[str, Any]:
         case, s = self.case, self.scores(self.products(rows), rows).detach()
-        weights, lse, lift = s.softmax(1), s.logsumexp(1), P_SCALES.get(case.dtype, 1.0)
-        o = self.rounded(weights * lift, case.dtype) @ self.x["v"] / lift
+        weights, lse, p_scale = s.softmax(1), s.logsumexp(1), P_SCALES.get(case.dtype, 1.0)
+        o = self.rounded(weights * p_scale, case.dtype) @ self.x["v"] / p_scale
         if self.exact:
             errors = self.rounding.forward(self.softmax(rows, s, weights), o)
             self.bounds["o"] = stored(torch, o, errors.out, case.out_dtype)
@@ -113,18 +113,18 @@ class Check:
     def __init__(self, case: Case, inputs: Arrays) -> None:
         self._case, budget = case, SAMPLED_SCORES[inputs["q"].device.type]
         count = min(max(1 if case.backward else 2, budget // (case.queries * case.keys)), _MOST_HEADS)
-        self._heads = [divmod(int(n), case.heads) for n in spread(case.batch * case.heads, count)]
+        self._heads = [divmod(int(n), case.heads) for n in evenly_spaced(case.batch * case.heads, count)]
         if case.backward and case.LEARNED:  # a table's gradient sums over the batch
             self._heads = [(b, case.heads - 1) for b in range(case.batch)]
         self._most_rows = max(1, budget // (len(self._heads) * case.keys))
-        (self.exact, self._bounds), (self._plain, _) = (self._results(inputs, exact) for exact in (True, False))
+        (self.exact, self._bounds), (self._baseline, _) = (self._results(inputs, exact) for exact in (True, False))
 
     def _rows(self, x: Any) -> Any:
-        """Of a head's array [1, 1, rows, ...]."""
-        return _spread_on(x.device, x.shape[2], self._most_rows)
+        """The sampled rows of a head's array [1, 1, rows, ...]."""
+        return _sample_indices_on(x.device, x.shape[2], self._most_rows)
 
     def _results(self, inputs: Arrays, exact: bool) -> tuple[Heads, Heads]:
-        """With their bounds."""
+        """The reference results of the sampled heads, and their rounding bounds."""
         case, results, bounds = self._case, [], []
         for b, h in self._heads:
             head = case.head_of(inputs, b, h)
@@ -152,7 +152,7 @@ class Check:
         return {
             name: accuracy.worst(
                 accuracy.measure(*arrays)
-                for arrays in zip_longest(found, self.exact[name], self._plain[name], self._bounds[name])
+                for arrays in zip_longest(found, self.exact[name], self._baseline[name], self._bounds[name])
             )
             for name, found in self._by_name([*sampled, tables]).items()
         }

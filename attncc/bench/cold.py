@@ -47,7 +47,7 @@ def measure(start: float, name: str, state: str) -> None:
 
 @dataclass(frozen=True)
 class ColdCompile:
-    """`target` stands in place of the run's own."""
+    """`target`, if given, overrides the run's target."""
 
     target: str | None = None
     baselines: ClassVar[dict[str, object]] = {}

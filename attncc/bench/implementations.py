@@ -1,4 +1,4 @@
-"""Ways to compute a case: attncc's, and PyTorch's."""
+"""The implementations of a case: attncc's, and the baselines (cuDNN, FlashAttention, SDPA, FlexAttention)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a measurement ran on, and the most that it can do."""
+"""Describes the machine that a benchmark runs on, and finds its roofline."""
 
 from __future__ import annotations
 
@@ -23,14 +23,16 @@ from .timing import CLOCKS
 _KNOWN = {"NVIDIA H100 80GB HBM3": Ceiling({"bf16": 790, "f16": 790, "f8e4m3": 1580}, 3.35)}
 
 
-def present_target() -> str:
-    family = "cpu" if not torch.cuda.is_available() else "rocm" if torch.version.hip else "cuda"
-    return find_target(family).name
+def resolve_target(name: str | None) -> str:
+    """The full name of a target. The default is the GPU that PyTorch sees, else the CPU."""
+    if name is None:
+        name = "cpu" if not torch.cuda.is_available() else "rocm" if torch.version.hip else "cuda"
+    return find_target(name).name
 
 
 def describe_machine(settings: BenchSettings) -> dict[str, str]:
     versions = {"attncc": VERSION, "IREE": version("iree-base-compiler"), "PyTorch": str(torch.__version__)}
-    if count := sum(winner.target == settings.target for winner in all_tuned_configs()):
+    if count := sum(config.target == settings.target for config in all_tuned_configs()):
         versions["tuned tilings"] = str(count)
     if settings.family == "vulkan":
         return {"target": settings.target, "device": find_device().name} | versions
@@ -44,7 +46,7 @@ def describe_machine(settings: BenchSettings) -> dict[str, str]:
 
 
 def find_ceiling(settings: BenchSettings) -> Ceiling | None:
-    """Unless the device's is known, PyTorch's large matmul and large copy are timed. It has neither for Vulkan."""
+    """Looks up the device's roofline, or times a large matmul and copy in PyTorch, which has neither for Vulkan."""
     on_gpu = settings.device == "cuda"
     if settings.family == "vulkan":
         return None

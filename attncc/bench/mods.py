@@ -1,4 +1,4 @@
-"""The nine mods. attncc and FlexAttention are given the same functions. Whatever is drawn has a fixed seed."""
+"""Cases with score and mask mods. attncc and FlexAttention get the same functions. Random data has a fixed seed."""
 
 from __future__ import annotations
 

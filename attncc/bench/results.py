@@ -1,4 +1,4 @@
-"""What a run is asked for, what it finds, and how that is printed and stored. Nothing here needs PyTorch."""
+"""A benchmark run's settings and results, and how they are printed and stored. Nothing here needs PyTorch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ OURS = "attncc"
 
 @dataclass(frozen=True)
 class Ceiling:
-    """What a large matmul reaches, by the operands' type, and what memory delivers."""
+    """The roofline: a large matmul's TFLOP/s for each operand type, and the memory bandwidth."""
 
     tflops: Mapping[str, float]
     terabytes_per_second: float

@@ -5,6 +5,7 @@ A row is timed by the process that checked it, because cuDNN and Dynamo keep wha
 
 from __future__ import annotations
 
+import operator
 import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from attncc.core.errors import Error
 
 from .results import OURS, BenchResult, BenchRow, BenchSettings
 from .suites import FLEX, SUITES, Measurement
-from .workers import Caller, Worker, in_this_process, share
+from .workers import Caller, Worker, share
 
 
 class Job(NamedTuple):
@@ -35,7 +36,7 @@ class Job(NamedTuple):
 
 
 def _step(job: Job, settings: BenchSettings, row: BenchRow | None) -> BenchRow:
-    """Prepares the job, or given the row that came of that, times it."""
+    """Compiles and checks the job or, given the `row` from that step, times it."""
     try:
         return job.measurement.time(row, settings) if row else job.measurement.prepare(job.suite, settings)
     finally:
@@ -63,7 +64,7 @@ class Run:
             return self._prepared[job][1]
 
         if not self._workers:
-            return (prepare(in_this_process, job) for job in self._jobs)
+            return (prepare(operator.call, job) for job in self._jobs)
         # Neighbours share a kernel, and would wait for each other. FlexAttention takes longest, so it starts first.
         shuffled = random.Random(0).sample(self._jobs, len(self._jobs))
         return share(self._workers, prepare, sorted(shuffled, key=lambda job: FLEX not in job.measurement.baselines))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from attncc import accuracy
-from attncc.core.dtypes import NUMPY
+from attncc.core.dtypes import FROM_NUMPY
 from attncc.frontend.graph import Graph
 from attncc.testing.reference import as_numpy
 from attncc.testing.scalar_ops import Array
@@ -16,11 +16,10 @@ from .cases import Arrays, Case
 
 _SAMPLED_SCORES = 1 << 22
 _BY_QUERY = ("q", "o", "stats")
-_DTYPES = {dtype: name for name, dtype in NUMPY.items()}
 
 
-def spread(total: int, count: int) -> Array:
-    """Evenly from the first to the last. A single one is the last."""
+def evenly_spaced(total: int, count: int) -> Array:
+    """Up to `count` indices from 0 to `total` - 1. If there is only one, it is the last."""
     return np.linspace(total - 1, 0, min(count, total))[::-1].round().astype(np.int32)
 
 
@@ -30,23 +29,24 @@ class Sample:
     def __init__(self, case: Case, inputs: Arrays) -> None:
         count = max(2, _SAMPLED_SCORES // (max(case.queries, case.dim // 4) * case.keys))
         self._case, self._most_rows = case, max(1, _SAMPLED_SCORES // (count * case.keys))
-        self._heads = [divmod(int(n), case.heads) for n in spread(case.batch * case.heads, count)]
+        self._heads = [divmod(int(n), case.heads) for n in evenly_spaced(case.batch * case.heads, count)]
         self._expected = []
         for b, h in self._heads:
             head = self._head(inputs, b, h)
-            head["row"] = spread(case.head_of(inputs, b, h)["q"].shape[2], self._most_rows)
+            head["row"] = evenly_spaced(case.head_of(inputs, b, h)["q"].shape[2], self._most_rows)
             self._expected.append(accuracy.Expected(self._graph(head, h), head))
 
     def _head(self, arrays: Arrays, b: int, h: int) -> dict[str, Array]:
         head = {name: as_numpy(name, x) for name, x in self._case.head_of(arrays, b, h).items()}
         return {
-            name: x[:, :, spread(x.shape[2], self._most_rows)] if name in _BY_QUERY else x for name, x in head.items()
+            name: x[:, :, evenly_spaced(x.shape[2], self._most_rows)] if name in _BY_QUERY else x
+            for name, x in head.items()
         }
 
     def _graph(self, head: dict[str, Array], h: int) -> Graph:
-        """Mods see the head's and the rows' own numbers."""
+        """Mods see the original indices of the sampled head and rows."""
         case, graph = self._case, Graph("sample")
-        x = {name: graph.tensor(name, array.shape, dtype=_DTYPES[array.dtype]) for name, array in head.items()}
+        x = {name: graph.tensor(name, array.shape, dtype=FROM_NUMPY[array.dtype]) for name, array in head.items()}
         (score, mask, scale), row = case.mods(x), x["row"]
         options: dict[str, Any] = {
             "scale": scale,

@@ -1,4 +1,4 @@
-"""Cases with paged or packed storage. Whatever is drawn at random has a fixed seed."""
+"""Cases with paged or packed storage. Random data has a fixed seed."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ def _grid(dtypes: Sequence[str], lengths: Sequence[int], width: int) -> list[Cas
     ]
 
 
-def _both(case: Case) -> list[Case]:
+def _plain_and_causal(case: Case) -> list[Case]:
     return [case, replace(case, causal=True)]
 
 
@@ -58,14 +58,14 @@ def _backward(baselines: Mapping[str, Factory]) -> list[Benchmark]:
 
 
 _USUAL, _LONG, _ON_CPU = (4, 16, 4096, 4096, 128), (4, 16, 8192, 8192, 128), ("f32", 1, 8, 4096, 4096, 64)
-_DENSE, _MODS = _both(Case("bf16", *_USUAL)), [form("bf16", *_USUAL) for form in MODS]
+_DENSE, _MODS = _plain_and_causal(Case("bf16", *_USUAL)), [kind("bf16", *_USUAL) for kind in MODS]
 _GPU_GRID = _grid(("bf16", "f16"), (512, 1024, 2048, 4096, 8192, 16384), 2048)
 _CPU_GRID = _grid(("f32", "bf16"), (512, 1024, 2048), 1024)
 _GRIDS = {"cuda": (_GPU_GRID, _CUDNN | _FLASH), "rocm": (_GPU_GRID, _FLASH), "cpu": (_CPU_GRID, _SDPA)}
 _FP8 = [
     Benchmark(case, attention, {}, extra_cases={"ours, bf16": replace(case, dtype="bf16")})
     for shape in ((1, 16, 16384, 16384, 128), (1, 8, 16384, 16384, 256), _LONG)
-    for case in _both(Case("f8e4m3", *shape))
+    for case in _plain_and_causal(Case("f8e4m3", *shape))
 ]
 
 SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
@@ -73,7 +73,9 @@ SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
     "dense": {
         "cuda": _forwards(_DENSE, _CUDNN | _FLASH),
         "rocm": _forwards(_DENSE, _FLASH),
-        "vulkan": _forwards(_both(Case("f16", *_USUAL)), {}),  # it takes no bf16, and PyTorch has no attention for it
+        "vulkan": _forwards(
+            _plain_and_causal(Case("f16", *_USUAL)), {}
+        ),  # it takes no bf16, and PyTorch has no attention for it
     },
     "cpu": {
         "cpu": [
@@ -96,14 +98,16 @@ SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
     "grid-backward": {family: _backwards(*grid) for family, grid in _GRIDS.items()},
     "xetla": dict.fromkeys(("cpu", *_GPUS), tuple(Benchmark(case, execute, _SDPA) for case in XETLA)),
     "sparse": {
-        **dict.fromkeys(_GPUS, _forwards([form("bf16", *_LONG) for form in (Window, Documents, Prefix)], _FLEX)),
+        **dict.fromkeys(_GPUS, _forwards([kind("bf16", *_LONG) for kind in (Window, Documents, Prefix)], _FLEX)),
         "cpu": [Benchmark(Window(*_ON_CPU, width=256), attention, {}, extra_cases={"ours, unmasked": Case(*_ON_CPU)})],
     },
-    "packed": dict.fromkeys(_GPUS, _forwards(_both(Packed("bf16", 64, 16, 4096, 4096, 128)), {"flash": packed_flash})),
+    "packed": dict.fromkeys(
+        _GPUS, _forwards(_plain_and_causal(Packed("bf16", 64, 16, 4096, 4096, 128)), {"flash": packed_flash})
+    ),
     "backward": {
         "cuda": _backward(_CUDNN),
         "rocm": _backward(_FLASH),
-        "cpu": _backwards(_both(Case("f32", 1, 8, 1024, 1024, 64)), _SDPA),
+        "cpu": _backwards(_plain_and_causal(Case("f32", 1, 8, 1024, 1024, 64)), _SDPA),
     },
     "compile": {"cpu": [ColdCompile()]} | {x: [ColdCompile(), ColdCompile("cpu")] for x in (*_GPUS, "vulkan")},
 }

@@ -1,4 +1,4 @@
-"""Times implementations in turns, so that each meets the same clocks, temperature and neighbours."""
+"""Times implementations in turns, so that each sees the same clock speed, temperature and background load."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LOOP_CALLS = 100
 
 
 def _turns(names: Iterable[str], rounds: int) -> Iterator[str]:
-    """ABC, ACB, ...: each follows each, for one that draws less power leaves the next a faster card."""
+    """ABC, ACB, ...: the order varies, because one that draws less power leaves the next a faster card."""
     first, *others = names
     for number in range(rounds):
         yield from (first, *(others[::-1] if number % 2 else others))
@@ -63,7 +63,7 @@ def time_on_cpu(implementations: Mapping[str, Implementation], settings: BenchSe
 
 
 def _trial_us(implementation: Implementation, calls: int = _TRIAL_CALLS) -> tuple[float, float]:
-    """Of a call in a loop: the host's time, and the time until the device has ended it too."""
+    """The mean time of a call in a loop: on the host alone, and until the device finishes."""
     torch.cuda.synchronize()
     with implementation.setting():
         start = time.perf_counter()

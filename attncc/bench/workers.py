@@ -19,7 +19,7 @@ from tqdm import tqdm
 from attncc.core.errors import DeviceError
 
 T = TypeVar("T")
-Caller = Callable[..., Any]  # takes a function and its arguments, as a worker does
+Caller = Callable[..., Any]  # calls a function with arguments: a `Worker`, or `operator.call`
 _CONTEXT = multiprocessing.get_context("spawn")  # importing parts of PyTorch starts CUDA, which no fork survives
 
 
@@ -62,10 +62,6 @@ class Worker:
         running, self._running = self._running, None
         if running:
             running[0].kill()
-
-
-def in_this_process(function: Callable[..., T], *arguments: Any) -> T:
-    return function(*arguments)
 
 
 def share(workers: Sequence[Caller], work: Callable[[Caller, Any], T], jobs: Iterable[Any]) -> Iterator[T]:

@@ -1,4 +1,4 @@
-"""Attention over a sequence that is split between the ranks of a `torch.distributed` group."""
+"""Ring attention (context parallelism): one sequence, split between the ranks of a `torch.distributed` group."""
 
 from .attention import ring_attention
 from .sharding import shard, unshard

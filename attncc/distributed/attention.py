@@ -1,4 +1,4 @@
-"""`ring_attention`: its checks, and its place in autograd."""
+"""`ring_attention`: its argument checks and its autograd function."""
 
 from __future__ import annotations
 
@@ -14,49 +14,49 @@ from attncc.torch.dispatch import autocast, check_differentiable, check_tensors
 from attncc.torch.launching import stored
 from attncc.torch.recipes import Options, join, split
 
-from . import circuits
+from . import rotation
 from .blocks import MAX_TOKENS
 from .layouts import check_layout, spans_of
 from .ring import RankRing
 from .schedule import KeyBand, steps_of
-from .settings import settle
+from .settings import resolve_options
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: circuits.Route, recipe: Options, out_dtype: torch.dtype, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, plan: rotation.RingPlan, recipe: Options, out_dtype: torch.dtype, *inputs: Tensor) -> Any:
         q, k, v, *tensors = inputs
-        out, statistics = circuits.forward(route, q, k, v, join(recipe, tensors))
+        out, statistics = rotation.forward(plan, q, k, v, join(recipe, tensors))
         if out_dtype.itemsize == 1:  # rounding to fp8 saturates
             out.clamp_(-torch.finfo(out_dtype).max, torch.finfo(out_dtype).max)
         out = out.to(out_dtype)
-        ctx.route, ctx.recipe, ctx.inputs = route, recipe, len(inputs)
+        ctx.plan, ctx.recipe, ctx.inputs = plan, recipe, len(inputs)
         ctx.save_for_backward(out, *inputs, *[x for pair in statistics for x in pair])
         ctx.set_materialize_grads(False)
         return out, statistics[0].lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        ring, names = ctx.route.ring, wanted_names(ctx.recipe, ctx.needs_input_grad[3:])
-        with ring.attempt():
+        ring, names = ctx.plan.ring, wanted_names(ctx.recipe, ctx.needs_input_grad[3:])
+        with ring.deferring_errors():
             out, *saved = ctx.saved_tensors
             inputs, pairs = saved[: ctx.inputs], saved[ctx.inputs :]
-            statistics = list(map(circuits.RowStatistics, pairs[::2], pairs[1::2]))
+            statistics = list(map(rotation.RowStatistics, pairs[::2], pairs[1::2]))
             d_out, d_lse = stored(d_out), stored(d_lse)
             d_out = torch.zeros_like(out) if d_out is None else d_out
             d_out = d_out if d_out.stride(-1) == 1 else d_out.contiguous()  # as after out.sum(); far slower to read
-        ring.agree("the backward of ring_attention", {})
+        ring.synchronise("the backward of ring_attention", {})
         q, k, v, *tensors = inputs
         wanted = {name: x for name, x in zip(names, inputs, strict=True) if name}
         with torch.no_grad():
             options = join(ctx.recipe, tensors)
-            found = circuits.backward(ctx.route, (d_out, d_lse, q, out), statistics, k, v, options, wanted)
+            found = rotation.backward(ctx.plan, (d_out, d_lse, q, out), statistics, k, v, options, wanted)
         return None, None, None, *spread(last_derivative([found[x] for x in wanted], d_out, d_lse, *inputs), names)
 
 
-def _facts_of_shards(ring: RankRing, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
-    """Checks what the transfers rest on, and gives what of it every rank must share."""
-    facts: dict[str, Any] = {"the type of q": q.dtype, "the device of q": q.device.type}
+def _check_shards(ring: RankRing, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
+    """Checks this rank's q, k and v. Returns the properties that must be equal on every rank."""
+    invariants: dict[str, Any] = {"the type of q": q.dtype, "the device of q": q.device.type}
     ring.check_device("q", q)
     if dtypes.canonical(q.dtype, "the type of q") not in dtypes.FLOATS:
         raise ArgumentTypeError(f"q has type {q.dtype}; it must be a float type")
@@ -67,10 +67,10 @@ def _facts_of_shards(ring: RankRing, q: Tensor, k: Tensor, v: Tensor) -> dict[st
             )
         if (x.dtype, x.device) != (q.dtype, q.device):
             raise ArgumentTypeError(f"{name} is {x.dtype} on {x.device}; it must be like q, {q.dtype} on {q.device}")
-        facts[f"the shape of {name}"] = [*x.shape[:2], "S", x.shape[3]]
+        invariants[f"the shape of {name}"] = [*x.shape[:2], "S", x.shape[3]]
     if k.shape[2] != v.shape[2]:
         raise ArgumentError(f"k has {k.shape[2]} tokens and v {v.shape[2]}; they must match")
-    return facts
+    return invariants
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -84,26 +84,26 @@ def ring_attention(
     Every rank must make the call, and its backward. Gradients of the options' tensors are this rank's share.
     """
     ring, lengths = RankRing(group, q), (0, 0)
-    facts: dict[str, Any] = {}
-    with ring.attempt():
+    invariants: dict[str, Any] = {}
+    with ring.deferring_errors():
         check_layout(layout)
         check_tensors(q=q, k=k, v=v)
         q, k, v = autocast(q, k, v)
-        facts = {"layout": layout} | _facts_of_shards(ring, q, k, v)
+        invariants = {"layout": layout} | _check_shards(ring, q, k, v)
         lengths = q.shape[2], k.shape[2]
-    len_q, len_kv = ring.agree("ring_attention", facts, lengths)
+    len_q, len_kv = ring.synchronise("ring_attention", invariants, lengths)
     if (longest := max(sum(len_q), sum(len_kv))) > MAX_TOKENS:
         raise ArgumentError(f"the ranks hold {longest} tokens between them; it must be at most {MAX_TOKENS}")
-    with ring.attempt():
-        settings = settle(q, sum(len_q), sum(len_kv), options)
+    with ring.deferring_errors():
+        settings = resolve_options(q, sum(len_q), sum(len_kv), options)
         recipe, tensors, _ = split(settings.options)
         needed = [torch.is_grad_enabled() and x.requires_grad for x in (q, k, v, *tensors)]
         names = [name for name in wanted_names(recipe, needed) if name]
         if names:
             check_differentiable(recipe)
-        facts = settings.facts | {"the need for gradients": names}
-    ring.agree("ring_attention", facts)
+        invariants = settings.invariants | {"the need for gradients": names}
+    ring.synchronise("ring_attention", invariants)
     steps = steps_of(ring.rank, layout, len_q, len_kv, settings.band or KeyBand())
-    route = circuits.Route(ring, steps, spans_of("q", layout, len_q)[ring.rank], len_kv, settings.band is not None)
-    out, lse = _RingAttention.apply(route, recipe, settings.out_dtype, q, k, v, *tensors)
+    plan = rotation.RingPlan(ring, steps, spans_of("q", layout, len_q)[ring.rank], len_kv, settings.band is not None)
+    out, lse = _RingAttention.apply(plan, recipe, settings.out_dtype, q, k, v, *tensors)
     return (out, lse) if settings.return_lse else out

@@ -1,4 +1,4 @@
-"""One block of the scores as a call of its own. Its place is a run-time value, so all blocks share their kernels."""
+"""Runs one block of the score matrix as an attention call. Offsets are run-time values, so blocks share kernels."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ MAX_TOKENS = 2**28  # so that a position, and the distance between two, are know
 _PARTIAL = frozenset(("out", "max", "sum_exp"))
 
 
-def part_of(x: Tensor, block: ScoreBlock) -> Tensor:
-    """A view of a tensor that broadcasts to the whole sequence's scores."""
+def block_view(x: Tensor, block: ScoreBlock) -> Tensor:
+    """The block's part of a tensor that broadcasts to the whole sequence's scores."""
     for axis, span in ((-1, block.keys), (-2, block.queries)):
         if x.ndim >= -axis and x.shape[axis] != 1:
             x = x.narrow(axis, span.start, span.size)
@@ -34,14 +34,14 @@ def _shifted(mod: Mod, block: ScoreBlock) -> Any:
     starts = [capture(np.array(span.start, np.int32)) for span in (block.queries, block.keys)]
 
     def shifted(*arguments: Any) -> Any:
-        places = (index + start.clip(0, MAX_TOKENS) for index, start in zip(arguments[-2:], starts, strict=True))
-        return mod(*arguments[:-2], *places)
+        positions = (index + start.clip(0, MAX_TOKENS) for index, start in zip(arguments[-2:], starts, strict=True))
+        return mod(*arguments[:-2], *positions)
 
     return shifted
 
 
 class BlockAttention:
-    """`options` are those of the whole sequence. The sinks are the caller's to count, once."""
+    """`options` are those of the whole sequence. Sinks are left out: the caller must count them only once."""
 
     def __init__(self, options: Options, has_band: bool) -> None:
         self.options = {name: x for name, x in options.items() if name not in ("sinks", "target")}
@@ -51,12 +51,12 @@ class BlockAttention:
         options = self.options | ({"window": block.window} if self.has_band else {})
         for name, x in self.options.items():
             if name in SCORE_SHAPED:
-                options[name] = part_of(x, block)
+                options[name] = block_view(x, block)
             elif name in ("score_mod", "mask_mod"):
                 options[name] = _shifted(x, block)
             elif name in ("seq_len_q", "seq_len_kv"):
                 span = block.queries if name == "seq_len_q" else block.keys
-                options[name] = torch.where(x < 0, x, (x - span.start).clamp_(0, span.size))  # a bad one stays bad
+                options[name] = torch.where(x < 0, x, (x - span.start).clamp_(0, span.size))  # -1 stays invalid
         return options
 
     def forward(self, block: ScoreBlock, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,16 +64,16 @@ class BlockAttention:
         options = self._options_of(block)
         if q.dtype not in (torch.float32, torch.float64):
             options["out_dtype"] = "f32"
-        rows, columns = block.queries.places, block.keys.places
+        rows, columns = block.queries.local, block.keys.local
         found = results(q[:, :, rows], k[:, :, columns], v[:, :, columns], options, _PARTIAL, "dense", self.target)
         return found["out"], found["max"], found["sum_exp"]
 
     def backward(
-        self, block: ScoreBlock, by_query: Sequence[Any], k: Tensor, v: Tensor, wanted: list[str]
+        self, block: ScoreBlock, row_tensors: Sequence[Any], k: Tensor, v: Tensor, wanted: list[str]
     ) -> dict[str, Tensor]:
-        """The block's part of each sum. `by_query` is d_out, d_lse, q, out and lse, for the block's rows."""
-        d_out, d_lse, q, out, lse = by_query
-        k, v, names = k[:, :, block.keys.places], v[:, :, block.keys.places], frozenset((*wanted, UNROUNDED))
+        """The block's part of each gradient. `row_tensors` is d_out, d_lse, q, out and lse, for the block's rows."""
+        d_out, d_lse, q, out, lse = row_tensors
+        k, v, names = k[:, :, block.keys.local], v[:, :, block.keys.local], frozenset((*wanted, UNROUNDED))
         options = self._options_of(block)
         if torch.are_deterministic_algorithms_enabled():
             options["deterministic"] = True

@@ -16,11 +16,11 @@ LAYOUTS = ("contiguous", "zigzag")
 
 
 class TokenSpan(NamedTuple):
-    """Tokens `start` to `stop` of the whole sequence, which their rank stores from `place` on."""
+    """Tokens `start` to `stop` of the whole sequence, which their rank stores from `local_start` on."""
 
     start: int
     stop: int
-    place: int
+    local_start: int
 
     @property
     def size(self) -> int:
@@ -31,12 +31,12 @@ class TokenSpan(NamedTuple):
         return slice(self.start, self.stop)
 
     @property
-    def places(self) -> slice:
-        return slice(self.place, self.place + self.size)
+    def local(self) -> slice:
+        return slice(self.local_start, self.local_start + self.size)
 
     def within(self, start: int, stop: int) -> TokenSpan:
         start = max(start, self.start)
-        return TokenSpan(start, max(min(stop, self.stop), start), self.place + start - self.start)
+        return TokenSpan(start, max(min(stop, self.stop), start), self.local_start + start - self.start)
 
 
 def check_layout(layout: object) -> None:
@@ -45,7 +45,7 @@ def check_layout(layout: object) -> None:
 
 
 def split(layout: str, length: int, ranks: int) -> list[list[TokenSpan]]:
-    """Each rank's spans of a sequence of `length` tokens, as evenly as they go."""
+    """Splits `length` tokens as evenly as possible, and returns each rank's spans."""
     count = ranks if layout == "contiguous" else 2 * ranks
     chunks = list(pairwise(n * length // count for n in range(count + 1)))
     if layout == "contiguous":

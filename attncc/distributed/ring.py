@@ -1,7 +1,7 @@
-"""A process group as a ring: passing tensors along it, and failing together.
+"""A process group as a ring: point-to-point transfers, and errors that are raised on every rank.
 
-A rank that raised on its own would leave the others waiting for it. So a rank keeps its error, goes on with the
-transfers that it owes, and raises when all the ranks next meet in `agree`.
+A rank that raised on its own would leave the others waiting for it. So a rank defers its error, completes its
+transfers, and raises at the next `synchronise`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from attncc.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 
 class RankRing:
     def __init__(self, group: Any, like: Any) -> None:
-        """`like` is a tensor on the device that this rank works on. If it is no tensor, the caller will say so."""
+        """`like` is a tensor on the device that this rank works on. The caller checks that it is a tensor."""
         if not dist.is_available() or not dist.is_initialized():
             raise ArgumentError("there is no process group; call torch.distributed.init_process_group first")
         self.group = dist.group.WORLD if group is None else group
@@ -28,31 +28,33 @@ class RankRing:
         self.rank, self.size = self.group.rank(), self.group.size()
         self.backends = dict(pair.split(":") for pair in dist.get_backend_config(self.group).split(","))
         on_gpu = isinstance(like, torch.Tensor) and like.is_cuda
-        # The ranks meet on the host if they can, since reading the answer from a device waits for its work.
-        self.meeting_place = torch.device("cpu" if "cpu" in self.backends else like.device if on_gpu else "cuda")
+        # Synchronise on the host if possible, since reading a device's tensor waits for all its queued work.
+        self.sync_device = torch.device("cpu" if "cpu" in self.backends else like.device if on_gpu else "cuda")
         self.error: Exception | None = None
 
     @contextmanager
-    def attempt(self) -> Iterator[None]:
+    def deferring_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self.error = self.error or error
 
-    def agree(self, call: str, facts: dict[str, Any], lengths: Sequence[int] = (0, 0)) -> list[tuple[int, ...]]:
-        """Raises on every rank if any has failed, or if their facts differ. Gives two `lengths` of every rank."""
-        shown = {"the call": call} | {name: repr(x) for name, x in facts.items()}
+    def synchronise(
+        self, call: str, invariants: dict[str, Any], lengths: Sequence[int] = (0, 0)
+    ) -> list[tuple[int, ...]]:
+        """Raises on every rank if any has failed, or if their invariants differ. Returns all ranks' `lengths`."""
+        shown = {"the call": call} | {name: repr(x) for name, x in invariants.items()}
         mine = [self.error is not None, zlib.crc32(repr(shown).encode()), *lengths]
-        rows = torch.stack(self.gather(torch.tensor(mine, device=self.meeting_place))).tolist()
+        rows = torch.stack(self.gather(torch.tensor(mine, device=self.sync_device))).tolist()
         failed, digests, *all_lengths = zip(*rows, strict=True)
         if any(failed) or len(set(digests)) > 1:
-            raise self._explanation(shown)
+            raise self._error_for_all(shown)
         return all_lengths
 
-    def _explanation(self, shown: dict[str, str]) -> Exception:
+    def _error_for_all(self, shown: dict[str, str]) -> Exception:
         error, self.error = self.error, None
         reports: list[Any] = [None] * self.size
-        with torch.cuda.device(self.meeting_place if self.meeting_place.type == "cuda" else -1):
+        with torch.cuda.device(self.sync_device if self.sync_device.type == "cuda" else -1):
             dist.all_gather_object(reports, (shown, error and f"{type(error).__name__}: {error}"), self.group)
         if error:
             return error
@@ -75,11 +77,11 @@ class RankRing:
         dist.all_gather([_bytes(part) for part in parts], _bytes(x), self.group)
         return parts
 
-    def pass_on(self, tensors: Sequence[torch.Tensor], hops: int, length: int) -> Callable[[], list[torch.Tensor]]:
-        """Starts sending [B, H, S, D] tensors `hops` ranks on. The result waits for those that come, `length` long."""
+    def send_recv(self, tensors: Sequence[torch.Tensor], hops: int, length: int) -> Callable[[], list[torch.Tensor]]:
+        """Starts sending [B, H, S, D] tensors `hops` ranks on. The result waits for the incoming ones, S=`length`."""
         device = tensors[0].device
-        carrier = "cpu" if self.backends[device.type] == "gloo" else device  # gloo sends from host memory only
-        sent = [x.to(carrier).contiguous() for x in tensors]
+        transfer_device = "cpu" if self.backends[device.type] == "gloo" else device  # gloo sends from host memory only
+        sent = [x.to(transfer_device).contiguous() for x in tensors]
         received = [x.new_empty(*x.shape[:2], length, x.shape[3]) for x in sent]
         operations = [
             dist.P2POp(function, _bytes(x), dist.get_global_rank(self.group, peer % self.size), self.group)
@@ -99,5 +101,5 @@ class RankRing:
 
 
 def _bytes(x: torch.Tensor) -> torch.Tensor:
-    """Of a contiguous tensor. No back end takes every element type."""
+    """A contiguous tensor viewed as bytes, since no back end takes every element type."""
     return x.detach().as_strided((x.numel(),), (1,)).view(torch.uint8)

@@ -1,8 +1,8 @@
-"""What each rank computes at each step. Every rank works all of it out from the same facts, so none need ask.
+"""What each rank computes at each step. Every rank derives the whole schedule locally, without communication.
 
-At the step of distance n, a rank has the keys of the rank n before it. Each span of its queries and each of those keys
-make a block. A block is cut down to the rows and columns that the band touches, which also makes the band an ordinary
-window of that block. With queries 4-7, keys 0-3 and window (2, 0):
+At the step of distance n, rank r holds the keys of rank r - n. Each pair of a query span and a key span is a block.
+A block is trimmed to the rows and columns that the causal or sliding-window band reaches, and the band becomes the
+block's own `window`. With queries 4-7, keys 0-3 and window (2, 0):
 
         0 1 2 3
     4   . . x x        queries 4-5, keys 2-3, window (0, 2)
@@ -54,7 +54,7 @@ def _visible_part(queries: TokenSpan, keys: TokenSpan, band: KeyBand) -> ScoreBl
 def steps_of(
     rank: int, layout: str, len_q: tuple[int, ...], len_kv: tuple[int, ...], band: KeyBand
 ) -> tuple[RingStep, ...]:
-    """A distance at which no rank sees anything is left out, so keys jump it. The first step is always at 0."""
+    """Skips each distance at which no rank has a visible block. The first step is always at distance 0."""
     queries, keys, ranks = spans_of("q", layout, len_q), spans_of("k", layout, len_kv), len(len_q)
 
     def blocks(rank: int, distance: int) -> tuple[ScoreBlock, ...]:

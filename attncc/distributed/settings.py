@@ -1,4 +1,4 @@
-"""Sorts the options of a call on the whole sequence into those that a ring applies itself and those of its blocks."""
+"""Splits the options of a whole-sequence call into those that the ring applies itself and those for its blocks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from attncc.torch.recipes import PLAIN, Options, join, split
 
 from .schedule import UNBOUNDED, KeyBand
 
-_SETTLED = ("causal", "window", "align", "alibi", "block_mask", "padding_mask", "return_lse", "out_dtype")
+_APPLIED_BY_RING = ("causal", "window", "align", "alibi", "block_mask", "padding_mask", "return_lse", "out_dtype")
 _NO_PACKING = "give padded tensors, with seq_len_q and seq_len_kv or a mask_mod that keeps documents apart"
 _REFUSED = dict.fromkeys(("cu_seq_len_q", "cu_seq_len_kv"), _NO_PACKING) | dict.fromkeys(
     PAGE_TABLES, "give k and v whole"
@@ -29,17 +29,17 @@ _REFUSED = dict.fromkeys(("cu_seq_len_q", "cu_seq_len_kv"), _NO_PACKING) | dict.
 
 @dataclass
 class RingOptions:
-    """The mods in `options` take positions in the whole sequence. `facts` must be the same on every rank."""
+    """The mods in `options` take positions in the whole sequence. `invariants` must be the same on every rank."""
 
     options: Options
     band: KeyBand | None
     out_dtype: torch.dtype
     return_lse: bool
-    facts: dict[str, Any]
+    invariants: dict[str, Any]
 
 
-def settle(q: torch.Tensor, len_q: int, len_kv: int, given: Options) -> RingOptions:
-    """The lengths are those of the whole sequence."""
+def resolve_options(q: torch.Tensor, len_q: int, len_kv: int, given: Options) -> RingOptions:
+    """`len_q` and `len_kv` are the whole sequence's lengths."""
     options, scores = {name: x for name, x in given.items() if x is not None}, (*q.shape[:2], len_q, len_kv)
     for name, advice in _REFUSED.items():
         if name in options:
@@ -68,18 +68,20 @@ def settle(q: torch.Tensor, len_q: int, len_kv: int, given: Options) -> RingOpti
     if "block_mask" in options:
         options["mask_mod"] = _with_tile_bits(options["block_mask"], options.get("mask_mod"))
 
-    facts = {x.name: _shown(getattr(parsed, x.name)) for x in fields(parsed) if x.name not in ("left", "right", "name")}
+    invariants = {
+        x.name: _shown(getattr(parsed, x.name)) for x in fields(parsed) if x.name not in ("left", "right", "name")
+    }
     return RingOptions(
-        {name: x for name, x in options.items() if name not in _SETTLED} | _traced(q, options),
+        {name: x for name, x in options.items() if name not in _APPLIED_BY_RING} | _traced(q, options),
         KeyBand(diagonal - reach[0], diagonal + reach[1]) if has_band else None,
         getattr(torch, dtypes.NUMPY[parsed.out_dtype].name) if parsed.out_dtype else q.dtype,
         parsed.return_lse,
-        facts | {"window": (left, right) if has_band else None, "align": align},
+        invariants | {"window": (left, right) if has_band else None, "align": align},
     )
 
 
 def _traced(q: torch.Tensor, options: Options) -> Options:
-    """Once, so that the backward meets the code and the tensors that the forward did."""
+    """Traces the mods once, so that the backward uses the same code and tensors as the forward."""
     real = "f64" if "f64" in map(dtypes.canonical, (q.dtype, options.get("compute_dtype") or "f32")) else "f32"
     return {x: trace(x, options[x], real, q, fold=False) for x in ("score_mod", "mask_mod") if x in options}
 
@@ -89,14 +91,14 @@ def _shown(x: Any) -> Any:
 
 
 def _value(name: str, x: Any) -> Any:
-    """The band decides what is sent where, so the host must know it."""
+    """Reads a scalar option on the host, which needs the band to schedule the transfers."""
     if isinstance(x, torch.Tensor) and x.numel() != 1:
         raise ArgumentError(f"{name} has a tensor of shape {tuple(x.shape)}; it must have one element")
     return x.item() if isinstance(x, torch.Tensor) else x
 
 
 def _check_shapes(options: Options, scores: tuple[int, ...]) -> None:
-    """Of the tensors that no kernel sees whole."""
+    """Checks the tensors that are sliced into blocks, since no kernel sees their full shapes."""
     batch, heads, queries, keys = scores
     for name in SCORE_SHAPED:
         shape = tuple(options[name].shape) if name in options else ()
@@ -137,7 +139,7 @@ def accumulator_of(q: torch.Tensor) -> torch.dtype:
 
 
 def _with_alibi(slopes: torch.Tensor, diagonal: int, softcap: Any, options: Options) -> Any:
-    """A block's own `alibi` would measure from the block's corner. The cap comes after it, and so moves here too."""
+    """ALiBi as a score mod, since the `alibi` option counts from the block's corner. The soft cap must follow it."""
     score_mod = options.get("score_mod")
 
     def biased(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
@@ -153,7 +155,7 @@ def _with_alibi(slopes: torch.Tensor, diagonal: int, softcap: Any, options: Opti
 
 
 def _with_tile_bits(bits: torch.Tensor, mask_mod: Any) -> Any:
-    """A block need not start where a tile does. Axes of one element broadcast."""
+    """A block mask's bits as a mask mod, since a block need not start on a tile boundary. Axes of size 1 broadcast."""
     by_batch, by_head = (size > 1 for size in bits.shape[:2])
 
     def keep(b: Any, h: Any, i: Any, j: Any) -> Any:

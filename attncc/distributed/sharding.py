@@ -1,4 +1,4 @@
-"""From a whole sequence to a rank's part of it, and back."""
+"""`shard` and `unshard`: between a whole sequence and a rank's part of it."""
 
 from __future__ import annotations
 
@@ -31,17 +31,17 @@ def shard(x: torch.Tensor, group: Any = None, *, layout: str = "contiguous", dim
 def unshard(x: torch.Tensor, group: Any = None, *, layout: str = "contiguous", dim: int = 2) -> torch.Tensor:
     """The whole sequence, on every rank, from each one's part `x`. A gradient flows back to this rank's part only."""
     ring, length = RankRing(group, x), 0
-    facts: dict[str, Any] = {}
-    with ring.attempt():
+    invariants: dict[str, Any] = {}
+    with ring.deferring_errors():
         dim = _checked_axis(x, dim, layout)
         ring.check_device("x", x)
         length, others = x.shape[dim], [*x.shape[:dim], "S", *x.shape[dim + 1 :]]
-        facts = {"layout": layout, "the shape of x": others, "the type of x": (x.dtype, x.device.type)}
-    lengths, _ = ring.agree("unshard", facts, (length, 0))
+        invariants = {"layout": layout, "the shape of x": others, "the type of x": (x.dtype, x.device.type)}
+    lengths, _ = ring.synchronise("unshard", invariants, (length, 0))
     spans = spans_of("x", layout, lengths)
     padded = x.new_zeros(*x.shape[:dim], max(lengths), *x.shape[dim + 1 :])
     padded.narrow(dim, 0, length).copy_(x.detach())
     parts = ring.gather(padded)
     parts[ring.rank] = x
     ordered = sorted((span, rank) for rank, each in enumerate(spans) for span in each)
-    return torch.cat([parts[rank].narrow(dim, span.place, span.size) for span, rank in ordered], dim)
+    return torch.cat([parts[rank].narrow(dim, span.local_start, span.size) for span, rank in ordered], dim)

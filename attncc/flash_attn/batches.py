@@ -1,4 +1,4 @@
-"""flash_attn's functions over whole sequences: of one length, or packed. All of them have gradients."""
+"""flash_attn's functions for training and prefill, with fixed or variable lengths (varlen). All have gradients."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _unpacked(name: str, x: Any, form: tuple[str, ...], count: int) -> tuple[tor
 
 
 def _check_longest(side: str, longest: Any, offsets: torch.Tensor) -> None:
-    """The kernels take each length from the offsets, so `longest` is only a promise about them."""
+    """Validates `max_seqlen`. The kernels do not use it: they take each length from the offsets."""
     if isinstance(longest, torch.Tensor) and not is_readable(longest):
         return
     check_count(f"max_seqlen_{side}", longest)

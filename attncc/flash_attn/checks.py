@@ -1,4 +1,4 @@
-"""Refusals in flash_attn's own terms, since attncc's would show other names and transposed shapes."""
+"""Argument checks in flash_attn's terms, since attncc's own would show other names and transposed shapes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ PAGED = ("blocks", "block_size", "heads", "dim")
 
 
 def check_shape(name: str, x: Any, sizes: Sequence[int | str]) -> None:
-    """A size that is a word may be anything."""
+    """A string in `sizes` names an axis that may have any size."""
     if not isinstance(x, torch.Tensor):
         raise ArgumentTypeError(f"{name} was {type(x).__name__}; it must be a PyTorch tensor")
     if x.is_nested:
@@ -30,7 +30,7 @@ def check_shape(name: str, x: Any, sizes: Sequence[int | str]) -> None:
         raise ArgumentError(f"{name} has shape {tuple(shape)}; it must be [{', '.join(map(str, sizes))}]")
 
 
-def check_beside(q: torch.Tensor, name: str, x: Any, sizes: Sequence[int | str], types: Sequence[torch.dtype]) -> None:
+def check_tensor(q: torch.Tensor, name: str, x: Any, sizes: Sequence[int | str], types: Sequence[torch.dtype]) -> None:
     check_shape(name, x, sizes)
     if x.dtype not in types:
         raise ArgumentTypeError(f"{name} has type {x.dtype}; it must be {' or '.join(map(str, types))}")
@@ -39,27 +39,27 @@ def check_beside(q: torch.Tensor, name: str, x: Any, sizes: Sequence[int | str],
 
 
 def check_indices(q: torch.Tensor, name: str, x: Any, *sizes: int | str) -> None:
-    check_beside(q, name, x, sizes, (torch.int32, torch.int64))
+    check_tensor(q, name, x, sizes, (torch.int32, torch.int64))
 
 
 def check_keys(q: torch.Tensor, names: tuple[str, str], k: Any, v: Any, leading: Sequence[int | str]) -> None:
     """`leading` are the sizes that come before the heads."""
-    check_beside(q, names[0], k, (*leading, "heads", q.shape[-1]), (q.dtype,))
-    check_beside(q, names[1], v, (*k.shape[:-1], "dim"), (q.dtype,))
+    check_tensor(q, names[0], k, (*leading, "heads", q.shape[-1]), (q.dtype,))
+    check_tensor(q, names[1], v, (*k.shape[:-1], "dim"), (q.dtype,))
     if q.shape[-2] and (not k.shape[-2] or q.shape[-2] % k.shape[-2]):
         raise ArgumentError(f"{names[0]} has {k.shape[-2]} heads; that must divide the {q.shape[-2]} of q")
 
 
-def is_several(x: Any) -> bool:
-    """Arrays claim to convert to one number, whatever their size."""
+def is_non_scalar(x: Any) -> bool:
+    """Arrays of any size have `__float__` and `__index__`, so those do not show that `x` is a scalar."""
     return x.numel() != 1 if isinstance(x, torch.Tensor) else isinstance(x, np.ndarray) and x.ndim > 0
 
 
 def is_integer(x: Any) -> bool:
     if isinstance(x, torch.Tensor):
-        return not (is_several(x) or x.is_floating_point() or x.is_complex())
+        return not (is_non_scalar(x) or x.is_floating_point() or x.is_complex())
     if isinstance(x, np.ndarray):
-        return not is_several(x) and x.dtype.kind in "iu"
+        return not is_non_scalar(x) and x.dtype.kind in "iu"
     return not isinstance(x, bool) and (isinstance(x, int) or hasattr(x, "__index__"))
 
 
@@ -71,7 +71,7 @@ def check_count(name: str, x: Any) -> None:
 
 
 def is_readable(x: torch.Tensor) -> bool:
-    """Whether its values can be checked. Reading a device's would wait for it, and break a CUDA graph's capture."""
+    """Whether the host may read `x`. Reading a device tensor would synchronise, and break CUDA graph capture."""
     return x.is_cpu and not torch.compiler.is_compiling() and not isinstance(x, FakeTensor)
 
 

@@ -10,13 +10,13 @@ import torch
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.torch import dispatch
 
-from .checks import check_beside, is_integer, is_several
+from .checks import check_tensor, is_integer, is_non_scalar
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def _number(name: str, x: Any) -> float:
-    if isinstance(x, bool) or is_several(x) or not (isinstance(x, (int, float)) or hasattr(x, "__float__")):
+    if isinstance(x, bool) or is_non_scalar(x) or not (isinstance(x, (int, float)) or hasattr(x, "__float__")):
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be a number")
     if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
         raise ArgumentError(f"{name} requires a gradient, but it is a constant; detach it")
@@ -26,10 +26,10 @@ def _number(name: str, x: Any) -> float:
 
 
 def score_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
-    if is_several(causal) or causal not in (False, True):
+    if is_non_scalar(causal) or causal not in (False, True):
         raise ArgumentTypeError(f"causal was {causal!r:.60}; it must be True or False")
     options: dict[str, Any] = {"causal": bool(causal), "align": "bottom_right"}
-    if isinstance(softmax_scale, torch.Tensor):  # the kernel reads it, so nothing waits
+    if isinstance(softmax_scale, torch.Tensor):  # the kernel reads it, so the host does not synchronise
         options["scale"] = softmax_scale
     elif softmax_scale is not None:
         options["scale"] = _number("softmax_scale", softmax_scale)
@@ -56,11 +56,11 @@ def training_options(dropout_p: Any, deterministic: Any, return_attn_probs: Any)
 def check_slopes(q: torch.Tensor, slopes: Any, batch: int) -> None:
     if slopes is not None:
         heads = q.shape[-2]
-        check_beside(q, "alibi_slopes", slopes, (batch, heads) if getattr(slopes, "ndim", 1) > 1 else (heads,), FLOATS)
+        check_tensor(q, "alibi_slopes", slopes, (batch, heads) if getattr(slopes, "ndim", 1) > 1 else (heads,), FLOATS)
 
 
-def _surplus_keys(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-    """Lkv - Lq of each sequence: the first query's place among the keys."""
+def _query_offsets(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    """Lkv - Lq of each sequence: the first query's position among the keys."""
     if q.ndim == 3:
         return (options["cu_seq_len_kv"] - options["cu_seq_len_q"]).diff()
     if "seq_len_kv" in options:
@@ -69,13 +69,13 @@ def _surplus_keys(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> 
     return torch.full(q.shape[:1], pages * k.shape[2] - q.shape[2], dtype=torch.int32, device=q.device)
 
 
-def _alibi_mod(slopes: torch.Tensor, surplus: torch.Tensor) -> Any:
-    """attncc's own `alibi` has no gradient, and comes before its cap where flash_attn's comes after."""
-    slopes = slopes.expand(surplus.shape[0], -1)
+def _alibi_mod(slopes: torch.Tensor, offsets: torch.Tensor) -> Any:
+    """ALiBi as a score mod. attncc's `alibi` has no gradient, and precedes the soft cap; flash_attn's follows it."""
+    slopes = slopes.expand(offsets.shape[0], -1)
 
     def score_mod(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
-        place = (i + surplus[b]).clamp(-(2**29), 2**30)  # literals, which prove that the distance fits in 32 bits
-        return s - slopes[b, h] * abs(place - j)
+        position = (i + offsets[b]).clamp(-(2**29), 2**30)  # literals, which prove that the distance fits in 32 bits
+        return s - slopes[b, h] * abs(position - j)
 
     return score_mod
 
@@ -84,7 +84,7 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slopes: Any, optio
     """`out`, or `(out, lse)` if the options ask. Heads are the last axis but one of every tensor."""
     q, k, v = (x.transpose(1, 2) if x.ndim == 4 else x for x in (q, k, v))
     if slopes is not None and ("softcap" in options or (slopes.requires_grad and torch.is_grad_enabled())):
-        options["score_mod"] = _alibi_mod(slopes, _surplus_keys(q, k, options))
+        options["score_mod"] = _alibi_mod(slopes, _query_offsets(q, k, options))
     elif slopes is not None:
         options["alibi"] = slopes
     has_lse = options["return_lse"]

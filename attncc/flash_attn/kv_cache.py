@@ -1,4 +1,4 @@
-"""`flash_attn_with_kvcache`: append to a cache in place, and attend to it. No value on a device is ever read."""
+"""`flash_attn_with_kvcache`: appends to a KV cache in place, and attends to it. It never reads a device's values."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from attncc.core.errors import ArgumentError
 from attncc.runtime.autograd import forbid_derivative
 
-from .checks import PADDED, check_beside, check_count, check_indices, check_keys, check_range, check_shape, is_readable
+from .checks import PADDED, check_count, check_indices, check_keys, check_range, check_shape, check_tensor, is_readable
 from .conventions import attend, check_slopes, score_options
 from .rotary import angles_at, check_tables, rotated
 
@@ -27,7 +27,7 @@ class _Cache:
     def __init__(self, q: torch.Tensor, k: Any, v: Any, rows: Any, starts: Any, table: Any) -> None:
         self.q, self.k, self.v, self.rows, self.starts, self.table = q, k, v, rows, starts, table
         self.batch = q.shape[0]
-        self.valid: torch.Tensor | None = None  # of each sequence, as far as the host could not tell
+        self.valid: torch.Tensor | None = None  # for each sequence, from the checks that run on the device
         check_keys(q, ("k_cache", "v_cache"), k, v, PADDED[:2] if table is None else ("blocks", "block_size"))
         self.capacity = k.shape[1]
         for name, x in (("cache_batch_idx", rows), ("cache_leftpad", starts)):
@@ -45,19 +45,19 @@ class _Cache:
         elif rows is not None:
             if self.batch and not k.shape[0]:
                 raise ArgumentError("k_cache has no rows; cache_batch_idx must name one")
-            self.rows = self._within(rows, k.shape[0] - 1)
+            self.rows = self._clamped(rows, k.shape[0] - 1)
 
-    def _within(self, x: torch.Tensor, greatest: Any) -> torch.Tensor:
-        """For values that the host cannot see: a safe stand-in. A sequence with a value out of range is marked."""
+    def _clamped(self, x: torch.Tensor, greatest: Any) -> torch.Tensor:
+        """Clamps values that the host cannot read, and marks each sequence with one out of range as invalid."""
         safe = x.clamp(0, greatest) if not isinstance(greatest, torch.Tensor) else x.clamp(min=0).minimum(greatest)
         fits = safe == x if x.ndim == 1 else (safe == x).all(1)
         self.valid = fits if self.valid is None else self.valid & fits
         return safe
 
-    def checked_ends(self, lengths: Any, added: int, behind: int | None) -> torch.Tensor:
+    def checked_ends(self, lengths: Any, added: int, window_reach: int | None) -> torch.Tensor:
         """`cache_seqlens` as a tensor. On the host, all that the call will touch is checked before any is written.
 
-        `behind` is how many of the old keys, at most, are in a query's window.
+        `window_reach` is the most cached keys that a query's window can hold.
         """
         why, greatest = f"since the cache has room for {self.capacity} keys and {added} are new", self.capacity - added
         if isinstance(lengths, torch.Tensor):
@@ -65,7 +65,7 @@ class _Cache:
             if not is_readable(lengths) and (added or self.starts is not None):  # else the kernel checks them
                 if greatest < 0:
                     raise ArgumentError(f"k has {added} keys; the cache has room for only {self.capacity}")
-                lengths = self._within(lengths, greatest)
+                lengths = self._clamped(lengths, greatest)
         else:
             check_count("cache_seqlens", lengths)
             if lengths > greatest:
@@ -76,19 +76,19 @@ class _Cache:
             if self.table is not None:
                 firsts, ends = torch.arange(self.table.shape[1]) * self.k.shape[1], lengths[:, None]
                 used = firsts < ends + added
-                used &= True if behind is None else firsts + self.k.shape[1] > ends - behind
+                used &= True if window_reach is None else firsts + self.k.shape[1] > ends - window_reach
                 check_range("block_table", self.table[used], self.k.shape[0] - 1, "a block of k_cache")
             if self.starts is not None and (wrong := (self.starts < 0) | (self.starts > lengths)).any():
                 start, end = self.starts[wrong][0].item(), lengths[wrong][0].item()
                 raise ArgumentError(f"cache_leftpad holds {start}; it must be from 0 to its cache_seqlens, {end}")
         elif self.starts is not None:
-            self.starts = self._within(self.starts, lengths)
+            self.starts = self._clamped(self.starts, lengths)
         return lengths
 
     def checked_positions(self, positions: torch.Tensor, rows: int) -> torch.Tensor:
-        """Of rotary tables with that many rows."""
+        """Checks positions against rotary tables of that many rows."""
         if not is_readable(positions) and rows:
-            return self._within(positions, rows - 1)
+            return self._clamped(positions, rows - 1)
         if positions.numel() and (not rows or positions.max() >= rows):
             reach = f"position {positions.max().item()}" if is_readable(positions) else "every new key"
             raise ArgumentError(f"rotary_cos has {rows} rows; it must reach {reach}")
@@ -98,15 +98,15 @@ class _Cache:
         return (torch.arange(self.batch, device=self.q.device) if self.rows is None else self.rows)[:, None]
 
     def write(self, positions: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-        """A sequence that is not valid changes nothing: it repeats a valid one's write, or puts back what is there."""
+        """An invalid sequence changes nothing: it repeats a valid one's write, or writes back the old values."""
         if self.table is None:
             places = self._row_column(), positions
         else:
             blocks = self.table.gather(1, positions // self.k.shape[1]).long()
-            blocks = blocks if is_readable(blocks) else self._within(blocks, self.k.shape[0] - 1)
+            blocks = blocks if is_readable(blocks) else self._clamped(blocks, self.k.shape[0] - 1)
             places = blocks, positions % self.k.shape[1]
         if (valid := self.valid) is not None and self.batch:
-            if self.table is not None or self.rows is not None:  # its safe place may be another's
+            if self.table is not None or self.rows is not None:  # its clamped slot may belong to another sequence
                 source = torch.where(valid, torch.arange(self.batch, device=valid.device), valid.int().argmax())
                 places, k, v, valid = (places[0][source], places[1][source]), k[source], v[source], valid[source]
             valid = valid[:, None, None, None]
@@ -140,12 +140,12 @@ class _Cache:
 
 
 def _gcd(a: int, b: int) -> int:
-    """Under torch.compile, this fixes sizes that were symbols."""
+    """Under torch.compile, this specialises on symbolic sizes."""
     return math.gcd(operator.index(a), operator.index(b))
 
 
 def _as_pages(cache: torch.Tensor, size: int) -> tuple[torch.Tensor, tuple[int, int]]:
-    """A cache of any strides as a pool of pages, and how far in the pool its rows, and a row's pages, are apart."""
+    """Views a cache of any strides as a pool of pages. Also returns the page-index strides of a row and of a page."""
     rows, pages = cache.shape[0], cache.shape[1] // size
     row_stride, page_stride = cache.stride(0) * (rows > 1), cache.stride(1) * size * (pages > 1)
     stride = _gcd(row_stride, page_stride)
@@ -156,8 +156,8 @@ def _as_pages(cache: torch.Tensor, size: int) -> tuple[torch.Tensor, tuple[int, 
 
 def _check_new_keys(cache: _Cache, k: Any, v: Any, lengths: Any) -> None:
     q = cache.q
-    check_beside(q, "k", k, (cache.batch, "seqlen", *cache.k.shape[2:]), (q.dtype,))
-    check_beside(q, "v", v, (*k.shape[:2], *cache.v.shape[2:]), (q.dtype,))
+    check_tensor(q, "k", k, (cache.batch, "seqlen", *cache.k.shape[2:]), (q.dtype,))
+    check_tensor(q, "v", v, (*k.shape[:2], *cache.v.shape[2:]), (q.dtype,))
     if lengths is None:
         raise ArgumentError("cache_seqlens was None; with k and v it must say where in the cache they go")
 
@@ -200,15 +200,15 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes `k` and `v` into the caches at `cache_seqlens`, and attends to all that the caches then hold.
 
-    With rotary tables, `k` is first turned by its place in the cache. So is `q` under `causal` or a window, and
-    otherwise all of it by `cache_seqlens`. Returns `out`, or `(out, softmax_lse)`. A backward through them raises.
+    With rotary tables, `k` is first rotated by its position in the cache. So is `q` under `causal` or a window; else
+    every query takes `cache_seqlens`. Returns `out`, or `(out, softmax_lse)`. A backward through them raises.
     """
     check_shape("q", q, PADDED)
     cache = _Cache(q, k_cache, v_cache, cache_batch_idx, cache_leftpad, block_table)
     check_slopes(q, alibi_slopes, q.shape[0])
     check_count("num_splits", num_splits)
     options = score_options(softmax_scale, causal, window_size, softcap)
-    options.update(deterministic=num_splits == 1, return_lse=bool(return_softmax_lse))  # that flag never splits keys
+    options.update(deterministic=num_splits == 1, return_lse=bool(return_softmax_lse))  # deterministic: no split-KV
     if k is not None or v is not None:
         _check_new_keys(cache, k, v, cache_seqlens)
     elif rotary_cos is not None or rotary_sin is not None:
@@ -217,8 +217,8 @@ def flash_attn_with_kvcache(
         cache_seqlens = cache.capacity
     added = 0 if k is None else k.shape[1]
     left = options.get("window", (-1, -1))[0]
-    behind = None if left < 0 else max(left + q.shape[1] - added, 0)
-    ends: Any = None if cache_seqlens is None else cache.checked_ends(cache_seqlens, added, behind)
+    window_reach = None if left < 0 else max(left + q.shape[1] - added, 0)
+    ends: Any = None if cache_seqlens is None else cache.checked_ends(cache_seqlens, added, window_reach)
     if k is not None:
         queries = q.shape[1] if causal or "window" in options else 1  # that have a position of their own
         positions = ends[:, None] + torch.arange(max(added, queries), device=q.device)

@@ -1,4 +1,4 @@
-"""Rotary position embedding, as `flash_attn_with_kvcache` applies it to new queries and keys."""
+"""Rotary position embedding (RoPE), as `flash_attn_with_kvcache` applies it to new queries and keys."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import torch
 
 from attncc.core.errors import ArgumentError
 
-from .checks import check_beside
+from .checks import check_tensor
 from .conventions import FLOATS
 
 
 def check_tables(cos: Any, sin: Any, q: torch.Tensor) -> int:
-    """Returns how many positions they have."""
-    check_beside(q, "rotary_cos", cos, ("positions", "rotary_dim / 2"), FLOATS)
-    check_beside(q, "rotary_sin", sin, cos.shape, FLOATS)
+    """Checks the cos and sin tables, and returns their number of positions."""
+    check_tensor(q, "rotary_cos", cos, ("positions", "rotary_dim / 2"), FLOATS)
+    check_tensor(q, "rotary_sin", sin, cos.shape, FLOATS)
     if 2 * (pairs := cos.shape[1]) > q.shape[-1]:
         raise ArgumentError(f"rotary_cos has {pairs} columns; it must have at most {q.shape[-1] // 2}, half of q's")
     return cos.shape[0]
@@ -32,7 +32,7 @@ def rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: 
     pairs = cos.shape[-1]
     first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-    a, b, turned = x[..., first], x[..., second], x.clone(memory_format=torch.contiguous_format)
-    turned[..., first] = torch.addcmul(a * cos, b, sin, value=-1)
-    turned[..., second] = torch.addcmul(b * cos, a, sin)
-    return turned
+    a, b, result = x[..., first], x[..., second], x.clone(memory_format=torch.contiguous_format)
+    result[..., first] = torch.addcmul(a * cos, b, sin, value=-1)
+    result[..., second] = torch.addcmul(b * cos, a, sin)
+    return result

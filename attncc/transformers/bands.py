@@ -1,4 +1,4 @@
-"""Proves that a mask function is a band round the diagonal, from what it computes and not from what it is called.
+"""Recognises causal and sliding-window masks, which are bands round the diagonal, by tracing the mask function.
 
 (j > i - 128) & (j <= i)     is   i - j - 127 <= 0  and  j - i <= 0     so   SlidingWindow(left=127, right=0)
 """
@@ -17,49 +17,49 @@ _COMPARISONS = {"sle": (1, 0), "slt": (1, 1), "sge": (-1, 0), "sgt": (-1, 1)}
 
 
 class SlidingWindow(NamedTuple):
-    """Keeps the keys from `left` before a query's place to `right` after it. `MAX_DIM` is no bound."""
+    """Keeps the keys from `left` before a query's position to `right` after it. `MAX_DIM` is no bound."""
 
     left: int = MAX_DIM
     right: int = MAX_DIM
 
 
-class _Line(NamedTuple):
+class _Affine(NamedTuple):
     """The integer `i * query + j * key + constant`."""
 
     i: int
     j: int
     constant: int
 
-    def plus(self, other: _Line, sign: int) -> _Line:
-        return _Line(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))
+    def plus(self, other: _Affine, sign: int) -> _Affine:
+        return _Affine(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))
 
 
 class _NotABand(Exception):
     pass
 
 
-def _line(node: Expr) -> _Line:
+def _affine(node: Expr) -> _Affine:
     if node.argument in ("i", "j"):
-        return _Line(node.argument == "i", node.argument == "j", 0)
+        return _Affine(node.argument == "i", node.argument == "j", 0)
     if node.op == CONSTANT and node.element == INT and isinstance(node.detail, int) and abs(node.detail) <= MAX_DIM:
-        return _Line(0, 0, node.detail)
+        return _Affine(0, 0, node.detail)
     if node.op in ("arith.addi", "arith.subi") and node.element == INT:
-        return _line(node.operands[0]).plus(_line(node.operands[1]), 1 if node.op == "arith.addi" else -1)
+        return _affine(node.operands[0]).plus(_affine(node.operands[1]), 1 if node.op == "arith.addi" else -1)
     raise _NotABand
 
 
-def _conditions(node: Expr) -> list[_Line]:
-    """Lines that are all at most 0 exactly where `node` is true."""
+def _conditions(node: Expr) -> list[_Affine]:
+    """Affine forms that are all at most 0 exactly where `node` is true."""
     if node.op == CONSTANT and node.detail:
         return []
     if node.op == "arith.andi":
-        return [line for part in node.operands for line in _conditions(part)]
+        return [form for part in node.operands for form in _conditions(part)]
     if node.op != "arith.cmpi" or node.detail not in _COMPARISONS:
         raise _NotABand
     sign, strict = _COMPARISONS[str(node.detail)]
     lesser, greater = node.operands[::sign]
     parts = lesser.operands if lesser.op == "arith.maxsi" else (lesser,)  # abs(x) is traced as max(x, -x)
-    return [_line(part).plus(_line(greater), -1).plus(_Line(0, 0, strict), 1) for part in parts]
+    return [_affine(part).plus(_affine(greater), -1).plus(_Affine(0, 0, strict), 1) for part in parts]
 
 
 def find_band(mask_function: Callable[..., Any], like: Any) -> SlidingWindow | None:
@@ -69,13 +69,13 @@ def find_band(mask_function: Callable[..., Any], like: Any) -> SlidingWindow | N
     except _NotABand:
         return None
     band = SlidingWindow()
-    for line in conditions:
-        if line.constant > 0:
+    for form in conditions:
+        if form.constant > 0:
             return None
-        if (line.i, line.j) == (1, -1):
-            band = band._replace(left=min(band.left, -line.constant))
-        elif (line.i, line.j) == (-1, 1):
-            band = band._replace(right=min(band.right, -line.constant))
-        elif line.i > 0 or line.j > 0:  # any other holds everywhere, as no place is negative
+        if (form.i, form.j) == (1, -1):
+            band = band._replace(left=min(band.left, -form.constant))
+        elif (form.i, form.j) == (-1, 1):
+            band = band._replace(right=min(band.right, -form.constant))
+        elif form.i > 0 or form.j > 0:  # any other always holds, as no position is negative
             return None
     return band

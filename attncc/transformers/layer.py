@@ -83,7 +83,7 @@ def attention_forward(
         options["deterministic"] = True
     if sinks is None:
         out = attend(query, key, value, options, "bshd")
-    else:  # one for each query: it takes its share of the weight, and adds no value
+    else:  # a sink for each query: it takes its share of the softmax, and adds no value
         out, lse = attend(query, key, value, options | {"return_lse": True}, "bshd")
         out = (out * torch.sigmoid(lse.unsqueeze(-1) - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
@@ -96,7 +96,7 @@ def _gpt2_scaling(module: Any, head_size: int) -> float:
 
 
 def _reads_text(module: Any) -> bool:
-    """A vision tower is handed the text's keywords too, which do not describe its patches."""
+    """False for a vision tower, which gets the text's keywords too, although they do not describe its patches."""
     return not hasattr(module, "config") or hasattr(module.config, "vocab_size")
 
 
@@ -113,7 +113,7 @@ def _packed(module: Any, mask: Mask, offsets_q: Any, offsets_k: Any, position_id
             return mask
     if not (packing.is_causal or _reads_text(module)):
         return mask
-    return mask.keeping_apart(offsets_q, offsets_k, position_ids, key)
+    return mask.for_packed_sequences(offsets_q, offsets_k, position_ids, key)
 
 
 def _common_batch(*tensors: Any) -> list[Any]:
@@ -133,7 +133,7 @@ def _mask_options(mask: Any, query: Any, key: Any) -> dict[str, Any]:
 
 
 def _like_scores(name: str, x: Any, query: Any, key: Any) -> Any:
-    """`x` with four axes."""
+    """Checks that `x` broadcasts to the scores, and returns it with four axes."""
     scores = (*query.shape[:3], key.shape[2])
     if x.ndim > 4 or any(size not in (1, full) for size, full in zip(x.shape[::-1], scores[::-1], strict=False)):
         raise ArgumentError(f"{name} has shape {tuple(x.shape)}; it must broadcast to {scores}")

@@ -1,4 +1,4 @@
-"""What a model carries from its mask function to its layers, in place of an array."""
+"""The lazy mask that a model passes from its mask function to its layers, in place of a tensor."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ def _refusal(use: str) -> str:
 class Mask:
     """Options of `attncc.torch.attention` that mean a mask of `shape`, which is [B, 1, Sq, Skv].
 
-    Some models compute attention themselves, or edit their masks. Whatever they try on this one is refused, so that
-    none runs on unmasked.
+    Some models compute attention themselves, or edit their masks. Any use of this one as a tensor raises, so that
+    no model silently runs without its mask.
     """
 
     ndim = 4
@@ -40,13 +40,13 @@ class Mask:
         """`rows(start, count)` makes the mask of some of the queries."""
         self.shape, self.options, self.rows, self.packing = shape, options, rows, packing
         self.traced: Mod | None = None  # `mask_mod`, once a layer has needed it
-        self.apart: tuple[tuple[Any, ...], Mask] | None = None  # what `keeping_apart` was last given, and its result
+        self.packed: tuple[tuple[Any, ...], Mask] | None = None  # `for_packed_sequences`' last arguments and result
 
-    def keeping_apart(self, offsets_q: Any, offsets_k: Any, position_ids: Any, key: Any) -> Mask:
-        """This mask within each packed sequence. The first layer finds them, and the others share its result."""
+    def for_packed_sequences(self, offsets_q: Any, offsets_k: Any, position_ids: Any, key: Any) -> Mask:
+        """This mask, restricted to each packed sequence. The first layer computes it, and the others reuse it."""
         given, is_eager = (offsets_q, offsets_k, position_ids), not torch.compiler.is_compiling()
-        if is_eager and self.apart and all(map(operator.is_, self.apart[0], given)):
-            return self.apart[1]
+        if is_eager and self.packed and all(map(operator.is_, self.packed[0], given)):
+            return self.packed[1]
         mod = self.options.get("mask_mod")
         if offsets_q is not None:
             mod = by_offsets(self.packing, mod, offsets_q, offsets_k, key)
@@ -55,11 +55,11 @@ class Mask:
         options = self.options if mod is None else self.options | {"mask_mod": mod}
         mask = Mask(self.shape, options, self.rows, self.packing)
         if is_eager:
-            self.apart = given, mask
+            self.packed = given, mask
         return mask
 
     def options_for(self, query: Any, key: Any) -> dict[str, Any]:
-        """A copy, for one layer."""
+        """A copy of the options for one layer, checked against its shapes."""
         options, (batch_size, _, q_length, _), kv_length = self.options.copy(), query.shape, key.shape[2]
         if options and self.shape != (batch_size, 1, q_length, kv_length):
             rows_fit = self.shape[2] == q_length or options.keys() <= {"mask", "seq_len_kv"}  # then all are the same
@@ -88,7 +88,7 @@ class Mask:
         return Mask(self.shape, self.options | moved, self.rows, self.packing)
 
     def __getitem__(self, key: Any) -> Mask:
-        """A run of queries, as in `mask[:, :, -1:, :]`: Gemma 4 drops the others before its last layers."""
+        """Slices the queries, as in `mask[:, :, -1:, :]`: Gemma 4 drops the others before its last layers."""
         if isinstance(key, tuple) and len(key) == self.ndim and all(isinstance(part, slice) for part in key):
             kept = [range(size)[part] for size, part in zip(self.shape, key, strict=True)]
             if kept[2].step == 1 and all(kept[axis] == range(self.shape[axis]) for axis in (0, 1, 3)):

@@ -1,7 +1,7 @@
-"""Transformers' mask function. It runs once a forward pass, so all waiting for the device happens here.
+"""Transformers' mask function. It runs once a forward pass, so all host-device synchronisation happens here.
 
-Query i is at place `i + q_offset` and key j at `j + kv_offset`. Those change at every step of generation, so they reach
-a kernel only as `align` or inside tensors.
+Query i is at position `i + q_offset` and key j at `j + kv_offset`. The offsets change at every decoding step, so they
+reach a kernel only as `align` or inside tensors.
 """
 
 from __future__ import annotations
@@ -39,9 +39,9 @@ def create_mask(
     """Never None, even where that is allowed: a model with attention of its own would take it for no mask."""
     if isinstance(attention_mask, Mask):  # `generate` made it, and the model asks again
         return attention_mask
-    if cache_position is not None:  # Transformers up to 5.3 gives the queries' places
+    if cache_position is not None:  # Transformers up to 5.3 gives the queries' positions
         q_length, device = cache_position.shape[0], cache_position.device
-        q_offset = _first_place(cache_position, kv_length + kv_offset)
+        q_offset = _first_position(cache_position, kv_length + kv_offset)
     if attention_mask is not None and (attention_mask.ndim != 2 or attention_mask.shape[0] not in (1, batch_size)):
         shape = tuple(attention_mask.shape)
         raise ArgumentError(f"attention_mask has shape {shape}; it must be [{batch_size}, tokens] or have four axes")
@@ -56,11 +56,11 @@ def create_mask(
     return _Request(*sizes, mask_function, attention_mask, use_vmap, device).mask(packing)
 
 
-def _first_place(places: Any, end_of_keys: int) -> Any:
-    """A number if it can be had, since that spares the layers a tensor of lengths."""
-    if is_readable(places):
-        return int(places[0]) if len(places) else 0
-    return 0 if places.shape[0] == end_of_keys else places[0]
+def _first_position(positions: Any, end_of_keys: int) -> Any:
+    """A Python int if the host may read it, which spares the layers a tensor of lengths."""
+    if is_readable(positions):
+        return int(positions[0]) if len(positions) else 0
+    return 0 if positions.shape[0] == end_of_keys else positions[0]
 
 
 @dataclass
@@ -81,8 +81,8 @@ class _Request:
         band = self._band()
         options = None if band is None else self._band_options(band)
         if options is None and self.q_length == 1:  # a row is no larger than the padding, and spares layers a trace
-            place = torch.zeros(1, dtype=torch.int64, device=self.device) + self.q_offset  # for Transformers up to 5.3
-            options = {"mask": sdpa_mask(**vars(self), cache_position=place, allow_is_causal_skip=False)}
+            first = torch.zeros(1, dtype=torch.int64, device=self.device) + self.q_offset  # for Transformers up to 5.3
+            options = {"mask": sdpa_mask(**vars(self), cache_position=first, allow_is_causal_skip=False)}
         else:
             options = {"mask_mod": self._mod()} if options is None else options
             options |= self._padding_options(options)
@@ -105,7 +105,7 @@ class _Request:
         return self.q_offset + (self.q_length - self.kv_offset)
 
     def _band_options(self, band: SlidingWindow) -> dict[str, Any] | None:
-        """None if the queries lie in neither corner."""
+        """None if the queries are aligned neither top-left nor bottom-right."""
         if band.left == MAX_DIM and band.right == MAX_DIM:
             return {}
         options: dict[str, Any] = {"causal": True} if band.right == 0 else {}
@@ -125,7 +125,7 @@ class _Request:
     def _mod(self) -> Callable[..., Any]:
         """Transformers evaluates its masks at head 0."""
         function, offsets = self.mask_function, (self.q_offset, self.kv_offset)
-        if not torch.is_tensor(self.q_offset) and offsets == (0, 0):  # tensors that i and j walk then load by tiles
+        if not torch.is_tensor(self.q_offset) and offsets == (0, 0):  # reads at plain i and j load whole tiles
             return lambda b, h, i, j: function(b, h * 0, i, j)
         q_offset, kv_offset = (torch.zeros((), dtype=torch.int64, device=self.device) + x for x in offsets)
         return lambda b, h, i, j: function(b, h * 0, i + q_offset, j + kv_offset)

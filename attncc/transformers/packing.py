@@ -15,18 +15,18 @@ from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 
 class Packing(NamedTuple):
-    """What a mask knows of the tokens of this forward pass."""
+    """The layout of this forward pass's tokens, as the mask function saw it."""
 
     tokens: int  # queries in a row of the batch, before a model drops any
     is_causal: bool
     cached: Any = 0  # tokens before them; a tensor in a static cache
-    first_key: int = 0  # the place of key 0, which a sliding cache advances
+    first_key: int = 0  # the position of key 0, which a sliding cache advances
     real: Any = None  # the model's attention_mask
     in_chunks: bool = False  # whether its mod counts chunks from the start of the row
     dropped: int = 0
 
     def real_among(self, start: Any, shape: tuple[int, int], device: Any) -> Any:
-        """Whether each of these [batch, tokens], from the place `start` on, is not padding."""
+        """Whether each of these [batch, tokens], from position `start` on, is not padding."""
         if self.real is None:
             return torch.ones(shape, dtype=torch.bool, device=device)
         places = torch.arange(shape[1], device=device) + start
@@ -37,7 +37,7 @@ def is_readable(x: Any) -> bool:
     return not (is_tracing(x) or x.is_meta or torch._C._are_functorch_transforms_active())
 
 
-def _numbered_by_offsets(name: str, offsets: Any, real: Any) -> Any:
+def _sequence_ids(name: str, offsets: Any, real: Any) -> Any:
     """Each token's sequence. The offsets count through the batch, and skip the padding if they end at that count."""
     if not torch.is_tensor(offsets) or offsets.ndim != 1 or not len(offsets):
         raise ArgumentTypeError(f"{name} was {offsets!r:.60}; it must be a tensor of shape [sequences + 1]")
@@ -65,8 +65,8 @@ def by_offsets(packing: Packing, mask_mod: Any, offsets_q: Any, offsets_k: Any, 
         )
     real_keys = packing.real_among(0, (batch, keys), key.device)
     real = real_keys if keys == packing.tokens else real_keys.new_ones((batch, packing.tokens))
-    of_query = _numbered_by_offsets("cu_seq_lens_q", offsets_q, real)
-    of_key = _numbered_by_offsets("cu_seq_lens_k", offsets_q if offsets_k is None else offsets_k, real_keys)
+    of_query = _sequence_ids("cu_seq_lens_q", offsets_q, real)
+    of_key = _sequence_ids("cu_seq_lens_k", offsets_q if offsets_k is None else offsets_k, real_keys)
     if offsets_k is not None and offsets_k.shape != offsets_q.shape:
         raise ArgumentError(f"cu_seq_lens_q has {len(offsets_q)} offsets, but cu_seq_lens_k has {len(offsets_k)}")
     shifts = (_shifts(of_query, real), _shifts(of_key, real_keys)) if packing.in_chunks else None

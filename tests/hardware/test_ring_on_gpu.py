@@ -18,7 +18,7 @@ ON_GPU = {"device": "cuda", "dtype": torch.bfloat16, "dim": 128, "causal": True}
 
 def rank_uses_nccl():
     x = torch.randn(2, 2, 100, 64, device="cuda", dtype=torch.bfloat16).transpose(0, 1)
-    arrived = RankRing(None, x).pass_on([x, -x], 1, 100)()  # to itself
+    arrived = RankRing(None, x).send_recv([x, -x], 1, 100)()  # to itself
     assert torch.equal(arrived[0], x) and torch.equal(arrived[1], -x)
     with pytest.raises(attncc.Error, match="q is on cpu; the group takes tensors on cuda"):
         ring_attention(*[x.cpu()] * 3)

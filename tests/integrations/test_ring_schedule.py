@@ -43,7 +43,7 @@ def test_every_visible_place_is_computed_once_and_no_hidden_row_or_column_at_all
         for rank, each in enumerate(steps):
             for distance, block in [(step.distance, block) for step in each for block in step.blocks]:
                 for span, tokens in ((block.queries, rows[rank]), (block.keys, columns[rank - distance])):
-                    assert tokens[span.places] == list(range(span.start, span.stop))
+                    assert tokens[span.local] == list(range(span.start, span.stop))
                 assert min(block.window) >= 0 and seen(block).any(0).all() and seen(block).any(1).all()
                 counts[block.queries.positions, block.keys.positions] += seen(block)
         np.testing.assert_array_equal(counts, band_of(queries, keys, *band))

@@ -14,9 +14,9 @@ from transformers_cases import (
     assert_trains_alike,
     generated_logits,
     inputs_for,
+    model_pair,
     results_and_gradients,
     tokens,
-    twins,
 )
 
 import attncc
@@ -29,33 +29,33 @@ POSITIONS = torch.tensor([[*range(4), *range(10)], [*range(9), *range(5)]])
 @pytest.mark.parametrize("family", [*LLAMAS, "gemma2", "gpt_oss"])
 @pytest.mark.sampled(4)
 def test_decoders_train_as_eager_does(family):
-    assert_trains_alike(*twins(family), inputs_for(family, "left"))
+    assert_trains_alike(*model_pair(family), inputs_for(family, "left"))
 
 
 @pytest.mark.parametrize("family", ["bert", "t5"])
 @pytest.mark.sampled(1)
 def test_encoders_and_cross_attention_train_as_eager_does(family):
-    assert_trains_alike(*twins(family), inputs_for(family, "right"))
+    assert_trains_alike(*model_pair(family), inputs_for(family, "right"))
 
 
 @pytest.mark.parametrize("side", ["none", "left", "right"])
 @pytest.mark.parametrize("family", ["llama4_text", "deepseek_v3", "gpt2", "modernbert", "vit", "bart", "whisper"])
 @pytest.mark.sampled(1)
 def test_other_families_train_as_eager_does(family, side):
-    assert_trains_alike(*twins(family), inputs_for(family, side))
+    assert_trains_alike(*model_pair(family), inputs_for(family, side))
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt2", "modernbert", "vit", "bart", "whisper"])
 def test_other_families_infer_as_eager_does(family):
     with torch.no_grad():
-        assert_close(*(model(**inputs_for(family, "none"))[0] for model in twins(family)))
+        assert_close(*(model(**inputs_for(family, "none"))[0] for model in model_pair(family)))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", [*LLAMAS, "llama4_text"])
 def test_generation_gives_eagers_logits(family, cache):
     inputs = inputs_for(family, "left")
-    assert_close(*(generated_logits(model, inputs, cache_implementation=cache) for model in twins(family)))
+    assert_close(*(generated_logits(model, inputs, cache_implementation=cache) for model in model_pair(family)))
 
 
 @pytest.mark.sampled(1)
@@ -63,17 +63,17 @@ def test_generation_gives_eagers_logits(family, cache):
 @pytest.mark.parametrize("family", ["bart", "whisper", "t5", "gpt2", "gemma2", "gpt_oss", "deepseek_v3"])
 def test_other_families_generate_as_eager_does(family, cache):
     inputs = {name: x for name, x in inputs_for(family, "none").items() if name != "decoder_input_ids"}
-    assert_close(*(generated_logits(model, inputs, cache_implementation=cache) for model in twins(family)))
+    assert_close(*(generated_logits(model, inputs, cache_implementation=cache) for model in model_pair(family)))
 
 
 def test_guessed_tokens_are_checked_against_a_filled_cache():
     inputs = {"input_ids": tokens()[:1, :5].repeat(1, 3)}
     with torch.inference_mode():
-        assert_close(*(generated_logits(model, inputs, prompt_lookup_num_tokens=3) for model in twins("llama")))
+        assert_close(*(generated_logits(model, inputs, prompt_lookup_num_tokens=3) for model in model_pair("llama")))
 
 
 def test_a_models_own_mask_functions_are_traced():
-    models = twins("gemma3_text", use_bidirectional_attention=True)
+    models = model_pair("gemma3_text", use_bidirectional_attention=True)
     with torch.no_grad():
         assert_close(*(model(tokens()).logits for model in models))
 
@@ -81,13 +81,15 @@ def test_a_models_own_mask_functions_are_traced():
 def test_a_window_fills_during_generation_with_beams():
     inputs = {name: x[:, :6] for name, x in inputs_for("mistral", "left").items()}
     for settings in ({"cache_implementation": "static"}, {"num_beams": 2}):
-        assert_close(*(generated_logits(model, inputs, **settings) for model in twins("mistral", sliding_window=9)))
+        assert_close(
+            *(generated_logits(model, inputs, **settings) for model in model_pair("mistral", sliding_window=9))
+        )
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", ["mistral", "llama4_text"])
 def test_further_steps_compile_nothing(family, cache, tmp_path, monkeypatch):
-    model, inputs = twins(family)[0], inputs_for(family, "left")
+    model, inputs = model_pair(family)[0], inputs_for(family, "left")
     generated_logits(model, inputs, cache_implementation=cache)
     monkeypatch.setenv("ATTNCC_CACHE_DIR", str(tmp_path))
     generated_logits(model, {name: x[:, 1:] for name, x in inputs.items()}, steps=20, cache_implementation=cache)
@@ -96,12 +98,12 @@ def test_further_steps_compile_nothing(family, cache, tmp_path, monkeypatch):
 
 def test_packed_sequences_train_as_eager_does():
     inputs = {"input_ids": tokens(), "position_ids": POSITIONS, "use_cache": False}
-    assert_trains_alike(*twins("llama"), inputs)
+    assert_trains_alike(*model_pair("llama"), inputs)
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_packed_sequences_are_kept_apart_by_their_offsets(use_cache):
-    ours, eager = twins("mistral")
+    ours, eager = model_pair("mistral")
     inputs, offsets = {"input_ids": tokens(), "position_ids": POSITIONS}, torch.tensor([0, 4, 14, 23, 28])
     with torch.no_grad():
         actual = ours(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, use_cache=use_cache).logits
@@ -112,7 +114,7 @@ def test_packed_sequences_are_kept_apart_by_their_offsets(use_cache):
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma4_text"])
 @pytest.mark.sampled(2)
 def test_positions_that_restart_keep_sequences_apart_beside_a_cache(family, cache):
-    ours, eager = twins(family)
+    ours, eager = model_pair(family)
     first, inputs = 2 * (cache == "filled"), {"logits_to_keep": 11}
     with torch.no_grad():
         if cache == "static":
@@ -125,7 +127,7 @@ def test_positions_that_restart_keep_sequences_apart_beside_a_cache(family, cach
 
 @pytest.mark.parametrize("offsets", [None, [0, 4, 14, 23, 28], [0, 4, 14, 23, 27]], ids=str)
 def test_packed_sequences_stay_apart_beside_padding(offsets):
-    (ours, eager), real = twins("llama"), torch.arange(BATCH * TOKENS).view(BATCH, -1) < 27
+    (ours, eager), real = model_pair("llama"), torch.arange(BATCH * TOKENS).view(BATCH, -1) < 27
     inputs = {"input_ids": tokens(), "position_ids": POSITIONS}
     packing = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor(offsets)) if offsets else {}
     with torch.no_grad():
@@ -161,7 +163,7 @@ def test_offsets_apply_without_a_mask_and_beside_a_users_own(has_mask):
 
 
 def test_a_vision_tower_is_not_split_by_the_offsets_of_the_text():
-    (ours, eager), inputs = twins("vit"), inputs_for("vit", "none")
+    (ours, eager), inputs = model_pair("vit"), inputs_for("vit", "none")
     with torch.no_grad():
         assert_close(ours(**inputs, cu_seq_lens_q=torch.tensor([0, 4, 20]))[0], eager(**inputs)[0])
 
@@ -180,7 +182,7 @@ def test_a_model_that_declares_no_support_for_back_ends_is_refused():
 
 
 def test_offsets_are_refused_beside_earlier_tokens_or_a_static_cache():
-    ours = twins("llama")[0]
+    ours = model_pair("llama")[0]
     with torch.no_grad():
         for cache in (ours(tokens()).past_key_values, transformers.StaticCache(ours.config, 20)):
             with pytest.raises(attncc.Error, match="cu_seq_lens_q was given with a cache"):
@@ -188,7 +190,7 @@ def test_offsets_are_refused_beside_earlier_tokens_or_a_static_cache():
 
 
 def test_checkpointed_layers_train_as_eager_does():
-    models = [model.train() for model in twins("mistral")]
+    models = [model.train() for model in model_pair("mistral")]
     models[0].gradient_checkpointing_enable()
     assert_trains_alike(*models, inputs_for("mistral", "left"))
 
@@ -201,7 +203,7 @@ def test_a_users_own_mask_is_the_whole_truth(form):
     kept = keep(0, 0, torch.arange(TOKENS)[:, None], torch.arange(TOKENS)).expand(BATCH, 1, -1, -1)
     additive = torch.where(kept, 0.0, torch.finfo(torch.float32).min)
     blocks = create_block_mask(keep, BATCH, None, TOKENS, TOKENS, device="cpu")
-    ours, eager = twins("mistral")
+    ours, eager = model_pair("mistral")
     with torch.no_grad():
         actual = ours(tokens(), attention_mask={"bool": kept, "additive": additive, "BlockMask": blocks}[form])
         assert_close(actual.logits, eager(tokens(), attention_mask=additive).logits)
@@ -305,7 +307,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(keywords, message):
 
 def test_a_model_with_attention_of_its_own_is_refused_and_not_left_unmasked():
     with pytest.raises(attncc.Error, match="uses its attention_mask as a tensor"):
-        twins("bloom")[0](tokens())
+        model_pair("bloom")[0](tokens())
 
 
 def counting(graphs):
@@ -320,7 +322,7 @@ def counting(graphs):
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "llama", "gemma4_text"])
 @pytest.mark.sampled(1)
 def test_compiled_generation_needs_no_graph_for_each_step(family):
-    graphs, (ours, eager), inputs = [], twins(family), inputs_for(family, "left")
+    graphs, (ours, eager), inputs = [], model_pair(family), inputs_for(family, "left")
     config = transformers.CompileConfig(fullgraph=True, backend=counting(graphs), mode=None)
     config._compile_all_devices = True
     actual = generated_logits(ours, inputs, cache_implementation="static", compile_config=config)
@@ -332,7 +334,7 @@ def test_compiled_generation_needs_no_graph_for_each_step(family):
 @pytest.mark.parametrize("family", ["qwen2", "llama", "llama4_text", "bert"])
 @pytest.mark.parametrize("form", ["padded", "packed"])
 def test_a_model_compiles_into_one_graph_with_its_mask(family, form):
-    graphs, (ours, eager) = [], twins(family)
+    graphs, (ours, eager) = [], model_pair(family)
     ours.compile(fullgraph=True, backend=counting(graphs))
     inputs = inputs_for(family, "left") if form == "padded" else {"input_ids": tokens(), "position_ids": POSITIONS}
     assert_trains_alike(ours, eager, inputs | {"use_cache": False})
@@ -342,7 +344,7 @@ def test_a_model_compiles_into_one_graph_with_its_mask(family, form):
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("family", ["mistral", "gpt_oss", "t5"])
 def test_autocast_is_as_accurate_as_with_eager(family):
-    (ours, eager), inputs = twins(family), inputs_for(family, "right")
+    (ours, eager), inputs = model_pair(family), inputs_for(family, "right")
     exact = results_and_gradients(eager, inputs)[0]
     with torch.autocast("cpu", torch.bfloat16):
         errors = [(results_and_gradients(model, inputs)[0] - exact).norm() for model in (ours, eager)]

@@ -165,7 +165,10 @@ def test_each_packed_sequence_is_masked_as_if_it_were_alone(name, queries, paddi
 @pytest.mark.parametrize("positions", [[1, 1, 0, 1, 2, 3], [0, 0, 0, 1, 2, 3], [0, 0, 4, 5, 9, 10]], ids=str)
 def test_positions_of_padding_and_ones_that_jump_ahead_start_no_sequence(positions):
     mask = create_mask(batch_size=1, q_length=6, kv_length=6, attention_mask=torch.arange(6)[None] > 1)
-    assert mask.keeping_apart(None, None, torch.tensor([positions]), torch.zeros(1, 1, 6, 1)).options == mask.options
+    assert (
+        mask.for_packed_sequences(None, None, torch.tensor([positions]), torch.zeros(1, 1, 6, 1)).options
+        == mask.options
+    )
 
 
 @pytest.mark.parametrize("name", ["sliding", "chunks"])

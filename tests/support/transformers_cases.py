@@ -54,7 +54,7 @@ _LOADERS = {
 }
 
 
-def twins(family, device="cpu", **changes):
+def model_pair(family, device="cpu", **changes):
     """The same weights with attncc and with eager attention, both in eval mode."""
     config = transformers.AutoConfig.for_model(family, **SETTINGS[family] | changes)
     models = []

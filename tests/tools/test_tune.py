@@ -1,6 +1,7 @@
 """`attncc tune`, with a clock that is made up: nothing here depends on how long anything takes."""
 
 import json
+import operator
 from dataclasses import replace
 from functools import partial
 
@@ -67,7 +68,7 @@ def tune_causal(monkeypatch, tmp_path):
         def __init__(self, limit):
             self.close = lambda: None
 
-        __call__ = staticmethod(workers.in_this_process)
+        __call__ = staticmethod(operator.call)
 
     def benchmark(problem, candidates, settings):
         return [{FAST: 80, SLOW: 150}.get(changes.get(DEFAULT), 100) for changes in candidates]

@@ -50,7 +50,7 @@ def load_graph(source: str) -> Graph:
 
 
 def _run_script(file: str) -> dict[str, object]:
-    """As a module, so its `__main__` part does not run. What it prints must not mix with a listing."""
+    """Runs a script as a module, so its `__main__` part is skipped. It prints to stderr, apart from our listing."""
     sys.path.insert(0, str(Path(file).resolve().parent))
     module = sys.modules["attncc_graph"] = ModuleType("attncc_graph")
     module.__file__ = file
@@ -68,7 +68,7 @@ def _run_script(file: str) -> dict[str, object]:
 
 
 def parse_pairs(option: str, pairs: Iterable[str], form: str, names: Collection[str] = ()) -> dict[str, str]:
-    """Those in `names` may hold an equals sign themselves."""
+    """Parses NAME=VALUE pairs. A name in `names` may itself contain an equals sign."""
     found: dict[str, str] = {}
     for pair in pairs:
         name = max((x for x in names if pair.startswith(f"{x}=")), key=len, default=pair.partition("=")[0])
@@ -96,7 +96,7 @@ def parse_dims(pairs: Iterable[str], ranges: Mapping[str, tuple[int, int]]) -> d
 
 
 def write_file(name: str, data: bytes | Mapping[str, bytes]) -> None:
-    """Bytes, or a zip of files. '-' is standard output."""
+    """Writes bytes, or a zip of several files. '-' is standard output."""
     from attncc.runtime.archive import write_atomically
 
     if isinstance(data, bytes) and name == "-":
@@ -106,7 +106,7 @@ def write_file(name: str, data: bytes | Mapping[str, bytes]) -> None:
 
 
 def check_destination(option: str, name: str, sources: Iterable[str]) -> None:
-    """Before any work is done."""
+    """Refuses a bad output path up front, before any work is done."""
     path = Path(name)
     if not names_a_file(name) or path.is_dir() or not path.parent.is_dir():
         raise ArgumentError(f"{option} was {name!r}; it must name a file in a folder that exists")

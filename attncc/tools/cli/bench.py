@@ -88,7 +88,7 @@ def _measure(
 
 
 def _stored(files: Sequence[str]) -> tuple[dict[str, str], list[BenchRow]]:
-    """A later file's row takes the place of an earlier one's."""
+    """Merges stored runs. A later file's row replaces an earlier one's."""
     from attncc.bench.results import read_json
 
     reports = [read_json(file) for file in files]
@@ -134,7 +134,7 @@ def command(
     The default is all that suit the target.
 
     On a GPU, µs is the device's time for one of many calls in a row, and end to end is one call and a wait. Spread is
-    the range of the rounds. Ceiling is the least time that arithmetic or memory allows, over the time taken. Error is
+    the range of the rounds. Ceiling is the roofline's least time, over the time taken. Error is
     a share of what the accuracy rule allows. Speedup is a baseline's time over attncc's.
     """
     from attncc.bench.results import HEADING, BenchSettings, as_json, summary
@@ -154,11 +154,9 @@ def command(
         coming = iter(stored)
     else:
         require_torch("bench")
-        from attncc.bench.machine import describe_machine, present_target
-        from attncc.targets import find_target
+        from attncc.bench.machine import describe_machine, resolve_target
 
-        name = present_target() if target is None else find_target(target).name
-        settings = BenchSettings(name, calls, rounds, seconds, baselines)
+        settings = BenchSettings(resolve_target(target), calls, rounds, seconds, baselines)
         jobs, machine = choose_jobs(names, settings.family, only), describe_machine(settings)
         coming = _measure(jobs, settings, machine, (processes, limit, warm))
     rows: list[BenchRow] = []

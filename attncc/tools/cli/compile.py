@@ -1,4 +1,4 @@
-"""`attncc compile`: saves a kernel, or prints one stage of one variant."""
+"""`attncc compile`: saves a kernel, or prints one level of one variant."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from attncc.core.variant import Variant
 
 from .arguments import check_destination, dim_option, load_graph, parse_dims, write_file
 
-_STAGES = ("graph", "tile", "scheduled", "kernel")
+_LEVELS = ("graph", "tile", "scheduled", "kernel")
 
 
 def choose(variants: Sequence[Variant], name: str | None, dims: Mapping[str, int]) -> Variant:
-    """The first that has this name, if one is given, and serves these sizes."""
+    """The first variant that has this name, if one is given, and serves these sizes."""
     from attncc.runtime.signature import within
 
     for variant in variants:
@@ -41,8 +41,8 @@ def _join_listings(listings: Mapping[str, bytes]) -> bytes:
 )
 @click.option(
     "--emit",
-    type=click.Choice([*_STAGES, "asm", "vmfb"], case_sensitive=False),
-    help="One variant's stage, in place of a .attn.",
+    type=click.Choice([*_LEVELS, "asm", "vmfb"], case_sensitive=False),
+    help="One variant's level, in place of a .attn.",
 )
 @click.option("--variant", metavar="NAME", help="The variant to emit. Default: the first that serves --dim.")
 @dim_option
@@ -68,7 +68,7 @@ def command(
         return
     builder = Builder(graph.to_mlir(), found)
     chosen = choose(builder.variants, variant, parse_dims(dims, builder.signature.dims))
-    if emit in _STAGES:
+    if emit in _LEVELS:
         write_file(output, builder.text(chosen, emit).encode())
     else:
         write_file(output, builder.binary(chosen).vmfb if emit == "vmfb" else _join_listings(builder.listings(chosen)))

@@ -29,7 +29,7 @@ def _chunks(text: str) -> list[str]:
 
 
 def _run_pass(module: ir.Module, name: str, target: str) -> None:
-    """A pass relies on more than the verifier checks, namely on what the passes before it have done."""
+    """Reports a crash as an IRError: a pass may assume what earlier passes have done, which no verifier checks."""
     from attncc.compiler.pipeline import run_passes
     from attncc.targets import find_target
 

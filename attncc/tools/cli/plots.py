@@ -16,7 +16,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check_plot(file: str, sources: Iterable[str]) -> None:
-    """Before any work is done."""
+    """Refuses a bad `--plot` up front, before any work is done."""
     if Path(file).suffix.lower() not in _SUFFIXES:
         raise ArgumentError(f"--plot was {file!r}; it must end in one of {', '.join(_SUFFIXES)}")
     check_destination("--plot", file, sources)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def make_inputs(
     graph: Graph, files: Mapping[str, str], dims: tuple[str, ...], seed: int, captured: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Those in `files`, which also size the symbolic dimensions; then captured arrays; then random ones."""
+    """Takes each input from `files`, else from `captured`, else at random. Files also size symbolic dimensions."""
     import numpy as np
 
     from attncc.random_inputs import random_inputs, symbols_of
@@ -37,9 +37,8 @@ def make_inputs(
         for dim, size in zip(declared[name].shape, x.shape, strict=False):
             if isinstance(dim, str):
                 sizes.setdefault(dim, size)
-        if x.shape != (
-            shape := tuple(sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in declared[name].shape)
-        ):
+        shape = tuple(sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in declared[name].shape)
+        if x.shape != shape:
             raise ArgumentError(f"--input {name}: {file} has shape {x.shape}; it must be {shape}")
     if missing := [name for name in symbols_of(graph) if name not in sizes]:
         raise ArgumentError(f"the graph has symbolic dimensions; give {' '.join(f'--dim {x}=SIZE' for x in missing)}")

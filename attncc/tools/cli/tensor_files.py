@@ -91,7 +91,7 @@ def _stored(name: str, file: str) -> NDArray[Any]:
 
 
 def read_input(name: str, file: str, dtype: str) -> NDArray[Any]:
-    """In the graph's type, whatever the file's order, byte order and width."""
+    """Reads an input and converts it to the graph's type, whatever the file's order, byte order and width."""
     with _reading(f"--input {name}", file):
         stored = _stored(name, file)
     wanted, kind = NUMPY[dtype], stored.dtype.kind

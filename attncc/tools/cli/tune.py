@@ -1,4 +1,4 @@
-"""`attncc tune`: searches tilings on the device that is present, and remembers the winners."""
+"""`attncc tune`: searches tilings on the device that is present, and remembers the best configs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from attncc.tools.tuning.compiling import Problem
     from attncc.tools.tuning.search import Search
 
-_NEAR = 1.05  # how much faster than a default its best rival may be
+_NEAR = 1.05  # a default counts as near the best config if that is at most this much faster
 
 
 def _graph_problem(source: str, target: str, pairs: Sequence[str]) -> Problem:
@@ -53,19 +53,19 @@ def _bench_problems(suites: Sequence[str], only: Sequence[str], settings: BenchS
     return [Problem(str(x), target, x.graph().to_mlir(), x.dims, partial(inputs_of_case, x, target)) for x in cases]
 
 
-def _manage(forget: Sequence[str]) -> None:
+def _list_or_forget(forget: Sequence[str]) -> None:
     from attncc.compiler.tuned_configs import all_tuned_configs
 
-    winners = {winner.name: winner for winner in all_tuned_configs()}
-    if unknown := set(forget) - {"all", *winners}:
-        raise ArgumentError(f"--forget was {min(unknown)!r}; it must be one of {', '.join(['all', *winners])}")
-    for name, winner in winners.items():
+    configs = {config.name: config for config in all_tuned_configs()}
+    if unknown := set(forget) - {"all", *configs}:
+        raise ArgumentError(f"--forget was {min(unknown)!r}; it must be one of {', '.join(['all', *configs])}")
+    for name, config in configs.items():
         if not forget:
-            click.echo(winner)
+            click.echo(config)
         elif {name, "all"} & set(forget):
-            winner.forget()
-            click.echo(f"forgot {winner}")
-    if not winners:
+            config.forget()
+            click.echo(f"forgot {config}")
+    if not configs:
         click.echo("nothing is tuned")
 
 
@@ -93,7 +93,7 @@ def _report(search: Search, steps: int, settings: BenchSettings, remembers: bool
 @dim_option
 @click.option("--suite", "suites", multiple=True, metavar="NAME", help="In place of GRAPH: rows of `attncc bench`.")
 @only_option
-@click.option("--steps", type=click.IntRange(1, 100), default=3, show_default=True, help="The most from the default.")
+@click.option("--steps", type=click.IntRange(1, 100), default=3, show_default=True, help="Of hill climbing, at most.")
 @rounds_option
 @seconds_option
 @click.option("--jobs", "processes", type=click.IntRange(1, 256), help="Processes that compile. Default: up to 8.")
@@ -118,7 +118,7 @@ def command(
     lists: bool,
     forget: tuple[str, ...],
 ) -> None:
-    """Tries tilings near the default for GRAPH's node on this device, checks and times them, and remembers the winner.
+    """Tries tilings near the default for GRAPH's node on this device, checks and times them, and remembers the best.
 
     Later compiles and calls of attncc.attention use it for nodes of the same structure and class of shape.
     """
@@ -129,16 +129,15 @@ def command(
     if lists or forget:
         if target or dry_run or warm:
             raise ArgumentError("--list and --forget take none of --target, --dry-run and --warm")
-        _manage(forget)
+        _list_or_forget(forget)
         return
     require_torch("tune")
-    from attncc.bench.machine import describe_machine, present_target
+    from attncc.bench.machine import describe_machine, resolve_target
     from attncc.bench.results import BenchSettings
     from attncc.bench.workers import Worker
-    from attncc.targets import find_target
     from attncc.tools.tuning.search import Search
 
-    settings = BenchSettings(present_target() if target is None else find_target(target).name, None, rounds, seconds)
+    settings = BenchSettings(resolve_target(target), None, rounds, seconds)
     machine = describe_machine(settings)
     asked = (
         _bench_problems(suites, only, settings) if source is None else [_graph_problem(source, settings.target, dims)]
