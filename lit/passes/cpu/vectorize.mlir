@@ -136,11 +136,13 @@
 
 // -----
 
-// 128 rows are several panels on every instruction set.
+// 128 rows are several panels on every instruction set. The prefetch comes before the loop of multiply-adds.
+// CHECK: memref.prefetch
 // CHECK: scf.for {{.*}} iter_args(
 // CHECK-NOT: memref.prefetch
+// CHECK: math.fma
+// CHECK-NOT: memref.prefetch
 // CHECK: scf.yield
-// CHECK: memref.prefetch
 // CHECK-LABEL: name = "several_panels_prefetch_outside_the_inner_loop"
 "tile.kernel"() ({
   %n = "tile.argument"() {kind = "dim", name = "S"} : () -> i32

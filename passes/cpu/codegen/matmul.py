@@ -21,6 +21,7 @@ from .strips import LoweredProgram, Strip, each_panel
 
 MIN_ACCUMULATORS = 8  # to keep two FMA units busy, with a latency of four cycles each
 UNROLL = 2  # steps that share their address arithmetic; 4 is slower
+PREFETCH_STEPS = 8  # steps between prefetches; with 2 they cost a fourth more, and longer bursts stall on memory
 CHUNK_BYTES, MAX_CHUNK = 16 << 10, 128  # a panel of lhs is cut along its depth: at most half of L1, and 128 steps
 
 
@@ -109,8 +110,6 @@ class _PanelMatmul:
             if isinstance(box := self.result, CpuBox):  # prefetch the accumulator, which is needed after the loop
                 for row, n in product(range(0, panel.height, CACHE_LINE // itemsize(self.element)), range(width)):
                     box.shifted(panel.row, first).prefetch(row, n)
-            if isinstance(self.rhs, CpuBox):
-                self._prefetch(self.rhs, panel, start, first, width)
             for n, total in enumerate(self._accumulate(panel, first, start, length, [zero] * width)):
                 finish(total, first + n)
 
@@ -119,24 +118,29 @@ class _PanelMatmul:
             if (done - first).constant != 0:
                 repeat(first, done, width, partial(block, width), unroll=False)
 
-    def _prefetch(self, rhs: CpuBox, panel: Strip, start: Val, first: Val, width: int) -> None:
-        """Prefetches this block's share of the next tile of rhs. The blocks of all panels split it in memory order.
-
-        Prefetching in the inner loop would fetch each line once a panel, and evict live lines of the same cache sets.
-        """
-        depth, columns, row_length = self.lhs.shape[COLUMNS], self.result.shape[COLUMNS], rhs.shape[COLUMNS]
-        run, line = min(depth, self.chunk_depth), CACHE_LINE // itemsize(rhs.tensor.element)
-        done = ((panel.row // panel.height * depth + start) * columns + first * run) // self.panels
-        for offset in range(0, width * run // self.panels, line):
-            element = minimum(done + offset, depth * columns - 1)
-            rhs.prefetch_next(element // row_length, element % row_length)
-
     def _accumulate(self, panel: Strip, first: Val, start: Val, length: Val, sums: list[Val]) -> list[Val]:
+        """The inner loop of one block. It also prefetches the block's share of the next tile of rhs.
+
+        The blocks of all panels split that tile in memory order. Prefetching as rhs is read would fetch each line once
+        a panel, and evict live lines of the same cache sets.
+        """
         unrolled, single = (partial(self._steps, panel, first, count) for count in (UNROLL, 1))
+        rhs, width, depth, columns = self.rhs, len(sums), self.lhs.shape[COLUMNS], self.result.shape[COLUMNS]
+        # Counts the elements of rhs that earlier panels, chunks and blocks have read.
+        before = (panel.row // panel.height * depth + start) * columns + first * min(depth, self.chunk_depth)
+
+        def prefetching(box: CpuBox, step: Val, sums: list[Val]) -> list[Val]:
+            share = (before + (step - start) * width) // self.panels
+            line = CACHE_LINE // itemsize(box.tensor.element)
+            for offset in range(0, -(-width * PREFETCH_STEPS // self.panels), line):
+                box.prefetch_next((share + offset) // box.shape[COLUMNS], (share + offset) % box.shape[COLUMNS])
+            return loop(step, step + PREFETCH_STEPS, UNROLL, sums, unrolled, unroll=False)
+
+        stride, body = (PREFETCH_STEPS, partial(prefetching, rhs)) if isinstance(rhs, CpuBox) else (UNROLL, unrolled)
         stop = start + length
-        done = stop - length % UNROLL
-        sums = loop(start, done, UNROLL, sums, unrolled, unroll=False)
-        whole = (self.depth % UNROLL).constant == self.first_step.constant == 0
+        done = stop - length % stride
+        sums = loop(start, done, stride, sums, body, unroll=False)
+        whole = (self.depth % stride).constant == self.first_step.constant == 0
         return sums if whole else loop(done, stop, 1, sums, single, unroll=False)
 
     def _steps(self, panel: Strip, first: Val, count: int, start: Val, sums: list[Val]) -> list[Val]:
