@@ -66,7 +66,7 @@ def scratch_sizes(grid: GridOp) -> list[int]:
 
 
 def _rounded(x: Val) -> Val:
-    """An i32 whose upper half is the nearest bf16. Arithmetic gives quiet NaNs, which stay NaN when cut to that half."""
+    """An i32 whose upper half is the nearest bf16. Arithmetic gives quiet NaNs, whose upper half is NaN too."""
     bits = x.bitcast("i32")
     return where(x.eq(x), bits + 0x8000, bits)
 
