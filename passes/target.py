@@ -9,14 +9,14 @@ from typing import Any
 from attncc.core.errors import IRError
 from attncc.core.variant import MAX_DIM
 
-# Each class of shape is a binary to compile, so targets' rules share these limits where they can.
+# The limits of decoding and of short sequences. Targets share them, because each shape class is a binary to compile.
 FEW_QUERIES, SHORT_KEYS = 64, 512
 
 
 class Schedule(Enum):
     SERIAL = "serial"  # each op runs where it stands
-    MULTISTAGE = "multistage"  # all threads copy ahead into rings of shared memory
-    SPECIALISED = "warp-specialised"  # one warpgroup copies, the others compute, and matmuls are asynchronous
+    MULTISTAGE = "multistage"  # all threads copy ahead into pipeline stages in shared memory, and all compute
+    SPECIALISED = "warp-specialised"  # a producer warpgroup copies with TMA; consumers run asynchronous matmuls
 
 
 def _require(holds: bool, part: object, rule: str) -> None:
@@ -96,10 +96,10 @@ class TileRule:
     tiling: Tiling
     queries: int = MAX_DIM
     keys: int = MAX_DIM
-    head: int = 1024  # the larger of d_qk and d_v
+    head: int = 1024  # the larger of d_qk and d_v; MLA has 576
     itemsize: int = 8  # of the matmuls' operands
     needs_mask: bool = False  # it is only for nodes with a mask, along whose edge large tiles waste work
-    mod_tiles: bool = True  # false if it leaves no registers for hooks that read an element for each score
+    mod_tiles: bool = True  # false if it leaves no registers for a bias, or a mod that reads an element for each score
 
     def fits(self, queries: int, keys: int, head: int, itemsize: int, mod_tiles: bool, masked: bool = False) -> bool:
         small = queries <= self.queries and keys <= self.keys and head <= self.head and itemsize <= self.itemsize
@@ -124,11 +124,11 @@ class Target:
     alignment: int  # bytes: what the wide loads of an aligned variant need
     backward_rules: tuple[TileRule, ...] = ()  # where none fits, a backward's tiling follows from `rules`
     head_multiple: int = 1  # tiles pad the head dimension with zeros to a multiple of this
-    flushes_f16: bool = False  # its matmuls take 16-bit subnormals for zero, which in f16 is every weight below 2^-14
+    flushes_f16: bool = False  # its matmuls take 16-bit subnormals for zero, which in f16 is every P below 2^-14
     coarse_operands: tuple[str, ...] = ()  # its matmuls sum these in fewer bits than f32 has
     parallel_programs: int = 128  # enough to keep the device busy; a constant, so that no result depends on the device
     plain_tiling: Tiling = Tiling(32, 32)  # of kernels without matmuls; it has one warp
-    combine_tiling: Tiling | None = None  # in its place, for the few rows that split keys leave
+    combine_tiling: Tiling | None = None  # in its place, for split-KV's combine kernel, which has few rows
     shared_bytes: int = 0  # of shared memory that one block may use for its tiles
     host_memory: bool = False  # the host can read its tensors, so it checks lengths and options before a launch
     reports_faults: bool = False  # a kernel can make its call raise; otherwise a bad read gives NaN rows
@@ -138,7 +138,7 @@ class Target:
     max_bindings: int = 16
     has_addresses: bool = True  # so a kernel can reach more buffers than it binds
     max_constants: int = 64
-    precomputes_scalars: bool = False  # the host does, for a dKdV kernel, which is short of uniform registers
+    precomputes_scalars: bool = False  # on the host, for a dKdV kernel, which is short of uniform registers
     max_buffer_bytes: int = 2**48  # what its indices reach: 2**31 - 16 where they are 32 bits wide, as in SPIR-V
     pins_subgroup: bool = True  # else a launch's subgroup is only the least that its kernel runs on
     # How IREE is told about the device: flags for its compiler, or else the module's `hal.device.targets` attribute.

@@ -1,4 +1,4 @@
-"""The classes of shape and alignment that a graph is compiled for, and writing one class's facts into the graph."""
+"""Lists a graph's variants, one for each class of shape and alignment, and specialises the graph to one."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MAIN = ("o", "d_o", "dq", "dk", "dv")  # beside q, k and v: inputs and outputs 
 
 
 def enumerate_variants(graph: GraphOp, target: Target) -> list[Variant]:
-    """Long, aligned inputs come first; the last variant of each shape assumes nothing that may not hold."""
+    """Variants for long, aligned inputs come first. The last variant of each shape class takes any strides."""
     nodes = FlashOp.all_in(graph.body)
     for node in nodes:
         choose_tiling(node, target, *greatest_sizes(node)[2:])
@@ -88,10 +88,10 @@ def _alignments(nodes: list[FlashOp], others: list[ArrayOp], target: Target) -> 
     multiplied = [x for node in others if isinstance(node, MatmulOp) for x in _matrices(node)]
     swept = [x for node in others if isinstance(node, SoftmaxOp | PointwiseOp) for x in _matrices(node)]
     main = candidates([x for node in nodes for x in _main_tensors(node)] + multiplied)
-    boxes = candidates([x for node in nodes for x in _box_tensors(node)] + swept)
-    always = [bound for bound in main + boxes if target.alignment == 1 and _has_static_strides(bound)]
+    mod_tiles = candidates([x for node in nodes for x in _mod_tile_tensors(node)] + swept)
+    always = [bound for bound in main + mod_tiles if target.alignment == 1 and _has_static_strides(bound)]
     classes: dict[tuple[str, ...], str] = {}
-    for name, group in (("aligned", main + boxes), ("qkv-aligned", main + always), ("strided", always)):
+    for name, group in (("aligned", main + mod_tiles), ("qkv-aligned", main + always), ("strided", always)):
         classes.setdefault(tuple(sorted({bound.name for bound in group})), name if group else "strided")
     return classes
 
@@ -105,7 +105,7 @@ def _matrices(node: ArrayOp) -> list[Val]:
     return [x for x in (*operands(node.operation), node.result) if len(x.shape) >= 2 and x.shape[-1] != 1]
 
 
-def _box_tensors(node: FlashOp) -> list[Val]:
+def _mod_tile_tensors(node: FlashOp) -> list[Val]:
     """Inputs that are read a tile at a time, with the keys along their last axis."""
     found = []
     for mod in (node.score, node.mask, node.dropout_keep):

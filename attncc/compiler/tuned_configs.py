@@ -1,4 +1,4 @@
-"""The tilings that tuning has chosen: a file for each in the cache's folder, which the cache itself never removes."""
+"""The best configs that `attncc tune` has found: a file for each in the cache's folder, which is never evicted."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Changes = Mapping[Tiling, Tiling]  # from a default to what takes its place
 
 
 def structure_of(module: ir.Module) -> str:
-    """What of a graph's node shapes its kernel's loop. A graph and a call of `attention` that mean the same agree."""
+    """The features of a graph's node that shape its main loop. An equivalent `attention` call gives the same."""
     nodes = [node for node in graph.NodeOp.all_in(module.operation) if isinstance(node, graph.SdpaOp)]
     if len(nodes) != 1:
         raise ArgumentError(f"the graph has {len(nodes)} sdpa or sdpa_backward nodes; to be tuned it must have one")
@@ -55,7 +55,7 @@ def structure_of(module: ir.Module) -> str:
 
 
 def device_of(target: Target) -> str:
-    """The product's name. An AMD target names one chip already."""
+    """The device's product name. An AMD target names one chip already."""
     if target.driver == "cuda":
         from attncc.runtime.cuda_driver import open_device
 
@@ -71,7 +71,7 @@ def device_of(target: Target) -> str:
 
 
 def with_changes(target: Target, changes: Changes, few_queries: bool) -> Target:
-    """They hold for at most FEW_QUERIES queries, or else for more. The other calls keep the default."""
+    """Applies `changes` to calls of at most FEW_QUERIES queries, or else of more. Other calls keep the default."""
 
     def rewritten(rules: Sequence[TileRule]) -> Iterator[TileRule]:
         for rule in rules:
@@ -94,7 +94,7 @@ def describe(changes: Changes) -> str:
 
 @dataclass(frozen=True)
 class TunedConfig:
-    """Its shape class is the calls, of few queries or of more, that have the keys of `changes` as their defaults."""
+    """It serves calls, of few queries or else of more, whose default tilings are the keys of `changes`."""
 
     target: str
     device: str
@@ -129,24 +129,24 @@ def _folder() -> Path:
 
 
 def all_tuned_configs() -> list[TunedConfig]:
-    """A file that is damaged, or whose tilings have another release's fields, costs its gain and nothing else."""
+    """Skips a file that is damaged, or whose tilings have another release's fields."""
     found = []
     for path in sorted(_folder().glob("*.json")):
         with suppress(OSError, ValueError, TypeError, KeyError):
             stored = json.loads(path.read_bytes())
             changes = {Tiling(**old): Tiling(**new) for old, new in stored["changes"]}
-            winner = TunedConfig(**stored | {"changes": changes, "speedup": float(stored["speedup"])})
-            found += [winner] * (winner.path == path)
+            config = TunedConfig(**stored | {"changes": changes, "speedup": float(stored["speedup"])})
+            found += [config] * (config.path == path)
     return found
 
 
 def tuned(target: Target, module: ir.Module) -> Target:
-    """The target with the winners for this graph and device. One that the caller has varied stays as it is."""
-    winners = [winner for winner in all_tuned_configs() if winner.target == target.name]
-    if winners and target is find_target(target.name):
+    """The target with the tuned configs for this graph and device. One that the caller has varied stays as it is."""
+    configs = [config for config in all_tuned_configs() if config.target == target.name]
+    if configs and target is find_target(target.name):
         with suppress(Error):  # the graph cannot be tuned, or the device is not here
             structure = structure_of(module)
-            for winner in winners:
-                if winner.structure == structure and winner.device == device_of(target):
-                    target = with_changes(target, winner.changes, winner.few_queries)
+            for config in configs:
+                if config.structure == structure and config.device == device_of(target):
+                    target = with_changes(target, config.changes, config.few_queries)
     return target

@@ -19,11 +19,11 @@ NEON = Isa("neon", "generic", ("ASIMD",), 16, 4, 5, llvm_triple=ARM)
 BASELINE = Isa("baseline", "generic", (), 16, 2, 4, has_fma=False, converts_f16=False)
 ISAS = (AMX, AVX512, AVX2, NEON, BASELINE)  # best first
 
-# (widest head, bytes in a column of a tile, keys). Scratch holds q and o, [rows x head], and for 16-bit inputs k and
+# (widest head, bytes in a column of a tile, block_n). Scratch holds q and o, [rows x head], and for 16-bit inputs k and
 # v, [keys x head], so wide heads get smaller tiles. A column of 256 bytes is four AVX-512 registers.
 _SIZES = ((256, 256, 64), (576, 256, 32), (1024, 128, 32), (2048, 128, 8))
-# (most queries, most rows, whether row-major). A row-major tile costs as much as its real rows, and any other as much
-# as all; 24 real rows cost about as much as 32 along the lanes.
+# (most queries, largest block_m, row-major). A row-major tile pays only for its real rows, and any other for all of
+# them; 24 real rows cost about as much as 32 along the lanes.
 _CLASSES = ((16, 32, True), (FEW_QUERIES, 32, False), (MAX_DIM, 64, False))
 _RULES = tuple(
     TileRule(Tiling(min(rows, column // itemsize), keys, row_major=row_major), queries, head=head, itemsize=itemsize)
@@ -31,7 +31,7 @@ _RULES = tuple(
     for head, column, keys in _SIZES
     for queries, rows, row_major in _CLASSES
 )
-_BACKWARD_RULES = tuple(TileRule(Tiling(64, 64, dkdv=by_keys), head=256, itemsize=4) for by_keys in (False, True))
+_BACKWARD_RULES = tuple(TileRule(Tiling(64, 64, dkdv=dkdv), head=256, itemsize=4) for dkdv in (False, True))
 # AMX leaves the vector units to pack operands and rescale sums, and larger tiles share that work. They leave no room
 # in scratch for the tiles that a mod reads or keeps.
 _AMX_RULES = (

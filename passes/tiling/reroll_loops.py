@@ -26,7 +26,7 @@ from attncc.passes.target import Target
 
 LEAST_STEPS = 12  # fewer are faster unrolled
 LARGEST_STEP = 2000  # ops; it bounds the search
-OPEN_RUNS = 4  # of scattered additions to one tensor, which may take turns
+OPEN_RUNS = 4  # of scattered additions to one tensor, which may be interleaved
 _READS = (tile.LoadOp.NAME, tile.GatherOp.NAME)
 Pair = tuple[Val, Val]  # a value of one step, and its counterpart in the next
 
@@ -104,7 +104,7 @@ class _Roller:
         return [run for runs in by_tensor.values() for run in runs]
 
     def _chains(self, block: ir.Block) -> list[_Run]:
-        """Of like ops, each of which alone takes the result of the one before."""
+        """Runs of like ops, in which each is the only user of the one before."""
         chains: dict[Val, _Run] = {}  # by their last results
         for operation in ops_of(block):
             if is_elementwise(operation) and (result := results(operation)[0]).is_tile:

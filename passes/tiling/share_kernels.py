@@ -3,7 +3,7 @@
 Before:  kernel a { tensor(offset 0); tensor "w0"; ... }    kernel b { tensor(offset 512); tensor "w1"; ... }
 After:   kernel a { tensor(parameter 0); tensor "w0"; ... }    call a(0)    call a(512) with "w1" for "w0"
 
-A kernel without a twin is left as it is.
+A kernel without a duplicate is left as it is.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ def share_kernels(module: ir.Module, target: Target) -> None:
     called = {call.kernel for call in CallOp.all_in(module.operation)}
     kernels = [kernel for kernel in KernelOp.all_in(module.operation) if kernel.name not in called]
     for alike in _repeated(kernels, lambda kernel: kernel.name.rstrip(string.digits)):
-        for twins in _repeated(map(_Outline, alike), lambda outline: tuple(outline.parts)):
-            _share(twins)
+        for copies in _repeated(map(_Fingerprint, alike), lambda fingerprint: tuple(fingerprint.parts)):
+            _share(copies)
 
 
 def _repeated(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -42,18 +42,18 @@ def _repeated(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]
     return [group for group in groups.values() if len(group) > 1]
 
 
-class _Outline:
-    """A kernel's ops as hashable `parts`, with values, tensors and places in the workspace numbered by first use.
+class _Fingerprint:
+    """A kernel's ops as hashable `parts`, with values, tensors and workspace offsets numbered by first use.
 
-    A pure op at the kernel's head counts only once something else needs it, so those that compute places do not.
+    A pure op in the prologue counts only once something else needs it, so those that compute offsets do not.
     """
 
     def __init__(self, kernel: KernelOp) -> None:
         self.kernel = kernel
         self.parts: list[Hashable] = [x for x in attributes_of(kernel.operation).items() if x[0] != "name"]
         self.tensors: dict[str, int] = {}
-        self.places: dict[Val, int] = {}
-        self.placed: list[ir.Operation] = []  # each has a place as its first operand
+        self.offsets: dict[Val, int] = {}
+        self.offset_users: list[ir.Operation] = []  # each has an offset as its first operand
         self._values: dict[Val, int] = {}
         for operation in ops_of(kernel.body):
             if not is_pure(operation):
@@ -67,13 +67,13 @@ class _Outline:
 
     def _add(self, operation: ir.Operation) -> None:
         inputs, attributes = operands(operation), dict[str, Hashable](attributes_of(operation))
-        tensor, argument, place = TensorOp.match(operation), ArgumentOp.match(operation), None
+        tensor, argument, offset = TensorOp.match(operation), ArgumentOp.match(operation), None
         if WorkspaceOp.match(operation) or (tensor and tensor.name is None):
-            place = self.places.setdefault(inputs.pop(0), len(self.places))
-            self.placed.append(operation)
+            offset = self.offsets.setdefault(inputs.pop(0), len(self.offsets))
+            self.offset_users.append(operation)
         elif name := tensor.name if tensor else argument.name if argument and argument.kind in OF_A_TENSOR else None:
             attributes["name"] = self.tensors.setdefault(name, len(self.tensors))
-        self.parts.append((operation.name, place, tuple(map(self._number, inputs)), tuple(attributes.items())))
+        self.parts.append((operation.name, offset, tuple(map(self._number, inputs)), tuple(attributes.items())))
         for block in blocks_of(operation):
             self._define(arguments(block))
             for inner in ops_of(block):
@@ -87,19 +87,19 @@ class _Outline:
             self._values[x] = len(self._values)
 
 
-def _share(twins: list[_Outline]) -> None:
-    first = twins[0]
-    for twin in twins:
-        before = twin.kernel.operation
+def _share(copies: list[_Fingerprint]) -> None:
+    first = copies[0]
+    for copy in copies:
+        before = copy.kernel.operation
         with ir.InsertionPoint.after(before), before.location:
-            call = CallOp.create(kernel=first.kernel.name, replaced=list(first.tensors), tensors=list(twin.tensors))
+            call = CallOp.create(kernel=first.kernel.name, replaced=list(first.tensors), tensors=list(copy.tensors))
             with ir.InsertionPoint(call.add_block("body")):
-                (copier := Copier()).copy(backward_slice(twin.kernel.body, twin.places))
-                ParametersOp.create(copier.each(twin.places))
-        if twin is not first:
+                (copier := Copier()).copy(backward_slice(copy.kernel.body, copy.offsets))
+                ParametersOp.create(copier.each(copy.offsets))
+        if copy is not first:
             before.erase()
     with ir.InsertionPoint.at_block_begin(first.kernel.body), first.kernel.operation.location:
-        parameters = {x: LaunchArgumentOp.build("parameter", "i64", str(n)) for x, n in first.places.items()}
-    for operation in first.placed:
+        parameters = {x: LaunchArgumentOp.build("parameter", "i64", str(n)) for x, n in first.offsets.items()}
+    for operation in first.offset_users:
         operation.operands[0] = parameters[Val(operation.operands[0])].value
     erase_unused(first.kernel.body)

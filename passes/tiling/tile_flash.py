@@ -1,8 +1,8 @@
 """tile-flash: each `attn.flash` of a graph becomes a `tile.kernel`, with the tile sizes that the target asks for.
 
-The program is in `flash/forward.py`. The scores never exist beyond one tile. Small kernels may come before it, to
-list the tiles that a mask leaves, and after it, to merge split keys or to find a largest value. Every other node but
-a transpose, which only trades strides, gets a kernel from `unfused/`.
+The kernels are in `flash/forward.py` and `flash/backward.py`. The scores never exist beyond one tile. Small kernels
+may come before, for block-sparse indices, and after, to combine split-KV or to find fp8's amax. Every other node but
+a transpose, which only swaps strides, gets a kernel from `unfused/`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import Target
 
 from .flash.backward import Backward
-from .flash.dropout_dump import dump_weights
+from .flash.dropout_dump import dump_dropout_mask
 from .flash.faults import check_reads
 from .flash.forward import Forward
 from .flash.output_buffers import bound_behind
@@ -47,8 +47,8 @@ def tile_flash(module: ir.Module, target: Target) -> None:
                 elif isinstance(node, ArrayOp):
                     build_unfused(kernels, node)
         for output in graph.OutputOp.all_in(source.body):
-            home = bound_behind(output.source)
-            if home is None or home.name != output.name:
+            buffer = bound_behind(output.source)
+            if buffer is None or buffer.name != output.name:
                 with output.operation.location:
                     build_copy(kernels, output)
         source.operation.erase()
@@ -68,7 +68,7 @@ def _build_attention(kernels: Kernels, flash: FlashOp) -> None:
             _build_programs(kernels, flash)
         check_sequences(kernels, flash)
     if "rng_dump" in flash.outputs:
-        dump_weights(kernels, flash, flash.results[flash.outputs.index("rng_dump")])
+        dump_dropout_mask(kernels, flash, flash.results[flash.outputs.index("rng_dump")])
 
 
 def _build_programs(kernels: Kernels, flash: FlashOp) -> None:
@@ -76,8 +76,8 @@ def _build_programs(kernels: Kernels, flash: FlashOp) -> None:
     if isinstance(flash, FlashBackwardOp):
         flash.require(flash.gradient is not None, "has no gradient; run differentiate-scores first")
         keys = greatest_sizes(flash)[3]
-        by_queries, by_keys = (backward_tiling(flash, kernels.target, keys, by_keys=order) for order in (False, True))
-        form = SerialBackward if suits_one_core(flash, kernels.target, by_queries, by_keys) else Backward
-        form(kernels, flash, (by_queries, by_keys)).build()
+        dq, dkdv = (backward_tiling(flash, kernels.target, keys, dkdv=x) for x in (False, True))
+        builder = SerialBackward if suits_one_core(flash, kernels.target, dq, dkdv) else Backward
+        builder(kernels, flash, (dq, dkdv)).build()
     else:
         (Composite if flash.implementation == "composite" else Forward)(kernels, flash, tiling).build()

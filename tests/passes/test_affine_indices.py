@@ -37,10 +37,10 @@ def test_rows_share_the_entries_of_a_diagonal():
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 8, 11])
-@pytest.mark.parametrize("by_keys", [False, True])
-def test_pairs_of_causal_blocks_cost_the_same_across_heads(count, by_keys):
+@pytest.mark.parametrize("dkdv", [False, True])
+def test_pairs_of_causal_blocks_cost_the_same_across_heads(count, dkdv):
     with unknowns(2) as (number, blocks):
         known = {number: np.arange(4 * count, dtype=np.int32), blocks: np.int32(count)}
-        found = evaluate(paired(number, blocks, by_keys), known)
+        found = evaluate(paired(number, blocks, dkdv), known)
     assert np.array_equal(np.sort(found.reshape(4, count)), [range(count)] * 4)
     assert set(found.reshape(-1, 2).sum(1)) == {count - 1}

@@ -82,7 +82,7 @@ def test_a_nan_stays_in_its_row_and_hides_no_overflow(dtype):
         alibi(300, 900, 128, seq_len_q=[290], seq_len_kv=[130]),
         alibi(300, 900, 128, mask_mod=Source("b, h, i, j", "(i // 100 + j // 200) % 2 == 0")),
     ],
-    ids=["square", "tall", "wide", "window", "lengths", "holes"],
+    ids=["square", "tall", "wide", "window", "lengths", "block-sparse"],
 )
 def test_a_walk_from_the_diagonal_visits_every_tile_once(case):
     case.assert_right(interpret(case.graph(), HOPPER, case.arrays))

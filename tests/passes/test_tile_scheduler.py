@@ -1,4 +1,4 @@
-"""Hopper's order of query blocks under a mask with holes, in the tile interpreter."""
+"""Hopper's order of query blocks under a block-sparse mask, in the tile interpreter."""
 
 from dataclasses import replace
 

@@ -43,7 +43,7 @@ def test_the_roofline_and_rings_of_the_capped_graph(monkeypatch):
     found = facts(FULL_SIZE, "--target", "cuda:sm_90a")
     assert "pip install nvidia-cuda-nvcc" in found["registers, spills"]
     assert found["schedule"].startswith("warp-specialised")
-    assert re.fullmatch(r"\w+: \d of \d+ x 128 bf16, \d+ KiB", found["rings"])
+    assert re.fullmatch(r"\w+: \d of \d+ x 128 bf16, \d+ KiB", found["pipelines"])
     moved = 2 * (4 * 16 * 32 * 2048 * 128 + 16 * 2048 * 2048) + 4 * 16 * 32 * 2048
     assert found["least bytes"].startswith(f"{moved / 1e9:.4g} GB")
     assert found["floor"].startswith(f"{4 * 16 * 32 * 2048**2 * 128 / 989e6:,.1f} µs, set by arithmetic")
@@ -100,7 +100,7 @@ def test_a_graph_of_many_kernels():
     graph.output(graph.sdpa_backward(q, q, k, v, forward.o, forward.lse).dk, "dk")
     builder = Builder(graph.to_mlir(), find_target("cpu"))
     sections = explain(builder, builder.variants[0], {})
-    assert sections["kernel forward0"]["tile"].endswith("heads packed, keys split")
+    assert sections["kernel forward0"]["tile"].endswith("pack GQA, split-KV")
     assert sections["kernels without matmuls"] == {"in order": "combine1, preprocess2"}
     assert re.match(r"\d+ keys x \d+ queries", sections["kernel backward_dkdv4"]["tile"])
     assert "classify" in facts(f"{EXAMPLES}/spelled_out.py")["in order"]

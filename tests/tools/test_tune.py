@@ -35,7 +35,7 @@ IMPOSSIBLE = replace(DEFAULT, dkdv=True)
 
 
 @pytest.fixture(autouse=True)
-def own_winners(monkeypatch, tmp_path):
+def own_configs(monkeypatch, tmp_path):
     """Compiled variants stay in the usual cache."""
     monkeypatch.setattr(tuned_configs, "_folder", lambda: tmp_path / "tuned")
 
@@ -80,16 +80,16 @@ def tune_causal(monkeypatch, tmp_path):
     return partial(tune, str(tmp_path / "g.mlir"), "--target", "cpu", "--dim", "S=150", "--jobs", "1")
 
 
-def test_the_winner_is_remembered_listed_and_forgotten(tune_causal):
+def test_the_best_config_is_remembered_listed_and_forgotten(tune_causal):
     assert "1.25x" in tune_causal("--dry-run").output
     assert tune("--list").output == "nothing is tuned\n"
     done = tune_causal()
     assert "forward f32 D24 band (3 timed, 1 impossible)" in done.output, done.output
-    (winner,) = all_tuned_configs()
-    assert (winner.changes, winner.speedup) == ({DEFAULT: FAST}, pytest.approx(1.25))
+    (config,) = all_tuned_configs()
+    assert (config.changes, config.speedup) == ({DEFAULT: FAST}, pytest.approx(1.25))
     assert tiling_of(graph_of(causal=True)) == FAST
     assert "block_n=48" in tune("--list").output
-    assert tune("--forget", winner.name).exit_code == 0
+    assert tune("--forget", config.name).exit_code == 0
     assert tiling_of(graph_of(causal=True)) == DEFAULT
 
 
@@ -129,14 +129,14 @@ def test_a_fast_candidate_that_is_wrong_does_not_win(monkeypatch, tune_causal, l
 
 
 def remembered(few_queries=False, device=None, default=DEFAULT, **options):
-    winner = TunedConfig(
+    config = TunedConfig(
         "cpu", device or device_of(CPU), structure(graph_of(**options)), few_queries, {default: FAST}, 1.1
     )
-    winner.remember()
-    return winner
+    config.remember()
+    return config
 
 
-def test_a_winner_serves_its_own_structure_class_and_device():
+def test_a_tuned_config_serves_its_own_structure_class_and_device():
     remembered(causal=True)
     remembered(device="another", softcap=5.0)
     assert tiling_of(graph_of(window=(9, 0))) == tiling_of(graph_of(700, causal=True)) == FAST
@@ -155,7 +155,7 @@ def test_few_queries_are_a_class_even_within_one_rule():
 
 
 @pytest.mark.parametrize("options", [{"causal": True}, {"score_mod": lambda s, b, h, i, j: 9 * np.tanh(s / 9)}])
-def test_attention_calls_use_the_winner(monkeypatch, options):
+def test_attention_calls_use_the_tuned_config(monkeypatch, options):
     class Seen(Exception):
         pass
 
@@ -186,6 +186,21 @@ def test_a_damaged_file_is_passed_over(damage):
     assert tune("--list").output == "nothing is tuned\n"
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"stages": 0}, "sizes must be positive integers"),
+        ({"ping_pong": 1}, "flags must be booleans"),
+        ({"atomic_dq": True}, "atomic_dq needs dkdv"),
+        ({"dkdv": True, "split_kv": True}, "dkdv excludes"),
+        ({"epilogue_bytes": 8}, "epilogue_bytes must be"),
+    ],
+)
+def test_each_part_of_a_tiling_checks_itself(change, message):
+    with pytest.raises(attncc.Error, match=message):
+        replace(DEFAULT, **change)
+
+
 @pytest.mark.parametrize("name", TARGET_NAMES)
 def test_every_default_has_neighbours(name):
     target = find_target(name)
@@ -209,7 +224,7 @@ def test_a_neighbour_that_would_fault_on_hopper_is_not_built(dtype, change):
         builder.plan(problem.variant_of(builder))
 
 
-def test_a_backward_on_hopper_never_holds_its_rows_in_registers():
+def test_a_backward_on_hopper_never_keeps_its_rows_in_registers():
     """ptxas 13.0 gives this one a wrong dq."""
     case = Case("bf16", 1, 1, 512, 512, 128, backward=True)
     problem = compiling.Problem("", "cuda:sm_90a", case.graph().to_mlir(), case.dims, None).described()

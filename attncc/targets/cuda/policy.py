@@ -8,24 +8,24 @@ from functools import partial
 from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, TileRule, Tiling
 
 
-def _hopper(rows: int, keys: int, held: bool = True, slots: int = 2) -> Tiling:
-    tiling = Tiling(rows, keys, block_dv=256, warps=rows // 16, stages=slots, lhs_in_registers=held)
+def _hopper(block_m: int, block_n: int, rs: bool = True, stages: int = 2) -> Tiling:
+    """One consumer warpgroup for each 64 rows. With `rs`, wgmma takes Q from registers."""
+    tiling = Tiling(block_m, block_n, block_dv=256, warps=block_m // 16, stages=stages, lhs_in_registers=rs)
     return replace(tiling, conditional_rescale=True, partial_sums=8)
 
 
-def _hopper_plain(rows: int, keys: int, held: bool = True, slots: int = 2, resident: int = 1) -> Tiling:
-    """Where no mod's tiles need the memory."""
-    return replace(
-        _hopper(rows, keys, held, slots), epilogue_bytes=2048, blocks_per_sm=resident, speculative_softmax=True
-    )
+def _speculative(block_m: int, block_n: int, rs: bool = True, stages: int = 2, blocks: int = 1) -> Tiling:
+    """Speculative softmax, and an epilogue through the shared memory that no bias or other mod tile needs."""
+    tiling = _hopper(block_m, block_n, rs, stages)
+    return replace(tiling, epilogue_bytes=2048, blocks_per_sm=blocks, speculative_softmax=True)
 
 
-def _hopper_fp8(rows: int, keys: int, slots: int) -> Tiling:
-    """The softmax is the longer half. With one matmul at a time, a third warpgroup has room to work on it."""
-    return replace(_hopper(rows, keys, held=False, slots=slots), intra_warpgroup_overlap=False)
+def _hopper_fp8(block_m: int, block_n: int, stages: int) -> Tiling:
+    """The softmax outlasts fp8 matmuls. Giving up intra-warpgroup overlap frees registers for a third warpgroup."""
+    return replace(_hopper(block_m, block_n, rs=False, stages=stages), intra_warpgroup_overlap=False)
 
 
-# With heads of 64, the softmax is the longer half, and it takes three or four warpgroups to hide its latency.
+# With heads of 64, the softmax outlasts the matmuls, and it takes three or four warpgroups to hide its latency.
 _small_heads = partial(TileRule, head=64, itemsize=2, mod_tiles=False)
 HOPPER_RULES = (
     TileRule(_hopper_fp8(64, 64, 2), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=1),
@@ -38,62 +38,62 @@ HOPPER_RULES = (
     TileRule(_hopper_fp8(128, 64, 2), head=576, itemsize=1),
     TileRule(_hopper(64, 64), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=2),
     TileRule(_hopper(64, 128), queries=FEW_QUERIES, head=128, itemsize=2),
-    _small_heads(_hopper_plain(64, 64, held=False, resident=3), keys=1024, needs_mask=True),
-    _small_heads(_hopper_plain(256, 64, False, 4), keys=2048),
-    _small_heads(_hopper_plain(192, 128, held=False)),
-    TileRule(_hopper_plain(128, 128), head=128, itemsize=2, mod_tiles=False),
+    _small_heads(_speculative(64, 64, rs=False, blocks=3), keys=1024, needs_mask=True),
+    _small_heads(_speculative(256, 64, rs=False, stages=4), keys=2048),
+    _small_heads(_speculative(192, 128, rs=False)),
+    TileRule(_speculative(128, 128), head=128, itemsize=2, mod_tiles=False),
     TileRule(replace(_hopper(128, 128), speculative_softmax=True), head=128, itemsize=2),
-    TileRule(_hopper(64, 64, held=False), queries=FEW_QUERIES, head=256, itemsize=2),
-    TileRule(_hopper(128, 64, held=False), head=256, itemsize=2),
-    TileRule(_hopper(64, 32, held=False), head=576, itemsize=2),
+    TileRule(_hopper(64, 64, rs=False), queries=FEW_QUERIES, head=256, itemsize=2),
+    TileRule(_hopper(128, 64, rs=False), head=256, itemsize=2),
+    TileRule(_hopper(64, 32, rs=False), head=576, itemsize=2),  # MLA
 )
 
-# With 64 columns, a product of two tiles in shared memory needs all of that memory's bandwidth. Beside the two sums of
-# the pass by keys there are registers for no more, unless the heads are small.
-_BY_KEYS = replace(_hopper(128, 64, held=False, slots=3), dkdv=True)
-_SHORT_STEPS = replace(_BY_KEYS, tma_row_vectors=True, ping_pong=False)
-_SMALL_HEADS, _LARGE_HEADS = replace(_SHORT_STEPS, block_n=128, stages=2), replace(_BY_KEYS, block_n=32, stages=2)
-_LARGE_AND_PLAIN = replace(_LARGE_HEADS, tma_row_vectors=True)
-_ONE_PASS = replace(_SHORT_STEPS, atomic_dq=True, stages=2, epilogue_bytes=4096)
-HOPPER_BACKWARD_RULES = (
-    TileRule(_hopper(128, 128, held=False), head=128, itemsize=2, mod_tiles=False),
-    TileRule(_hopper(128, 64, held=False), head=128, itemsize=2),
-    TileRule(_hopper(128, 32, held=False, slots=3), head=256, itemsize=2),
-    # With few keys, clearing and rounding the sums of dq costs more than a second pass.
+# At block_n = 64, a wgmma with both operands in shared memory (SS) needs all of that memory's bandwidth. But the dK and
+# dV accumulators leave no registers for a larger block_n, unless the heads are small.
+_DKDV = replace(_hopper(128, 64, rs=False, stages=3), dkdv=True)
+_SHORT_STEPS = replace(_DKDV, tma_row_vectors=True, ping_pong=False)
+_SMALL_HEADS, _LARGE_HEADS = replace(_SHORT_STEPS, block_n=128, stages=2), replace(_DKDV, block_n=32, stages=2)
+_LARGE_NO_MODS = replace(_LARGE_HEADS, tma_row_vectors=True)
+_ATOMIC_DQ = replace(_SHORT_STEPS, atomic_dq=True, stages=2, epilogue_bytes=4096)
+HOPPER_BACKWARD_RULES = (  # the dQ kernel's, and then the dKdV kernel's
+    TileRule(_hopper(128, 128, rs=False), head=128, itemsize=2, mod_tiles=False),
+    TileRule(_hopper(128, 64, rs=False), head=128, itemsize=2),
+    TileRule(_hopper(128, 32, rs=False, stages=3), head=256, itemsize=2),
+    # With few keys, clearing and converting the dQ accumulator costs more than a dQ kernel.
     TileRule(_SMALL_HEADS, keys=256, head=64, itemsize=2, mod_tiles=False),
-    TileRule(replace(_ONE_PASS, block_n=128), head=64, itemsize=2, mod_tiles=False),
+    TileRule(replace(_ATOMIC_DQ, block_n=128), head=64, itemsize=2, mod_tiles=False),
     TileRule(_SMALL_HEADS, head=64, itemsize=2, mod_tiles=False),
     TileRule(_SHORT_STEPS, keys=1024, head=128, itemsize=2, mod_tiles=False),
-    TileRule(_BY_KEYS, keys=256, head=128, itemsize=2),
-    TileRule(_ONE_PASS, head=128, itemsize=2),
+    TileRule(_DKDV, keys=256, head=128, itemsize=2),
+    TileRule(_ATOMIC_DQ, head=128, itemsize=2),
     TileRule(_SHORT_STEPS, head=128, itemsize=2, mod_tiles=False),
-    TileRule(_BY_KEYS, head=128, itemsize=2),
-    TileRule(_LARGE_AND_PLAIN, keys=SHORT_KEYS, head=256, itemsize=2, mod_tiles=False),
-    TileRule(_LARGE_AND_PLAIN, keys=1024, head=256, itemsize=2, needs_mask=True, mod_tiles=False),
+    TileRule(_DKDV, head=128, itemsize=2),
+    TileRule(_LARGE_NO_MODS, keys=SHORT_KEYS, head=256, itemsize=2, mod_tiles=False),
+    TileRule(_LARGE_NO_MODS, keys=1024, head=256, itemsize=2, needs_mask=True, mod_tiles=False),
     TileRule(_LARGE_HEADS, keys=SHORT_KEYS, head=256, itemsize=2),
-    TileRule(replace(_ONE_PASS, stages=1, epilogue_bytes=0), head=256, itemsize=2),
-    TileRule(_LARGE_AND_PLAIN, head=256, itemsize=2, mod_tiles=False),
+    TileRule(replace(_ATOMIC_DQ, stages=1, epilogue_bytes=0), head=256, itemsize=2),
+    TileRule(_LARGE_NO_MODS, head=256, itemsize=2, mod_tiles=False),
     TileRule(_LARGE_HEADS, head=256, itemsize=2),
 )
 
 
-def _ring(rows: int, keys: int, warps: int, slots: int = 2, columns: int = 256, held: bool = False) -> Tiling:
-    return Tiling(rows, keys, block_dv=columns, warps=warps, stages=slots, lhs_in_registers=held)
+def _multistage(m: int, n: int, warps: int, stages: int = 2, block_dv: int = 256, rs: bool = False) -> Tiling:
+    return Tiling(m, n, block_dv, warps, stages, lhs_in_registers=rs)
 
 
 _MMA_SYNC_RULES = (
-    TileRule(_ring(16, 32, 1, held=True), queries=16, keys=SHORT_KEYS, head=128, itemsize=2),
-    TileRule(_ring(64, 64, 4, held=True), queries=FEW_QUERIES, head=128, itemsize=2),
-    TileRule(_ring(128, 64, 4, held=True), head=64, itemsize=2, mod_tiles=False),
-    TileRule(_ring(128, 64, 4), head=128, itemsize=2, mod_tiles=False),
-    TileRule(_ring(128, 64, 8, held=True), head=128, itemsize=2),
-    TileRule(_ring(64, 32, 4), head=256, itemsize=2),
-    TileRule(_ring(64, 16, 4), head=576, itemsize=2),
-    TileRule(_ring(32, 16, 2), head=576, itemsize=2),
-    TileRule(_ring(64, 32, 4), head=128, itemsize=4),
-    TileRule(_ring(64, 16, 4, columns=128), head=256, itemsize=4),
-    TileRule(_ring(32, 16, 2, columns=128), head=256, itemsize=4),
-    TileRule(_ring(16, 16, 1, slots=1, columns=128), head=576, itemsize=4),
+    TileRule(_multistage(16, 32, 1, rs=True), queries=16, keys=SHORT_KEYS, head=128, itemsize=2),
+    TileRule(_multistage(64, 64, 4, rs=True), queries=FEW_QUERIES, head=128, itemsize=2),
+    TileRule(_multistage(128, 64, 4, rs=True), head=64, itemsize=2, mod_tiles=False),
+    TileRule(_multistage(128, 64, 4), head=128, itemsize=2, mod_tiles=False),
+    TileRule(_multistage(128, 64, 8, rs=True), head=128, itemsize=2),
+    TileRule(_multistage(64, 32, 4), head=256, itemsize=2),
+    TileRule(_multistage(64, 16, 4), head=576, itemsize=2),
+    TileRule(_multistage(32, 16, 2), head=576, itemsize=2),
+    TileRule(_multistage(64, 32, 4), head=128, itemsize=4),
+    TileRule(_multistage(64, 16, 4, block_dv=128), head=256, itemsize=4),
+    TileRule(_multistage(32, 16, 2, block_dv=128), head=256, itemsize=4),
+    TileRule(_multistage(16, 16, 1, stages=1, block_dv=128), head=576, itemsize=4),
 )
 
 

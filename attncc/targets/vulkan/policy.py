@@ -10,11 +10,11 @@ SHORT = 64  # keys
 PLAIN_THREADS = 128  # every device allows that many, and every subgroup size divides it
 
 
-def _tiling(rows: int, keys: int, warps: int, slots: int = 2, columns: int = 256, held: bool = True) -> Tiling:
-    return Tiling(rows, keys, block_dv=columns, warps=warps, stages=slots, lhs_in_registers=held)
+def _tiling(block_m: int, block_n: int, warps: int, stages: int = 2, block_dv: int = 256, rs: bool = True) -> Tiling:
+    return Tiling(block_m, block_n, block_dv, warps, stages, lhs_in_registers=rs)
 
 
-# Both by the rows of a matrix. Devices with 16 give a lane about 256 registers. Intel's, with 8, give it 128.
+# Both are keyed by the cooperative matrix's M. With M = 16 a lane has about 256 registers; with Intel's 8, it has 128.
 SUBGROUPS = {16: (32,), 8: (8, 16)}
 MATRIX_RULES = {
     16: (
@@ -22,30 +22,30 @@ MATRIX_RULES = {
         TileRule(_tiling(64, 32, 4), queries=FEW_QUERIES, head=64, itemsize=2),
         TileRule(_tiling(128, 32, 4), head=64, itemsize=2),
         TileRule(_tiling(64, 32, 4), head=128, itemsize=2),
-        TileRule(_tiling(64, 32, 4, slots=1), head=128, itemsize=2),
+        TileRule(_tiling(64, 32, 4, stages=1), head=128, itemsize=2),
         TileRule(_tiling(64, 16, 4), head=256, itemsize=2),
-        TileRule(_tiling(64, 16, 4, slots=1, columns=128), head=576, itemsize=2),
+        TileRule(_tiling(64, 16, 4, stages=1, block_dv=128), head=576, itemsize=2),
     ),
     8: (
-        TileRule(_tiling(8, 16, 1, slots=1, columns=64, held=False), queries=8, keys=SHORT, head=128, itemsize=2),
-        TileRule(_tiling(32, 16, 4, columns=64, held=False), queries=FEW_QUERIES, head=128, itemsize=2),
-        TileRule(_tiling(128, 32, 16, columns=64, held=False), head=64, itemsize=2),
-        TileRule(_tiling(128, 16, 16, columns=64, held=False), head=128, itemsize=2),
-        TileRule(_tiling(32, 16, 4, columns=64, held=False), head=128, itemsize=2),
-        TileRule(_tiling(64, 16, 8, slots=1, columns=64, held=False), head=256, itemsize=2),
-        TileRule(_tiling(32, 16, 4, slots=1, columns=64, held=False), head=256, itemsize=2),
-        TileRule(_tiling(32, 16, 4, slots=1, columns=64, held=False), head=576, itemsize=2),
-        TileRule(_tiling(8, 16, 1, slots=1, columns=64, held=False), head=576, itemsize=2),
+        TileRule(_tiling(8, 16, 1, stages=1, block_dv=64, rs=False), queries=8, keys=SHORT, head=128, itemsize=2),
+        TileRule(_tiling(32, 16, 4, block_dv=64, rs=False), queries=FEW_QUERIES, head=128, itemsize=2),
+        TileRule(_tiling(128, 32, 16, block_dv=64, rs=False), head=64, itemsize=2),
+        TileRule(_tiling(128, 16, 16, block_dv=64, rs=False), head=128, itemsize=2),
+        TileRule(_tiling(32, 16, 4, block_dv=64, rs=False), head=128, itemsize=2),
+        TileRule(_tiling(64, 16, 8, stages=1, block_dv=64, rs=False), head=256, itemsize=2),
+        TileRule(_tiling(32, 16, 4, stages=1, block_dv=64, rs=False), head=256, itemsize=2),
+        TileRule(_tiling(32, 16, 4, stages=1, block_dv=64, rs=False), head=576, itemsize=2),
+        TileRule(_tiling(8, 16, 1, stages=1, block_dv=64, rs=False), head=576, itemsize=2),
     ),
 }
 
-# For f32 operands. Four lanes share a row, so a block covers 32 rows at once; `plain_rules` fills in the warps.
+# For f32 FMAs. Four lanes share a row, so a block covers 32 rows at once; `plain_rules` fills in the warps.
 _PLAIN_RULES = (
-    TileRule(_tiling(32, 32, 1, slots=1, held=False), queries=32, head=64, itemsize=4),
-    TileRule(_tiling(64, 16, 1, slots=1, held=False), head=64, itemsize=4),
-    TileRule(_tiling(32, 16, 1, slots=1), head=128, itemsize=4),
-    TileRule(_tiling(32, 16, 1, slots=1, columns=128), head=256, itemsize=4),
-    TileRule(_tiling(32, 8, 1, slots=1, columns=192), head=576, itemsize=4),
+    TileRule(_tiling(32, 32, 1, stages=1, rs=False), queries=32, head=64, itemsize=4),
+    TileRule(_tiling(64, 16, 1, stages=1, rs=False), head=64, itemsize=4),
+    TileRule(_tiling(32, 16, 1, stages=1), head=128, itemsize=4),
+    TileRule(_tiling(32, 16, 1, stages=1, block_dv=128), head=256, itemsize=4),
+    TileRule(_tiling(32, 8, 1, stages=1, block_dv=192), head=576, itemsize=4),
 )
 
 
@@ -54,6 +54,6 @@ def plain_rules(subgroup: int) -> tuple[TileRule, ...]:
 
 
 def matrix_rules(rows: int, subgroup: int) -> tuple[TileRule, ...]:
-    """A rule's columns of v are for the narrowest subgroup of its table. One twice as wide holds twice as many."""
+    """A rule's `block_dv` is for the narrowest subgroup of its table. One twice as wide holds twice as many."""
     more = subgroup // SUBGROUPS[rows][0]
     return tuple(replace(x, tiling=replace(x.tiling, block_dv=x.tiling.block_dv * more)) for x in MATRIX_RULES[rows])

@@ -1,4 +1,4 @@
-"""Gathers the facts from the IR of each stage."""
+"""Gathers `attncc explain`'s facts from the IR of each level."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _tile_facts(kernel: tile.KernelOp) -> Facts:
     rows, columns = ("keys", "queries") if tiling.dkdv else ("queries", "keys")
     if kernel.name.startswith("matmul"):
         rows, columns = "rows", "terms"
-    choices = {"heads packed": tiling.pack_gqa, "keys split": tiling.split_kv, "tiles listed": tiling.block_sparse}
+    choices = {"pack GQA": tiling.pack_gqa, "split-KV": tiling.split_kv, "block-sparse": tiling.block_sparse}
     notes = "".join(f", {choice}" for choice, made in choices.items() if made)
     return {"tile": f"{tiling.block_m} {rows} x {tiling.block_n} {columns}, multiplied as {operand}{notes}"}
 
@@ -74,16 +74,16 @@ def _cpu_facts(kernel: tile.KernelOp, target: CpuTarget) -> Facts:
 
 
 def _gpu_facts(kernel: tile.KernelOp, launch: Launch) -> Facts:
-    def ring(op: PipelineOp) -> str:
-        (slots, rows, columns), element = op.result.shape, op.result.element
-        size = _kib(slots * rows * columns * itemsize(element))
+    def describe(op: PipelineOp) -> str:
+        (stages, rows, columns), element = op.result.shape, op.result.element
+        size = _kib(stages * rows * columns * itemsize(element))
         name = getattr(tile.storage_behind(op.tensor), "name", None) or "workspace"
-        return f"{name}: {slots} of {rows} x {columns} {element}, {size}"
+        return f"{name}: {stages} of {rows} x {columns} {element}, {size}"
 
     computing = Tiling(**kernel.tiling).warps * (launch.subgroup or 1)
     return {
         "schedule": f"{kernel.schedule}; {launch.threads} threads a block, of which {computing} compute",
-        "rings": "\n".join(map(ring, PipelineOp.all_in(kernel.body))) or "none",
+        "pipelines": "\n".join(map(describe, PipelineOp.all_in(kernel.body))) or "none",
         "shared memory": f"{_kib(launch.shared_bytes)} a block",
     }
 
@@ -97,7 +97,7 @@ def _describe_counts(counts: TileCounts | str) -> str:
 
 
 def _operations_per_score(flash: FlashOp) -> int:
-    """Those of the matmuls that the results need, without any that a kernel repeats."""
+    """FLOPs of the matmuls that the results need, without any that a kernel repeats."""
     d_qk, d_v, outputs = flash.q.shape[-1], flash.v.shape[-1], set(flash.outputs)
     if isinstance(flash, FlashBackwardOp):
         return 2 * (d_qk * (1 + len(outputs & {"dq", "dk"})) + d_v * (("dv" in outputs) + bool(outputs - {"dv"})))
@@ -122,7 +122,7 @@ def _work(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> Work:
 
 
 def work_of(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> Work | str:
-    """Or which dimensions to give."""
+    """The work, or a message that says which dimensions are missing."""
     if missing := [f"--dim {name}=SIZE" for name in builder.signature.dims if name not in dims]:
         return f"give {' '.join(missing)}"
     with process_lock(ir_context), ir_context():

@@ -65,12 +65,8 @@ def count_tiles(flash: FlashOp, tiling: Tiling, dims: Mapping[str, int]) -> Tile
     if not batch * heads * queries * keys:
         return TileCounts(0, 0, 0, 0, np.zeros((0, 0)), (tiling.block_m, tiling.block_n))
     varies = [any(arguments(hook)[axis].users for hook in hooks) for axis in (0, 1)]
-    shape = (
-        batch if varies[0] else 1,
-        heads if varies[1] else 1,
-        -(-queries // tiling.block_m),
-        -(-keys // tiling.block_n),
-    )
+    blocks = -(-queries // tiling.block_m), -(-keys // tiling.block_n)
+    shape = (batch if varies[0] else 1, heads if varies[1] else 1, *blocks)
     if math.prod(shape) > MAX_TILES:
         return f"there are more than {MAX_TILES:,} different ones"
     b, h, block, tile = np.ogrid[tuple(slice(size) for size in shape)]

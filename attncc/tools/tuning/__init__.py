@@ -1,1 +1,1 @@
-"""`attncc tune`: searches tilings on the device that is present, and remembers the winners for later compiles."""
+"""`attncc tune`: searches tilings on the device that is present, and remembers the best configs for later compiles."""

@@ -1,4 +1,4 @@
-"""The tilings that lie one step from another. Whether they compile, fit and are right is found out by trying."""
+"""A tiling's neighbours in the search. Whether they compile, fit and are right is found out by trying."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from dataclasses import asdict, replace
 
 from attncc.passes.target import Schedule, Tiling
 
-# They say which program a tiling is for, and not how that is run.
+# Not tuned: they say which kernel a tiling is for, or `flash/policy.py` sets them.
 _FIXED = ("dkdv", "atomic_dq", "row_major", "late_pv_wait", "pack_gqa", "split_kv", "block_sparse")
 _STEPS = ((1, 2), (2, 3), (3, 2), (2, 1))
-_GRANULE = 16  # of rows and keys: what matrix units and vector registers hold
+_GRANULE = 16  # of block_m and block_n: what matrix units and vector registers hold
 
 
 def _near(size: int) -> list[int]:

@@ -47,7 +47,7 @@ class Problem:
             )
 
     def target_with(self, changes: Changes) -> Target:
-        """It is a copy, so no earlier winner applies."""
+        """The target is a copy, so no tuned config applies to it."""
         return with_changes(find_target(self.target), changes, self.few_queries)
 
     def variant_of(self, builder: Builder) -> Variant:
@@ -55,20 +55,20 @@ class Problem:
 
 
 def default_tilings(problem: Problem) -> tuple[Tiling, ...]:
-    """Those of the rules that the passes pick for the problem, but not for inputs that fail a range check."""
+    """The tilings that the passes pick for the problem, leaving out those for inputs that fail a range check."""
     target, picked = problem.target_with({}), dict[int, list[Tiling]]()
 
-    class Watched(TileRule):
+    class RecordingRule(TileRule):
         def fits(self, queries: int, keys: int, head: int, itemsize: int, *more: Any, **named: Any) -> bool:
             if found := super().fits(queries, keys, head, itemsize, *more, **named):
                 picked.setdefault(itemsize, []).append(self.tiling)
             return found
 
-    rules, backward_rules = ([Watched(**vars(x)) for x in own] for own in (target.rules, target.backward_rules))
-    watched = replace(target, rules=tuple(rules), backward_rules=tuple(backward_rules))
+    rules, backward_rules = ([RecordingRule(**vars(x)) for x in own] for own in (target.rules, target.backward_rules))
+    recording = replace(target, rules=tuple(rules), backward_rules=tuple(backward_rules))
     variant = problem.variant_of(Builder(problem.graph_text, target))
     with ir_context():
-        pipeline.lower(problem.graph_text, watched, variant, "tile")
+        pipeline.lower(problem.graph_text, recording, variant, "tile")
     return tuple(dict.fromkeys(picked[min(picked)]))
 
 

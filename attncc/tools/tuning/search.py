@@ -1,4 +1,4 @@
-"""Climbs from the default tilings, a step at a time. Problems that must share a winner climb together."""
+"""Hill climbing from the default tilings. Problems that must share a tuned config are searched together."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ Choice = tuple[Tiling, ...]  # what takes the place of each default
 
 @dataclass
 class HillClimb:
-    """`gains` holds, for each problem, each timed choice's speed over the default's in the same race."""
+    """`gains` holds, for each problem, each timed choice's speed over the default's in the same benchmark run."""
 
     defaults: Choice
     best: Choice
     gains: dict[Problem, dict[Choice, float]] = field(default_factory=dict)
     default_us: dict[Problem, float] = field(default_factory=dict)
-    fates: dict[Choice, str] = field(default_factory=dict)
+    status: dict[Choice, str] = field(default_factory=dict)
     code: set[str] = field(default_factory=set)
 
     def changes(self, choice: Choice) -> Changes:
@@ -47,20 +47,20 @@ class HillClimb:
     def untried(self) -> list[Choice]:
         schedule, best = find_target(next(iter(self.gains)).target).schedule, self.best
         near = [(*best[:n], x, *best[n + 1 :]) for n in range(len(best)) for x in neighbours(best[n], schedule)]
-        return [choice for choice in dict.fromkeys((self.defaults, *near)) if choice not in self.fates]
+        return [choice for choice in dict.fromkeys((self.defaults, *near)) if choice not in self.status]
 
     def fastest(self, problem: Problem) -> Choice:
         gains = self.gains[problem]
-        return max((choice for choice in gains if self.fates[choice] == "timed"), key=gains.__getitem__)
+        return max((choice for choice in gains if self.status[choice] == "timed"), key=gains.__getitem__)
 
     def lines(self) -> Iterator[str]:
-        counts = ", ".join(f"{count} {fate}" for fate, count in Counter(self.fates.values()).items())
+        counts = ", ".join(f"{count} {status}" for status, count in Counter(self.status.values()).items())
         yield f"{next(iter(self.gains)).structure} ({counts})"
         for problem, gains in self.gains.items():
             us, choice = self.default_us[problem], self.fastest(problem)
             figures = f"{us:10.1f} {us / gains[choice]:10.1f} {gains[choice]:6.2f}x"
             yield f"  {problem.label:44} {figures}  {describe(self.changes(choice))}"
-        yield from (f"  WRONG: {describe(self.changes(x))}" for x, fate in self.fates.items() if fate == "wrong")
+        yield from (f"  WRONG: {describe(self.changes(x))}" for x, status in self.status.items() if status == "wrong")
 
     def best_config(self) -> TunedConfig:
         problem = next(iter(self.gains))
@@ -78,7 +78,7 @@ def _attempt(worker: Caller, function: Callable[..., Any], problem: Problem, cha
 
 
 class Search:
-    """`compilers` work side by side. `device` works alone."""
+    """The `compilers` workers run in parallel. The `device` worker, which times, runs alone."""
 
     def __init__(self, problems: Sequence[Problem], compilers: Sequence[Caller], device: Caller) -> None:
         self._compilers, self._device = compilers, device
@@ -103,34 +103,34 @@ class Search:
         calls = [(compiling.build, next(iter(climb.gains)), climb.changes(choice)) for climb, choice in jobs]
         for (climb, choice), code in zip(jobs, self._in_parallel("compiling", _attempt, calls), strict=True):
             known = choice != climb.defaults and (code is None or code in climb.code)
-            climb.fates[choice] = ("impossible" if code is None else "the same code") if known else "compiled"
+            climb.status[choice] = ("impossible" if code is None else "the same code") if known else "compiled"
             climb.code.add(code)
-        return [[choice for choice, fate in climb.fates.items() if fate == "compiled"] for climb in climbs]
+        return [[choice for choice, status in climb.status.items() if status == "compiled"] for climb in climbs]
 
-    def _race(self, climb: HillClimb, choices: Sequence[Choice], settings: BenchSettings) -> None:
-        entrants = [choice for choice in dict.fromkeys((climb.best, *choices)) if choice != climb.defaults]
-        climb.fates |= dict.fromkeys((climb.defaults, *entrants), "timed")
+    def _benchmark(self, climb: HillClimb, choices: Sequence[Choice], settings: BenchSettings) -> None:
+        candidates = [choice for choice in dict.fromkeys((climb.best, *choices)) if choice != climb.defaults]
+        climb.status |= dict.fromkeys((climb.defaults, *candidates), "timed")
         for problem, gains in climb.gains.items():
             self._device(trials.is_right, problem, {})  # which raises, with the reason, if even the default cannot run
-            for choice in entrants:
+            for choice in candidates:
                 if not _attempt(self._device, trials.is_right, problem, climb.changes(choice)):
-                    climb.fates[choice] = "wrong"
-            entrants = [choice for choice in entrants if climb.fates[choice] == "timed"]
-            times = self._device(trials.time_candidates, problem, [{}, *map(climb.changes, entrants)], settings)
+                    climb.status[choice] = "wrong"
+            candidates = [choice for choice in candidates if climb.status[choice] == "timed"]
+            times = self._device(trials.time_candidates, problem, [{}, *map(climb.changes, candidates)], settings)
             climb.default_us[problem] = times[0]
-            gains |= {choice: times[0] / us for choice, us in zip((climb.defaults, *entrants), times, strict=True)}
+            gains |= {choice: times[0] / us for choice, us in zip((climb.defaults, *candidates), times, strict=True)}
 
     def run(self, steps: int, settings: BenchSettings) -> Iterator[HillClimb]:
-        """Each climb comes as it ends, so a search that is cut short keeps what it has found."""
+        """Yields each climb as it ends, so a search that is cut short keeps what it has found."""
         climbing = self.climbs
         for step in range(1, steps + 1):
             found, moved = list(zip(climbing, self.compile(climbing), strict=True)), []
             for climb, choices in tqdm(found, "checking and timing", mininterval=2):
-                self._race(climb, choices, settings)
-                climb.best = climb.best if climb.fates[climb.best] == "timed" else climb.defaults
-                leader = max((x for x in (climb.best, *choices) if climb.fates[x] == "timed"), key=climb.gain)
-                if moves := climb.gain(leader) >= LEAST_GAIN * climb.gain(climb.best):
-                    climb.best = leader
+                self._benchmark(climb, choices, settings)
+                climb.best = climb.best if climb.status[climb.best] == "timed" else climb.defaults
+                fastest = max((x for x in (climb.best, *choices) if climb.status[x] == "timed"), key=climb.gain)
+                if moves := climb.gain(fastest) >= LEAST_GAIN * climb.gain(climb.best):
+                    climb.best = fastest
                 if moves and step < steps:
                     moved.append(climb)
                 else:
@@ -140,13 +140,13 @@ class Search:
                 break
 
     def confirm(self, climb: HillClimb, settings: BenchSettings) -> None:
-        """The fastest of many was partly lucky, so it races the default again. It must serve other sizes too."""
+        """Times the best again, since the fastest of many was partly lucky, and checks it on other sizes."""
         if climb.best != climb.defaults:
             problem, changes = next(iter(climb.gains)), climb.changes(climb.best)
-            self._race(climb, [], settings)
+            self._benchmark(climb, [], settings)
             if not _attempt(self._device, compiling.builds_for_any_strides, problem, changes):
-                climb.fates[climb.best] = "impossible"
-            elif not _attempt(self._device, trials.meets_the_rule, problem, changes):
-                climb.fates[climb.best] = "wrong"
-            if climb.fates[climb.best] != "timed" or climb.gain(climb.best) < LEAST_GAIN:
+                climb.status[climb.best] = "impossible"
+            elif not _attempt(self._device, trials.is_accurate, problem, changes):
+                climb.status[climb.best] = "wrong"
+            if climb.status[climb.best] != "timed" or climb.gain(climb.best) < LEAST_GAIN:
                 climb.best = climb.defaults

@@ -1,4 +1,4 @@
-"""The part of tuning that needs the device to itself: checking candidates, and timing them in turns."""
+"""The part of tuning that needs the device to itself: checking candidates, and timing them interleaved."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from attncc.random_inputs import random_inputs
 
 from .compiling import Problem
 
-_RAGGED_LENGTH = 613  # a prime, and longer than the short keys
+_RAGGED_LENGTH = 613  # a prime, and longer than SHORT_KEYS
 _MOST_EXACT_SCORES = 1 << 25
 _FINEST = 2.0**-14  # below it, the order of a long sum in f32 matters
 
@@ -94,8 +94,8 @@ def is_right(problem: Problem, changes: Changes) -> bool:
     )
 
 
-def meets_the_rule(problem: Problem, changes: Changes) -> bool:
-    """Against float64, at lengths that leave ragged tiles. A graph that stays too large for that passes."""
+def is_accurate(problem: Problem, changes: Changes) -> bool:
+    """The accuracy check against float64, at lengths that leave ragged tiles. A graph that stays too large passes."""
     graph = Graph.from_mlir(problem.graph_text)
     q, k = (getattr(graph.nodes[-1], name, None) for name in "qk")
     dims = dict(problem.dims)

@@ -1,6 +1,6 @@
 // RUN: not attncc opt %s --passes share-kernels --split-input-file | FileCheck %s
 
-// Twins become one kernel, whose places in the workspace are parameters. Each call computes its own.
+// Duplicates become one kernel, whose workspace offsets are parameters. Each call computes its own.
 // CHECK: %[[PLACE:.*]] = "launch.argument"() {kind = "parameter", name = "0"}
 // CHECK: "tile.tensor"(%[[PLACE]]) {written = true}
 // CHECK: name = "copy0"

@@ -1,6 +1,6 @@
 // RUN: attncc opt %s --passes options-into-regions,differentiate-scores,clean-up,narrow-types,tile-flash,clean-up --target cuda:sm_80 --split-input-file | FileCheck %s
 
-// The row terms, and again for heads with a large lse. Then dv and dk by keys, then dq by queries.
+// The LSE and delta, and again for heads with a large lse. Then the dKdV kernel, then the dQ kernel.
 // Each step uses again the tiles that it loaded.
 // CHECK-LABEL: module @four_kernels {
 // CHECK-NOT: "tile.matmul"
@@ -50,7 +50,7 @@ module @four_kernels {
 
 // -----
 
-// There is no kernel by keys.
+// There is no dKdV kernel.
 // CHECK-LABEL: module @only_dq {
 // CHECK: name = "preprocess0"
 // CHECK: name = "backward_dq2"
@@ -73,7 +73,7 @@ module @only_dq {
 
 // -----
 
-// It needs the weights alone: two products a step, and no kernel by queries.
+// It needs P alone: two matmuls a step, and no dQ kernel.
 // CHECK-LABEL: module @only_dv {
 // CHECK: name = "renormalise1"
 // CHECK-COUNT-2: "tile.matmul"

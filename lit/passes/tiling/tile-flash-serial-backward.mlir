@@ -1,6 +1,6 @@
 // RUN: attncc opt %s --passes options-into-regions,differentiate-scores,clean-up,narrow-types,tile-flash,clean-up | FileCheck %s
 
-// The number of cores decides whether a step by keys has a fifth matmul, or the kernel by queries has programs.
+// The number of cores decides whether a dKdV step has a fifth matmul, or the dQ kernel has programs.
 // CHECK: name = "renormalise1"
 // CHECK: "tile.argument"() {kind = "processors"}
 // CHECK-COUNT-4: "tile.matmul"

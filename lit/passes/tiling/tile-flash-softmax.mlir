@@ -1,7 +1,7 @@
 // RUN: attncc opt %s --passes tile-flash,clean-up --target cuda:sm_90a --split-input-file | FileCheck %s
 
-// A step searches for a maximum only if the sums of its first try are too large, or if the step before was wary.
-// CHECK-LABEL: module @hopeful {
+// A step computes the row max only if its speculative row sums are too large, or if the step before forces it.
+// CHECK-LABEL: module @speculative {
 // CHECK: scf.for
 // CHECK: %[[TRY:[0-9]+]]:3 = scf.if %arg
 // CHECK-NOT: kind = "max"
@@ -14,7 +14,7 @@
 // CHECK: %[[O:[0-9]+]] = scf.if %[[STEP]]#4
 // CHECK: "tile.matmul"(%[[STEP]]#0, %{{[0-9]+}}, %[[O]])
 !x = tensor<1x1x256x128xf16>
-module @hopeful {
+module @speculative {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 1, 256, 128]} : () -> !x
     %o = "attn.flash"(%x, %x, %x) ({
@@ -29,7 +29,7 @@ module @hopeful {
 
 // Beside a special function the search is hidden, so every step makes it.
 // The sums are rescaled only if some row's maximum has moved, and a row's weights are added up after the loop.
-// CHECK-LABEL: module @lazy {
+// CHECK-LABEL: module @conditional_rescale {
 // CHECK: scf.for
 // CHECK: "tile.reduce"({{.*}}) {kind = "max"}
 // CHECK: %[[MOVED:[0-9]+]] = "tile.any"
@@ -40,7 +40,7 @@ module @hopeful {
 // CHECK: "tile.reduce"({{.*}}) {kind = "sum"} : (tensor<128x8xf32>) -> tensor<128x1xf32>
 // CHECK: speculative_softmax = false, {{.*}}late_pv_wait = true
 !x = tensor<1x1x256x128xf16>
-module @lazy {
+module @conditional_rescale {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 1, 256, 128]} : () -> !x
     %o = "attn.flash"(%x, %x, %x) ({

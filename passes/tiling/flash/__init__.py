@@ -1,1 +1,1 @@
-"""The parts of the tile-flash pass: where data lies, hooks on tiles, and the programs themselves."""
+"""The parts of the tile-flash pass: start at `forward.py` or `backward.py`."""

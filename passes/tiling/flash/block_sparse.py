@@ -1,11 +1,11 @@
-"""For a mask with holes: two small kernels that list, for each block of queries, the key tiles that it can see.
-By keys, the two sides change places.
+"""Block-sparse indices for a non-band mask: two small kernels list the non-empty key tiles of each block of queries.
+For a dKdV kernel, queries and keys change places.
 
-The first classes each tile as empty, partial or full. Interval arithmetic decides where it can, and elsewhere the mask
-is evaluated. The second drops the empty ones. Both run over only those of batch and head that the mask depends on.
+The first classifies each tile as empty, partial or full, by interval arithmetic where it can, and otherwise by
+evaluating the mask. The second drops the empty ones. Both run over batch and head only if the mask depends on them.
 
 A block's list has at most MAX_CELLS entries, which keeps memory linear in the lengths: past that, neighbouring tiles
-are classed together as one cell.
+are classified together as one cell.
 """
 
 from __future__ import annotations
@@ -23,39 +23,39 @@ from attncc.passes.target import Tiling
 
 from .blocks import bit_length
 from .inlining import Positions
-from .node import Node, Program, filled
-from .tensors import Kernel, Kernels, split_number
+from .node import Program, TiledNode, filled
+from .tensors import KernelBuilder, Kernels, split_number
 
 MAX_CELLS = 1024
 KEEPS, HIDES = 1, 2  # the bits of a class: a partial cell has both
-WAYS = 64  # the most programs among which one block's cells are dealt
+WAYS = 64  # the most programs that share one block's cells
 STRIPS = 4  # programs that share a cell's rows, where the cells are too few to fill the device
 
 
 @dataclass(frozen=True)
-class Walk:
-    """The steps of a key loop. `tile_at` gives a step's key tile, and whether the mask keeps all of it."""
+class KvIterator:
+    """The steps of the main loop. `tile_at` gives a step's KV block, and whether the mask keeps all of it."""
 
     start: Val
     stop: Val
     tile_at: Callable[[Val], tuple[Val, Val]]
 
-    def outwards_from(self, first: Val) -> Walk:
+    def outwards_from(self, first: Val) -> KvIterator:
         """The same tiles: from the step `first`, or the last, down to the start, and then up to the stop."""
         top = minimum(first, self.stop - 1)
-        return Walk(
+        return KvIterator(
             self.start, self.stop, lambda step: self.tile_at(where(step <= top, top - (step - self.start), step))
         )
 
 
-def walk_range(program: Program) -> Walk:
-    """Without a list: every tile in the range that the block can see."""
+def range_iterator(program: Program) -> KvIterator:
+    """Without block-sparse indices: every tile in the range that the block can see."""
     count = program.node.tiling.block_n
 
     def tile_at(step: Val) -> tuple[Val, Val]:
         return step, program.test("is_full", step * count, step * count + (count - 1), program.flash.mask is None)
 
-    return Walk(*program.column_tiles(), tile_at)
+    return KvIterator(*program.column_tiles(), tile_at)
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ class _Cells:
         return self.start + (cell << self.shift), minimum(self.start + (cell + 1 << self.shift), self.stop)
 
 
-class TileLists:
-    """Building it adds the two kernels. A list's entry is twice a cell's first tile, plus 1 if the cell is full."""
+class BlockSparseIndices:
+    """The constructor adds the two kernels. A list's entry is twice a cell's first tile, plus 1 if the cell is full."""
 
     def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling) -> None:
         self.flash, self.tiling = flash, tiling
@@ -89,29 +89,25 @@ class TileLists:
         with kernels.kernel("list", kernels.target.plain_tiling) as kernel:
             self._list(kernel)
 
-    def _shape(self, kernel: Kernel) -> list[Val]:
-        node = Node(self.flash, kernel, self.tiling)
+    def _shape(self, kernel: KernelBuilder) -> list[Val]:
+        node = TiledNode(self.flash, kernel, self.tiling)
         blocks, cells = node.blocks, minimum(ceil_div(node.columns.side.storage, self.tiling.block_n), MAX_CELLS)
         batches = blocks.batches if self.by_batch else minimum(blocks.batches, 1)
-        return [
-            batches,
-            blocks.head_groups if self.by_head else minimum(blocks.head_groups, 1),
-            blocks.per_head,
-            cells + 1,
-        ]
+        heads = blocks.head_groups if self.by_head else minimum(blocks.head_groups, 1)
+        return [batches, heads, blocks.per_head, cells + 1]
 
     def _cells(self, program: Program) -> _Cells:
         start, stop = program.column_tiles()
         fits = greatest_sizes(self.flash)[2 if self.tiling.dkdv else 3] <= MAX_CELLS * self.tiling.block_n
         return _Cells(start, stop, constant(0) if fits else bit_length(maximum(stop - start - 1, 0) // MAX_CELLS))
 
-    def _strips(self, kernel: Kernel) -> Val:
+    def _strips(self, kernel: KernelBuilder) -> Val:
         batches, heads, blocks, cells = self._shape(kernel)
         few = batches * heads * blocks <= 16 * kernel.target.parallel_programs // cells
         return where(few, STRIPS, 1)
 
-    def _classify(self, kernel: Kernel) -> None:
-        node, (batches, heads, blocks, entries) = Node(self.flash, kernel, self.tiling), self._shape(kernel)
+    def _classify(self, kernel: KernelBuilder) -> None:
+        node, (batches, heads, blocks, entries) = TiledNode(self.flash, kernel, self.tiling), self._shape(kernel)
         classes, ways, strips = kernel.buffer(self.classes, written=True), minimum(entries, WAYS), self._strips(kernel)
         with kernel.grid(batches * heads * blocks * ways * strips) as number:
             strip, way, block, head, batch = split_number(number, strips, ways, blocks, heads)
@@ -121,14 +117,12 @@ class TileLists:
             def classify(cell: Val) -> None:
                 first, stop = (x * self.tiling.block_n for x in cells.tiles(cell))
                 last = minimum(stop, program.columns.length) - 1
-                touched, covered = (
-                    program.test("non_empty", first, last, True),
-                    program.test("is_full", first, last, False),
-                )
+                non_empty = program.test("non_empty", first, last, True)
+                is_full = program.test("is_full", first, last, False)
                 (found,) = branch(
-                    touched & ~covered,
+                    non_empty & ~is_full,
                     lambda: [self._evaluate(program, strip, strips, first, last)],
-                    lambda: [where(covered, KEEPS, HIDES)],
+                    lambda: [where(is_full, KEEPS, HIDES)],
                 )
                 tile.PutOp.create([found, classes, batch, head, block, cell, strip])
 
@@ -163,8 +157,8 @@ class TileLists:
         kept, hidden = (tile.TotalOp.build("sum", count) > 0.0 for count in counts)
         return where(kept, KEEPS, 0) | where(hidden, HIDES, 0)
 
-    def _list(self, kernel: Kernel) -> None:
-        node, (batches, heads, blocks, _) = Node(self.flash, kernel, self.tiling), self._shape(kernel)
+    def _list(self, kernel: KernelBuilder) -> None:
+        node, (batches, heads, blocks, _) = TiledNode(self.flash, kernel, self.tiling), self._shape(kernel)
         classes, lists = kernel.buffer(self.classes), kernel.buffer(self.lists, written=True)
         strips = [minimum(self._strips(kernel) - 1, n) for n in range(STRIPS)]
         with kernel.grid(batches * heads * blocks) as number:
@@ -186,7 +180,7 @@ class TileLists:
             tile.PutOp.create([cost << cells.shift, kernel.buffer(self.costs, written=True), batch, head, block])
             tile.PutOp.create([tiles, lists, batch, head, block, constant(0)])
 
-    def walk(self, program: Program, batch: Val, block: Val) -> Walk:
+    def iterator(self, program: Program, batch: Val, block: Val) -> KvIterator:
         """Only the last cell of a list can be short, so a step's cell and its place in that follow from a shift."""
         lists, shift = program.node.kernel.buffer(self.lists), self._cells(program).shift
         row = [batch if self.by_batch else constant(0), program.block.heads if self.by_head else constant(0), block]
@@ -195,4 +189,4 @@ class TileLists:
             entry = tile.GatherOp.build(lists, [*row, (step >> shift) + 1])
             return (entry >> 1) + (step & (constant(1) << shift) - 1), (entry & 1).ne(0)
 
-        return Walk(constant(0), tile.GatherOp.build(lists, [*row, constant(0)]), tile_at)
+        return KvIterator(constant(0), tile.GatherOp.build(lists, [*row, constant(0)]), tile_at)

@@ -1,11 +1,9 @@
-"""Cutting one side into blocks of rows, and addressing tensors that have a row for each of its positions.
+"""Cuts the queries (in a dKdV kernel, the keys) into blocks of rows, and addresses tensors by those blocks.
 
-That side is the queries, except in the backward's pass by keys.
-
-When heads are packed, `group` query heads that share k and v take turns down the rows: row r is query r // group of
-head r % group. When sequences are packed, their lengths are not known at launch, so sequence b is given the blocks
-from start(b) // rows + b on. That leaves at most one idle block after each, and the tokens after the last sequence,
-which must be zeroed, form one more.
+With pack GQA, the `group` query heads of one KV head are interleaved down the rows: row r is query r // group of
+head r % group. With packed (varlen) sequences, the lengths are not known at launch, so sequence b is given the blocks
+from start(b) // rows + b on. That leaves at most one idle block after each sequence. The tokens after the last
+sequence, which must be zeroed, count as one more sequence.
 """
 
 from __future__ import annotations
@@ -19,7 +17,7 @@ from attncc.dialects.core.values import Val, ceil_div, constant, maximum, minimu
 from attncc.dialects.flash import FlashOp
 
 from .sequences import Side, SideTensors, Span
-from .tensors import Kernel
+from .tensors import KernelBuilder
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Block:
     """One program's rows."""
 
     b: Val
-    heads: Val  # the number of the group of heads
+    heads: Val  # the head, or with pack GQA the group of heads
     span: Span
     stored: Val  # positions that this sequence has in the outputs, padding included
     first_row: Val
@@ -40,12 +38,12 @@ class Block:
 class Blocks:
     """Blocks are numbered within each of `batches` (1 when sequences are packed) and `head_groups`."""
 
-    def __init__(self, flash: FlashOp, kernel: Kernel, rows: int, pack_gqa: bool, side: str = "q") -> None:
+    def __init__(self, flash: FlashOp, kernel: KernelBuilder, rows: int, pack_gqa: bool, side: str = "q") -> None:
         self.kernel, self.rows, self.pack_gqa, self.side = kernel, rows, pack_gqa, Side(flash, side, kernel)
         self.sequences, heads = map(kernel.size, flash.score_shape[:2])
         self.group = constant(1)
         if pack_gqa:
-            by_k, by_v = map(SideTensors(flash, kernel).sharers, "kv")
+            by_k, by_v = map(SideTensors(flash, kernel).group_size, "kv")
             fewer = maximum(minimum(by_k, by_v), 1)
             self.group = where((maximum(by_k, by_v) % fewer).eq(0), fewer, 1)
         self.head_groups = heads // self.group
@@ -84,16 +82,16 @@ class Blocks:
         return last_that_holds(lambda b: self.first_block(b) <= number, self.sequences)
 
     def positions(self, block: Block) -> tuple[Val, Val]:
-        """Each row's head, which is a scalar unless heads are packed, and its position."""
+        """Each row's head, which is a scalar without pack GQA, and its position."""
         rows = block.first_row + tile.IotaOp.build(0, self.rows)
         return (block.first_head + rows % self.group, rows // self.group) if self.pack_gqa else (block.heads, rows)
 
     def box(
         self, tensor: Val, block: Block, column: Val | None = None, layer: Val | None = None
     ) -> tuple[Val, list[Val], tuple[int, int]]:
-        """What addresses a block's rows: of a tensor like o from `column`, or without one, of a tensor like lse.
+        """Memory, origin and axes of a block's rows: in a tensor shaped like o from `column` on, or else like lse.
 
-        With a `layer`, the tensor is a stack of those.
+        `layer` indexes an extra leading axis, such as the KV split.
         """
         before, after = ([] if x is None else [x] for x in (layer, column))
         if not (self.side.packed or self.pack_gqa):
@@ -118,14 +116,14 @@ class Blocks:
         return tile.ViewOp.build(tensor, layers + 4 + columns, locate, axes=axes, run=1 if self.pack_gqa else None)
 
     def shape(self, columns: int | None = None) -> list[Val]:
-        """The sizes of a tensor like o with that many columns, or without any, of one like lse."""
+        """The sizes of a tensor shaped like o with that many columns, or else like lse."""
         heads, rows = self.head_groups * self.group, self.side.storage
         sizes = [self.sequences, heads, rows] if not self.side.packed else [rows, heads] if columns else [heads, rows]
         return sizes + ([constant(columns)] if columns else [])
 
 
 def bit_length(x: Val) -> Val:
-    """Of an i32 that is not negative."""
+    """`int.bit_length` of an i32 that is not negative."""
     length = constant(0)
     for width in (16, 8, 4, 2, 1):
         shift = where(x >= 1 << width, width, 0)
@@ -134,7 +132,7 @@ def bit_length(x: Val) -> Val:
 
 
 def last_that_holds(holds: Callable[[Val], Val], greatest: Val) -> Val:
-    """By bisection, in [0, greatest]. Once false it stays false, and it is taken to hold at 0."""
+    """The last n in [0, greatest] for which `holds`, by bisection. It counts as true at 0, and must be monotonic."""
 
     def narrow(_: Val, bounds: list[Val]) -> list[Val]:
         low, high = bounds

@@ -1,6 +1,6 @@
-"""One tile of the backward, for either loop order: weights recomputed from the lse, and the scores' gradient.
+"""One tile of the backward: P recomputed from the LSE, and dS = P * (dP - delta), through the score mod's derivative.
 
-By queries a tile is [queries, keys]. By keys it is the transpose, so that in both a program owns the rows that it sums.
+In the dQ kernel a tile is [queries, keys]. In the dKdV kernel it is the transpose, so a program always owns its rows.
 """
 
 from __future__ import annotations
@@ -14,65 +14,58 @@ from attncc.dialects.flash import FlashBackwardOp
 
 from .inlining import Positions, Term
 from .node import Program, round_up
-from .preprocess import RowTerms
-from .scores import hide, matmul, operand_of, sign_and_unit
+from .preprocess import LseAndDelta
+from .scores import apply_mask, matmul, operand_of, sign_and_scale
 from .softmax import LOG2_E
 from .tensors import Buffer
 
 
 @dataclass(frozen=True)
-class Step:
-    """The gradient hook is linear in its seed. So it is given the weights, which exist before the second product does,
-    and what it returns is multiplied by `pull()` afterwards. That keeps one tile in registers meanwhile, not two."""
+class BackwardStep:
+    """dS = ds_factor * dp_minus_delta(). The gradient hook is linear in its seed, so it is seeded with P, which is
+    ready before dP is. That keeps one tile in registers meanwhile, not two."""
 
     first: Val  # column
-    kept_weights: Val
-    by_product: Val
+    kept_p: Val  # P after dropout
+    ds_factor: Val  # P times the derivative of the score by Q K^T
     terms: list[Term]
-    pull: Callable[[], Val]  # d_out . v * keep * gain + delta
+    dp_minus_delta: Callable[[], Val]  # dO V^T * keep * out_scale - delta
     operands: dict[str, Val]  # the tiles that were loaded for the columns
 
 
 def factors_of(program: Program) -> tuple[Val, Val]:
-    """What a step's gradients of the scores, and its weights, must be multiplied by. All heads share both."""
+    """The scales that a step leaves out of dS and of P. All heads share both."""
     flash, one = program.flash, constant(1.0, program.flash.accumulator)
     factor = program.hooks.of_head(flash.factor)[0] if flash.factor is not None else one
     return factor, Val.__mul__(*program.hooks.of_head(flash.out_scales)) if flash.out_scales is not None else one
 
 
 def product_factor(program: Program) -> Val:
-    """What the sums for dq and dk must be multiplied by."""
+    """The scale that the epilogue applies to dQ and dK."""
     factor, slope = factors_of(program)[0], getattr(program.flash, "gradient_scale", None)
     return factor if slope is None else factor * program.hooks.of_head(slope)[0]
 
 
 class Derivatives:
-    """Making one loads the rows' operands."""
+    """The constructor loads the rows' operands: Q and dO, or in a dKdV kernel K and V."""
 
-    def __init__(self, flash: FlashBackwardOp, program: Program, row_terms: RowTerms, pulls: bool) -> None:
-        """Without `pulls`, only the weights are computed."""
+    def __init__(self, flash: FlashBackwardOp, program: Program, stats: LseAndDelta, needs_dp: bool) -> None:
+        """Without `needs_dp`, only P is computed."""
         node, block = program.node, program.block
-        self.flash, self.program, self.row_terms, self.by_keys = flash, program, row_terms, node.tiling.dkdv
+        self.flash, self.program, self.stats, self.dkdv = flash, program, stats, node.tiling.dkdv
         self.operand, self.count = operand_of(flash, node.kernel.target), node.tiling.block_n
         self.rows = Positions.starting_at(block.first_row, 0, node.tiling.block_m)
-        self.factor, self.gain = factors_of(program)
-        self.has_large_rows = row_terms.has_large_rows(node.kernel, *row_terms.origin(program, constant(0), 1)[:2])
-        # In such a head, the multiply-add that every step has only takes off the row max. A second one then scales.
-        sign, unit = sign_and_unit(self.factor)
-        self.first_factor = where(self.has_large_rows, sign, row_terms.in_base(self.factor))
-        self.late_factor = row_terms.in_base(unit)
-        pairs = [("q", "k"), ("d_o", "v")][: 1 + pulls]
-        self.pairs = [pair[::-1] if self.by_keys else pair for pair in pairs]
+        self.factor, self.out_scale = factors_of(program)
+        self.has_large_rows = stats.has_large_rows(node.kernel, *stats.origin(program, constant(0), 1)[:2])
+        # In such a head, the usual FMA only subtracts the row max, and a second one scales (see renormalise.py).
+        sign, scale = sign_and_scale(self.factor)
+        self.first_factor = where(self.has_large_rows, sign, stats.in_base(self.factor))
+        self.late_factor = stats.in_base(scale)
+        pairs = [("q", "k"), ("d_o", "v")][: 1 + needs_dp]
+        self.pairs = [pair[::-1] if self.dkdv else pair for pair in pairs]
+        at, rows = (block.b, block.heads, block.span, block.first_row), node.tiling.block_m
         self.own = {
-            name: node.rows.load(
-                name,
-                block.b,
-                block.heads,
-                block.span,
-                block.first_row,
-                constant(0),
-                (node.tiling.block_m, self.depth(name)),
-            ).to(self.operand)
+            name: node.rows.load(name, *at, constant(0), (rows, self.depth(name))).to(self.operand)
             for name, _ in self.pairs
         }
 
@@ -87,44 +80,41 @@ class Derivatives:
         )
         return box.to(self.operand)
 
-    def at(self, first: Val, covered: Val) -> Step:
-        """For the columns from `first`. `covered` says that the mask keeps the whole tile."""
-        flash, program, row_terms = self.flash, self.program, self.row_terms
+    def at(self, first: Val, is_full: Val) -> BackwardStep:
+        """For the columns from `first`. `is_full` says that the mask keeps the whole tile."""
+        flash, program, stats = self.flash, self.program, self.stats
         columns, operands, products = Positions.starting_at(first, 1, self.count), {}, []
         tiling = program.node.tiling
-        queries = (first, self.count) if self.by_keys else (program.block.first_row, tiling.block_m)
+        queries = (first, self.count) if self.dkdv else (program.block.first_row, tiling.block_m)
 
         def load(terms: Buffer) -> Val:
-            return row_terms.load(terms, program, *queries)
+            return stats.load(terms, program, *queries)
 
-        # Reads of shared memory take long while matmuls run, so a staged row comes first if registers last.
-        offset = load(row_terms.offsets) if tiling.tma_row_vectors and self.count <= 64 else None
+        # Shared memory is slow while matmuls run, so read the LSE before them if there are registers to spare.
+        offset = load(stats.offsets) if tiling.tma_row_vectors and self.count <= 64 else None
         for own, other in self.pairs:
             operands[other] = self.load(other, first, constant(0), self.depth(other))
             products.append(matmul(flash, self.own[own], operands[other], transposed=True))
 
-        offset = offset if offset is not None else load(row_terms.offsets)
+        offset = offset if offset is not None else load(stats.offsets)
         s = broadcast(program.on_tile(flash.score, self.rows, columns, products[0]), products[0].info)
         exponent = fma(s, self.first_factor, offset)
         (exponent,) = branch(
             self.has_large_rows,
-            lambda: [fma(exponent, self.late_factor, load(row_terms.late_offsets))],
+            lambda: [fma(exponent, self.late_factor, load(stats.late_offsets))],
             lambda: [exponent],
         )
-        exponent = hide(program, program.hooks, self.rows, columns, exponent, covered)
-        p = apply("math.exp2", exponent if row_terms.base_2 else exponent * LOG2_E)
-        keep = (
-            program.on_tile(flash.dropout_keep, self.rows, columns)
-            if flash.dropout_keep is not None
-            else constant(True, "i1")
-        )
+        exponent = apply_mask(program, program.hooks, self.rows, columns, exponent, is_full)
+        p = apply("math.exp2", exponent if stats.base_2 else exponent * LOG2_E)
+        dropout = flash.dropout_keep
+        keep = program.on_tile(dropout, self.rows, columns) if dropout is not None else constant(True, "i1")
         terms: list[Term] = []
         assert flash.gradient is not None
-        by_product = program.on_tile(flash.gradient, self.rows, columns, products[0], p, terms=terms)
-        delta = load(row_terms.deltas)
+        ds_factor = program.on_tile(flash.gradient, self.rows, columns, products[0], p, terms=terms)
+        neg_delta = load(stats.neg_deltas)
 
-        def pull() -> Val:
+        def dp_minus_delta() -> Val:
             kept = where(keep, products[1], 0.0)
-            return kept + delta if flash.out_scales is None else fma(kept, self.gain, delta)
+            return kept + neg_delta if flash.out_scales is None else fma(kept, self.out_scale, neg_delta)
 
-        return Step(first, where(keep, p, 0.0), broadcast(by_product, p.info), terms, pull, operands)
+        return BackwardStep(first, where(keep, p, 0.0), broadcast(ds_factor, p.info), terms, dp_minus_delta, operands)

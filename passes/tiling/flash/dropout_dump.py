@@ -1,4 +1,4 @@
-"""`rng_dump`: a kernel that writes the weight hook's answer for every place, hidden and padded ones too."""
+"""`rng_dump`: a kernel that writes dropout's keep mask for every score, masked and padded ones too."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .node import filled
 from .tensors import Kernels, split_number
 
 
-def dump_weights(kernels: Kernels, flash: FlashOp, result: Val) -> None:
+def dump_dropout_mask(kernels: Kernels, flash: FlashOp, result: Val) -> None:
     tiling = kernels.target.plain_tiling
     with kernels.kernel("dump", tiling) as kernel:
         batches, heads, len_q, len_kv = map(kernel.size, flash.score_shape)
@@ -25,9 +25,8 @@ def dump_weights(kernels: Kernels, flash: FlashOp, result: Val) -> None:
             def write(first_key: Val) -> None:
                 kept = filled(1.0, result.element, tiling.block_m, tiling.block_n)
                 if flash.dropout_keep is not None:
-                    keep = hooks.on_tile(
-                        flash.dropout_keep, queries, Positions.starting_at(first_key, 1, tiling.block_n)
-                    )
+                    keys = Positions.starting_at(first_key, 1, tiling.block_n)
+                    keep = hooks.on_tile(flash.dropout_keep, queries, keys)
                     kept = broadcast(where(keep, constant(1.0, result.element), 0.0), kept.info)
                 tile.StoreOp.create([kept, kernel.output(result), b, h, first_query, first_key], axes=(2, 3))
 

@@ -1,4 +1,4 @@
-"""From a row's maximum, sum and weighted values to the outputs. It runs once a row, however the keys were split."""
+"""The forward's epilogue: adds the attention sink, normalises O and writes the outputs. It runs once for each row."""
 
 from __future__ import annotations
 
@@ -19,59 +19,64 @@ SATURATION = {"f8E4M3FN": 448.0, "f8E5M2": 57344.0}
 
 
 @dataclass(frozen=True)
-class Sums:
-    """Over some keys: the true maximum m, the sum of exp(s - m), and that of exp(s - m) * v from `column` on."""
+class Accumulators:
+    """Over some keys: the scaled row max m, the row sum of P = exp(S - m), and O = P V from `column` on."""
 
     m: Val
-    total: Val
+    row_sum: Val
     o: Val | None
     column: Val
-    excess: float = 1.0  # `total` and `o` are this many times too large
+    p_scale: float = 1.0  # `row_sum` and `o` are this many times too large
 
 
-def in_first_columns(sums: Sums) -> AbstractContextManager[None]:
-    """Of the programs that share rows, one writes what is the same for all columns."""
-    return nullcontext() if sums.column.constant == 0 else when(sums.column.eq(0))
+def in_first_columns(acc: Accumulators) -> AbstractContextManager[None]:
+    """When v's columns are split over programs, only the first writes the row statistics."""
+    return nullcontext() if acc.column.constant == 0 else when(acc.column.eq(0))
+
+
+def saturated(values: Val, element: str) -> Val:
+    limit = SATURATION.get(element)
+    return apply("arith.maximumf", apply("arith.minimumf", values, limit), -limit) if limit else values
 
 
 def store(program: Program, tensor: Val, values: Val, column: Val | None = None, layer: Val | None = None) -> None:
     tensor, origin, axes = program.node.blocks.box(tensor, program.block, column, layer)
-    if limit := SATURATION.get(tensor.element):
-        values = apply("arith.maximumf", apply("arith.minimumf", values, limit), -limit)
-    tile.StoreOp.create([values.to(tensor.element), tensor, *origin], axes=axes)
+    tile.StoreOp.create([saturated(values, tensor.element).to(tensor.element), tensor, *origin], axes=axes)
 
 
-def write_outputs(program: Program, sums: Sums, maxima: dict[str, Reduction], number: Val) -> None:
+def write_outputs(program: Program, acc: Accumulators, amax: dict[str, Reduction], number: Val) -> None:
     node, flash, real = program.node, program.flash, program.flash.accumulator
     hooks, queries = program.positions()
-    m, total, kept = sums.m, sums.total / sums.excess, constant(1.0, real)
+    m, row_sum, alpha = acc.m, acc.row_sum / acc.p_scale, constant(1.0, real)
     if flash.sink is not None:
         (sink,) = hooks.of_head(flash.sink)
         m = maximum(m, sink)
-        kept = exp(sums.m - finite_or_zero(m))
-        total = total * kept + exp(sink - finite_or_zero(m))
-    largest_weight = kept * where(total.eq(0.0), 0.0, 1.0 / total)
+        alpha = exp(acc.m - finite_or_zero(m))
+        row_sum = row_sum * alpha + exp(sink - finite_or_zero(m))
+    max_p = alpha * where(row_sum.eq(0.0), 0.0, 1.0 / row_sum)
 
     def unless_padding(x: Val, otherwise: float, always: bool = False) -> Val:
         """Queries past the length may hold NaN. Rows past the storage are never written."""
         return where(queries < program.block.span.length, x, otherwise) if always or node.blocks.side.variable else x
 
-    if "amax_s" in maxima:
-        maxima["amax_s"].record(node.kernel, number, unless_padding(largest_weight, 0.0, always=True))
-    if sums.o is not None:
-        gain, scale = hooks.of_head(flash.out_scales) if flash.out_scales is not None else [constant(1.0, real)] * 2
-        o = unless_padding(sums.o * (largest_weight * (gain / sums.excess)), 0.0, always="amax_o" in maxima)
-        if "amax_o" in maxima:
-            maxima["amax_o"].record(node.kernel, number, largest_in_rows(apply("math.absf", o)))
+    if "amax_s" in amax:
+        amax["amax_s"].record(node.kernel, number, unless_padding(max_p, 0.0, always=True))
+    if acc.o is not None:
+        pre_scale, scale = (
+            hooks.of_head(flash.out_scales) if flash.out_scales is not None else [constant(1.0, real)] * 2
+        )
+        o = unless_padding(acc.o * (max_p * (pre_scale / acc.p_scale)), 0.0, always="amax_o" in amax)
+        if "amax_o" in amax:
+            amax["amax_o"].record(node.kernel, number, largest_in_rows(apply("math.absf", o)))
         if (tensor := node.result("o")) is not None:
-            store(program, tensor, o * scale, sums.column)
-    m, total = unless_padding(m, -math.inf), unless_padding(total, 0.0)
+            store(program, tensor, o * scale, acc.column)
+    m, row_sum = unless_padding(m, -math.inf), unless_padding(row_sum, 0.0)
     statistics: dict[str, Callable[[], Val]] = {
-        "lse": lambda: m + apply("math.log", total),
-        "max": lambda: where(total.ne(total), total, m),  # the running maximum passes over NaN
-        "sum_exp": lambda: total,
+        "lse": lambda: m + apply("math.log", row_sum),
+        "max": lambda: where(row_sum.ne(row_sum), row_sum, m),  # the running maximum passes over NaN
+        "sum_exp": lambda: row_sum,
     }
     for output, compute in statistics.items():
         if (tensor := node.result(output)) is not None:
-            with in_first_columns(sums):
+            with in_first_columns(acc):
                 store(program, tensor, compute())

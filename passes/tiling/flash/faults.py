@@ -1,5 +1,5 @@
-"""What becomes of an index out of range. A CPU kernel tells the host, which raises. A GPU's host does not wait, so a
-kernel that follows the node's own overwrites the rows concerned with NaN."""
+"""Handles a mod's read out of range. A CPU kernel tells the host, which raises. A GPU's host does not wait, so a
+later kernel overwrites the rows concerned with NaN."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ from attncc.dialects.flash import CheckReadsOp, FlashOp
 from attncc.passes.support.hooks import depends_on
 
 from .inlining import Hooks, Positions
-from .node import Node, Program, filled
+from .node import Program, TiledNode, filled
 from .scores import Scores
 from .sequences import Side
-from .tensors import Kernel, Kernels, split_number
+from .tensors import KernelBuilder, Kernels, split_number
 
 BY_QUERY = ("o", "dq", "lse", "max", "sum_exp")
 BY_KEY = ("dk", "dv")
-MAX_WAYS = 64  # programs among which one block's tiles are dealt
+MAX_WAYS = 64  # programs that share one block's tiles
 
 
 class NanFill:
     """Overwrites parts of a node's `results`. Programs may overlap, since all write the same."""
 
-    def __init__(self, flash: FlashOp, kernel: Kernel, results: Mapping[str, Val]) -> None:
+    def __init__(self, flash: FlashOp, kernel: KernelBuilder, results: Mapping[str, Val]) -> None:
         self.flash, self.kernel, self.heads = flash, kernel, kernel.size(flash.score_shape[1])
         self.memory = {name: kernel.output(x) for name, x in results.items() if name != "rng_dump"}
         self.queries, self.keys = Side(flash, "q", kernel), Side(flash, "kv", kernel)
@@ -41,7 +41,7 @@ class NanFill:
                 self._fill(name, *(([first, h], 0) if name in ("o", "dq") else ([h, first], 1)), stop)
 
     def key_rows(self, b: Val, h: Val, first: Val, stop: Val) -> None:
-        """Of the head that serves the query head `h`. Sequences may share pages, so a pool is filled whole."""
+        """In the KV head of query head `h`. Sequences may share pages, so a page pool is filled whole."""
         for name in filter(self.memory.__contains__, BY_KEY):
             sizes = tile.TensorOp.defining(self.memory[name]).sizes
             head = h // (self.heads // sizes[1])
@@ -51,7 +51,7 @@ class NanFill:
                 self._fill(name, *(([first, head], 0) if self.keys.packed else ([b, head, first], 2)), stop)
 
     def totals(self) -> None:
-        """The largest values. Other sums over rows take their NaN from the lse, unless nothing else would show it."""
+        """Fills the amax outputs. Other sums over rows get NaN from the lse, unless no output has rows."""
         has_rows = not self.memory.keys().isdisjoint(BY_QUERY + BY_KEY)
         for name, memory in self.memory.items():
             if name.startswith("amax") or not has_rows:
@@ -89,7 +89,7 @@ def check_reads(kernels: Kernels, check: CheckReadsOp) -> None:
     """The kernel has no programs if sizes rule out a fault, and one head stands for all if they cannot differ."""
     tiling = kernels.target.plain_tiling
     with kernels.kernel("check_reads", tiling) as kernel:
-        node, sizes = Node(check, kernel, tiling), [kernel.size(size) for size in check.score_shape]
+        node, sizes = TiledNode(check, kernel, tiling), [kernel.size(size) for size in check.score_shape]
         b, h, i, j = (maximum(size - 1, 0) for size in sizes)
         possible, by_head = Hooks(check, kernel, b, h, (sizes[2], sizes[3])).of_head(check.possible, i, j)
         heads, blocks = where(by_head, sizes[1], minimum(sizes[1], 1)), node.blocks
@@ -130,8 +130,8 @@ def _faults_of_rows(program: Program, way: Val, ways: Val) -> Val:
     return where(rows.all < block.span.length, found, 0.0)
 
 
-def _report(kernel: Kernel, check: CheckReadsOp, fault: Val) -> None:
-    """In one word, since programs race: the axis's size, and the fault's number among the graph's, from 1."""
+def _report(kernel: KernelBuilder, check: CheckReadsOp, fault: Val) -> None:
+    """Writes one word, since programs race: the axis's size, and the fault's number among the graph's, from 1."""
     kernels, size = kernel.kernels, constant(0)
     for number, dim in enumerate(check.sizes):
         size = where(fault.eq(number), kernel.size(dim), size)

@@ -1,4 +1,13 @@
-"""Flash attention's forward, written once for every option and target."""
+"""The FlashAttention forward (FlashAttention-2, Algorithm 1), written once for every option and target.
+
+    for each block of keys:   S = mask(score(Q K^T))        scores.py
+                              P, m, row_sum = softmax(S)    softmax.py, speculative_softmax.py
+                              O = alpha O + P V             `Forward._main_loop`
+    epilogue:                 O / row_sum, and the LSE      epilogue.py, after the combine kernel of split_kv.py
+
+This is only the maths. On Hopper, the passes in `passes/gpu` add TMA pipelines, warp specialisation, ping-pong and the
+overlap of softmax with matmuls, as the `Tiling` from `attncc/targets/cuda/policy.py` asks.
+"""
 
 from __future__ import annotations
 
@@ -15,63 +24,63 @@ from attncc.dialects.flash import FlashOp
 from attncc.passes.support.hooks import depends_on
 from attncc.passes.target import Tiling
 
-from .block_sparse import TileLists, Walk, walk_range
-from .epilogue import Sums, write_outputs
+from .block_sparse import BlockSparseIndices, KvIterator, range_iterator
+from .epilogue import Accumulators, write_outputs
 from .inlining import Positions
-from .node import Node, Program, filled, paired, round_up
-from .policy import needs_true_maximum
+from .node import Program, TiledNode, filled, paired, round_up
+from .policy import needs_exact_max
 from .reductions import Reduction
 from .scores import Scores, matmul
-from .sequence_checks import first_total
+from .sequence_checks import initial_row_sum
 from .softmax import OnlineSoftmax
-from .speculative_softmax import HopefulSoftmax
-from .split_kv import KeySplits
-from .tensors import Kernel, Kernels, split_number
-from .tile_scheduler import order_of
+from .speculative_softmax import SpeculativeSoftmax
+from .split_kv import SplitKv
+from .tensors import KernelBuilder, Kernels, split_number
+from .tile_scheduler import scheduler_for
 
-# Powers of two that take a weight of 1 to just under the largest e4m3 and the largest f16.
-FP8_LIFT, F16_LIFT = 8, 15
+# P is scaled by 2^offset, which takes 1 to just under the largest e4m3 or f16, so that small values survive.
+FP8_MAX_OFFSET, F16_MAX_OFFSET = 8, 15
 
 
 class Forward:
-    """One program takes a block of queries, and some or all columns of v, through some or all of the keys they see."""
+    """One program takes a block of queries and up to `block_dv` columns of v, over all their keys or one KV split."""
 
     def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling) -> None:
         self.kernels, self.flash, self.tiling = kernels, flash, tiling
         self.d_v = flash.v.shape[-1] if {"o", "amax_o"} & set(flash.outputs) else None
         parts = -(-(self.d_v or 1) // tiling.block_dv)
         self.columns = round_up(-(-(self.d_v or 1) // parts), kernels.target.head_multiple)
-        self.lists = TileLists(kernels, flash, tiling) if tiling.block_sparse else None
-        self.splits = KeySplits(kernels, flash, tiling, self.d_v) if tiling.split_kv else None
-        self.order = order_of(kernels, self.lists)
-        # The programs that write the outputs are those of the merge, if there is one.
-        self.merging = kernels.target.combine_tiling or kernels.target.plain_tiling
-        self.ending = replace(tiling, block_m=self.merging.block_m) if self.splits else tiling
-        self.ending_columns = self.merging.block_n if self.splits else self.columns
-        self.maxima = {
-            output: Reduction(kernels, "max", flash.accumulator, self._endings, self.ending.block_m)
+        self.sparse = BlockSparseIndices(kernels, flash, tiling) if tiling.block_sparse else None
+        self.splits = SplitKv(kernels, flash, tiling, self.d_v) if tiling.split_kv else None
+        self.scheduler = scheduler_for(kernels, self.sparse)
+        # With split-KV, the epilogue runs in the combine kernel.
+        self.combine_tiling = kernels.target.combine_tiling or kernels.target.plain_tiling
+        self.epilogue_tiling = replace(tiling, block_m=self.combine_tiling.block_m) if self.splits else tiling
+        self.epilogue_columns = self.combine_tiling.block_n if self.splits else self.columns
+        self.amax = {
+            output: Reduction(kernels, "max", flash.accumulator, self._epilogue_programs, self.epilogue_tiling.block_m)
             for output in flash.outputs
             if output.startswith("amax")
         }
 
     def build(self) -> None:
         with self.kernels.kernel("forward", self.tiling) as kernel:
-            self._attend(kernel)
+            self._forward_kernel(kernel)
         if self.splits:
-            with self.kernels.kernel("combine", self.merging) as kernel:
-                self._merge(kernel, self.splits)
-        for output, maximum in self.maxima.items():
-            maximum.finish(partial(Kernel.output, result=self.flash.results[self.flash.outputs.index(output)]))
+            with self.kernels.kernel("combine", self.combine_tiling) as kernel:
+                self._combine_kernel(kernel, self.splits)
+        for output, reduction in self.amax.items():
+            reduction.finish(partial(KernelBuilder.output, result=self.flash.results[self.flash.outputs.index(output)]))
 
     def _parts(self, columns: int) -> int:
         return -(-(self.d_v or 1) // columns)
 
-    def _endings(self, kernel: Kernel) -> Val:
-        return Node(self.flash, kernel, self.ending).blocks.count * self._parts(self.ending_columns)
+    def _epilogue_programs(self, kernel: KernelBuilder) -> Val:
+        return TiledNode(self.flash, kernel, self.epilogue_tiling).blocks.count * self._parts(self.epilogue_columns)
 
-    def _attend(self, kernel: Kernel) -> None:
+    def _forward_kernel(self, kernel: KernelBuilder) -> None:
         """Neighbouring programs take the query blocks of one head, and then the next head: they share k and v."""
-        node, parts = Node(self.flash, kernel, self.tiling), self._parts(self.columns)
+        node, parts = TiledNode(self.flash, kernel, self.tiling), self._parts(self.columns)
         queries, splits = node.blocks, self.splits.count(kernel) if self.splits else 1
         uneven = self.flash.mask is not None and not queries.side.packed and not self.splits
         with kernel.grid(queries.count * parts * splits, run=2 if uneven else None) as number:
@@ -79,74 +88,77 @@ class Forward:
                 number, queries.per_head, parts, splits, queries.head_groups
             )
             block = paired(number, queries.per_head) if uneven else block
-            block = self.order.block_at(kernel, number, batch, heads, block) if self.order else block
+            block = self.scheduler.block_at(kernel, number, batch, heads, block) if self.scheduler else block
             program = node.program(batch, heads, block)
-            walk = self.lists.walk(program, batch, block) if self.lists else walk_range(program)
+            iterator = self.sparse.iterator(program, batch, block) if self.sparse else range_iterator(program)
             tiles = program.column_tiles()
             if self.splits:
                 tiles = self.splits.share(kernel, split, *tiles)
-                walk = Walk(*self.splits.share(kernel, split, walk.start, walk.stop), walk.tile_at)
+                iterator = KvIterator(
+                    *self.splits.share(kernel, split, iterator.start, iterator.stop), iterator.tile_at
+                )
             elif self.tiling.speculative_softmax and depends_on(self.flash, "score", "j"):
-                # A bias by position mostly peaks on the diagonal, so no maximum need move after that.
-                walk = walk.outwards_from(walk.stop - 1 if self.lists else program.diagonal_tile())
-            sums = self._flash(program, walk, part * self.columns, first_total(program, *tiles))
+                # Start on the diagonal: a positional bias such as ALiBi peaks there, so the row max then stays put.
+                iterator = iterator.outwards_from(iterator.stop - 1 if self.sparse else program.diagonal_tile())
+            acc = self._main_loop(program, iterator, part * self.columns, initial_row_sum(program, *tiles))
             if self.splits:
-                self._leave(self.splits, program, split, sums, number)
+                self._store_split(self.splits, program, split, acc, number)
             else:
-                write_outputs(program, sums, self.maxima, number)
+                write_outputs(program, acc, self.amax, number)
 
-    def _flash(self, program: Program, walk: Walk, column: Val, total: Val) -> Sums:
-        flash, rows, real, scores = self.flash, self.tiling.block_m, self.flash.accumulator, Scores(program)
+    def _main_loop(self, program: Program, iterator: KvIterator, column: Val, row_sum: Val) -> Accumulators:
+        flash, tiling, dtype, scores = self.flash, self.tiling, self.flash.accumulator, Scores(program)
         softmax = OnlineSoftmax(
-            scores.unit,
-            itemsize(scores.operand) <= 2,  # the rounding of the weights hides the error of folding
-            self._lift(scores.operand),
+            scores.scale,
+            fused=itemsize(scores.operand) <= 2,  # rounding P to 16 bits or fewer hides the FMA's error
+            max_offset=self._max_offset(scores.operand),
             bound=scores.bound,
-            exact=needs_true_maximum(flash),
-            lazy=self.tiling.conditional_rescale,
+            exact_max=needs_exact_max(flash),
+            conditional=tiling.conditional_rescale,
         )
-        total = broadcast(total, TypeInfo("tensor", real, (rows, self.tiling.partial_sums)))
-        statistics = [filled(-math.inf, real, rows, 1), total]
-        advance: Callable[..., tuple[Val, Callable[[Val], Val], *tuple[Val, ...]]] = softmax.step
-        if self.tiling.speculative_softmax:
-            advance = HopefulSoftmax(softmax, scores.operand).step
-            statistics.append(constant(True, "i1"))
+        row_sum = broadcast(row_sum, TypeInfo("tensor", dtype, (tiling.block_m, tiling.partial_sums)))
+        statistics = [filled(-math.inf, dtype, tiling.block_m, 1), row_sum]
+        softmax_step: Callable[..., tuple[Val, Callable[[Val], Val], *tuple[Val, ...]]] = softmax.step
+        if tiling.speculative_softmax:
+            softmax_step = SpeculativeSoftmax(softmax, scores.operand).step
+            statistics.append(constant(True, "i1"))  # force_max: the first block has no row max to reuse
 
         def step(number: Val, state: list[Val]) -> list[Val]:
-            key_tile, covered = walk.tile_at(number)
-            keys = Positions.starting_at(key_tile * self.tiling.block_n, 1, self.tiling.block_n)
-            p, rescale, *updated = advance(scores.at(keys, covered), *state[: len(statistics)])
-            if not self.d_v:
+            n_block, is_full = iterator.tile_at(number)
+            keys = Positions.starting_at(n_block * tiling.block_n, 1, tiling.block_n)
+            s = scores.at(keys, is_full)  # [block_m, block_n]
+            p, rescale, *updated = softmax_step(s, *state[: len(statistics)])
+            if not self.d_v:  # only the LSE or other statistics are wanted
                 return updated
             if flash.dropout_keep is not None:
                 p = where(scores.hooks.on_tile(flash.dropout_keep, scores.queries, keys), p, 0.0)
-            rescaled, v = rescale(state[-1]), scores.load("v", keys, column, self.columns)
-            return [*updated, matmul(flash, p.to(scores.operand), v, rescaled)]
+            o, v = rescale(state[-1]), scores.load("v", keys, column, self.columns)
+            return [*updated, matmul(flash, p.to(scores.operand), v, o)]  # O = alpha O + P V
 
-        o = [filled(0.0, real, rows, self.columns)] if self.d_v else []
-        m, total, *rest = loop(walk.start, walk.stop, 1, statistics + o, step)
-        total = tile.ReduceOp.build("sum", total) if self.tiling.partial_sums > 1 else total
-        return Sums(m * scores.unit, total, rest[-1] if o else None, column, 2.0**softmax.lift)
+        o = [filled(0.0, dtype, tiling.block_m, self.columns)] if self.d_v else []
+        m, row_sum, *rest = loop(iterator.start, iterator.stop, 1, statistics + o, step)
+        row_sum = tile.ReduceOp.build("sum", row_sum) if tiling.partial_sums > 1 else row_sum
+        return Accumulators(m * scores.scale, row_sum, rest[-1] if o else None, column, 2.0**softmax.max_offset)
 
-    def _lift(self, operand: str) -> int:
+    def _max_offset(self, operand: str) -> int:
         if itemsize(operand) == 1:
-            return FP8_LIFT
-        return F16_LIFT if operand == "f16" and self.kernels.target.flushes_f16 else 0
+            return FP8_MAX_OFFSET
+        return F16_MAX_OFFSET if operand == "f16" and self.kernels.target.flushes_f16 else 0
 
-    def _leave(self, splits: KeySplits, program: Program, split: Val, sums: Sums, number: Val) -> None:
-        with when(merges := self._merges(splits, program.node.kernel)):
-            splits.leave(program, split, sums)
-        if not self.maxima:
-            with when(~merges):
-                write_outputs(program, sums, {}, number)
+    def _store_split(self, splits: SplitKv, program: Program, split: Val, acc: Accumulators, number: Val) -> None:
+        with when(combines := self._needs_combine(splits, program.node.kernel)):
+            splits.store_partial(program, split, acc)
+        if not self.amax:
+            with when(~combines):
+                write_outputs(program, acc, {}, number)
 
-    def _merges(self, splits: KeySplits, kernel: Kernel) -> Val:
-        """A lone split writes the outputs itself, unless there are maxima: only the merge has places in those."""
-        return constant(True, "i1") if self.maxima else splits.count(kernel) > 1
+    def _needs_combine(self, splits: SplitKv, kernel: KernelBuilder) -> Val:
+        """A single split writes the outputs itself, unless fp8's amax is wanted: only the combine records that."""
+        return constant(True, "i1") if self.amax else splits.count(kernel) > 1
 
-    def _merge(self, kernel: Kernel, splits: KeySplits) -> None:
-        node, parts = Node(self.flash, kernel, self.ending), self._parts(self.ending_columns)
-        with kernel.grid(where(self._merges(splits, kernel), node.blocks.count * parts, 0)) as number:
+    def _combine_kernel(self, kernel: KernelBuilder, splits: SplitKv) -> None:
+        node, parts = TiledNode(self.flash, kernel, self.epilogue_tiling), self._parts(self.epilogue_columns)
+        with kernel.grid(where(self._needs_combine(splits, kernel), node.blocks.count * parts, 0)) as number:
             part, block, heads, batch = split_number(number, parts, node.blocks.per_head, node.blocks.head_groups)
             program = node.program(batch, heads, block)
-            write_outputs(program, splits.merge(program, part * self.ending_columns), self.maxima, number)
+            write_outputs(program, splits.combine(program, part * self.epilogue_columns), self.amax, number)

@@ -1,4 +1,4 @@
-"""Runs a hook's scalar code on tiles."""
+"""Inlines a hook (a scalar region of `attn.flash`, such as a score mod or a mask) so that it runs on tiles."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from attncc.dialects.core.values import Val, maximum, minimum
 from attncc.dialects.flash import AccumulateOp, FlashOp, LengthOp
 from attncc.passes.support.rewriting import Copier, is_elementwise, reapply
 
-from .tensors import Kernel
+from .tensors import KernelBuilder
 
 
 @dataclass(frozen=True)
 class Positions:
-    """A tile of queries or keys, and the first of them if they are consecutive from a multiple of their number."""
+    """The indices of a tile's queries or keys. `first` is set if they are consecutive and aligned to their count."""
 
     all: Val
     first: Val | None
@@ -43,7 +43,7 @@ class Hooks:
     """A node's hooks, for one sequence. `h` is a scalar, or a tile with a head for each row."""
 
     flash: FlashOp
-    kernel: Kernel
+    kernel: KernelBuilder
     b: Val
     h: Val
     lengths: tuple[Val, Val]
@@ -66,7 +66,7 @@ class Hooks:
 class _Inliner(Copier):
     """Each op takes the shape of its operands, so what depends on i alone stays [rows, 1], and so on.
 
-    A read at exactly i, j or both is a box, which copy engines can fetch. Any other is a gather.
+    A read at exactly i, j or both is a tile load, which TMA or cp.async can fetch. Any other is a gather.
     """
 
     def __init__(self, hooks: Hooks, sides: tuple[Positions | None, Positions | None]) -> None:

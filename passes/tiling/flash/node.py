@@ -1,4 +1,4 @@
-"""One node as one kernel sees it: what all of its programs are written in terms of."""
+"""An attention node cut into blocks (`TiledNode`), and the block that one program instance works on (`Program`)."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from attncc.passes.target import Tiling
 from .blocks import Block, Blocks, last_that_holds
 from .inlining import Hooks, Positions, Term
 from .sequences import SideTensors
-from .tensors import Kernel
+from .tensors import KernelBuilder
 
 T = TypeVar("T")
 
@@ -28,25 +28,25 @@ def filled(number: float, element: str, rows: int, columns: int) -> Val:
     return broadcast(constant(number, element), TypeInfo("tensor", element, (rows, columns)))
 
 
-def paired(number: Val, blocks: Val, by_keys: bool = False) -> Val:
-    """The block of program `number`. First, last, second, ...: under a triangular mask each pair costs the same.
+def paired(number: Val, blocks: Val, dkdv: bool = False) -> Val:
+    """The block of program `number`, in the order first, last, second, ...: under a causal mask all pairs cost alike.
 
-    Its shorter block comes first, which by keys is the later one, so that the longer finds those tiles still in L2.
+    A pair's shorter block (in a dKdV kernel, the later one) runs first, so that the longer finds those tiles in L2.
     A head whose first program is odd goes backwards, so that its middle block pairs with that of the head before.
     """
     block = number % blocks
     block = where((number - block & 1).eq(0), block, blocks - 1 - block)
     near, far = block // 2, blocks - 1 - block // 2
-    return where((block & 1).eq(0), *((far, near) if by_keys else (near, far)))
+    return where((block & 1).eq(0), *((far, near) if dkdv else (near, far)))
 
 
-class Node:
+class TiledNode:
     """`tiling`, which may differ from the kernel's own, cuts the scores' rows into blocks and columns into tiles.
 
-    Rows are queries and columns keys, unless the tiling is by keys.
+    Rows are queries and columns keys, except in a dKdV kernel.
     """
 
-    def __init__(self, flash: FlashOp, kernel: Kernel, tiling: Tiling) -> None:
+    def __init__(self, flash: FlashOp, kernel: KernelBuilder, tiling: Tiling) -> None:
         self.flash, self.kernel, self.tiling = flash, kernel, tiling
         rows, columns = ("kv", "q") if tiling.dkdv else ("q", "kv")
         self.blocks = Blocks(flash, kernel, tiling.block_m, tiling.pack_gqa, rows)
@@ -64,10 +64,10 @@ class Node:
 class Program:
     """One block of rows, and the columns of its sequence."""
 
-    def __init__(self, node: Node, block: Block) -> None:
+    def __init__(self, node: TiledNode, block: Block) -> None:
         self.node, self.flash, self.block = node, node.flash, block
         self.columns = node.columns.side.span(block.b)
-        # For hooks that give scalars. Heads are packed only where those do not depend on the head.
+        # For hooks that give scalars. GQA is packed only where those do not depend on the head.
         self.hooks = Hooks(
             node.flash, node.kernel, block.b, block.first_head, self._in_order(block.span.length, self.columns.length)
         )
@@ -97,7 +97,7 @@ class Program:
         block, count = self.block, self.node.tiling.block_n
         start, stop = constant(0), where(block.is_real, self.columns.length, 0)
         if self.node.tiling.dkdv:
-            return self._touched_tiles(stop)
+            return self._non_empty_tiles(stop)
         if self.flash.key_range is not None:
             start, last = self.hooks.of_head(self.flash.key_range, block.first, block.last)
             stop = minimum(last, stop)
@@ -106,11 +106,11 @@ class Program:
         return start // count, ceil_div(stop, count)
 
     def diagonal_tile(self) -> Val:
-        """Where the block's last row meets the diagonal that ends in the scores' last corner."""
+        """The key tile in which the block's last row meets the bottom-right-aligned diagonal."""
         return maximum(self.block.last - self.block.span.length + self.columns.length, 0) // self.node.tiling.block_n
 
-    def _touched_tiles(self, length: Val) -> tuple[Val, Val]:
-        """Without the longest run of tiles at each end that `non_empty` rules out. It rules out any part of one too."""
+    def _non_empty_tiles(self, length: Val) -> tuple[Val, Val]:
+        """Trims the empty tiles at each end. It can bisect, as `non_empty` is false for any part of an empty run."""
         count = self.node.tiling.block_n
         tiles, last = ceil_div(length, count), maximum(length - 1, 0)
         if self.flash.non_empty is None:
@@ -122,7 +122,7 @@ class Program:
         return before, maximum(tiles - after, before)
 
     def test(self, hook: str, first_column: Val, last_column: Val, otherwise: bool) -> Val:
-        """`is_full` or `non_empty`, for the block's rows and those columns."""
+        """Runs the hook `is_full` or `non_empty` on the block's rows and those columns."""
         if (block := getattr(self.flash, hook)) is None:
             return constant(otherwise, "i1")
         queries, keys = self._in_order((self.block.first, self.block.last), (first_column, last_column))

@@ -1,6 +1,6 @@
 """The gradient of a paged k or v. Sequences may share a page, so no one program owns its rows.
 
-The kernel by keys writes each sequence's gradient to the workspace as if it were not paged, with zeros past its length.
+The dKdV kernel writes each sequence's gradient to the workspace as if it were not paged, with zeros past its length.
 That is then scattered into the pages.
 """
 
@@ -20,7 +20,7 @@ from .node import filled
 from .reductions import Reduction
 from .scatter import ScatteredSum
 from .sequences import clamp
-from .tensors import Kernel, Kernels, split_number
+from .tensors import KernelBuilder, Kernels, split_number
 
 
 class PagedSum:
@@ -39,7 +39,7 @@ class PagedSum:
         size, magnitudes = self.result.shape[-1], Reduction(self.kernels, "sum", real, self._count, rows)
         total = ScatteredSum(self.kernels, self.result, magnitudes, self.flash.score_shape[::3])
 
-        def terms(kernel: Kernel, origin: list[Val], place: list[Val], column: Val) -> tuple[Val, list[Val]]:
+        def terms(kernel: KernelBuilder, origin: list[Val], place: list[Val], column: Val) -> tuple[Val, list[Val]]:
             box = tile.LoadOp.build(kernel.buffer(self.unpaged), [*origin, column], (2, 3), (rows, columns))
             return box, [*place, minimum(column + tile.IotaOp.build(1, columns), size - 1)]
 
@@ -56,12 +56,12 @@ class PagedSum:
             repeat(0, size, columns, lambda column: total.add(kernel, *at(column)))
         total.finish()
 
-    def _count(self, kernel: Kernel) -> Val:
+    def _count(self, kernel: KernelBuilder) -> Val:
         batch, heads, keys, _ = self.unpaged.shape(kernel)
         return where(kernel.size(shape_of(self.result)[0]) > 0, batch * heads * ceil_div(keys, self.tiling.block_m), 0)
 
     @contextmanager
-    def _blocks(self, name: str) -> Iterator[tuple[Kernel, Val, list[Val]]]:
+    def _blocks(self, name: str) -> Iterator[tuple[KernelBuilder, Val, list[Val]]]:
         """Inside a new kernel's grid: the program's number, and the sequence, head and first key of its rows."""
         with self.kernels.kernel(name, self.tiling) as kernel:
             _, heads, keys, _ = self.unpaged.shape(kernel)
@@ -69,7 +69,7 @@ class PagedSum:
                 block, head, b = split_number(number, ceil_div(keys, self.tiling.block_m), heads)
                 yield kernel, number, [b, head, block * self.tiling.block_m]
 
-    def _locate(self, kernel: Kernel, b: Val, head: Val, first: Val) -> list[Val]:
+    def _locate(self, kernel: KernelBuilder, b: Val, head: Val, first: Val) -> list[Val]:
         """Each row's page, head and place in the page. Rows that do not exist add zeros to some row that does."""
         pages, _, page_size, _ = map(kernel.size, shape_of(self.result))
         keys = minimum(first + tile.IotaOp.build(0, self.tiling.block_m), self.unpaged.shape(kernel)[2] - 1)

@@ -1,9 +1,9 @@
-"""What the backward needs of each query, computed once by a small kernel.
+"""The backward's preprocess kernel, which stores the LSE and delta of each query, both negated.
 
-    offset = -lse, so that exp(s + offset) is a weight        delta = d_lse - d_out . out
+    offset = -lse, so that P = exp(S + offset)        -delta = d_lse - rowsum(dO * O)
 
-A row that is padding or sees no key gets an offset of -inf, and so weights of 0. A head with a large lse is flagged,
-and `renormalise` splits its offsets in two. Each head's rows are padded to whole tiles, which lets either loop order
+A row that is padding or sees no key gets an offset of -inf, and so P = 0. A head with a large lse is flagged, and
+`renormalise` splits its offsets in two. Each head's rows are padded to whole tiles, so that the dKdV and dQ kernels
 load them without a bounds check.
 """
 
@@ -20,49 +20,49 @@ from attncc.dialects.core.values import Val, apply, constant, fma, maximum, mini
 from attncc.dialects.flash import FlashBackwardOp
 from attncc.passes.target import Tiling
 
-from .node import Node, Program, filled, round_up
+from .node import Program, TiledNode, filled, round_up
 from .softmax import LOG2_E, exp
-from .tensors import Buffer, Kernel, Kernels, split_number
+from .tensors import Buffer, KernelBuilder, Kernels, split_number
 
-# Up to here, the rounding of an lse moves a weight by less than 2^-17 of itself in f32, and 2^-40 in f64.
+# Up to here, the rounding of an lse moves an element of P by less than 2^-17 of itself in f32, and 2^-40 in f64.
 LARGE_LSE = {"f32": 2.0**7, "f64": 2.0**13}
 
 
-class RowTerms:
-    """Building it adds the kernel. `granule` is a multiple of every tile of queries. With `base_2`, so are offsets.
+class LseAndDelta:
+    """The constructor adds the kernel. `granule` is a multiple of every kernel's tile of queries.
 
-    With `atomic_dq`, it also clears `dq_sums`, whose rows lie like the others.
+    With `base_2`, offsets are in base 2. With `atomic_dq`, it also clears the dQ accumulator, padded in the same way.
     """
 
     def __init__(self, kernels: Kernels, flash: FlashBackwardOp, granule: int, base_2: bool, atomic_dq: bool) -> None:
         plain = kernels.target.plain_tiling
         self.flash, self.base_2 = flash, base_2
         self.blocking = Tiling(math.lcm(granule, plain.block_m, plain.block_n), plain.block_n)
-        self.offsets, self.deltas, self.late_offsets = (
+        self.offsets, self.neg_deltas, self.late_offsets = (
             kernels.allocate(flash.accumulator, self._shape) for _ in range(3)
         )
         self.large_heads = kernels.allocate("i32", lambda kernel: self._shape(kernel)[:2])
         self.sink_terms = kernels.allocate(flash.accumulator, self._shape) if "dsinks" in flash.outputs else None
         self.depth = round_up(flash.q.shape[-1], kernels.target.head_multiple)
-        self.dq_sums = None
+        self.dq_accum = None
         if atomic_dq:
-            self.dq_sums = kernels.allocate(
+            self.dq_accum = kernels.allocate(
                 "f32", lambda k: [*self._shape(k), constant(self.depth)], fragment_order=True
             )
         with kernels.kernel("preprocess", plain) as kernel:
             self._prepare(kernel)
 
-    def _shape(self, kernel: Kernel) -> list[Val]:
-        queries = Node(self.flash, kernel, self.blocking).blocks
+    def _shape(self, kernel: KernelBuilder) -> list[Val]:
+        queries = TiledNode(self.flash, kernel, self.blocking).blocks
         return [queries.batches, queries.head_groups, queries.per_head * queries.rows]
 
     @contextmanager
-    def pieces(self, kernel: Kernel) -> Iterator[tuple[Program, list[Val]]]:
-        """Inside the grid of a kernel without matmuls: a program of some queries, and where their terms start.
+    def pieces(self, kernel: KernelBuilder) -> Iterator[tuple[Program, list[Val]]]:
+        """Inside the grid of a kernel without matmuls: a program of some queries, and their origin in the buffers.
 
-        The last come first. So the kernel with matmuls starts on what is still in the cache, and so does the next.
+        Programs run in reverse, so that the main kernel starts on what is still in L2, and so does the one after it.
         """
-        node, rows = Node(self.flash, kernel, self.blocking), kernel.tiling.block_m
+        node, rows = TiledNode(self.flash, kernel, self.blocking), kernel.tiling.block_m
         pieces = self.blocking.block_m // rows
         with kernel.grid(count := node.blocks.count * pieces) as number:
             piece, index, h, batch = split_number(
@@ -72,7 +72,7 @@ class RowTerms:
             program = Program(node, replace(block, first_row=block.first_row + piece * rows))
             yield program, [batch, h, index * self.blocking.block_m + piece * rows]
 
-    def _prepare(self, kernel: Kernel) -> None:
+    def _prepare(self, kernel: KernelBuilder) -> None:
         flash, real, rows = self.flash, self.flash.accumulator, kernel.tiling.block_m
         twice = 2 * kernel.tiling.block_n  # which puts more loads in flight
         width = kernel.tiling.block_n if flash.v.shape[-1] % twice else twice
@@ -86,20 +86,20 @@ class RowTerms:
                 return [fma(d_o, o, sums[0])]
 
             zeros = filled(0.0, real, rows, width)
-            delta = -tile.ReduceOp.build("sum", loop(0, flash.v.shape[-1], width, [zeros], add)[0])
+            neg_delta = -tile.ReduceOp.build("sum", loop(0, flash.v.shape[-1], width, [zeros], add)[0])
             if "d_lse" in flash.inputs:
-                delta += self._like_lse("d_lse", program, rows)
+                neg_delta += self._like_lse("d_lse", program, rows)
             lse = self.lse_of(program, rows)
-            # An lse of NaN reaches the visible keys through their weights. In delta, it would reach hidden ones too.
-            delta, offset = where(apply("math.absf", lse) < math.inf, delta, 0.0), self.offset_of(lse)
-            terms = {self.offsets: self.in_base(offset), self.deltas: delta}
+            # An lse of NaN reaches the visible keys through P. In delta, it would reach masked ones too.
+            neg_delta, offset = where(apply("math.absf", lse) < math.inf, neg_delta, 0.0), self.offset_of(lse)
+            terms = {self.offsets: self.in_base(offset), self.neg_deltas: neg_delta}
             if self.sink_terms and flash.sink is not None:
-                terms[self.sink_terms] = exp(program.hooks.of_head(flash.sink)[0] + offset) * delta
+                terms[self.sink_terms] = exp(program.hooks.of_head(flash.sink)[0] + offset) * neg_delta
             self.store(kernel, terms, origin)
             with when((origin[2] + rows).eq(node.blocks.per_head * self.blocking.block_m)):  # a head's first program
                 self._flag_head(node, *origin[:2])
-            if self.dq_sums:
-                sums = kernel.buffer(self.dq_sums, written=True)
+            if self.dq_accum:
+                sums = kernel.buffer(self.dq_accum, written=True)
                 tile.StoreOp.create([filled(0.0, "f32", rows, self.depth), sums, *origin, constant(0)], axes=(2, 3))
 
     def _like_lse(self, name: str, program: Program, rows: int) -> Val:
@@ -109,7 +109,7 @@ class RowTerms:
         return tile.LoadOp.build(*blocks.box(tensor, inside, column), (rows, 1)).to(self.flash.accumulator)
 
     def lse_of(self, program: Program, rows: int) -> Val:
-        """Of the program's first rows. That of padding is -inf."""
+        """The lse of the program's first `rows` rows; -inf for padding."""
         is_real = program.block.first_row + tile.IotaOp.build(0, rows) < program.block.span.length
         return where(is_real, self._like_lse("lse", program, rows), -math.inf)
 
@@ -125,11 +125,11 @@ class RowTerms:
         return offset * LOG2_E if self.base_2 else offset
 
     @staticmethod
-    def store(kernel: Kernel, terms: dict[Buffer, Val], origin: list[Val]) -> None:
+    def store(kernel: KernelBuilder, terms: dict[Buffer, Val], origin: list[Val]) -> None:
         for buffer, values in terms.items():
             tile.StoreOp.create([values, kernel.buffer(buffer, written=True), *origin], axes=(2, tile.NO_AXIS))
 
-    def _flag_head(self, node: Node, batch: Val, h: Val) -> None:
+    def _flag_head(self, node: TiledNode, batch: Val, h: Val) -> None:
         """Reads all the head's lse, a whole tile at a time. What padding holds can only raise the flag needlessly."""
         kernel, side, real = node.kernel, node.blocks.side, self.flash.accumulator
         lse, rows, columns = kernel.input(self.flash.tensors["lse"]), kernel.tiling.block_m, kernel.tiling.block_n
@@ -145,22 +145,22 @@ class RowTerms:
         flag = (tile.TotalOp.build("max", found) > 0.0).to("i32")
         tile.PutOp.create([flag, kernel.buffer(self.large_heads, written=True), batch, h])
 
-    def has_large_rows(self, kernel: Kernel, batch: Val, h: Val) -> Val:
-        """It means nothing if there are no queries."""
+    def has_large_rows(self, kernel: KernelBuilder, batch: Val, h: Val) -> Val:
+        """Whether the head has a large lse. It is undefined if there are no queries."""
         return tile.GatherOp.build(kernel.buffer(self.large_heads), [batch, h]).ne(0)
 
-    def sum_sinks(self, kernel: Kernel, terms: Buffer) -> None:
+    def sum_sinks(self, kernel: KernelBuilder, terms: Buffer) -> None:
         rows, columns = kernel.tiling.block_m, kernel.tiling.block_n
         source = kernel.buffer(terms, columns=columns)
-        batches, heads, lines, _ = tile.TensorOp.defining(source).sizes
+        batches, heads, count, _ = tile.TensorOp.defining(source).sizes
         result = kernel.output(self.flash.results[self.flash.outputs.index("dsinks")])
         with kernel.grid(heads) as h:
 
             def add_batch(batch: Val, sums: list[Val]) -> list[Val]:
-                def add(line: Val, sums: list[Val]) -> list[Val]:
-                    return [sums[0] + tile.LoadOp.build(source, [batch, h, line, constant(0)], (2, 3), (rows, columns))]
+                def add(row: Val, sums: list[Val]) -> list[Val]:
+                    return [sums[0] + tile.LoadOp.build(source, [batch, h, row, constant(0)], (2, 3), (rows, columns))]
 
-                return loop(0, lines, rows, sums, add)
+                return loop(0, count, rows, sums, add)
 
             (sums,) = loop(0, batches, 1, [filled(0.0, self.flash.accumulator, rows, columns)], add_batch)
             total, zero = tile.TotalOp.build("sum", tile.ReduceOp.build("sum", sums)), constant(0)
@@ -169,10 +169,10 @@ class RowTerms:
             )
 
     def origin(self, program: Program, first: Val, count: int) -> list[Val]:
-        """Where the terms of `count` queries from `first` start."""
+        """Where `count` queries from `first` lie in the buffers."""
         kernel, block = program.node.kernel, program.block
-        with kernel.head:
-            queries = Node(self.flash, kernel, self.blocking).blocks
+        with kernel.prologue:
+            queries = TiledNode(self.flash, kernel, self.blocking).blocks
         batch = constant(0) if queries.side.packed else block.b
         if queries.side.packed:  # an idle block may lie past the end
             first = minimum(
@@ -181,7 +181,7 @@ class RowTerms:
         return [batch, block.heads, first]
 
     def load(self, buffer: Buffer, program: Program, first: Val, count: int) -> Val:
-        """Of `count` queries from `first`: as a column of a tile by queries, or as a row of one by keys."""
+        """The values of `count` queries from `first`: a column in the dQ kernel, or a row in the dKdV kernel."""
         kernel, origin = program.node.kernel, self.origin(program, first, count)
         if not program.node.tiling.dkdv:
             return tile.LoadOp.build(kernel.buffer(buffer), origin, (2, tile.NO_AXIS), (count, 1))

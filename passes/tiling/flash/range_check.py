@@ -19,17 +19,17 @@ from attncc.dialects.graph import shape_of
 from attncc.passes.support.hooks import depends_on
 from attncc.passes.target import Target, Tiling
 
-from .node import Node, filled, round_up
+from .node import TiledNode, filled, round_up
 from .score_slope import slope_of
 from .scores import operand_of
-from .tensors import Kernel, Kernels, split_number
+from .tensors import KernelBuilder, Kernels, split_number
 
 WIDTH = 128  # columns in one load
 MOST_PROGRAMS = 32 * WIDTH  # enough warps to keep a device's memory busy
 
 
 class RangeCheck:
-    """Building it adds the kernels. A subclass says what to measure of each row, and what the largest may be."""
+    """The constructor adds the kernels. A subclass says what to measure of each row, and what the largest may be."""
 
     TENSORS: ClassVar[tuple[str, ...]]
     MEASURES: ClassVar[int]
@@ -40,7 +40,7 @@ class RangeCheck:
         self.tensors = {name: tensors[name] for name in self.TENSORS if name in tensors}
         count = 1 + len(self.tensors) * self.MEASURES  # the slope comes first
         self.found = kernels.allocate("f32", lambda kernel: [constant(count), self._programs(kernel)])
-        self.verdict = kernels.allocate("i32", lambda kernel: [constant(1)])
+        self.in_range = kernels.allocate("i32", lambda kernel: [constant(1)])
         tiling = kernels.target.plain_tiling
         with kernels.kernel("measure", tiling) as kernel, kernel.grid(self._programs(kernel)) as number:
             found = [x for name in self.tensors for x in self._measure(kernel, name, number)]
@@ -49,8 +49,8 @@ class RangeCheck:
         with kernels.kernel("check_range", tiling) as kernel, kernel.grid(constant(1)):
             slope, *largest = (self._largest(kernel, n) for n in range(count))
             by_name = {name: largest[n * self.MEASURES :][: self.MEASURES] for n, name in enumerate(self.tensors)}
-            verdict = where(self.allows(slope, by_name), constant(1), 0)
-            tile.PutOp.create([verdict, kernel.buffer(self.verdict, written=True), constant(0)])
+            in_range = where(self.allows(slope, by_name), constant(1), 0)
+            tile.PutOp.create([in_range, kernel.buffer(self.in_range, written=True), constant(0)])
 
     def terms(self, sizes: Val) -> list[tuple[str, Val]]:
         """From the elements' magnitudes, two tiles to reduce along their rows, each with "sum" or "max"."""
@@ -64,21 +64,21 @@ class RangeCheck:
         """From the bound on the score's slope, and each tensor's largest measures."""
         raise NotImplementedError
 
-    def passed(self, kernel: Kernel) -> Val:
-        return tile.GatherOp.build(kernel.buffer(self.verdict), [constant(0)]).ne(0)
+    def passed(self, kernel: KernelBuilder) -> Val:
+        return tile.GatherOp.build(kernel.buffer(self.in_range), [constant(0)]).ne(0)
 
-    def _blocks(self, kernel: Kernel, name: str) -> tuple[Node, Val, Val]:
+    def _blocks(self, kernel: KernelBuilder, name: str) -> tuple[TiledNode, Val, Val]:
         """How a tensor's rows are cut up, its heads, and its blocks."""
-        plain, by_keys = kernel.target.plain_tiling, name in ("k", "v")
-        node = Node(self.flash, kernel, Tiling(plain.block_m, plain.block_n, dkdv=by_keys))
+        plain, dkdv = kernel.target.plain_tiling, name in ("k", "v")
+        node = TiledNode(self.flash, kernel, Tiling(plain.block_m, plain.block_n, dkdv=dkdv))
         heads = kernel.size(shape_of(self.tensors[name])[1])
         return node, heads, node.blocks.batches * heads * node.blocks.per_head
 
-    def _programs(self, kernel: Kernel) -> Val:
+    def _programs(self, kernel: KernelBuilder) -> Val:
         blocks = reduce(maximum, [self._blocks(kernel, name)[2] for name in self.tensors], constant(1))
         return ceil_div(minimum(blocks, MOST_PROGRAMS), WIDTH) * WIDTH
 
-    def _slope(self, kernel: Kernel, number: Val) -> Val:
+    def _slope(self, kernel: KernelBuilder, number: Val) -> Val:
         node = self._blocks(kernel, "q")[0]
         heads = node.blocks.head_groups
 
@@ -89,15 +89,15 @@ class RangeCheck:
 
         return loop(number, node.blocks.sequences * heads, self._programs(kernel), [constant(0.0, "f32")], step)[0]
 
-    def _measure(self, kernel: Kernel, name: str, number: Val) -> list[Val]:
-        """Over one program's share of the tensor's blocks. A row with NaN is passed over, as no operand mends it."""
+    def _measure(self, kernel: KernelBuilder, name: str, number: Val) -> list[Val]:
+        """Over one program's share of the tensor's blocks. A row with NaN is skipped: no operand type helps it."""
         (node, heads, count), size = self._blocks(kernel, name), self.tensors[name].shape[-1]
         width = round_up(-(-size // -(-size // WIDTH)), 32)
         zeros = filled(0.0, "f32", node.tiling.block_m, 1)
 
         def step(index: Val, state: list[Val]) -> list[Val]:
             place, head, batch = split_number(index, node.blocks.per_head, heads)
-            program = node.program(batch, head * node.rows.sharers(name), place)
+            program = node.program(batch, head * node.rows.group_size(name), place)
             block, seen = program.block, program.block.is_real
             if node.tiling.dkdv and (hook := self.flash.key_range) and not depends_on(self.flash, "key_range", "h"):
                 start, stop = program.hooks.of_head(hook, constant(0), maximum(program.columns.length - 1, 0))
@@ -117,7 +117,7 @@ class RangeCheck:
         rows = loop(number, count, self._programs(kernel), [zeros] * self.MEASURES, step, unroll=False)
         return [tile.TotalOp.build("max", x) for x in rows]
 
-    def _largest(self, kernel: Kernel, measure: int) -> Val:
+    def _largest(self, kernel: KernelBuilder, measure: int) -> Val:
         origin, shape = [constant(measure), constant(0), constant(0)], (MOST_PROGRAMS // WIDTH, WIDTH)
         found = tile.LoadOp.build(kernel.buffer(self.found, columns=WIDTH), origin, (1, 2), shape)
         return tile.TotalOp.build("max", tile.ReduceOp.build("max", found))
@@ -128,7 +128,7 @@ class CoarseSums(RangeCheck):
 
     Small terms after large ones lose most, so a row's squared norm counts up to five times if a few elements make most
     of it. In a normal row it counts once: |x|_1^2 = 0.64 D |x|_2^2. At the limit, in the simulator's model of the sum,
-    scores lose about what their weights do by rounding to fp8. Standard normal rows reach 26 to 31.
+    scores lose about what P does by rounding to fp8. Standard normal rows reach 26 to 31.
     """
 
     TENSORS, MEASURES, LIMIT = ("q", "k"), 1, 34.0
@@ -146,7 +146,7 @@ class CoarseSums(RangeCheck):
 
 class FlushedOperands(RangeCheck):
     """Any large tensor of f16 has a few subnormals. They may be dropped if that is no worse than a rounding: of the
-    largest element in their row, and of a weight."""
+    largest element in their row, and of an element of P."""
 
     TENSORS, MEASURES = ("q", "k", "v", "d_o"), 3
     LEAST_NORMAL: ClassVar = {"f16": 2.0**-14, "bf16": 2.0**-126}
@@ -158,15 +158,15 @@ class FlushedOperands(RangeCheck):
     def measures(self, *reduced: Val) -> list[Val]:
         largest, total = reduced
         if self.operand == "f16":
-            faint = (total > 0.0) & (largest * (self.ROUNDING / 2) < self.LEAST_NORMAL["f16"])
-        else:  # the scores' gradients, which are lifted only in f16, are far smaller than d_out and v
-            faint = (largest > 0.0) & (largest < 2.0**-80)
-        return [largest, total, where(faint, constant(1.0, "f32"), 0.0)]
+            tiny = (total > 0.0) & (largest * (self.ROUNDING / 2) < self.LEAST_NORMAL["f16"])
+        else:  # dS, which is scaled up only in f16, is far smaller than d_out and v
+            tiny = (largest > 0.0) & (largest < 2.0**-80)
+        return [largest, total, where(tiny, constant(1.0, "f32"), 0.0)]
 
     def allows(self, slope: Val, largest: Mapping[str, list[Val]]) -> Val:
         (top_q, lost_q, _), (top_k, lost_k, _) = largest["q"], largest["k"]
-        lost, faint = lost_q * top_k + lost_k * top_q, reduce(maximum, [x[2] for x in largest.values()])
-        return faint.eq(0.0) & (lost.eq(0.0) | (slope * lost <= self.ROUNDING))
+        lost, tiny = lost_q * top_k + lost_k * top_q, reduce(maximum, [x[2] for x in largest.values()])
+        return tiny.eq(0.0) & (lost.eq(0.0) | (slope * lost <= self.ROUNDING))
 
 
 def range_check_for(flash: FlashOp, target: Target) -> type[RangeCheck] | None:

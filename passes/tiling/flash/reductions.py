@@ -1,6 +1,6 @@
-"""The maximum or the sum of a quantity over a whole call, without atomics and in a fixed order.
+"""A maximum (fp8's amax) or a sum over a whole call, without atomics and in a fixed order.
 
-Programs leave their rows' values in the workspace, and two small kernels reduce those.
+Programs store their rows' values in the workspace, and two small kernels reduce those.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from attncc.dialects.core.control import loop
 from attncc.dialects.core.values import Val, ceil_div, constant, maximum, minimum, where
 
 from .node import filled
-from .tensors import Buffer, Kernel, Kernels
+from .tensors import Buffer, KernelBuilder, Kernels
 
 CHUNK = 4096  # values that one program of the first kernel reduces
 
@@ -23,17 +23,19 @@ def largest_in_rows(x: Val) -> Val:
 
 
 class Reduction:
-    """Of values that are not negative; a NaN among them gives NaN. Each of `programs` must record once."""
+    """Reduces values that are not negative; a NaN among them gives NaN. Each of `programs` must record once."""
 
-    def __init__(self, kernels: Kernels, kind: str, real: str, programs: Callable[[Kernel], Val], rows: int) -> None:
+    def __init__(
+        self, kernels: Kernels, kind: str, real: str, programs: Callable[[KernelBuilder], Val], rows: int
+    ) -> None:
         self.kernels, self.kind, self.real, self.rows = kernels, kind, real, rows
         self.values = kernels.allocate(real, lambda kernel: [programs(kernel) * rows])
 
-    def record(self, kernel: Kernel, program: Val, values: Val) -> None:
+    def record(self, kernel: KernelBuilder, program: Val, values: Val) -> None:
         operands = [values, kernel.buffer(self.values, written=True), program * self.rows]
         tile.StoreOp.create(operands, axes=(0, tile.NO_AXIS))
 
-    def finish(self, destination: Callable[[Kernel], Val]) -> None:
+    def finish(self, destination: Callable[[KernelBuilder], Val]) -> None:
         """Adds the kernels that write the result to a tensor of one element."""
         kernels, tiling = self.kernels, self.kernels.target.plain_tiling
         chunks = kernels.allocate(self.real, lambda kernel: [ceil_div(self.values.shape(kernel)[0], CHUNK)])
@@ -44,7 +46,7 @@ class Reduction:
             found, tensor = self._reduce(kernel, chunks, constant(0), 2**30), destination(kernel)
             tile.PutOp.create([found.to(tensor.element), tensor, *[constant(0)] * len(tensor.shape)])
 
-    def _reduce(self, kernel: Kernel, buffer: Buffer, start: Val, most: int) -> Val:
+    def _reduce(self, kernel: KernelBuilder, buffer: Buffer, start: Val, most: int) -> Val:
         source, rows = kernel.buffer(buffer), kernel.tiling.block_m
 
         def step(first: Val, state: list[Val]) -> list[Val]:

@@ -1,4 +1,4 @@
-"""The gradient of a tensor that the score reads: a sum over any repeats of its indices, by atomic additions.
+"""The gradient of a tensor that a score mod reads: a sum over any repeats of its indices, by atomic additions.
 
 Integer additions give one result in any order, so a `ScatteredSum` is in fixed point, with a scale for each element.
 A first pass finds two bounds on an element's sum: its largest term times the most terms that it can have, and the
@@ -20,7 +20,7 @@ from attncc.dialects.core.values import Val, apply, binary, ceil_div, constant, 
 from .blocks import bit_length
 from .node import filled
 from .reductions import Reduction
-from .tensors import Kernel, Kernels, split_number
+from .tensors import KernelBuilder, Kernels, split_number
 
 FULL_SCALE_BITS = 60
 FRACTION_BITS, EXPONENT_BIAS = {"f32": 23, "f64": 52}, {"f32": 127, "f64": 1023}
@@ -28,13 +28,13 @@ RISES, FALLS = 1, 1 << 32  # what an infinity of each sign adds
 COLUMNS = 256  # that one program clears or converts
 
 
-Box = tuple[Sequence[Val], Sequence[int], Sequence[int]]  # origin, axes and shape
+BoxSpec = tuple[Sequence[Val], Sequence[int], Sequence[int]]  # origin, axes and shape
 
 
-class _Sums:
+class _AtomicSums:
     """Tensors in the workspace with the shape of a result, the first of which holds its sums.
 
-    Building it adds the kernel that clears them.
+    The constructor adds the kernel that clears them.
     """
 
     def __init__(self, kernels: Kernels, result: Val, *elements: str) -> None:
@@ -44,7 +44,7 @@ class _Sums:
             for element in elements
         ]
 
-        def clear(kernel: Kernel, box: Box) -> None:
+        def clear(kernel: KernelBuilder, box: BoxSpec) -> None:
             origin, axes, shape = box
             for buffer in self.buffers:
                 zeros = filled(0, buffer.element, *shape)
@@ -52,24 +52,24 @@ class _Sums:
 
         self._each_box("clear", clear)
 
-    def add(self, kernel: Kernel, terms: Val, indices: Sequence[Val]) -> None:
+    def add(self, kernel: KernelBuilder, terms: Val, indices: Sequence[Val]) -> None:
         encoded = self._encode(kernel, _summed_along_rows(terms, indices), indices)
         tile.ScatterOp.create([encoded, kernel.buffer(self.buffers[0], written=True), *indices], kind="sum")
 
     def finish(self) -> None:
-        def convert(kernel: Kernel, box: Box) -> None:
+        def convert(kernel: KernelBuilder, box: BoxSpec) -> None:
             gradient = self._decode(kernel, *(tile.LoadOp.build(kernel.buffer(x), *box) for x in self.buffers))
             tile.StoreOp.create([gradient.to(self.result.element), kernel.output(self.result), *box[0]], axes=box[1])
 
         self._each_box("convert", convert)
 
-    def _encode(self, kernel: Kernel, terms: Val, indices: Sequence[Val]) -> Val:
+    def _encode(self, kernel: KernelBuilder, terms: Val, indices: Sequence[Val]) -> Val:
         return terms
 
-    def _decode(self, kernel: Kernel, *stored: Val) -> Val:
+    def _decode(self, kernel: KernelBuilder, *stored: Val) -> Val:
         return stored[0]
 
-    def _each_box(self, name: str, visit: Callable[[Kernel, Box], None]) -> None:
+    def _each_box(self, name: str, visit: Callable[[KernelBuilder, BoxSpec], None]) -> None:
         """A kernel whose programs each take a box of the tensor's last two axes."""
         tiling, rank = self.kernels.target.plain_tiling, len(self.result.shape)
         with self.kernels.kernel(name, tiling) as kernel:
@@ -93,18 +93,18 @@ class _Sums:
 
 
 def _summed_along_rows(terms: Val, indices: Sequence[Val]) -> Val:
-    """If each row goes to one element."""
+    """Sums each row first, if all its terms go to one element."""
     return tile.ReduceOp.build("sum", terms) if all(x.shape[1:] in ((), (1,)) for x in indices) else terms
 
 
-class FloatSum(_Sums):
-    """In f32, whose rounding depends on the order."""
+class FloatSum(_AtomicSums):
+    """Atomic additions in f32, whose rounding depends on the order."""
 
     def __init__(self, kernels: Kernels, result: Val) -> None:
         super().__init__(kernels, result, "f32")
 
 
-class ScatteredSum(_Sums):
+class ScatteredSum(_AtomicSums):
     """In order: `measure` each term, and record the `magnitudes` of every program; `prepare`; `add` each; `finish`.
 
     No element has more terms than the product of `counts`.
@@ -117,7 +117,7 @@ class ScatteredSum(_Sums):
         self.bias = EXPONENT_BIAS[self.real]
         self.not_finite = 2 * self.bias + 1
 
-    def measure(self, kernel: Kernel, terms: Val, indices: Sequence[Val]) -> Val:
+    def measure(self, kernel: KernelBuilder, terms: Val, indices: Sequence[Val]) -> Val:
         """Gives the magnitudes of each row's terms together."""
         terms = _summed_along_rows(terms, indices)
         tile.ScatterOp.create([self._exponent(terms), kernel.buffer(self.largest, written=True), *indices], kind="max")
@@ -128,10 +128,10 @@ class ScatteredSum(_Sums):
         self.magnitudes.finish(lambda kernel: kernel.buffer(self.total, written=True))
 
     def _exponent(self, x: Val) -> Val:
-        """The biased one, e: the magnitude of x is below 2^(e - bias + 1)."""
+        """The biased exponent e: the magnitude of x is below 2^(e - bias + 1)."""
         return (x.bitcast(f"i{BITS[self.real]}") >> FRACTION_BITS[self.real]).to("i32") & self.not_finite
 
-    def _scale_exponent(self, kernel: Kernel, largest: Val) -> Val:
+    def _scale_exponent(self, kernel: KernelBuilder, largest: Val) -> Val:
         spare = kernel.once(
             tuple(self.counts),
             lambda: reduce(Val.__add__, (bit_length(maximum(kernel.size(n) - 1, 0)) for n in self.counts)),
@@ -147,14 +147,14 @@ class ScatteredSum(_Sums):
             x *= ((part + self.bias).to(f"i{BITS[self.real]}") << FRACTION_BITS[self.real]).bitcast(self.real)
         return x
 
-    def _encode(self, kernel: Kernel, terms: Val, indices: Sequence[Val]) -> Val:
+    def _encode(self, kernel: KernelBuilder, terms: Val, indices: Sequence[Val]) -> Val:
         largest = tile.GatherOp.build(kernel.buffer(self.largest), indices)
         is_finite, zero = largest < self.not_finite, constant(0, "i64")
         scaled = where(is_finite, self._times_power_of_two(terms, self._scale_exponent(kernel, largest)), 0.0)
         counted = where(terms < math.inf, zero, RISES) | where(terms > -math.inf, zero, FALLS)
         return apply("math.roundeven", scaled).to("i64") | counted
 
-    def _decode(self, kernel: Kernel, *stored: Val) -> Val:
+    def _decode(self, kernel: KernelBuilder, *stored: Val) -> Val:
         sums, largest = stored
         infinity = constant(math.inf, self.real)
         counted = where((sums & FALLS - 1).ne(0), infinity, 0.0) - where((sums >> 32).ne(0), infinity, 0.0)

@@ -1,7 +1,7 @@
-"""A bound on how much the score and factor hooks magnify an error in the product of q and k.
+"""A Lipschitz bound: how much the score and factor hooks magnify an error in the product of q and k.
 
-For tanh(fma(s, a, bias[i, j])) with the factor c, it is |a| * |c|. A step, or a product with something that varies
-within a head, has no such bound.
+For tanh(fma(s, a, bias[i, j])) with the factor c, it is |a| * |c|. A step function, or a product with something that
+varies within a head, has no such bound.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from attncc.passes.support.rewriting import Copier, backward_slice, dependents
 from .inlining import Hooks
 
 # Each changes by at most as much as the operand that changes most.
-_GENTLE = ("arith.negf", "arith.minimumf", "arith.maximumf", "math.absf", "math.tanh", "math.sin", "math.cos")
+_NON_EXPANSIVE = ("arith.negf", "arith.minimumf", "arith.maximumf", "math.absf", "math.tanh", "math.sin", "math.cos")
 Parts = list[tuple[Val, Val | None]]  # operands that depend on the product, each with its multiplier if it has one
 
 
@@ -29,7 +29,7 @@ def _parts(name: str, inputs: list[Val], on_product: set[Val], varying: set[Val]
             return None
         return [*pairs, *((x, None) for x in inputs[2:] if x in on_product)]
     chooses = name == "arith.select" and inputs[0] not in on_product
-    if chooses or name in (*_GENTLE, "arith.addf", "arith.subf"):
+    if chooses or name in (*_NON_EXPANSIVE, "arith.addf", "arith.subf"):
         return [(x, None) for x in inputs if x in on_product]
     return None
 
@@ -42,7 +42,7 @@ def _chain(flash: FlashOp) -> dict[Val, tuple[Parts, bool]] | None:
         if (result := results(operation)[0]) in on_product:
             if (parts := _parts(operation.name, operands(operation), on_product, varying)) is None:
                 return None
-            chain[result] = parts, operation.name not in (*_GENTLE, "arith.select")
+            chain[result] = parts, operation.name not in (*_NON_EXPANSIVE, "arith.select")
     return chain
 
 
@@ -51,7 +51,7 @@ def has_bounded_slope(flash: FlashOp) -> bool:
 
 
 def slope_of(hooks: Hooks) -> Val:
-    """For the head of `hooks`. It is infinite if there is no bound."""
+    """The bound for the head of `hooks`. It is infinite if there is no bound."""
     flash, real = hooks.flash, hooks.flash.accumulator
     if (chain := _chain(flash)) is None:
         return constant(math.inf, real)

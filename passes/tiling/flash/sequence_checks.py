@@ -17,9 +17,9 @@ from attncc.passes.target import Target
 from .faults import NanFill
 from .node import Program, filled
 from .sequences import PageTable, Side, seen_keys
-from .tensors import Kernel, Kernels, split_number
+from .tensors import KernelBuilder, Kernels, split_number
 
-KEYS_A_PROGRAM, MAX_WAYS = 512, 32  # of the kernel that follows: how it shares out one sequence's pages
+KEYS_PER_PROGRAM, MAX_WAYS = 512, 32  # how the checking kernel splits one sequence's pages over programs
 
 
 def _is_unchecked(flash: FlashOp, target: Target) -> bool:
@@ -27,12 +27,12 @@ def _is_unchecked(flash: FlashOp, target: Target) -> bool:
 
 
 def _checks_itself(flash: FlashOp) -> bool:
-    """Offsets that fall leave rows of packed queries to no program."""
+    """Not with packed queries: if their offsets decrease, some rows belong to no program."""
     return not isinstance(flash, FlashBackwardOp) and len(flash.q.shape) == 4
 
 
-def _count_faults(flash: FlashOp, kernel: Kernel, b: Val, first: Val, stop: Val) -> Val:
-    """Of a sequence, and the pages of its keys from `first` to `stop`. Each row of the result has the same count."""
+def _count_faults(flash: FlashOp, kernel: KernelBuilder, b: Val, first: Val, stop: Val) -> Val:
+    """Checks a sequence's lengths, and its pages from key `first` to `stop`. Every row gets the same count."""
     rows, columns, one = kernel.tiling.block_m, kernel.tiling.block_n, constant(1.0, flash.accumulator)
     valid = Side(flash, "q", kernel).is_valid(b) & Side(flash, "kv", kernel).is_valid(b)
     count = where(valid, filled(0.0, one.element, rows, 1), one)
@@ -51,8 +51,8 @@ def _count_faults(flash: FlashOp, kernel: Kernel, b: Val, first: Val, stop: Val)
     return count
 
 
-def first_total(program: Program, start: Val, stop: Val) -> Val:
-    """What a forward's sums of weights start from, for that range of key tiles: 0, or NaN after a fault."""
+def initial_row_sum(program: Program, start: Val, stop: Val) -> Val:
+    """0, or NaN if the sequence has a bad length, or a bad page number in that range of key tiles."""
     flash, kernel, count = program.flash, program.node.kernel, program.node.tiling.block_n
     zero = constant(0.0, flash.accumulator)
     if not (_is_unchecked(flash, kernel.target) and _checks_itself(flash)):
@@ -69,7 +69,7 @@ def check_sequences(kernels: Kernels, flash: FlashOp) -> None:
         fill = NanFill(flash, kernel, dict(zip(flash.outputs, flash.results, strict=True)))
         sequences, ways = kernel.size(flash.score_shape[0]), constant(1)
         if any(name.startswith("page_table") for name in flash.inputs):
-            ways = maximum(minimum(fill.keys.storage // KEYS_A_PROGRAM, MAX_WAYS), 1)
+            ways = maximum(minimum(fill.keys.storage // KEYS_PER_PROGRAM, MAX_WAYS), 1)
         with kernel.grid(sequences * ways) as number:
             way, b = split_number(number, ways)
             first, stop = seen_keys(flash, kernel, b, fill.keys.span(b).length)

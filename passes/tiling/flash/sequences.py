@@ -1,4 +1,4 @@
-"""Where a sequence's queries or keys lie, and how many there are.
+"""Where a sequence's queries or keys lie: padded, packed (varlen, `cu_seq_len`) or in a paged KV cache.
 
 Lengths, offsets and page numbers are data. Each is clamped as it is read, so that no value leads outside a tensor.
 The host refuses a bad one, and on a GPU `sequence_checks.py` looks for those that the host could not see.
@@ -14,18 +14,18 @@ from attncc.dialects import graph, tile
 from attncc.dialects.core.values import Like, Val, binary, constant, maximum, minimum, where
 from attncc.dialects.flash import FlashOp
 
-from .tensors import Kernel
+from .tensors import KernelBuilder
 
 
 def clamp(x: Val, low: Like, high: Like) -> Val:
-    """Of an i32 or an i64 that was read from memory, as an i32."""
+    """Clamps an i32 or an i64 that was read from memory, and gives an i32."""
     low, high = (bound.to(x.element) if isinstance(bound, Val) else bound for bound in (low, high))
     return maximum(minimum(x, high), low).to("i32")
 
 
 @dataclass(frozen=True)
 class Span:
-    """One side of one sequence. `start` is its first row in packed storage, and 0 in any other."""
+    """One sequence's queries or keys. `start` is its first row in packed storage, and 0 in any other."""
 
     start: Val
     length: Val
@@ -34,7 +34,7 @@ class Span:
 class Side:
     """The queries ("q") or the keys ("kv") of a node."""
 
-    def __init__(self, flash: FlashOp, name: str, kernel: Kernel) -> None:
+    def __init__(self, flash: FlashOp, name: str, kernel: KernelBuilder) -> None:
         self.kernel = kernel
         self.size = flash.score_shape[2 if name == "q" else 3]
         self.storage = kernel.size(self.size)  # rows for each sequence, or for all of them when packed
@@ -56,7 +56,7 @@ class Side:
         return self._read(self.offsets, b + 1) - self._read(self.offsets, b)
 
     def span(self, b: Val) -> Span:
-        """A bad length leaves no padding, so that every row of its sequence can show the fault."""
+        """A bad length counts as the whole storage, so that every row of its sequence can be set to NaN."""
         if not self.variable:
             return Span(constant(0), self.storage)
         if not self.packed:
@@ -85,11 +85,11 @@ def _is_in_memory(tensor: Val) -> bool:
     return not ((source := graph.TensorOp.match(tensor.owner)) and source.by_value)
 
 
-def seen_keys(flash: FlashOp, kernel: Kernel, b: Val, length: Val) -> tuple[Val, Val]:
+def seen_keys(flash: FlashOp, kernel: KernelBuilder, b: Val, length: Val) -> tuple[Val, Val]:
     """Start and stop of those among a sequence's `length` keys that are in the window of some query.
 
     The start is 0 or less than the stop. The first query of a window aligned to the top left sees the first key, and
-    the last query of the other kind sees the last.
+    the last query of one aligned to the bottom right sees the last key.
     """
     if not flash.window:
         return constant(0), length
@@ -112,7 +112,7 @@ def seen_keys(flash: FlashOp, kernel: Kernel, b: Val, length: Val) -> tuple[Val,
 
 
 class PageTable:
-    def __init__(self, kernel: Kernel, pool: Val, table: Val) -> None:
+    def __init__(self, kernel: KernelBuilder, pool: Val, table: Val) -> None:
         self.table = kernel.input(table)
         self.pool_size, _, self.page_size, _ = tile.TensorOp.defining(kernel.input(pool)).sizes
         self.axis = len(table.shape) // 2  # [B, pages], or cuDNN's [B, 1, pages, 1]
@@ -125,26 +125,26 @@ class PageTable:
 
 
 class SideTensors:
-    """Boxes of the tensors of one side.
+    """Loads tiles of q and d_o, or of k and v.
 
     Rows past a sequence's length may hold NaN, and so may keys that no query's window has. Both are loaded as zeros.
     """
 
-    def __init__(self, flash: FlashOp, kernel: Kernel, side: str = "kv") -> None:
+    def __init__(self, flash: FlashOp, kernel: KernelBuilder, side: str = "kv") -> None:
         self.flash, self.kernel, self.side = flash, kernel, Side(flash, side, kernel)
         self.window = flash.window if side == "kv" else ()
         self.cuts_start = bool(self.window) and self.window[0] != -1 and self.window[2] != 0
         self.tensors = {"q": flash.q, "k": flash.k, "v": flash.v} | flash.tensors
         self.query_heads = kernel.size(flash.score_shape[1])
 
-    def sharers(self, name: str) -> Val:
-        """How many query heads each head of k or v serves."""
+    def group_size(self, name: str) -> Val:
+        """The GQA group size: how many query heads each head of k or v serves."""
         heads = graph.shape_of(self.tensors[name])[1]
         return constant(1) if heads == self.flash.score_shape[1] else self.query_heads // self.kernel.size(heads)
 
     def load(self, name: str, b: Val, h: Val, span: Span, row: Val, column: Val, shape: tuple[int, int]) -> Val:
         """`h` is a query head."""
-        memory, head = self.kernel.input(self.tensors[name]), h // self.sharers(name)
+        memory, head = self.kernel.input(self.tensors[name]), h // self.group_size(name)
         table = self.flash.tensors.get(f"page_table_{name}")
         if table is None and not (self.side.variable or self.window):
             return tile.LoadOp.build(memory, [b, head, row, column], (2, 3), shape)

@@ -13,10 +13,10 @@ from attncc.dialects.core.control import branch
 from attncc.dialects.core.values import Val, apply, fma, maximum, where
 
 LOG2_E = math.log2(math.e)
-# A folded exponent is off by 2^-24 of the row's maximum. Up to here that is far below the rounding of 16-bit weights.
-FOLD_LIMIT = 128.0
-# How far, as a power of two, a weight may exceed 1 because its row's maximum was left behind. f16 ends at 2^16.
-LAZY_SLACK, GREATEST_SLACK = 8.0, 14.0
+# fma(s, scale, -m * scale) is off by 2^-24 of m * scale. Up to this limit, that is far below the rounding of 16-bit P.
+FUSED_LIMIT = 128.0
+RESCALE_THRESHOLD = 8.0  # conditional rescaling (FlashAttention-4) keeps a stale row max until P would exceed 2^8
+MAX_P_LOG2 = 14.0  # under a row max that is never updated, P may reach 2^14; f16 ends at 2^16
 
 
 def finite_or_zero(m: Val) -> Val:
@@ -29,70 +29,62 @@ def exp(x: Val) -> Val:
     return apply("math.exp2", x * LOG2_E)
 
 
-def rescaled(alpha: Val, moved: Val | None, o: Val) -> Val:
-    return o * alpha if moved is None else branch(moved, lambda: [o * alpha], lambda: [o])[0]
+def rescaled(alpha: Val, needs_rescale: Val | None, o: Val) -> Val:
+    return o * alpha if needs_rescale is None else branch(needs_rescale, lambda: [o * alpha], lambda: [o])[0]
 
 
-class Found(NamedTuple):
-    """Of one tile whose maximum was searched for."""
+class SoftmaxTile(NamedTuple):
+    """P for one tile of scores, its row sums, and the new row max."""
 
-    weights: Val
+    p: Val
     sums: Val
     m: Val
-    alpha: Val  # the factor of all earlier terms
-    moved: Val | None  # if the maximum is lazy: whether any row's alpha is not 1
+    alpha: Val  # exp(m_old - m), which rescales O and the row sum
+    needs_rescale: Val | None  # with conditional rescaling: whether any row's alpha is not 1
 
 
 @dataclass(frozen=True)
 class OnlineSoftmax:
-    """The true scores are `unit`, which is positive, times the ones passed in. The maximum is kept in the latter.
+    """P = exp(scale * (S - m)), where m is the running row max of the unscaled scores."""
 
-    With `fold`, the subtraction of the maximum shares one fused multiply-add with the change of base. Weights and
-    their sums come out 2^lift too large, which keeps small ones within the range of a narrow float.
+    scale: Val  # positive
+    fused: bool  # one FMA subtracts the row max, scales and changes to base 2
+    max_offset: int = 0  # P and the row sum come out 2^max_offset too large, so that small values fit a narrow float
+    bound: float = math.inf  # on |scale * S|, from a softcap
+    exact_max: bool = True  # the row max is an output, so it must never be stale
+    conditional: bool = False  # conditional rescaling
 
-    No true score's magnitude exceeds `bound`. Unless it must be `exact`, the maximum may lag behind the scores: a
-    little if `lazy`, and for good if the bound is so tight that a row's first visible tile tells enough.
-    """
-
-    unit: Val
-    fold: bool
-    lift: int = 0
-    bound: float = math.inf
-    exact: bool = True
-    lazy: bool = False
-
-    def step(self, s: Val, m: Val, total: Val) -> tuple[Val, Callable[[Val], Val], Val, Val]:
-        """Returns the weights, what rescales a sum of earlier terms, and the rows' new maximum and sum."""
-        to_base_2, may_lag = self.unit * LOG2_E, not self.exact and not self.lift
-        if may_lag and 2 * self.bound * LOG2_E <= GREATEST_SLACK:
+    def step(self, s: Val, m: Val, row_sum: Val) -> tuple[Val, Callable[[Val], Val], Val, Val]:
+        """Returns P, a function that rescales O, the new row max and the new row sum."""
+        scale_log2, may_be_stale = self.scale * LOG2_E, not self.exact_max and not self.max_offset
+        if may_be_stale and 2 * self.bound * LOG2_E <= MAX_P_LOG2:  # a tight softcap: the first max serves
             unset = m.eq(-math.inf)
             (m,) = branch(
                 tile.AnyOp.build(unset), lambda: [where(unset, tile.ReduceOp.build("max", s), m)], lambda: [m]
             )
-            p = self._weights(s, finite_or_zero(m), to_base_2)
-            return p, lambda o: o, m, total + tile.ReduceOp.build("sum", p, total.shape[1])
-        found = self.search(s, m, total.shape[1], may_lag and self.lazy)
-        return found.weights, partial(rescaled, found.alpha, found.moved), found.m, fma(total, found.alpha, found.sums)
+            p = apply("math.exp2", self._exponent(s, finite_or_zero(m), scale_log2))
+            return p, lambda o: o, m, row_sum + tile.ReduceOp.build("sum", p, row_sum.shape[1])
+        conditional = may_be_stale and self.conditional
+        p, sums, m_new, alpha, needs_rescale = self.with_row_max(s, m, row_sum.shape[1], conditional)
+        return p, partial(rescaled, alpha, needs_rescale), m_new, fma(row_sum, alpha, sums)
 
-    def search(self, s: Val, m: Val, partial_sums: int, lazy: bool) -> Found:
-        to_base_2, m_new, moved = self.unit * LOG2_E, maximum(m, tile.ReduceOp.build("max", s)), None
-        if lazy:
-            moves = (m_new - m) * to_base_2 > LAZY_SLACK
-            m_new, moved = where(moves, m_new, m), tile.AnyOp.build(moves)
+    def with_row_max(self, s: Val, m: Val, partial_sums: int, conditional: bool) -> SoftmaxTile:
+        scale_log2, m_new, needs_rescale = self.scale * LOG2_E, maximum(m, tile.ReduceOp.build("max", s)), None
+        if conditional:
+            grew = (m_new - m) * scale_log2 > RESCALE_THRESHOLD
+            m_new, needs_rescale = where(grew, m_new, m), tile.AnyOp.build(grew)
         shift = finite_or_zero(m_new)
-        alpha, p = apply("math.exp2", (m - shift) * to_base_2), self._weights(s, shift, to_base_2)
-        return Found(p, tile.ReduceOp.build("sum", p, partial_sums), m_new, alpha, moved)
+        alpha = apply("math.exp2", (m - shift) * scale_log2)
+        p = apply("math.exp2", self._exponent(s, shift, scale_log2))
+        return SoftmaxTile(p, tile.ReduceOp.build("sum", p, partial_sums), m_new, alpha, needs_rescale)
 
-    def _weights(self, s: Val, shift: Val, to_base_2: Val) -> Val:
-        return apply("math.exp2", self._exponent(s, shift, to_base_2))
-
-    def _exponent(self, s: Val, shift: Val, to_base_2: Val) -> Val:
-        if not self.fold:
-            return fma(s - shift, to_base_2, float(self.lift)) if self.lift else (s - shift) * to_base_2
-        offset = shift * -to_base_2
-        if self.bound * LOG2_E > FOLD_LIMIT:
-            # A row whose maximum is large has it taken off first, which is exact.
-            large = apply("math.absf", offset) > FOLD_LIMIT
+    def _exponent(self, s: Val, shift: Val, scale_log2: Val) -> Val:
+        if not self.fused:
+            return fma(s - shift, scale_log2, float(self.max_offset)) if self.max_offset else (s - shift) * scale_log2
+        offset = shift * -scale_log2
+        if self.bound * LOG2_E > FUSED_LIMIT:
+            # A large row max is subtracted before the FMA, which is exact.
+            large = apply("math.absf", offset) > FUSED_LIMIT
             (s,) = branch(tile.AnyOp.build(large), lambda: [s - where(large, shift, 0.0)], lambda: [s])
             offset = where(large, 0.0, offset)
-        return fma(s, to_base_2, offset - float(-self.lift))
+        return fma(s, scale_log2, offset - float(-self.max_offset))

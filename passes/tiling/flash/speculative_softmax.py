@@ -1,8 +1,8 @@
-"""A lazy online softmax that seldom looks for a maximum, which is a quarter of a step's arithmetic.
+"""Speculative softmax: conditional rescaling that also skips the row max, which is a quarter of a step's arithmetic.
 
-A step first takes its weights against the maximum that it has. No weight exceeds the sum that it is part of, so small
-sums show that no row's maximum would move. Otherwise the step is done again, with the search. Both ways give the same
-bits, so no row depends on its neighbours.
+A step first computes P with the previous row max. No element of P exceeds its row sum, so sums under the rescale
+threshold prove that conditional rescaling would have kept that max. Otherwise the step is redone with a new row max.
+Both paths give the same bits, so no row's result depends on its neighbours.
 """
 
 from __future__ import annotations
@@ -17,35 +17,38 @@ from attncc.dialects.core.control import branch
 from attncc.dialects.core.values import Val, apply, constant, fma
 
 from .node import filled
-from .softmax import FOLD_LIMIT, LAZY_SLACK, LOG2_E, OnlineSoftmax, rescaled
+from .softmax import FUSED_LIMIT, LOG2_E, RESCALE_THRESHOLD, OnlineSoftmax, rescaled
 
-LARGEST_SUM = 0.99 * 2**LAZY_SLACK  # a little less, for the rounding of a weight
+LARGEST_SUM = 0.99 * 2**RESCALE_THRESHOLD  # a little less, for the rounding of P
 
 
 @dataclass(frozen=True)
-class HopefulSoftmax:
-    """`softmax` folds, has no lift and need not be exact. Weights are given as `operand`."""
+class SpeculativeSoftmax:
+    """`softmax` must be `fused`, without `max_offset` or `exact_max`. P comes out in the type `operand`."""
 
     softmax: OnlineSoftmax
     operand: str
 
-    def step(self, s: Val, m: Val, total: Val, wary: Val) -> tuple[Val, Callable[[Val], Val], Val, Val, Val]:
-        """As `OnlineSoftmax.step`. The flag `wary`, at first true, skips a try that cannot serve or is unlikely to."""
-        to_base_2, yes, no = self.softmax.unit * LOG2_E, constant(True, "i1"), constant(False, "i1")
+    def step(self, s: Val, m: Val, row_sum: Val, force_max: Val) -> tuple[Val, Callable[[Val], Val], Val, Val, Val]:
+        """As `OnlineSoftmax.step`. `force_max` skips the speculation, and the next step's flag is returned last."""
+        scale_log2, yes, no = self.softmax.scale * LOG2_E, constant(True, "i1"), constant(False, "i1")
 
-        def attempt() -> list[Val]:
-            p = apply("math.exp2", fma(s, to_base_2, m * -to_base_2))
-            sums = tile.ReduceOp.build("sum", p, total.shape[1])
+        def speculate() -> list[Val]:
+            p = apply("math.exp2", fma(s, scale_log2, m * -scale_log2))
+            sums = tile.ReduceOp.build("sum", p, row_sum.shape[1])
             return [p.to(self.operand), sums, tile.AnyOp.build(sums > LARGEST_SUM)]
 
-        def search() -> list[Val]:
-            p, sums, m_new, alpha, moved = self.softmax.search(s, m, total.shape[1], lazy=True)
-            assert moved is not None
-            # A try needs a maximum that can be folded. One that has climbed is likely to climb again.
-            unfit = ~(apply("math.absf", m_new * to_base_2) <= FOLD_LIMIT) | (m_new > m) & (m > -math.inf)
-            wary = tile.AnyOp.build(unfit) | tile.AnyOp.build(sums > LARGEST_SUM)
-            return [p.to(self.operand), fma(total, alpha, sums), m_new, alpha, moved, wary]
+        def with_row_max() -> list[Val]:
+            p, sums, m_new, alpha, needs_rescale = self.softmax.with_row_max(s, m, row_sum.shape[1], conditional=True)
+            assert needs_rescale is not None
+            # Speculation needs a row max within FUSED_LIMIT. A max that has just grown is likely to grow again.
+            risky = ~(apply("math.absf", m_new * scale_log2) <= FUSED_LIMIT) | (m_new > m) & (m > -math.inf)
+            force_max = tile.AnyOp.build(risky) | tile.AnyOp.build(sums > LARGEST_SUM)
+            return [p.to(self.operand), fma(row_sum, alpha, sums), m_new, alpha, needs_rescale, force_max]
 
-        p, sums, failed = branch(wary, lambda: [filled(0.0, s.element, *s.shape).to(self.operand), total, yes], attempt)
-        p, new_total, m_new, alpha, moved, wary = branch(failed, search, lambda: [p, total + sums, m, m, no, no])
-        return p, partial(rescaled, alpha, moved), m_new, new_total, wary
+        def skip() -> list[Val]:
+            return [filled(0.0, s.element, *s.shape).to(self.operand), row_sum, yes]
+
+        p, sums, redo = branch(force_max, skip, speculate)
+        p, new_sum, m_new, alpha, rescale, force = branch(redo, with_row_max, lambda: [p, row_sum + sums, m, m, no, no])
+        return p, partial(rescaled, alpha, rescale), m_new, new_sum, force

@@ -1,5 +1,5 @@
-"""With few queries, each block's keys are split over several programs. They leave their sums in the workspace, and a
-second kernel merges those in a fixed order. The count of splits follows from the sizes, and may be 1."""
+"""Split-KV (Flash-Decoding): with few queries, each block's keys are split over several programs. They store partial
+results in the workspace, and a combine kernel merges them in a fixed order. The sizes decide the number of splits."""
 
 from __future__ import annotations
 
@@ -11,35 +11,35 @@ from attncc.dialects.core.values import Val, ceil_div, constant, fma, maximum, m
 from attncc.dialects.flash import FlashOp
 from attncc.passes.target import Tiling
 
-from .epilogue import Sums, in_first_columns, store
-from .node import Node, Program, filled
+from .epilogue import Accumulators, in_first_columns, store
+from .node import Program, TiledNode, filled
 from .softmax import exp, finite_or_zero
-from .tensors import Buffer, Kernel, Kernels
+from .tensors import Buffer, KernelBuilder, Kernels
 
 MAX_SPLITS = 32
 OVERHEAD = 2  # what starting and ending a program costs, in key tiles
-UNROLL = 4  # splits whose loads the merge has in flight at once
+UNROLL = 4  # splits whose loads the combine has in flight at once
 
 
-class KeySplits:
+class SplitKv:
     def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling, columns: int | None) -> None:
         """`columns` is the width of the output, if one is computed."""
         self.flash, self.tiling = flash, tiling
 
         def allocate(width: int | None) -> Buffer:
-            def shape(kernel: Kernel) -> list[Val]:
-                return [self.count(kernel), *Node(flash, kernel, tiling).blocks.shape(width)]
+            def shape(kernel: KernelBuilder) -> list[Val]:
+                return [self.count(kernel), *TiledNode(flash, kernel, tiling).blocks.shape(width)]
 
             return kernels.allocate(flash.accumulator, shape)
 
-        self.maxima, self.totals = allocate(None), allocate(None)
+        self.row_maxima, self.row_sums = allocate(None), allocate(None)
         self.outputs = allocate(columns) if columns else None
 
-    def count(self, kernel: Kernel) -> Val:
-        """Of the counts that just fill one, two or four waves of programs, the one that ends soonest."""
+    def count(self, kernel: KernelBuilder) -> Val:
+        """The number of splits: 1, or whichever of those that fill one, two or four waves ends soonest."""
 
         def choose() -> Val:
-            node, wave = Node(self.flash, kernel, self.tiling), kernel.target.parallel_programs
+            node, wave = TiledNode(self.flash, kernel, self.tiling), kernel.target.parallel_programs
             blocks = maximum(minimum(node.blocks.count, 8 * wave), 1)
             tiles = minimum(ceil_div(node.columns.side.storage, self.tiling.block_n), 2**20)
             best, least = constant(1), ceil_div(blocks, wave) * (tiles + OVERHEAD)
@@ -51,22 +51,22 @@ class KeySplits:
 
         return kernel.once("splits", choose)
 
-    def share(self, kernel: Kernel, split: Val, start: Val, stop: Val) -> tuple[Val, Val]:
+    def share(self, kernel: KernelBuilder, split: Val, start: Val, stop: Val) -> tuple[Val, Val]:
         """One split's part of a range of steps."""
         steps = ceil_div(stop - start, self.count(kernel))
         first = minimum(start + split * steps, stop)
         return first, minimum(first + steps, stop)
 
-    def leave(self, program: Program, split: Val, sums: Sums) -> None:
+    def store_partial(self, program: Program, split: Val, acc: Accumulators) -> None:
         kernel = program.node.kernel
-        if self.outputs is not None and sums.o is not None:
-            store(program, kernel.buffer(self.outputs, written=True), sums.o / sums.excess, sums.column, split)
-        with in_first_columns(sums):
-            store(program, kernel.buffer(self.maxima, written=True), sums.m, layer=split)
-            store(program, kernel.buffer(self.totals, written=True), sums.total / sums.excess, layer=split)
+        if self.outputs is not None and acc.o is not None:
+            store(program, kernel.buffer(self.outputs, written=True), acc.o / acc.p_scale, acc.column, split)
+        with in_first_columns(acc):
+            store(program, kernel.buffer(self.row_maxima, written=True), acc.m, layer=split)
+            store(program, kernel.buffer(self.row_sums, written=True), acc.row_sum / acc.p_scale, layer=split)
 
-    def merge(self, program: Program, column: Val) -> Sums:
-        """For the rows of a program of the merging kernel, and one tile of columns."""
+    def combine(self, program: Program, column: Val) -> Accumulators:
+        """For the rows of a program of the combine kernel, and one tile of columns."""
         kernel, real = program.node.kernel, self.flash.accumulator
         rows, columns, count = kernel.tiling.block_m, kernel.tiling.block_n, self.count(kernel)
 
@@ -77,7 +77,7 @@ class KeySplits:
         def step(first: Val, state: list[Val]) -> list[Val]:
             splits = [first + n for n in range(UNROLL)]
             parts = [
-                [load(self.maxima, split), load(self.totals, split)]
+                [load(self.row_maxima, split), load(self.row_sums, split)]
                 + ([load(self.outputs, split, column)] if self.outputs else [])
                 for split in splits
             ]
@@ -92,5 +92,5 @@ class KeySplits:
             return [m, *sums]
 
         state = [filled(-math.inf, real, rows, 1), filled(0.0, real, rows, 1)]
-        m, total, *o = loop(0, count, UNROLL, state + [filled(0.0, real, rows, columns)] * bool(self.outputs), step)
-        return Sums(m, total, o[0] if o else None, column)
+        m, row_sum, *o = loop(0, count, UNROLL, state + [filled(0.0, real, rows, columns)] * bool(self.outputs), step)
+        return Accumulators(m, row_sum, o[0] if o else None, column)

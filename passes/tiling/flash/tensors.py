@@ -1,4 +1,4 @@
-"""Building kernels: a graph's tensors, its symbolic dimensions and the workspace, as one kernel sees them."""
+"""Builders of `tile.kernel` ops, which declare a graph's tensors, symbolic dimensions and workspace buffers."""
 
 from __future__ import annotations
 
@@ -17,25 +17,25 @@ from attncc.dialects.graph.nodes import NEW_AXIS, RearrangeOp
 from attncc.passes.target import Target, Tiling
 from attncc.runtime.arrays import BASE_ALIGNMENT
 
-from .output_buffers import home_of
+from .output_buffers import output_buffer_of
 
 BUFFER_ALIGNMENT = 16  # bytes: of the workspace, and of each buffer in it
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A dense tensor in the workspace. `shape` emits its sizes at the head of any kernel.
+    """A dense tensor in the workspace. `shape` emits its sizes in any kernel's prologue.
 
     If it is `padded`, its rows are aligned whatever their length, so that wide copies can fetch them.
     """
 
     element: str
-    shape: Callable[[Kernel], Sequence[Val]]
+    shape: Callable[[KernelBuilder], Sequence[Val]]
     padded: bool = False
     fragment_order: bool = False
 
-    def spans(self, kernel: Kernel) -> list[Val]:
-        """Its bytes, and then its strides."""
+    def spans(self, kernel: KernelBuilder) -> list[Val]:
+        """Its size in bytes, and then its strides in bytes."""
         spans = [constant(itemsize(self.element), "i64")]
         for size in reversed(self.shape(kernel)):
             span = spans[-1] * size.to("i64")
@@ -49,10 +49,10 @@ class Kernels:
     def __init__(self, before: ir.Operation, target: Target) -> None:
         self.before, self.target = before, target
         self.buffers: list[Buffer] = []
-        self.virtual: dict[Val, Buffer] = {}  # of the results that are no output
+        self.virtual: dict[Val, Buffer] = {}  # for intermediate results
         self.count = self.fault_count = 0
         self._status: Buffer | None = None
-        self.condition: Callable[[Kernel], Val] | None = None  # of the kernels that are being built
+        self.condition: Callable[[KernelBuilder], Val] | None = None  # see `only_if`
 
     def status(self) -> Buffer:
         """The word in which a CPU kernel reports a fault. The host finds it at the start of the workspace."""
@@ -62,13 +62,15 @@ class Kernels:
         return self._status
 
     @contextmanager
-    def only_if(self, condition: Callable[[Kernel], Val]) -> Iterator[None]:
-        """The kernels that are built inside run no program unless this holds, which the device decides."""
+    def only_if(self, condition: Callable[[KernelBuilder], Val]) -> Iterator[None]:
+        """The kernels that are built inside run no program unless `condition` holds on the device."""
         self.condition = condition
         yield
         self.condition = None
 
-    def allocate(self, element: str, shape: Callable[[Kernel], Sequence[Val]], fragment_order: bool = False) -> Buffer:
+    def allocate(
+        self, element: str, shape: Callable[[KernelBuilder], Sequence[Val]], fragment_order: bool = False
+    ) -> Buffer:
         self.buffers.append(Buffer(element, shape, fragment_order=fragment_order))
         return self.buffers[-1]
 
@@ -78,25 +80,25 @@ class Kernels:
         return self.buffers[-1]
 
     @contextmanager
-    def kernel(self, name: str, tiling: Tiling) -> Iterator[Kernel]:
-        """Inside, ops go to the head of a new kernel until its grid is entered."""
+    def kernel(self, name: str, tiling: Tiling) -> Iterator[KernelBuilder]:
+        """Inside, ops go to the prologue of a new kernel until its grid is entered."""
         with ir.InsertionPoint(self.before):
             op = tile.KernelOp.create(name=f"{name}{self.count}", tiling=asdict(tiling))
         self.count += 1
-        kernel = Kernel(self, op.add_block("body"), tiling)
-        with kernel.head:
+        kernel = KernelBuilder(self, op.add_block("body"), tiling)
+        with kernel.prologue:
             yield kernel
             if self.buffers:
                 tile.WorkspaceOp.create([kernel.offset_of(len(self.buffers))])
 
 
-class Kernel:
-    """Declares each thing at the head of the kernel when it is first asked for."""
+class KernelBuilder:
+    """Declares each size, tensor and buffer in the kernel's prologue when it is first asked for."""
 
     def __init__(self, kernels: Kernels, body: ir.Block, tiling: Tiling) -> None:
         self.kernels, self.target, self.body, self.tiling = kernels, kernels.target, body, tiling
         with ir.InsertionPoint(body):
-            self.head = ir.InsertionPoint(constant(0).owner)  # the head needs an op to stand before
+            self.prologue = ir.InsertionPoint(constant(0).owner)  # an op to insert before
         self.declared: dict[object, Val] = {}
 
     @contextmanager
@@ -110,7 +112,7 @@ class Kernel:
 
     def once(self, key: object, declare: Callable[[], Val]) -> Val:
         if key not in self.declared:
-            with self.head:
+            with self.prologue:
                 self.declared[key] = declare()
         return self.declared[key]
 
@@ -136,13 +138,13 @@ class Kernel:
         return self._stored(result, written=True)
 
     def _stored(self, result: Val, *, written: bool) -> Val:
-        if (home := home_of(result)) is None:
+        if (buffer := output_buffer_of(result)) is None:
             kernels = self.kernels
             if result not in kernels.virtual:
                 kernels.virtual[result] = kernels.allocate_like(_stored_element(result), graph.shape_of(result))
             return self.buffer(kernels.virtual[result], written=written)
-        memory = self.memory(home.output)
-        for view in reversed(home.views):
+        memory = self.memory(buffer.output)
+        for view in reversed(buffer.views):
             shape, axes = graph.shape_of(view.x), view.source_axes
             back = [axes.index(axis) if axis in axes else NEW_AXIS for axis in range(len(shape))]
             memory = self.rearranged(memory, back, shape)
@@ -235,8 +237,8 @@ class Kernel:
 
 
 @lru_cache(maxsize=1024)
-def _sizes_of(shape: tuple[graph.Dim, ...]) -> Callable[[Kernel], Sequence[Val]]:
-    """Equal shapes get the same function."""
+def _sizes_of(shape: tuple[graph.Dim, ...]) -> Callable[[KernelBuilder], Sequence[Val]]:
+    """Equal shapes get the same function, by which `offset_of` recognises equal buffers."""
     return lambda kernel: [kernel.size(size) for size in shape]
 
 

@@ -1,7 +1,7 @@
 """Attention as three kernels that meet in the workspace: the scores, their softmax, and the product with v.
 
-Every option enters where it does in the fused form, and the last kernel is that form's own, with its key loop
-replaced. So here too the weights stay unnormalised, and the epilogue divides by their sum.
+Every option enters where it does in the fused forward, and the last kernel is that forward with another main loop.
+So here too P stays unnormalised, and the epilogue divides by the row sum.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from attncc.dialects.core.control import loop, repeat
 from attncc.dialects.core.values import Val, where
 from attncc.dialects.flash import FlashOp
 from attncc.passes.target import Tiling
-from attncc.passes.tiling.flash.block_sparse import Walk
-from attncc.passes.tiling.flash.epilogue import Sums, store
+from attncc.passes.tiling.flash.block_sparse import KvIterator
+from attncc.passes.tiling.flash.epilogue import Accumulators, store
 from attncc.passes.tiling.flash.forward import Forward
 from attncc.passes.tiling.flash.inlining import Positions
-from attncc.passes.tiling.flash.node import Node, Program, filled
+from attncc.passes.tiling.flash.node import Program, TiledNode, filled
 from attncc.passes.tiling.flash.scores import Scores, matmul, operand_of
-from attncc.passes.tiling.flash.tensors import Buffer, Kernel, Kernels, split_number
+from attncc.passes.tiling.flash.tensors import Buffer, KernelBuilder, Kernels, split_number
 
 from .softmax import Rows
 
@@ -30,12 +30,12 @@ class Composite(Forward):
         multiplies = bool({"o", "amax_o"} & set(flash.outputs))
         super().__init__(kernels, flash, self.scoring if multiplies else kernels.target.plain_tiling)
         real, self.operand = flash.accumulator, operand_of(flash, kernels.target)
-        self.excess = 2.0 ** self._lift(self.operand)
+        self.p_scale = 2.0 ** self._max_offset(self.operand)
         self.scores = kernels.allocate_like(real, flash.score_shape)
-        # Weights that need a lift are lifted and rounded as they are loaded: wgmma takes fp8 ones only from registers.
-        stored = self.operand if self.excess == 1 else real
+        # P that needs a scale is scaled and rounded as it is loaded: wgmma takes fp8 P only from registers.
+        stored = self.operand if self.p_scale == 1 else real
         self.weights = kernels.allocate_like(stored, flash.score_shape) if multiplies else None
-        self.highest, self.totals = (kernels.allocate_like(real, flash.score_shape[:3]) for _ in range(2))
+        self.row_maxima, self.row_sums = (kernels.allocate_like(real, flash.score_shape[:3]) for _ in range(2))
 
     def build(self) -> None:
         for name, tiling, body in (
@@ -43,29 +43,29 @@ class Composite(Forward):
             ("softmax", self.kernels.target.plain_tiling, self._write_weights),
         ):
             with self.kernels.kernel(name, tiling) as kernel:
-                node = Node(self.flash, kernel, tiling)
+                node = TiledNode(self.flash, kernel, tiling)
                 with kernel.grid(node.blocks.count) as number:
                     block, head, batch = split_number(number, node.blocks.per_head, node.blocks.head_groups)
                     body(kernel, node.program(batch, head, block))
         super().build()
 
-    def _write_scores(self, kernel: Kernel, program: Program) -> None:
+    def _write_scores(self, kernel: KernelBuilder, program: Program) -> None:
         scores, count = Scores(program), kernel.tiling.block_n
 
         def step(first: Val) -> None:
-            covered = program.test("is_full", first, first + (count - 1), self.flash.mask is None)
-            s = scores.at(Positions.starting_at(first, 1, count), covered) * scores.unit
+            is_full = program.test("is_full", first, first + (count - 1), self.flash.mask is None)
+            s = scores.at(Positions.starting_at(first, 1, count), is_full) * scores.scale
             store(program, kernel.buffer(self.scores, written=True), s, first)
 
         repeat(0, program.columns.length, count, step)
 
-    def _write_weights(self, kernel: Kernel, program: Program) -> None:
+    def _write_weights(self, kernel: KernelBuilder, program: Program) -> None:
         flash, count, weights = self.flash, kernel.tiling.block_n, self.weights
         rows = Rows(
             lambda first: _load(program, self.scores, first), program.columns.length, flash.accumulator, kernel.tiling
         )
-        store(program, kernel.buffer(self.highest, written=True), rows.m)
-        store(program, kernel.buffer(self.totals, written=True), rows.total)
+        store(program, kernel.buffer(self.row_maxima, written=True), rows.m)
+        store(program, kernel.buffer(self.row_sums, written=True), rows.row_sum)
         if weights is None:
             return
         hooks, queries = program.positions()
@@ -80,23 +80,22 @@ class Composite(Forward):
         # Past the length too: the product's tiles may be wider than these, and must find zeros there.
         repeat(0, program.node.columns.side.storage, count, step)
 
-    def _flash(self, program: Program, walk: Walk, column: Val, total: Val) -> Sums:
+    def _main_loop(self, program: Program, iterator: KvIterator, column: Val, row_sum: Val) -> Accumulators:
         flash, block, count, weights = self.flash, program.block, self.tiling.block_n, self.weights
 
         def step(number: Val, state: list[Val]) -> list[Val]:
             assert weights is not None
             first = number * count
-            p, sides = (_load(program, weights, first) * self.excess).to(self.operand), (count, self.columns)
+            p, sides = (_load(program, weights, first) * self.p_scale).to(self.operand), (count, self.columns)
             v = program.node.columns.load("v", block.b, block.first_head, program.columns, first, column, sides)
             return [matmul(flash, p, v.to(self.operand), *state)]
 
         o = None
         if weights is not None:
-            (o,) = loop(
-                walk.start, walk.stop, 1, [filled(0.0, flash.accumulator, self.tiling.block_m, self.columns)], step
-            )
-        total = _load(program, self.totals) * self.excess + total
-        return Sums(_load(program, self.highest), total, o, column, self.excess)
+            zeros = filled(0.0, flash.accumulator, self.tiling.block_m, self.columns)
+            (o,) = loop(iterator.start, iterator.stop, 1, [zeros], step)
+        row_sum = _load(program, self.row_sums) * self.p_scale + row_sum
+        return Accumulators(_load(program, self.row_maxima), row_sum, o, column, self.p_scale)
 
 
 def _load(program: Program, buffer: Buffer, first: Val | None = None) -> Val:

@@ -1,4 +1,4 @@
-"""A batched matmul. One program sums one tile of the result, in the tile sizes that attention has for weights @ v."""
+"""A batched matmul. One program sums one tile of the result, in the tile sizes that attention has for P V."""
 
 from __future__ import annotations
 
@@ -27,16 +27,9 @@ def build_matmul(kernels: Kernels, node: MatmulOp) -> None:
     columns = round_up(min(max(most_columns, 2), COLUMNS, tiling.block_dv), target.head_multiple)
     transpose = TransposeOp.match(node.b.owner)  # its source is the one that wide copies can fetch
     with kernels.kernel("matmul", tiling) as kernel:
-        stack, a, b = (
-            Stack(kernel, node.shape),
-            read(kernel, node.a),
-            read(kernel, transpose.x if transpose else node.b),
-        )
-        result, blocks, parts = (
-            written(kernel, node.result),
-            ceil_div(stack.rows, rows),
-            ceil_div(stack.columns, columns),
-        )
+        stack, a = Stack(kernel, node.shape), read(kernel, node.a)
+        b, result = read(kernel, transpose.x if transpose else node.b), written(kernel, node.result)
+        blocks, parts = ceil_div(stack.rows, rows), ceil_div(stack.columns, columns)
         with kernel.grid(stack.count * blocks * parts) as number:
             part, block, matrix = split_number(number, parts, blocks)
             batch, row, column = stack.indices(matrix), block * rows, part * columns

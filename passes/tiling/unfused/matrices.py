@@ -1,4 +1,4 @@
-"""Tensors as stacks of matrices that broadcast, which is how every unfused kernel walks them."""
+"""Tensors as stacks of matrices that broadcast, which is how every unfused kernel visits them."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import reduce
 
 from attncc.dialects import graph, tile
-from attncc.dialects.core.values import Val, apply, constant
+from attncc.dialects.core.values import Val, constant
 from attncc.dialects.graph.nodes import NEW_AXIS
-from attncc.passes.tiling.flash.epilogue import SATURATION
-from attncc.passes.tiling.flash.tensors import Kernel, split_number
+from attncc.passes.tiling.flash.epilogue import saturated
+from attncc.passes.tiling.flash.tensors import KernelBuilder, split_number
 
 
 def as_matrices(shape: Sequence[graph.Dim]) -> tuple[graph.Dim, ...]:
@@ -19,7 +19,7 @@ def as_matrices(shape: Sequence[graph.Dim]) -> tuple[graph.Dim, ...]:
 class Stack:
     """The axes of a result before its last two."""
 
-    def __init__(self, kernel: Kernel, shape: Sequence[graph.Dim]) -> None:
+    def __init__(self, kernel: KernelBuilder, shape: Sequence[graph.Dim]) -> None:
         *self.sizes, self.rows, self.columns = map(kernel.size, as_matrices(shape))
         self.count = reduce(Val.__mul__, self.sizes, constant(1))
 
@@ -30,7 +30,7 @@ class Stack:
 class Matrices:
     """`memory` holds a tensor of `shape`. Its axes line up with the last of a stack's."""
 
-    def __init__(self, kernel: Kernel, memory: Val, shape: Sequence[graph.Dim]) -> None:
+    def __init__(self, kernel: KernelBuilder, memory: Val, shape: Sequence[graph.Dim]) -> None:
         self.shape = as_matrices(shape)
         axes = [NEW_AXIS] * (len(self.shape) - len(shape)) + list(range(len(shape)))
         self.memory = memory if len(shape) >= 2 else kernel.rearranged(memory, axes, self.shape)
@@ -54,15 +54,14 @@ class Matrices:
 
     def store(self, at: Sequence[Val], values: Val) -> None:
         element = self.memory.element
-        if (limit := SATURATION.get(element)) and values.element != element:
-            values = apply("arith.maximumf", apply("arith.minimumf", values, limit), -limit)
+        values = values if values.element == element else saturated(values, element)
         axes = (self.axes[0], self.axes[1] if values.shape[1] > 1 else tile.NO_AXIS)
         tile.StoreOp.create([values.to(element), self.memory, *self._origin(at)], axes=axes)
 
 
-def read(kernel: Kernel, x: Val) -> Matrices:
+def read(kernel: KernelBuilder, x: Val) -> Matrices:
     return Matrices(kernel, kernel.input(x), graph.shape_of(x))
 
 
-def written(kernel: Kernel, result: Val) -> Matrices:
+def written(kernel: KernelBuilder, result: Val) -> Matrices:
     return Matrices(kernel, kernel.output(result), graph.shape_of(result))

@@ -11,7 +11,7 @@ from attncc.dialects.core.values import Val, broadcast, ceil_div
 from attncc.dialects.graph.nodes import PointwiseOp
 from attncc.passes.analysis.intervals import Interval, Ranges, range_of_type
 from attncc.passes.graph.narrow_types import Narrower
-from attncc.passes.tiling.flash.tensors import Kernel, Kernels, split_number
+from attncc.passes.tiling.flash.tensors import KernelBuilder, Kernels, split_number
 
 from .matrices import Matrices, Stack, read, written
 
@@ -40,7 +40,7 @@ def build_copy(kernels: Kernels, output: graph.OutputOp) -> None:
         _sweep(kernel, [output.source], result, lambda x: x)
 
 
-def _sweep(kernel: Kernel, inputs: Sequence[Val], result: Matrices, compute: Callable[..., Val]) -> None:
+def _sweep(kernel: KernelBuilder, inputs: Sequence[Val], result: Matrices, compute: Callable[..., Val]) -> None:
     """One program takes a block of rows from end to end."""
     rows, columns = sides = kernel.tiling.block_m, 1 if result.shape[-1] == 1 else kernel.tiling.block_n
     stack = Stack(kernel, result.shape)

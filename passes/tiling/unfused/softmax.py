@@ -18,17 +18,17 @@ from .matrices import Stack, read, written
 
 
 class Rows:
-    """Making one takes the first sweep. `load` gives the tile of scores from a column on; `length` of them count."""
+    """The constructor runs the first sweep, over `length` columns. `load` gives the tile of scores from a column on."""
 
     def __init__(self, load: Callable[[Val], Val], length: Val, real: str, tiling: Tiling) -> None:
         self.load, self.length, self.real, self.columns = load, length, real, tiling.block_n
-        softmax = OnlineSoftmax(constant(1.0, real), fold=False)
+        softmax = OnlineSoftmax(constant(1.0, real), fused=False)
 
         def step(first: Val, state: list[Val]) -> list[Val]:
             return list(softmax.step(self._scores(first), *state)[2:])
 
         state = [filled(number, real, tiling.block_m, 1) for number in (-math.inf, 0.0)]
-        self.m, self.total = loop(0, length, tiling.block_n, state, step)
+        self.m, self.row_sum = loop(0, length, tiling.block_n, state, step)
 
     def _scores(self, first: Val) -> Val:
         inside = first + tile.IotaOp.build(1, self.columns) < self.length
@@ -48,7 +48,5 @@ def build_softmax(kernels: Kernels, node: SoftmaxOp) -> None:
             block, matrix = split_number(number, blocks)
             at, sides = [*stack.indices(matrix), block * tiling.block_m], (tiling.block_m, tiling.block_n)
             rows = Rows(lambda first: x.load([*at, first], sides), stack.columns, node.accumulator, tiling)
-            share = where(rows.total.eq(0.0), 0.0, 1.0 / rows.total)
-            repeat(
-                0, stack.columns, tiling.block_n, lambda first: result.store([*at, first], rows.weights(first) * share)
-            )
+            inverse = where(rows.row_sum.eq(0.0), 0.0, 1.0 / rows.row_sum)
+            repeat(0, stack.columns, sides[1], lambda first: result.store([*at, first], rows.weights(first) * inverse))
