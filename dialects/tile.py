@@ -1,9 +1,9 @@
-"""The tile dialect: a grid of programs that load, multiply, reduce and store whole tiles.
+"""The tile dialect: a grid of programs (as in Triton) that load, multiply, reduce and store whole tiles.
 
-A tile is a 2-D `tensor` of static shape. A program owns its tiles' rows: few ops move data between rows, so a target
-may deal them out to warps or vector lanes. Elementwise maths is upstream `arith` and `math`, on tiles of one shape;
-what depends on the row alone is kept as [rows, 1], on the column alone as [1, columns], and on neither as a scalar.
-Control flow is `scf.for` and `scf.if` on scalars. Indices are i32.
+A tile is a 2-D `tensor` of static shape. Few ops move data between rows, so a target may distribute rows over warps or
+vector lanes. Elementwise maths is upstream `arith` and `math`, on tiles of one shape; a value that depends only on the
+row is kept as [rows, 1], only on the column as [1, columns], and on neither as a scalar.
+Control flow is `scf.for` and `scf.if` on scalars. Indices are i32. As in TMA, a box is a tile's rectangle in a tensor.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class KernelOp(Op):
     """One launch: arguments and tensors, then a grid.
 
     `tiling` is the target's choice of sizes (a `Tiling`). Once scheduled, `layouts` defines the names in tile types,
-    and on a GPU `schedule` names the way that copies overlap with work, within `shared_limit` bytes of shared memory.
+    and on a GPU `schedule` names how copies overlap with compute, within `shared_limit` bytes of shared memory.
     A CPU kernel may report one of its `faults`, in the first word of the workspace (see `attncc.runtime.plan`).
     """
 
@@ -128,16 +128,16 @@ class WorkspaceOp(Op):
 
 
 class ViewOp(Op):
-    """A tensor whose rows lie elsewhere: in pages, among other sequences, or spread over heads. Boxes may address it.
+    """A tensor with indirect rows: paged KV, varlen sequences or packed GQA heads. Loads and stores may address it.
 
-    `locate` takes the indices of one element of the view. It yields how many rows, counting that one, are left before
-    the view ends, and then the element's indices in `tensor`, which are in range even when no row is left.
-    Columns run along the tensor's axes[1]. Within each aligned group of `run` rows, or anywhere if there is no `run`,
-    rows run along its axes[0]. So a box needs `locate` once for each run.
+    `locate` takes the indices of one element of the view. It yields the number of rows from that one to the view's end,
+    and then the element's indices in `tensor`, which are in range even when no row is left.
+    Columns run along the tensor's axes[1]. Within each aligned group of `run` rows (a page, say), or everywhere if
+    there is no `run`, rows run along its axes[0]. So a box needs one `locate` for each group.
 
-    With `first`, a load gives zeros for the rows before the one that this index of the view names. That is row 0, or
-    one that comes before the view's end. `window`, if given, holds that row and the end, which are then the same for
-    all boxes, and between which the view's rows are the tensor's own.
+    `first` is the axis of the view whose index names the first valid row; a load gives zeros for earlier rows. That row
+    is 0, or is before the view's end. `window`, if given, holds that row and the end. They are then the same for all
+    boxes, and between them the view's rows are the tensor's own.
     """
 
     NAME, PURE = "tile.view", True
@@ -185,9 +185,9 @@ def storage_behind(tensor: Val) -> TensorOp | None:
 
 
 class GridOp(Op):
-    """Runs its block once for each program number below `count`, in any order or at once.
+    """Runs its body once for each program number below `count`, in any order or at once.
 
-    Programs that are close in number share data. Each aligned group of `run` programs costs about the same.
+    Programs with nearby numbers read the same data. Each aligned group of `run` programs costs about the same.
     No program runs unless the `conditions` hold. Unlike `count`, they may be read from memory.
     """
 
@@ -243,7 +243,7 @@ class LoadOp(BoxOp):
 
 
 class StoreOp(BoxOp):
-    """Writes the part of a box that lies inside the tensor."""
+    """Stores a tile to a box, skipping the elements past the tensor's end."""
 
     NAME, RESULTS = "tile.store", 0
     tile, tensor = Operand(), Operand()
@@ -254,11 +254,11 @@ class StoreOp(BoxOp):
         storage = storage_behind(self.tensor)
         self.require(storage is not None and storage.written, "stores only to a tensor that is marked as written")
         uniform = storage is None or not storage.fragment_order or self.tile.constant is not None
-        self.require(uniform, "stores only a constant to a tensor in atoms")
+        self.require(uniform, "stores only a constant to a tensor in fragment order")
 
 
 class AddOp(BoxOp):
-    """Adds a product across rows to a whole box, atomically and in any order."""
+    """Atomically adds the result of the dQ MMA to a whole box, in any order."""
 
     NAME, RESULTS = "tile.add", 0
     tile, tensor = Operand(), Operand()
@@ -268,7 +268,7 @@ class AddOp(BoxOp):
         self.verify_box(self.tensor, self.origin, self.tile)
         storage = TensorOp.match(self.tensor.owner)
         fits = storage is not None and storage.written and storage.fragment_order
-        self.require(fits, "adds only to a tile.tensor that is marked as written and as in atoms")
+        self.require(fits, "adds only to a tile.tensor that is marked as written and in fragment order")
 
 
 class PutOp(Op):
@@ -287,7 +287,7 @@ class PutOp(Op):
 
 
 class ScatterOp(Op):
-    """Joins a tile to the elements at `indices` atomically, by their "sum" or by the "max" of what is not negative.
+    """Atomically reduces a tile into the elements at `indices`, by "sum", or by "max" of non-negative values.
 
     The indices are in range, and broadcast to the tile.
     """
@@ -368,11 +368,11 @@ class BroadcastOp(Op):
 class ProductOp(Op):
     """`lhs @ rhs`, or `lhs @ rhs.T` when `transposed`, added to the accumulator if there is one.
 
-    `rhs` always comes straight from memory: every row needs all of it. The operands may have different float
-    types, and are exact in the result's. They may be rounded to `precision` first, if that is set. In a kernel by keys,
-    K Q^T has the same bits as Q K^T has in one by queries: the backward subtracts one's maximum from the other.
+    `rhs` always comes straight from memory, since every row needs all of it. The operands may have different float
+    types, which the result's type holds exactly. They may first be rounded to `precision`, if that is set. K Q^T in the
+    dKdV kernel must have the same bits as Q K^T elsewhere: the backward subtracts one's row max from the other.
 
-    With `transposed_lhs` it is `lhs.T @ rhs`. Its rows are then no program's own, and only a `tile.add` may take it.
+    With `transposed_lhs` it is `lhs.T @ rhs`: the dKdV kernel's dQ MMA, whose result only `tile.add` may use.
     """
 
     lhs, rhs = Operand(), Operand()
@@ -393,7 +393,7 @@ class ProductOp(Op):
         self.require(terms == depth, f"lhs has {terms} {side}; rhs is {depth} deep")
         self.require(result.shape == (rows, columns), f"must give a {rows}x{columns} tile")
         plain = not (self.transposed or self.addends)
-        self.require(plain or not self.transposed_lhs, "across rows, it takes no accumulator and no transpose")
+        self.require(plain or not self.transposed_lhs, "with transposed_lhs, it takes no accumulator and no transpose")
         self.require([x.type for x in self.addends] in ([], [result.type]), "the accumulator must match the result")
 
 
@@ -403,13 +403,13 @@ class MatmulOp(ProductOp):
     def verify(self) -> None:
         super().verify()
         added = not self.transposed_lhs or all(map(AddOp.match, self.result.users))
-        self.require(added, "a product across rows is for tile.add alone")
+        self.require(added, "with transposed_lhs, only tile.add may use its result")
 
 
 class ReduceOp(Op):
-    """The sum or the maximum of each row, as [rows, 1]. A maximum may pass over NaN.
+    """The sum or the maximum of each row, as [rows, 1]. A maximum may ignore NaN.
 
-    A sum may stop at [rows, n] for a divisor n of the columns: column c then has those that equal c modulo n.
+    A partial sum is [rows, n], for a divisor n of the columns: its column c sums those that equal c modulo n.
     """
 
     NAME, PURE = "tile.reduce", True
@@ -431,7 +431,7 @@ class ReduceOp(Op):
 
 
 class TotalOp(Op):
-    """The sum or the maximum of a [rows, 1] tile. It crosses rows, so its kernel must have a single warp."""
+    """Reduces a [rows, 1] tile to a scalar sum or maximum. There is no cross-warp step, so it needs a single warp."""
 
     NAME, PURE = "tile.total", True
     source = Operand()
@@ -449,8 +449,7 @@ class TotalOp(Op):
 
 
 class AnyOp(Op):
-    """Whether any flag is set. A target may answer for each group of rows by itself, so a branch on this may
-    only choose between two ways to the same result, one of which the flagged rows need."""
+    """Whether any flag is set. Each warp may vote alone, so both sides of a branch must suit unflagged rows."""
 
     NAME, PURE = "tile.any", True
     flags = Operand()

@@ -2,17 +2,6 @@
 
 from .block import Statistics
 from .faults import Kind, SimulationError
-from .global_memory import DeviceBuffer
 from .graph import Simulation, simulate
-from .kernel import SimulatedKernel, kernel_functions
 
-__all__ = [
-    "DeviceBuffer",
-    "Kind",
-    "SimulatedKernel",
-    "Simulation",
-    "SimulationError",
-    "Statistics",
-    "kernel_functions",
-    "simulate",
-]
+__all__ = ["Kind", "Simulation", "SimulationError", "Statistics", "simulate"]

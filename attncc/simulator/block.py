@@ -1,4 +1,4 @@
-"""Everything that the threads of one block share."""
+"""The state of one launch, and of one thread block."""
 
 from __future__ import annotations
 

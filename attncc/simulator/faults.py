@@ -30,7 +30,7 @@ class SimulationError(Error, RuntimeError):
 
 
 class Fault(Exception):
-    """Raised inside an op, and turned into a `SimulationError` by whoever knows the block and the op."""
+    """Raised inside an op's model. The caller, which knows the block and the op, makes it a `SimulationError`."""
 
     def __init__(self, kind: Kind, message: str, thread: int | None = None) -> None:
         super().__init__(message)

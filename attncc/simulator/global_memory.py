@@ -13,7 +13,7 @@ from attncc.testing.scalar_ops import Array
 from .faults import Fault, Kind
 from .shared_memory import first
 
-_BUFFER_BITS = 42  # bits of address that each buffer has to itself
+_BUFFER_BITS = 42  # log2 of the address range that each buffer has to itself
 _numbers = itertools.count()
 
 
@@ -39,7 +39,7 @@ class GlobalMemoryModel:
         self.buffers = {buffer.address >> _BUFFER_BITS: buffer for buffer in buffers}
         written = (buffer for buffer in buffers if buffers[buffer])
         self.writers = {buffer: np.zeros(len(buffer.data), np.int32) for buffer in written}  # by byte: 1 + its block
-        self.early_threads: set[int] = set()  # of the block that runs: the kernel before may not have ended for them
+        self.early_threads: set[int] = set()  # of the current block: they have not yet run griddepcontrol.wait
 
     def _locate(self, addresses: Array, size: int, threads: Array) -> Iterator[tuple[DeviceBuffer, Array, Array]]:
         """Each buffer that is touched, which addresses lie in it, and the indices of their bytes."""
@@ -72,20 +72,20 @@ class GlobalMemoryModel:
             data[chosen] = buffer.data[indices]
         return data
 
-    def atomic(self, join: np.ufunc, addresses: Array, terms: Array, threads: Array) -> Array:
-        """Joins terms lane by lane, as any number of blocks may do at one place. Returns the old values."""
+    def atomic(self, combine: np.ufunc, addresses: Array, terms: Array, threads: Array) -> Array:
+        """Applies `combine` lane by lane, and returns the old values. Atomics from different blocks do not race."""
         before, distinct = np.empty_like(terms), len(np.unique(addresses)) == len(addresses)
         for buffer, chosen, indices in self._locate(addresses, terms.itemsize, threads):
             if buffer not in self.writers:
                 raise Fault(Kind.READ_ONLY, f"adds to {buffer.name}, which is bound read-only", int(threads[0]))
             if distinct:
                 before[chosen] = buffer.data[indices].view(terms.dtype)[:, 0]
-                buffer.data[indices] = join(before[chosen], terms[chosen])[:, None].view(np.uint8)
+                buffer.data[indices] = combine(before[chosen], terms[chosen])[:, None].view(np.uint8)
                 continue
             for lane, start in zip(np.flatnonzero(chosen), indices[:, 0], strict=True):
                 place = buffer.data[start : start + terms.itemsize].view(terms.dtype)
                 before[lane] = place[0]
-                join(place, terms[lane], out=place)
+                combine(place, terms[lane], out=place)
         return before
 
     def write(self, addresses: Array, data: Array, threads: Array, block: int) -> None:

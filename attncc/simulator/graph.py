@@ -1,4 +1,4 @@
-"""Runs a whole graph. The simulator stands in for a device, so the runtime checks, picks and sizes as ever."""
+"""Simulates a whole graph. The runtime validates the call, picks the variant and sizes the launch as for a device."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ POISON = 0xFF  # in every byte, it is a NaN of every float type
 
 @dataclass
 class Simulation:
-    """A plan and its decoded kernels, which run on host arrays: one of the runtime's programs."""
+    """A launch plan and its decoded kernels, which the runtime runs on host arrays."""
 
     module: ir.Module  # reports quote its ops
     plan: Plan
@@ -47,14 +47,12 @@ class Simulation:
     def of(module: ir.Module, chip: str) -> Simulation:
         """`module` has been through `build-launch`. Call it inside `ir_context()`."""
         plan, functions = plan_of(module), kernel_functions(module)
-        launches = {x.symbol: x for x in plan.launches}
-        kernels = {
-            name: SimulatedKernel(functions[name], x.threads, x.subgroup or 1, chip) for name, x in launches.items()
-        }
+        launches = {x.symbol: x for x in plan.launches}.values()  # one of each kernel
+        kernels = {x.symbol: SimulatedKernel(functions[x.symbol], x.threads, x.subgroup or 1, chip) for x in launches}
         return Simulation(module, plan, kernels)
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
-        """What it returns takes an array for each of the plan's buffers, and first poisons those that are written."""
+        """Returns a function of one array per buffer of the plan. It fills written buffers with NaN, then launches."""
 
         def start(arrays: Sequence[Array]) -> None:
             named = dict(zip(self.plan.buffers, arrays, strict=True))
@@ -75,14 +73,14 @@ class Simulation:
 
 
 def _buffer(name: str, array: Array) -> DeviceBuffer:
-    """All the bytes from the lowest element to the highest, as badly aligned as the array is."""
+    """The bytes from the array's lowest element to its highest, at an address with the same misalignment."""
     low, high = array.span
     data = replace(array, address=array.address + low, shape=(high - low,), strides=(1,), dtype="u8").view()
     return DeviceBuffer(data, name, array.offset + low, fresh_address() + (array.address - array.offset) % 256)
 
 
 def _check_gaps(buffer: DeviceBuffer, array: Array) -> None:
-    """Whatever lies between the rows of an output belongs to the caller."""
+    """Checks that the padding between an output's elements was not written."""
     bits = array.view().view(f"u{array.itemsize}")
     written, bits[...] = bits.copy(), np.iinfo(bits.dtype).max
     if (stray := buffer.data != POISON).any():

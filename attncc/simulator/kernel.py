@@ -1,4 +1,4 @@
-"""Runs a kernel's function: block after block, and within a block each state until it must wait."""
+"""Runs a kernel's function: block after block, and within a block each `WarpState` until it must wait."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class SimulatedKernel:
 
     def __init__(self, function: ir.Operation, threads: int, subgroup: int = 32, chip: str = "sm_90a") -> None:
         self.name, self.threads = function.attributes["sym_name"].value, threads
-        # Hopper's warpgroups go their own ways; elsewhere it is quickest to run the whole block as one array.
+        # Hopper's warpgroups diverge; elsewhere it is fastest to run the whole block as one array.
         width = min(-(-threads // subgroup) * subgroup, WARPGROUP if chip == "sm_90a" else 1024)
         with np.errstate(all="ignore"):
             self.program = DecodedProgram(function, width, subgroup, chip)
@@ -79,7 +79,7 @@ class SimulatedKernel:
         self._check_exit(block)
 
     def _run_warps(self, state: WarpState) -> tuple[bool, Blocked | None]:
-        """Whether it took a step, and what it now waits for unless it has finished."""
+        """Returns whether the warps made progress, and what they now wait for, unless they have finished."""
         steps, moved = self.program.steps, False
         end = len(steps)
         try:
@@ -102,7 +102,7 @@ class SimulatedKernel:
         return f"kernel {self.name}, block {state.block.number}, thread {thread}: {message}\n  in {origin}"
 
     def _split(self, waiting: list[tuple[WarpState, Blocked]]) -> list[WarpState]:
-        """When every state waits, frees the warps that only wait because they share a state."""
+        """When all are blocked, splits off the warps that wait only because they share a program counter."""
         states = []
         for state, wait in waiting:
             stuck = state.lanes.of_warps(wait.warps)

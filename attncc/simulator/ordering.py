@@ -6,7 +6,7 @@ is ordered after. A queue's time moves on at each commit; an mbarrier's is its p
 Only a wait hands those times to a warp, so a missing wait and a missing barrier are the same fault.
 
 A warp holds a second clock for the async proxy (TMA and wgmma), which lags until `fence.proxy.async`, and a third
-for what its lanes know of one another's accesses, which lags until they meet.
+for what its lanes know of one another's accesses, which lags until a `bar.warp.sync` or a barrier.
 """
 
 from __future__ import annotations

@@ -39,8 +39,8 @@ def op(*names: str) -> Callable[[Decoder], Decoder]:
     return register
 
 
-class LaneType(NamedTuple):
-    """What one lane holds of a value."""
+class LaneSpec(NamedTuple):
+    """The dtype and shape of a value in one lane."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -58,20 +58,20 @@ def as_bytes(rows: Array) -> Array:
 
 
 @cache
-def garbage(lane_type: LaneType, lanes: int) -> Array:
+def garbage(spec: LaneSpec, lanes: int) -> Array:
     """All ones: NaN, -1 or true."""
-    return lane_type.from_bits(np.full((lanes, lane_type.bytes), 1 if lane_type.dtype == np.bool_ else 0xFF, np.uint8))
+    return spec.from_bits(np.full((lanes, spec.bytes), 1 if spec.dtype == np.bool_ else 0xFF, np.uint8))
 
 
 @cache
-def lane_type_of(type: ir.Type) -> LaneType:
-    """For a memref, the lane_type of one element. A pointer is an i64."""
+def spec_of(type: ir.Type) -> LaneSpec:
+    """For a memref, the spec of one element. A pointer is an i64."""
     if isinstance(type, ir.MemRefType):
-        return lane_type_of(type.element_type)
+        return spec_of(type.element_type)
     info = type_info(type)
     element = "i64" if info.element.startswith("!llvm.ptr") else info.element
     require(element in DTYPES, f"the type {type}", Kind.UNMODELLED)
-    return LaneType(DTYPES[element], info.shape)
+    return LaneSpec(DTYPES[element], info.shape)
 
 
 class Origin(NamedTuple):
@@ -86,7 +86,7 @@ class Origin(NamedTuple):
 
 
 class DecodedProgram:
-    """`width` is the number of lanes in a state, and `chip` a name such as sm_90a, gfx942 or intel-xe."""
+    """`width` is the number of lanes in a `WarpState`, and `chip` a name such as sm_90a, gfx942 or intel-xe."""
 
     def __init__(self, function: ir.Operation, width: int, subgroup: int, chip: str) -> None:
         blocks = function.attributes.get("nvvm.minctasm")
@@ -94,7 +94,7 @@ class DecodedProgram:
         self.width, self.subgroup, self.chip = width, subgroup, chip
         self.steps: list[Step] = []
         self.origins: list[Origin] = []
-        self.registers: list[Any] = []  # what each state starts with: constants, and None elsewhere
+        self.registers: list[Any] = []  # what each warp starts with: constants, and None elsewhere
         self.slots: dict[ir.Value, int] = {}
         self.structs: dict[ir.Value, list[int]] = {}
         self.allocations: list[tuple[int, int]] = []  # of shared memory: start and end
@@ -146,7 +146,7 @@ class DecodedProgram:
         self.emit(step)
 
     def perform(self, operation: ir.Operation, function: Callable[..., Any]) -> None:
-        """For an op that needs the state. `function(state, *operands)` returns its result, or a tuple of several."""
+        """For an op that needs the `WarpState`. `function(state, *operands)` returns its result, or a tuple."""
         sources, results = self.slots_of(operation.operands), [self.define(value) for value in operation.results]
 
         def step(state: WarpState) -> None:

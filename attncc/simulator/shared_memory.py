@@ -1,6 +1,6 @@
 """A block's shared memory, and for each byte its last write and each agent's last read.
 
-An asynchronous copy moves its data at once. That is safe, because no access is allowed that could tell.
+An asynchronous copy moves its data at once. That is safe, because any access that could observe it is a fault.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def check_aligned(addresses: Array, alignment: int, threads: Array, what: str) -
 class SharedMemoryModel:
     """Each access is `size` bytes at `addresses`, which are multiples of it, by the matching one of `threads`.
 
-    Unless a warp runs in `lockstep`, its lanes too must meet before one touches what another has.
+    Unless a warp runs in `lockstep`, its lanes too must synchronise between conflicting accesses.
     """
 
     def __init__(self, allocations: Sequence[tuple[int, int]], clocks: Clocks, subgroup: int, lockstep: bool) -> None:
@@ -89,7 +89,9 @@ class SharedMemoryModel:
         unseen = self.clocks.between_lanes[threads // self.subgroup, agents] < times
         if (wrong := unseen & (others != threads)).any():
             address, thread = first(wrong, addresses[:, None], threads)
-            raise Fault(Kind.RACE, f"{what} at shared address {address:#x}, and its warp has not met since", thread)
+            raise Fault(
+                Kind.RACE, f"{what} at shared address {address:#x}, and its warp has not synchronised since", thread
+            )
 
     def _note_reading_threads(self, rows: Array, size: int, threads: Array) -> None:
         warps, reading = threads // self.subgroup, self.reading_thread.reshape(self.clocks.warps, -1, size)

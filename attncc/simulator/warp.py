@@ -1,4 +1,4 @@
-"""Threads that run in step. A value is an array with a row for each lane: [lanes] or [lanes, elements]."""
+"""Warps that run in lockstep. A value is an array with a row for each lane: [lanes] or [lanes, elements]."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .faults import Fault, Kind, require
 
 
 class Lanes:
-    """The active lanes of a state whose lane 0 is thread `first`."""
+    """The active lanes of a `WarpState` whose lane 0 is thread `first`."""
 
     def __init__(self, mask: Array, first: int, subgroup: int) -> None:
         self.mask, self.first, self.subgroup = mask, first, subgroup
@@ -103,7 +103,7 @@ def blend(lanes: Lanes, new: Any, old: Any) -> Any:
 
 @dataclass
 class WarpState:
-    """Warps that share a program counter. A state is split only when that is the one way to make progress."""
+    """Warps that share a program counter. They are split only when that is the only way to make progress."""
 
     block: ThreadBlock
     registers: list[Any]

@@ -1,6 +1,6 @@
-"""Where a GPU keeps a tile's elements: dealt out to lanes, or arranged in shared memory.
+"""Layouts: how a tile's elements are distributed over lanes' registers, or arranged in shared memory.
 
-A tile's type names its layout, and the kernel's `layouts` attribute defines the names.
+A tile's type names its layout, and the kernel's `layouts` attribute defines the names. `SPACE` is the memory space.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ Index = TypeVar("Index", int, Val)
 
 @dataclass(frozen=True)
 class RegisterLayout:
-    """One warp covers an atom of `rows` x `columns`, and each bit of the lane number is a (row, column) step in it.
+    """A warp covers an MMA atom of `rows` x `columns`; each bit of the lane index is a (row, column) step in it.
 
-    A lane holds the places that no step reaches. With NVIDIA's steps (0,2) (0,4) (1,0) (2,0) (4,0) in a 16x8 atom,
-    lane 5 starts at (1, 2), and holds that plus rows {0, 8} by columns {0, 1}. Warps lie one below another, and the
-    whole repeats across and down a tile. A side of 1 is held by every lane.
+    The remaining index bits select a lane's registers. With NVIDIA's steps (0,2) (0,4) (1,0) (2,0) (4,0) in a 16x8
+    atom, lane 5 starts at (1, 2), and holds that plus rows {0, 8} by columns {0, 1}. Warps are stacked along the rows,
+    and the pattern repeats over the tile. A dimension of size 1 is replicated in every lane.
     """
 
     SPACE: ClassVar[str] = "registers"
@@ -36,7 +36,7 @@ class RegisterLayout:
             assert len(set(steps)) == len(steps) and all(s.bit_count() == 1 and s < size for s in steps)
 
     def lane_bits(self, axis: int) -> dict[int, int]:
-        """The step along `axis` of each lane bit that has one, by the bit's value."""
+        """Maps the value of each lane bit that steps along `axis` to its step."""
         return {1 << bit: step[axis] for bit, step in enumerate(self.lane) if step[axis]}
 
     def start(self, axis: int, lane: Val, warp: Val) -> Val:
@@ -57,7 +57,7 @@ class RegisterLayout:
 
     @property
     def run(self) -> int:
-        """How many neighbouring columns a lane holds."""
+        """How many contiguous columns a lane holds."""
         return min(self.lane_bits(1).values(), default=self.columns)
 
     def fits(self, shape: tuple[int, ...]) -> bool:
@@ -67,10 +67,10 @@ class RegisterLayout:
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """A tile cut into boxes of all its rows by `row_bytes`, one box after another, each row followed by `padding`.
+    """A tile split by columns into consecutive boxes, each `row_bytes` wide, with `padding` bytes after each row.
 
-    A swizzle XORs the number of each 16-byte chunk with the number of its 128-byte line, so that one column of eight
-    rows lies in eight different banks. With 32, 64 or 128 bytes a row, that is the pattern of TMA and wgmma.
+    A swizzle XORs the index of each 16-byte chunk with the index of its 128-byte line, so that a column of eight rows
+    has no bank conflicts. With 32, 64 or 128 bytes a row, these are the swizzle modes of TMA and wgmma.
     """
 
     SPACE: ClassVar[str] = "shared"
@@ -90,16 +90,16 @@ class SharedLayout:
         return width // self.row_bytes * rows * self.pitch
 
     def offset(self, rows: int, row: Index, byte: Index) -> Index:
-        """Where a byte of a row lies, in a tile of `rows`."""
+        """The offset of `byte` of `row`, in a tile of `rows` rows."""
         within = byte % self.row_bytes
         if self.swizzled:
             within ^= row // (128 // self.row_bytes) % (self.row_bytes // CHUNK) * CHUNK
         return byte // self.row_bytes * (rows * self.pitch) + row * self.pitch + within
 
     def step(self, rows: int, start: Val, row: int, byte: int) -> Val:
-        """The offset `row` rows and `byte` bytes on from the offset `start`, in a form that leaves an immediate.
+        """Advances the offset `start` by `row` rows and `byte` bytes, so that the constant part is an immediate.
 
-        When swizzled, the step may share no set bit with the start's row number modulo 8 or its byte in the box.
+        When swizzled, the step may share no set bit with the start's row modulo 8, or with its byte in the box.
         """
         fixed = self.offset(rows, row, byte)
         flipped = fixed % self.row_bytes if self.swizzled else 0
@@ -112,10 +112,10 @@ class SharedLayout:
 
 @dataclass(frozen=True)
 class StripLayout(SharedLayout):
-    """Boxes that are one chunk wide: strip s holds chunk s of every row. The swizzle is any that XOR can express.
+    """AMD's LDS layout: strip s holds the s-th 16-byte chunk of every row, under a general XOR swizzle.
 
-    Bit n of a row's number flips the bits `row_flips[n]` of its place in the strip, and `strip_flips` does the same
-    for the strip's number. With row_flips (0, 0, 0, 4) and strip_flips (3,), row 8 of strip 1 lies at 8 ^ 4 ^ 3.
+    Bit n of a row's index flips the bits `row_flips[n]` of its position in the strip, and `strip_flips` does the same
+    for the strip's index. With row_flips (0, 0, 0, 4) and strip_flips (3,), row 8 of strip 1 is at 8 ^ 4 ^ 3.
     """
 
     PERIOD: ClassVar[int] = 16  # rows: no flip reaches further
@@ -148,10 +148,10 @@ class StripLayout(SharedLayout):
 
 @dataclass(frozen=True)
 class TransposedVLayout(SharedLayout):
-    """The transpose of a tile of bytes, followed by as much room again, where the tile lands before it is turned.
+    """For the fp8 V transpose: the transposed tile, followed by as many bytes again, where the copy first puts V.
 
-    Each 16 rows lie in the order 0 1 8 9, 2 3 10 11, ...: four neighbours are the columns that one of NVIDIA's lanes
-    holds of a result, so that result can be the next product's left operand as it lies.
+    Each 16 keys are permuted to 0 1 8 9, 2 3 10 11, ...: four neighbours are the columns that one NVIDIA lane holds of
+    an accumulator, so P can be the next matmul's left operand without a shuffle.
     """
 
     columns: int = 0  # of the tile
@@ -165,10 +165,10 @@ class TransposedVLayout(SharedLayout):
 
 @dataclass(frozen=True)
 class MatrixLayout:
-    """A warp's share of a tile as whole fragments of a matrix unit, which does not say what each lane holds.
+    """A warp's part of a tile as cooperative matrices (Vulkan), whose distribution over the lanes is opaque.
 
-    A fragment of f32 is a result, `rows` x `columns`. A narrower one is a left operand, `rows` x `depth`. Warps lie
-    one below another, as in the register layout.
+    An f32 matrix is an accumulator, `rows` x `columns`. A narrower one is a left operand, `rows` x `depth`. Warps are
+    stacked along the rows, as in the register layout.
     """
 
     SPACE: ClassVar[str] = "matrices"
@@ -187,7 +187,7 @@ class MatrixLayout:
 
 @dataclass(frozen=True)
 class DqLayout:
-    """A product across rows, cut into `down` x `across` parts. A group of warps holds each in its registers."""
+    """The result of the dQ MMA, split into `down` x `across` parts, each in the registers of one warpgroup."""
 
     SPACE: ClassVar[str] = "dq"
     down: int
@@ -206,6 +206,5 @@ def read_layout(description: dict[str, Any]) -> Layout:
     for kind in (RegisterLayout, MatrixLayout, DqLayout):
         if description["space"] == kind.SPACE:
             return kind(**fields)
-    return (StripLayout if "row_flips" in fields else TransposedVLayout if "columns" in fields else SharedLayout)(
-        **fields
-    )
+    shared = StripLayout if "row_flips" in fields else TransposedVLayout if "columns" in fields else SharedLayout
+    return shared(**fields)

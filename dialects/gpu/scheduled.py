@@ -1,7 +1,8 @@
-"""The scheduled dialect: tile programs in which every tile has a space, and copies and matmuls may be in flight.
+"""The scheduled dialect: each tile has a memory space and a layout, and copies and matmuls may be asynchronous.
 
-A pipeline is a queue of tiles in shared memory. `fill` appends one, `acquire` waits for the oldest, and `release` drops
-it. Barriers and stage numbers follow from that order, so they appear only when the ops are lowered.
+A pipeline is a circular buffer of tiles in shared memory, one tile per stage. The producer's `fill` appends a tile, and
+the consumers' `acquire` waits for the oldest and `release` frees it. Stage indices, mbarriers and their phases follow
+from that order, so they appear only when `distribute` lowers the ops.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ class ScheduledOp(Op):
 
 
 class CopyToSharedOp(ScheduledOp, BoxOp):
-    """A `tile.load` into shared memory, converting to the result's element type."""
+    """A `tile.load` into shared memory, converting to the result's element type. It becomes a pipeline."""
 
     NAME = "sched.copy_to_shared"
     tensor = Operand()
@@ -49,37 +50,34 @@ class CopyToSharedOp(ScheduledOp, BoxOp):
 
 
 class LoadSharedOp(ScheduledOp):
-    """Takes a tile, or its transpose, from shared memory into registers."""
+    """Loads a tile, or its transpose, from shared memory into registers."""
 
     NAME = "sched.load_shared"
     source = Operand()
     transposed = Attr[bool](bool, False)
 
     def verify(self) -> None:
-        source, spaces = self.source, (self.space(self.source), self.space(self.result))
-        self.require(
-            spaces == (SharedLayout.SPACE, RegisterLayout.SPACE), "moves a tile from shared memory to registers"
-        )
+        source = self.source
+        fits = (self.space(source), self.space(self.result)) == (SharedLayout.SPACE, RegisterLayout.SPACE)
+        self.require(fits, "moves a tile from shared memory to registers")
         expected = source.info._replace(shape=source.shape[::-1]) if self.transposed else source.info
         self.require(expected[:3] == self.result.info[:3], "keeps the tile's shape and element type")
 
 
 class ConvertOp(ScheduledOp):
-    """Takes a tile from registers into a matrix unit's opaque fragments, or back."""
+    """Converts a tile from the register layout to opaque cooperative matrices, or back."""
 
     NAME = "sched.convert"
     source = Operand()
 
     def verify(self) -> None:
-        spaces = {self.space(self.source), self.space(self.result)}
-        self.require(
-            spaces == {RegisterLayout.SPACE, MatrixLayout.SPACE}, "moves a tile between registers and matrices"
-        )
+        fits = {self.space(self.source), self.space(self.result)} == {RegisterLayout.SPACE, MatrixLayout.SPACE}
+        self.require(fits, "moves a tile between registers and matrices")
         self.require(self.source.info[:3] == self.result.info[:3], "keeps the tile's shape and element type")
 
 
 class PipelineOp(ScheduledOp):
-    """Room for boxes of `tensor`, from byte `offset` of shared memory. Its type is [stages, rows, columns]."""
+    """Shared memory for tiles of `tensor`, starting at byte `offset`. Its type is [stages, rows, columns]."""
 
     NAME = "sched.pipeline"
     ALIGNMENT = 1024  # bytes: the period of the widest swizzle
@@ -147,7 +145,7 @@ class PipelineUser(ScheduledOp):
         self.require(PipelineOp.match(self.pipeline.owner) is not None, "needs a sched.pipeline")
 
     def require_next(self, kind: type[PipelineUser]) -> None:
-        """The next op of its own kind or of `kind` on this pipeline, in this block, must be of `kind`."""
+        """Checks that, in this block, an op of `kind` uses the pipeline before another op like this one does."""
         siblings = ops_of(self.operation.block)
         later = (PipelineUser.match(op) for op in siblings[siblings.index(self.operation) + 1 :])
         found = next((op for op in later if isinstance(op, kind | type(self)) and op.pipeline == self.pipeline), None)
@@ -164,13 +162,13 @@ class CopyOp(PipelineUser):
 
 
 class FillOp(CopyOp):
-    """Waits for a free stage and appends the box at `origin`."""
+    """Waits for an empty stage, and copies the box at `origin` into it."""
 
     NAME = "sched.fill"
 
 
 class StartFillOp(CopyOp):
-    """The first half of a fill in which all threads take part. A barrier must have freed the stage."""
+    """Starts a fill that all threads share (cp.async, or plain loads). A barrier must have freed the stage."""
 
     NAME = "sched.start_fill"
 
@@ -180,13 +178,13 @@ class StartFillOp(CopyOp):
 
 
 class FinishFillOp(PipelineUser):
-    """This thread's share of the started fill is done. After a barrier the tile may be acquired."""
+    """Completes this thread's part of the started fill. After a barrier the tile may be acquired."""
 
     NAME = "sched.finish_fill"
 
 
 class AcquireOp(PipelineUser):
-    """The oldest tile of the pipeline, valid until the release."""
+    """Waits until the pipeline's oldest stage is full, and gives its tile, which is valid until the release."""
 
     NAME, RESULTS = "sched.acquire", 1
 
@@ -198,7 +196,7 @@ class AcquireOp(PipelineUser):
 
 
 class SchedulingBarrierOp(PipelineUser):
-    """Waits again for the tile that is acquired. That takes no time, but the assembler moves nothing across it."""
+    """Stops ptxas from moving instructions across it, by waiting again on an acquired stage, which costs no time."""
 
     NAME = "sched.scheduling_barrier"
 
@@ -208,20 +206,20 @@ class SchedulingBarrierOp(PipelineUser):
 
 
 class ReleaseOp(PipelineUser):
-    """With `fenced`, a product across rows has been started since the tile was last read. That orders the reads."""
+    """Frees the oldest stage. With `fenced`, the dQ MMA's proxy fence has already ordered the reads of its tile."""
 
     NAME = "sched.release"
     fenced = Attr[bool](bool, False)
 
 
 class BarrierOp(ScheduledOp):
-    """All threads meet, and see one another's writes to shared memory."""
+    """`__syncthreads`: all threads wait, and then see one another's writes to shared memory."""
 
     NAME, RESULTS = "sched.barrier", 0
 
 
 class StartMatmulOp(ScheduledOp, ProductOp):
-    """A `tile.matmul` that runs in the background. Its result is for `sched.wait_matmul` alone."""
+    """An asynchronous `tile.matmul` (wgmma). Only `sched.wait_matmul` may use its result."""
 
     NAME = "sched.start_matmul"
 
@@ -233,7 +231,7 @@ class StartMatmulOp(ScheduledOp, ProductOp):
 
 
 class WaitMatmulOp(ScheduledOp):
-    """The finished product. Matmuls finish in order, so the `pending` that were started after it may still run."""
+    """Waits for a matmul's result. Matmuls finish in order, so the `pending` started after it may still run."""
 
     NAME = "sched.wait_matmul"
     started = Operand()
@@ -250,7 +248,7 @@ class WaitMatmulOp(ScheduledOp):
 
 
 class WarpPartitionsOp(ScheduledOp):
-    """One warpgroup runs `producer`, which fills the pipelines, while the others run `consumer`."""
+    """Warp specialisation: one warpgroup runs `producer`, which fills the pipelines; the others run `consumer`."""
 
     NAME, RESULTS = "sched.warp_partitions", 0
     producer, consumer = Region(), Region()
@@ -261,15 +259,17 @@ class WarpPartitionsOp(ScheduledOp):
 
 
 class PingPongWaitOp(ScheduledOp):
-    """Consumer warpgroups take turns to start matmuls, so that one's softmax falls under another's products."""
+    """Waits until the previous consumer warpgroup has issued its matmuls (ping-pong, FlashAttention-3, 3.1)."""
 
     NAME, RESULTS = "sched.ping_pong_wait", 0
 
     def verify(self) -> None:
         siblings = ops_of(self.operation.block)
-        passed = any(PingPongArriveOp.match(op) for op in siblings[siblings.index(self.operation) :])
-        self.require(passed, "must be followed by sched.ping_pong_arrive, in the same block")
+        arrives = any(PingPongArriveOp.match(op) for op in siblings[siblings.index(self.operation) :])
+        self.require(arrives, "must be followed by sched.ping_pong_arrive, in the same block")
 
 
 class PingPongArriveOp(ScheduledOp):
+    """Lets the next warpgroup issue its matmuls, which then overlap this one's softmax."""
+
     NAME, RESULTS = "sched.ping_pong_arrive", 0

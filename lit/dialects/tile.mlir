@@ -459,7 +459,7 @@ func.func @f(%rows: tensor<8x1xf32>) {
 
 // -----
 
-// CHECK: tile.matmul: a product across rows is for tile.add alone
+// CHECK: tile.matmul: with transposed_lhs, only tile.add may use its result
 func.func @crossed_rows_have_no_owner(%t: tensor<8x4xf32>) {
   %0 = "tile.matmul"(%t, %t) {transposed_lhs = true} : (tensor<8x4xf32>, tensor<8x4xf32>) -> tensor<4x4xf32>
   %1 = arith.negf %0 : tensor<4x4xf32>
@@ -468,7 +468,7 @@ func.func @crossed_rows_have_no_owner(%t: tensor<8x4xf32>) {
 
 // -----
 
-// CHECK: tile.matmul: across rows, it takes no accumulator and no transpose
+// CHECK: tile.matmul: with transposed_lhs, it takes no accumulator and no transpose
 func.func @crossed_and_transposed(%t: tensor<8x8xf32>) {
   %0 = "tile.matmul"(%t, %t) {transposed_lhs = true, transposed = true} : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
   return
@@ -476,7 +476,7 @@ func.func @crossed_and_transposed(%t: tensor<8x8xf32>) {
 
 // -----
 
-// CHECK: tile.add: adds only to a tile.tensor that is marked as written and as in atoms
+// CHECK: tile.add: adds only to a tile.tensor that is marked as written and in fragment order
 func.func @add_in_plain_order(%at: i64, %n: i32, %t: tensor<8x8xf32>) {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
   "tile.add"(%t, %x, %n, %n) {axes = [0, 1]} : (tensor<8x8xf32>, memref<?x?xf32>, i32, i32) -> ()
@@ -485,7 +485,7 @@ func.func @add_in_plain_order(%at: i64, %n: i32, %t: tensor<8x8xf32>) {
 
 // -----
 
-// CHECK: tile.store: stores only a constant to a tensor in atoms
+// CHECK: tile.store: stores only a constant to a tensor in fragment order
 func.func @store_in_atoms(%at: i64, %n: i32, %t: tensor<8x8xf32>) {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {fragment_order = true, written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
   "tile.store"(%t, %x, %n, %n) {axes = [0, 1]} : (tensor<8x8xf32>, memref<?x?xf32>, i32, i32) -> ()

@@ -5,7 +5,7 @@
 
 // The scheduled level goes through its text on the way.
 
-// Tensor maps are drafted while the kernel before may still run, and published after it.
+// Tensor maps are built while the previous kernel may still run, and published after it.
 // HOPPER: griddepcontrol.launch_dependents
 // HOPPER: tensormap.replace
 // HOPPER-NOT: tensormap.cp_fenceproxy
@@ -19,7 +19,7 @@
 // HOPPER: setmaxnreg.inc
 // HOPPER: mbarrier.try_wait
 // HOPPER: wgmma.mma_async
-// In the loop, a step's first product runs with the last step's second, whose operand is then replaced.
+// In the loop, a step's QK overlaps the previous step's PV, and P is overwritten only after PV's wait.
 // HOPPER: wgmma.wait_group.sync.aligned 1
 // HOPPER-NOT: cvt.rn.f16x2
 // HOPPER: wgmma.wait_group.sync.aligned 0

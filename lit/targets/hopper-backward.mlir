@@ -3,7 +3,7 @@
 // RUN: attncc opt %t.tile --passes assign-layouts,allocate-pipelines,pipeline-matmuls --target cuda:sm_90a | FileCheck %s --check-prefix SCHEDULED
 // RUN: not attncc opt %t.tile --passes assign-layouts --target cuda:sm_80 2>&1 | FileCheck %s --check-prefix AMPERE
 
-// The first kernel clears the sums of dq, the only pass adds to them, and the last rounds them.
+// The first kernel clears the dQ accumulator, the dKdV kernel adds to it, and the last rounds it.
 // TILE: %[[CLEARED:[0-9]+]] = "tile.tensor"({{.*}}fragment_order = true, written = true}
 // TILE: "tile.store"(%{{[0-9]+}}, %[[CLEARED]],
 // TILE: name = "preprocess0"
@@ -17,8 +17,8 @@
 // TILE: name = "finish_dq3"
 // TILE-NOT: "tile.kernel"
 
-// The bias is staged as it lies and read transposed. Its release and the row terms' share the product's fence, and the
-// additions run under dk's matmul.
+// The bias is copied as it is and loaded transposed. Its release, LSE's and delta's share the dQ MMA's fence, and the
+// atomic adds overlap dK's matmul.
 // SCHEDULED: "sched.load_shared"({{.*}}) {transposed = true} : (tensor<64x128xbf16, "shared{{[0-9]}}">) -> tensor<128x64xbf16, "registers">
 // SCHEDULED: %[[STARTED:[0-9]+]] = "sched.start_matmul"({{.*}}) {transposed_lhs = true} {{.*}} -> tensor<64x128xf32, "dq">
 // SCHEDULED-NEXT: "sched.start_matmul"
@@ -30,7 +30,7 @@
 // SCHEDULED-NEXT: "sched.wait_matmul"({{.*}}) {pending = 0 : i64}
 // SCHEDULED: dq = {across = 2 : i64, down = 1 : i64, space = "dq"}
 
-// AMPERE: tile.matmul: cuda:sm_80 cannot make this product across rows
+// AMPERE: tile.matmul: cuda:sm_80 has no dQ MMA for this tiling
 !x = tensor<1x1x512x128xbf16>
 !lse = tensor<1x1x512xf32>
 !bias = tensor<512x512xbf16>

@@ -16,17 +16,17 @@
 // Only v is stored transposed.
 // SCHEDULED: shared1 = {{.*}}transposes = []}, shared2 = {{.*}}transposes = [32, 2]}
 
-// gfx90a's weights are lifted by 2^15, clear of f16's subnormals.
-// CDNA: %[[LIFT:[a-z_0-9]+]] = arith.constant -1.500000e+01 : f32
+// On gfx90a, P is scaled by 2^15, clear of f16's subnormals.
+// CDNA: %[[MAX_OFFSET:[a-z_0-9]+]] = arith.constant -1.500000e+01 : f32
 // CDNA: amdgpu.mfma 32x32x8 {{.*}} : vector<4xf16>, vector<4xf16>, vector<16xf32>
-// CDNA: %[[OFFSET:[0-9]+]] = arith.subf %{{[0-9]+}}, %[[LIFT]] : f32
+// CDNA: %[[OFFSET:[0-9]+]] = arith.subf %{{[0-9]+}}, %[[MAX_OFFSET]] : f32
 // CDNA: %[[EXPONENT:[0-9]+]] = math.fma {{.*}}, %[[OFFSET]] : f32
 // CDNA: rocdl.exp2 %[[EXPONENT]]
 // The weights reach the second product without a trip through LDS.
 // CDNA-NOT: llvm.store
 // CDNA: amdgpu.mfma 32x32x8
 
-// On RDNA 3, the half waves trade their weights first.
+// On RDNA 3, the half waves exchange their P first.
 // RDNA3: amdgpu.wmma 16x16x16 {{.*}} : vector<16xf16>, vector<16xf16>, vector<8xf32>
 // RDNA3: %[[PAIR:[0-9]+]] = llvm.bitcast {{.*}} : vector<2xf16> to i32
 // RDNA3: rocdl.permlanex16 %[[PAIR]], %[[PAIR]],

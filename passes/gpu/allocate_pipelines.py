@@ -1,10 +1,10 @@
-"""allocate-pipelines: gives each staged tile a pipeline of shared memory, and marks where its life ends.
+"""allocate-pipelines: gives each `copy_to_shared` a multi-stage buffer, and releases the tile after its last use.
 
-Before:  k = copy(K, origin);  s = matmul(q, k)
+Before:  k = copy_to_shared(K, origin);  s = matmul(q, k)
 After:   fill(pipeline, origin);  k = acquire(pipeline);  s = matmul(q, k);  release(pipeline)
 
-A right operand that a loop loads gets the tiling's number of stages. Any other tile gets one. While memory lasts, a
-mod's box that a loop loads gets more, and then a left operand gets a second, for a resident block's next program.
+A right operand loaded in a loop (K, V) gets the tiling's number of stages, and any other tile one. Spare shared memory
+adds stages for a mod's tiles, then a second stage for Q, so that a persistent block can prefetch its next program's.
 """
 
 from __future__ import annotations
@@ -46,12 +46,12 @@ def _stage_counts(kernel: tile.KernelOp, copies: list[CopyToSharedOp]) -> list[i
     depth = Tiling(**kernel.tiling).stages if copies else 0
     stages = [depth if in_loop(copy.operation) and side_of(copy.result) == "rhs" else 1 for copy in copies]
     free = kernel.shared_limit - sum(count * size(copy) for count, copy in zip(stages, copies, strict=True))
-    resident = kernel.schedule == Schedule.SPECIALISED.value
-    ahead = max(depth, 2) if resident else depth
+    persistent = kernel.schedule == Schedule.SPECIALISED.value
+    ahead = max(depth, 2) if persistent else depth
     for n, copy in enumerate(copies):
         while in_loop(copy.operation) and side_of(copy.result) is None and stages[n] < ahead and size(copy) <= free:
             stages[n], free = stages[n] + 1, free - size(copy)
     for n, copy in enumerate(copies):
-        if resident and side_of(copy.result) == "lhs" and size(copy) <= free:
+        if persistent and side_of(copy.result) == "lhs" and size(copy) <= free:
             stages[n], free = 2, free - size(copy)
     return stages

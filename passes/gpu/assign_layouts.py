@@ -1,10 +1,10 @@
-"""assign-layouts: gives each tile of a GPU kernel a space, in its type.
+"""assign-layouts: records a memory space and a layout in the type of each tile of a GPU kernel.
 
-Before:  k = tile.load;    s = matmul(q, k) + tile.load(bias)
-After:   k = sched.copy_to_shared;  s = matmul(q, k) + sched.load_shared(sched.copy_to_shared(bias))
+Before:  k = tile.load;       s = matmul(q, k) + tile.load(bias)
+After:   k = copy_to_shared;  s = matmul(q, k) + load_shared(copy_to_shared(bias))
 
-All that is computed lives in registers, in the layout of the target's matrix instruction. A matmul's right operand
-is shared in shared memory. So is a box that a mod reads on every step, if a copy engine can fetch it and it fits.
+Computed tiles are in registers, in the layout of the target's MMA accumulator. A matmul's right operand is in shared
+memory. So is a tile that a mod loads on every step, such as a bias, if it can be copied asynchronously and fits.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from .codegen.matrix_layouts import move_into_matrices
 from .codegen.target import GpuTarget, operand_of
 
 REGISTERS = "registers"
-LONGEST_ROW = 256  # in elements: the side of a copy engine's box
+LONGEST_ROW = 256  # in elements: the limit on a dimension of a TMA box
 
 
 def assign_layouts(module: ir.Module, target: Target) -> None:
@@ -38,7 +38,7 @@ def assign_layouts(module: ir.Module, target: Target) -> None:
 
 
 def _conversions(operand: Val) -> list[ir.Operation]:
-    """The changes of float type that lead to `operand`, last first, and then the op that they start from."""
+    """The float conversions that lead to `operand`, last first, and then the op that defines their source."""
     chain = []
     while (operation := operand.owner) is not None:
         chain.append(operation)
@@ -49,9 +49,9 @@ def _conversions(operand: Val) -> list[ir.Operation]:
 
 
 def _origin_of(operand: Val) -> tile.LoadOp | None:
-    """The load that serves this operand, which only matmuls use, all on one side, and nothing else.
+    """The load that defines `operand`, if it is used only by matmuls, and always on the same side.
 
-    A product across rows shares its right operand with the matmuls that have it on their left.
+    The dQ MMA's right operand (K) counts as a left one: it shares that tile with K Q^T.
     """
     chain = _conversions(operand)
     uses = [(tile.MatmulOp.match(use.owner.operation), use.operand_number) for use in operand.value.uses]
@@ -61,7 +61,7 @@ def _origin_of(operand: Val) -> tile.LoadOp | None:
 
 
 def dense_source(load: tile.LoadOp, side: int = 1) -> tile.TensorOp | None:
-    """The load's tensor, if that is aligned and the box's columns (or on `side` 0, rows) run along its last axis."""
+    """The load's tensor, if it is aligned and the box's columns (or for `side` 0, its rows) are contiguous in it."""
     tensor = tile.TensorOp.match(load.tensor.owner)
     return tensor if tensor and tensor.alignment and tensor.sizes and load.axes[side] == len(tensor.sizes) - 1 else None
 
@@ -71,7 +71,7 @@ def in_loop(operation: ir.Operation) -> bool:
 
 
 def side_of(x: Val) -> str | None:
-    """Which operand of matmuls a tile is, "lhs" or "rhs", if either."""
+    """Whether a tile is the "lhs" or the "rhs" of matmuls other than the dQ MMA, or neither."""
     matmuls = [matmul for user in x.users if (matmul := tile.MatmulOp.match(user)) and not matmul.transposed_lhs]
     return None if not matmuls else "rhs" if any(matmul.rhs == x for matmul in matmuls) else "lhs"
 
@@ -79,7 +79,7 @@ def side_of(x: Val) -> str | None:
 class _Assignment:
     def __init__(self, kernel: tile.KernelOp, target: GpuTarget) -> None:
         self.kernel, self.target, self.tiling = kernel, target, Tiling(**kernel.tiling)
-        self.multiplies = bool(tile.MatmulOp.all_in(kernel.body))  # else there is no work to hide a copy under
+        self.multiplies = bool(tile.MatmulOp.all_in(kernel.body))  # without matmuls, no copy can be overlapped
         tiling, operand = self.tiling, operand_of(kernel)
         self.registers = target.register_layout(tiling, operand) if self.multiplies else target.plain_layout(tiling)
         self.layouts: dict[str, Layout] = {REGISTERS: self.registers}
@@ -97,29 +97,29 @@ class _Assignment:
         shared_lhs = [self._to_shared(load, lhs) for lhs, load in loaded_lhs.items() if self._lhs_via_shared(lhs)]
         self._assign_dq_layouts(shared_lhs)
         if self.free < 0:
-            room = target.shared_bytes_for(self.tiling)
+            limit = target.shared_bytes_for(self.tiling)
             raise error_at(
-                kernel.operation, f"needs {room - self.free} bytes of shared memory; {target.name} has {room}"
+                kernel.operation, f"needs {limit - self.free} bytes of shared memory; {target.name} has {limit}"
             )
         for load in tile.LoadOp.all_in(kernel.body):
             if self._mod_tile_via_shared(load):
                 user = next(op for op in ops_of(load.operation.block) if load.result in uses_of(op))
-                if load.result.shape[0] == 1:  # it is small, so it is fetched and read where it stands
+                if load.result.shape[0] == 1:  # a row vector is small, so it is loaded in place
                     shared = self._to_shared(load, load.result)
-                    self._read(shared, ir.InsertionPoint.after(shared.owner))
+                    self._load_shared(shared, ir.InsertionPoint.after(shared.owner))
                     continue
-                if not in_loop(load.operation):  # every step fetches it, and only those that take the branch read it
+                if not in_loop(load.operation):  # copy on every step; load only inside the branch
                     load.operation.move_before(load.operation.parent)
                 if dense_source(load):
-                    self._read(self._to_shared(load, load.result), ir.InsertionPoint(user))
+                    self._load_shared(self._to_shared(load, load.result), ir.InsertionPoint(user))
                 else:
                     self._transposed_via_shared(load, ir.InsertionPoint(user))
-        # Elements that are fetched one by one are all in flight at once, and need the registers more.
+        # Keep Q in registers (RS), unless direct loads or gathers, all in flight at once, need those registers.
         later = dropwhile(lambda operation: not scheduled.CopyToSharedOp.match(operation), walk(kernel.body))
         fetches = [*tile.LoadOp.all_in(kernel.body), *filter(None, map(tile.GatherOp.match, later))]
         if self.tiling.lhs_in_registers and not any(op.result.shape[1:] > (1,) for op in fetches):
             for shared in shared_lhs:
-                self._read(shared, ir.InsertionPoint.after(shared.owner))
+                self._load_shared(shared, ir.InsertionPoint.after(shared.owner))
         self._rest_in_registers()
         if self.matrices:
             self.layouts[self.matrices.SPACE] = self.matrices
@@ -133,14 +133,14 @@ class _Assignment:
             if matmul.transposed_lhs:
                 product, layout = matmul.result, self.target.dq_layout(self.tiling, matmul.result.shape)
                 if layout is None or not self.tiling.atomic_dq:
-                    raise error_at(matmul.operation, f"{self.target.name} cannot make this product across rows")
+                    raise error_at(matmul.operation, f"{self.target.name} has no dQ MMA for this tiling")
                 shared = matmul.rhs in shared_lhs and not self.tiling.lhs_in_registers
                 matmul.require(shared, "rhs must be another matmul's left operand, in shared memory")
                 self.layouts[layout.SPACE] = layout
                 product.value.set_type(make_type(product.info._replace(layout=layout.SPACE)))
 
     def _right_operands(self, matmuls: list[tile.MatmulOp]) -> dict[Val, bool]:
-        """Each with whether it is transposed. Matmuls that want one tile in different layouts get a load each."""
+        """Maps each rhs to whether it is transposed. Duplicates a load that matmuls need in two layouts."""
         found: dict[Val, bool] = {}
         copies: dict[Val, Val] = {}
         for matmul in matmuls:
@@ -156,14 +156,12 @@ class _Assignment:
         return found
 
     def _lhs_via_shared(self, lhs: Val) -> bool:
-        """A left operand that is bound for registers goes there directly when shared memory is full."""
+        """An SS operand stays in shared memory. An RS operand passes through it, if there is space."""
         return not self.tiling.lhs_in_registers or (self.target.rs_lhs_via_shared and self._size(lhs) <= self.free)
 
     def _mod_tile_via_shared(self, load: tile.LoadOp) -> bool:
-        transposed = (
-            dense_source(load, side=0) if self.target.transposed_via_shared and min(load.result.shape) > 1 else None
-        )
-        if (tensor := dense_source(load) or transposed) is None:
+        may_transpose = self.target.transposed_via_shared and min(load.result.shape) > 1
+        if (tensor := dense_source(load) or (dense_source(load, side=0) if may_transpose else None)) is None:
             return False
         parent = load.operation.parent
         made_inside = {x for operation in walk(parent) for x in results(operation)} if parent.name == "scf.if" else None
@@ -201,18 +199,15 @@ class _Assignment:
         return shared
 
     def _transposed_via_shared(self, load: tile.LoadOp, at: ir.InsertionPoint) -> None:
-        """The box is shared as it lies in memory, and transposed over as it is read."""
-        box = load.result
+        """Copies a column-major box to shared memory as it is, and transposes it on the way to registers."""
         with ir.InsertionPoint(load.operation), load.operation.location:
-            swapped = tile.LoadOp.build(load.tensor, load.origin, load.axes[::-1], box.shape[::-1])
+            swapped = tile.LoadOp.build(load.tensor, load.origin, load.axes[::-1], load.result.shape[::-1])
         shared = self._to_shared(tile.LoadOp.defining(swapped), swapped)
         with at, load.operation.location:
-            read = scheduled.LoadSharedOp.create(
-                [shared], [tensor_type(box.shape, box.element, REGISTERS)], transposed=True
-            )
-        replace(load.operation, read.results)
+            type = tensor_type(load.result.shape, load.result.element, REGISTERS)
+            replace(load.operation, scheduled.LoadSharedOp.create([shared], [type], transposed=True).results)
 
-    def _read(self, shared: Val, at: ir.InsertionPoint) -> None:
+    def _load_shared(self, shared: Val, at: ir.InsertionPoint) -> None:
         copy = scheduled.CopyToSharedOp.defining(shared)
         with at, copy.operation.location:
             read = scheduled.LoadSharedOp.create([shared], [tensor_type(shared.shape, shared.element, REGISTERS)])

@@ -1,8 +1,8 @@
-"""distribute: rewrites a scheduled GPU kernel as the program of one thread.
+"""distribute: lowers a scheduled GPU kernel to the program of one thread (SIMT).
 
-A tile in registers becomes the elements that its layout deals to the thread, and each op on it becomes that many
-scalar ops. The target's `Thread` emits matmuls, copies and waits. A pipeline's two counts, of tiles filled and of tiles
-released, are threaded through the loops and branches that change them.
+A tile in registers becomes the thread's fragment of it, and an op on the tile becomes one scalar op per element. The
+target's `Thread` emits matmuls, copies and waits. Each pipeline has two cursors, which count its fills and its releases
+and so give the stage and the phase. They are threaded through the loops and branches that advance them.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from .codegen.affine_indices import AffineIndex
 from .codegen.boxes import ThreadBox
 from .codegen.copies import start_copy
 from .codegen.elementwise import elementwise, is_rounded_operand
-from .codegen.fragment_order import fill_fragments, load_fragments
+from .codegen.fragment_order import fill_rows, load_fragments
 from .codegen.fragments import Fragment, access_of, each, is_fp8
 from .codegen.gathers import gather, scatter
 from .codegen.memory import Boxes, GlobalTensor, GlobalView, Pipeline, SharedTile
@@ -49,21 +49,23 @@ def distribute(module: ir.Module, target: Target) -> None:
 
 
 def _has_arguments_in_memory(kernel: tile.KernelOp, target: Target) -> bool:
-    """Whether build-launch may have to pass some through a table. A thread adds one word, and the workspace."""
+    """Whether build-launch may pass arguments through global memory. A `Thread` may add a word and the workspace."""
     words = sum(-(-itemsize(argument.result.element) // 4) for argument in tile.ArgumentOp.all_in(kernel.body))
     names = {tensor.name for tensor in tile.TensorOp.all_in(kernel.body)}
     return words >= target.max_constants or len(names) >= target.max_bindings
 
 
-def _only_prepares(operation: ir.Operation) -> bool:
-    """Whether it leaves global memory alone. A view's region runs where the view is used."""
+def _is_setup(operation: ir.Operation) -> bool:
+    """Whether the op does not access global memory. A view's region runs only where the view is used."""
     declarations = (tile.ArgumentOp, tile.TensorOp, tile.ViewOp, tile.WorkspaceOp, scheduled.PipelineOp)
     if isinstance(op := Op.match(operation), (*declarations, tile.IotaOp, tile.BroadcastOp)):
         return True
-    return op is None and all(_only_prepares(inner) for block in blocks_of(operation) for inner in ops_of(block))
+    return op is None and all(_is_setup(inner) for block in blocks_of(operation) for inner in ops_of(block))
 
 
 class _Distributor(Walker):
+    """Under programmatic dependent launch, it waits for the previous kernel just before the first global access."""
+
     def __init__(self, thread: Thread, waits_at_once: bool) -> None:
         super().__init__(thread)
         self.unfinished: dict[Val, Callable[[], None]] = {}
@@ -72,16 +74,16 @@ class _Distributor(Walker):
             thread.await_earlier_kernels()
 
     def lower(self, operation: ir.Operation) -> Sequence[object]:
-        if not (self.has_waited or tile.GridOp.match(operation) or _only_prepares(operation)):
+        if not (self.has_waited or tile.GridOp.match(operation) or _is_setup(operation)):
             self.has_waited = True
-            if not scheduled.WarpPartitionsOp.match(operation):  # which wait in the middle of their set-up
+            if not scheduled.WarpPartitionsOp.match(operation):  # `warp_partitions` waits during its own setup
                 self.thread.await_earlier_kernels()
         if op := Op.match(operation):
             found = self._lower_op(op)
             return [] if found is None else [found]
         return [elementwise(self, operation)] if is_elementwise(operation) else super().lower(operation)
 
-    # Our own ops. Each returns what stands for its result, if it has one.
+    # Each returns the lowering of the op's result, if it has one.
 
     @singledispatchmethod
     def _lower_op(self, op: Op) -> object:
@@ -95,9 +97,8 @@ class _Distributor(Walker):
     def _(self, op: tile.TensorOp) -> GlobalTensor:
         sizes, strides = self.scalars(op.sizes), self.scalars(op.strides)
         memory, aligned = self.thread.global_memory(op), op.alignment is not None
-        return GlobalTensor(
-            memory, op.result.element, self.scalar(op.offset), sizes, strides, aligned, op.fragment_order
-        )
+        offset = self.scalar(op.offset)
+        return GlobalTensor(memory, op.result.element, offset, sizes, strides, aligned, op.fragment_order)
 
     @_lower_op.register
     def _(self, op: tile.ViewOp) -> GlobalView:
@@ -114,7 +115,7 @@ class _Distributor(Walker):
 
     @_lower_op.register
     def _(self, op: tile.GridOp) -> None:
-        """Blocks take the runs of programs in rotation. With blocks to spare, each takes a single program."""
+        """A grid-stride loop over groups of `op.run` programs. With enough blocks, each runs a single program."""
         thread, count, cursors = self.thread, self.scalar(op.count), self.cursors_in(op.operation)
         for condition in self.scalars(op.conditions):
             count = where(condition, count, 0)
@@ -137,9 +138,7 @@ class _Distributor(Walker):
     def _(self, op: tile.IotaOp) -> Fragment | AffineIndex:
         size = op.result.shape[op.axis]
         start, offsets = self.thread.start(op.axis) if size > 1 else constant(0), self.layout.offsets(op.axis, size)
-        return (
-            AffineIndex(Fragment.of(start), offsets) if op.axis else Fragment([[start + offset] for offset in offsets])
-        )
+        return AffineIndex(Fragment.of(start), offsets) if op.axis else Fragment([[start + n] for n in offsets])
 
     @_lower_op.register
     def _(self, op: tile.BroadcastOp) -> object:
@@ -160,7 +159,7 @@ class _Distributor(Walker):
 
     def _reduce(self, kind: str, entries: Sequence[Val], axis: int) -> Val:
         combine: Callable[[Val, Val], Val] = self.thread.row_max_step if kind == "max" else Val.__add__
-        # Two chains hide the latency of one.
+        # Two independent chains hide the instruction latency.
         x = reduce(combine, [reduce(combine, chain) for chain in (entries[::2], entries[1::2]) if chain])
         for bit in self.layout.lane_bits(axis):
             x = combine(x, self.thread.shuffle_xor(x, bit))
@@ -179,7 +178,7 @@ class _Distributor(Walker):
     @_lower_op.register
     def _(self, op: tile.StoreOp) -> None:
         if isinstance(tensor := self.lowered[op.tensor], GlobalTensor) and tensor.fragment_order:
-            fill_fragments(self.thread, tensor, self.scalars(op.origin), op.tile.shape, self.scalar(op.tile))
+            fill_rows(self.thread, tensor, self.scalars(op.origin), op.tile.shape, self.scalar(op.tile))
         else:
             layout, values = self.thread.epilogue_layout(self.whole(op.tile), op.tile)
             self._box(op, op.tile, layout).store(values)
@@ -228,9 +227,8 @@ class _Distributor(Walker):
 
     @_lower_op.register
     def _(self, op: scheduled.FillOp) -> None:
-        op.require(
-            scheduled.WarpPartitionsOp.all_in(scheduled.kernel_of(op.operation).body) != [], "has no producer to run it"
-        )
+        kernel = scheduled.kernel_of(op.operation)
+        op.require(scheduled.WarpPartitionsOp.all_in(kernel.body) != [], "has no producer to run it")
         self.thread.fill(self.lowered[op.pipeline], self.cursors[op.pipeline, False], self.scalars(op.origin))
         self.cursors[op.pipeline, False] += 1
 
@@ -274,9 +272,8 @@ class _Distributor(Walker):
     @_lower_op.register
     def _(self, op: scheduled.WarpPartitionsOp) -> None:
         pipelines = [self.lowered[pipeline] for pipeline, released in self.cursors if released]
-        self.thread.warp_partitions(
-            pipelines, lambda: self.run(ops_of(op.producer)), lambda: self.run(ops_of(op.consumer))
-        )
+        producer, consumer = ops_of(op.producer), ops_of(op.consumer)
+        self.thread.warp_partitions(pipelines, lambda: self.run(producer), lambda: self.run(consumer))
 
     @_lower_op.register
     def _(self, op: scheduled.BarrierOp) -> None:

@@ -1,10 +1,10 @@
-"""pipeline-copies: where all threads copy, fetches the next step's tiles during this step's work.
+"""pipeline-copies: without warp specialisation, prefetches the next step's tiles during this step's compute.
 
 Before:  for j:  fill(j); work(j)
 After:   fill(first);  for j:  barrier; start_fill(j + 1); work(j); finish_fill
 
-The one barrier publishes tile j and frees the stage of tile j - 1. The last step fetches its own tile again, to be
-dropped, which keeps the loop free of branches. A single-stage pipeline, or one outside a loop, is filled in place.
+One barrier makes tile j visible and frees the stage of tile j - 1. The last step copies its own tile again and discards
+it, which keeps the loop free of branches. A single-stage pipeline, or one outside a loop, is filled in place.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ def _prefetch(operation: ir.Operation) -> None:
 
 
 def _load_early(loop: Loop) -> None:
-    """Loads return in order, so these go ahead of the next step's tiles. Narrow ones would hold too many registers."""
+    """Hoists wide loads above the prefetch, since loads return in order. Narrow ones would take too many registers."""
     fills, on_state = StartFillOp.all_in(loop.body), dependents(loop.body, loop.carried)
     boxes = [load.result for load in tile.LoadOp.all_in(loop.body) if _is_wide(load) and load.result not in on_state]
     for operation in backward_slice(loop.body, boxes) if fills else ():

@@ -1,13 +1,13 @@
-"""pipeline-matmuls: where matmuls are asynchronous, hides the work between a loop's two products under the second.
+"""pipeline-matmuls: overlaps the softmax with asynchronous matmuls (intra-warpgroup overlap, FlashAttention-3, 3.2).
 
 Before:  for j:  s = QK(j);  p = softmax(s);  o = PV(j, p, rescale(o))
 After:   p = softmax(QK(first))
          for j after first:  start QK(j);  start PV(j - 1, p, rescale(o));  wait QK;  p = softmax(s);  wait PV
          o = PV(last, p, rescale(o))
 
-Nothing here knows of softmax. A loop qualifies if it has two matmuls and the second only adds to a carried tile:
-that one, with its pipeline and what prepares its accumulator, runs a step late. Any other matmul is waited for
-when its result is first needed.
+The pass matches structure, not softmax: a loop with two matmuls, of which the second only adds to a loop-carried
+accumulator. That matmul, its pipeline's ops and the accumulator's rescaling run one step late. Any other matmul is
+waited for just before its first use.
 """
 
 from __future__ import annotations
@@ -23,15 +23,8 @@ from attncc.dialects import tile
 from attncc.dialects.core.control import Loop, branch, loop, operands, results, yielded
 from attncc.dialects.core.op import attributes_of, blocks_of, ops_of, walk
 from attncc.dialects.core.values import Val
-from attncc.dialects.gpu.scheduled import (
-    AcquireOp,
-    LoadSharedOp,
-    PipelineUser,
-    ReleaseOp,
-    SchedulingBarrierOp,
-    StartMatmulOp,
-    WaitMatmulOp,
-)
+from attncc.dialects.gpu import scheduled
+from attncc.dialects.gpu.scheduled import AcquireOp, PipelineUser, ReleaseOp, StartMatmulOp, WaitMatmulOp
 from attncc.passes.support.rewriting import Copier, dependents, replace, uses_of
 from attncc.passes.target import Schedule, Target, Tiling
 
@@ -52,18 +45,16 @@ def pipeline_matmuls(module: ir.Module, target: Target) -> None:
 
 
 def _wait_late(block: ir.Block) -> None:
-    """Starts each matmul where it stands, and waits before the first op that needs it. Releases wait with it."""
+    """Starts each matmul in place, and waits just before its first use. Its operands are released after the wait."""
     running: list[tuple[tile.MatmulOp, Val]] = []
     releases: list[ReleaseOp] = []
 
-    def holds(pipeline: Val, matmul: tile.MatmulOp) -> bool:
-        return any(
-            (acquire := AcquireOp.match(x.owner)) and acquire.pipeline == pipeline for x in (matmul.lhs, matmul.rhs)
-        )
+    def reads(pipeline: Val, matmul: tile.MatmulOp) -> bool:
+        return any((op := AcquireOp.match(x.owner)) and op.pipeline == pipeline for x in (matmul.lhs, matmul.rhs))
 
     def needs(operation: ir.Operation, matmul: tile.MatmulOp) -> bool:
         user = PipelineUser.match(operation)
-        ends = operation.name in ("scf.for", "scf.yield") or (user is not None and holds(user.pipeline, matmul))
+        ends = operation.name in ("scf.for", "scf.yield") or (user is not None and reads(user.pipeline, matmul))
         return ends or matmul.result in uses_of(operation)
 
     def finish(count: int, at: ir.InsertionPoint) -> None:
@@ -72,12 +63,12 @@ def _wait_late(block: ir.Block) -> None:
             with at, matmul.operation.location:
                 product = _wait(started, pending=len(running))
             replace(matmul.operation, [product])
-            for release in [x for x in releases if not any(holds(x.pipeline, later) for later, _ in running)]:
+            for release in [x for x in releases if not any(reads(x.pipeline, later) for later, _ in running)]:
                 releases.remove(release)
                 release.operation.move_after(product.owner)
 
     for operation in ops_of(block):
-        if (release := ReleaseOp.match(operation)) and any(holds(release.pipeline, matmul) for matmul, _ in running):
+        if (release := ReleaseOp.match(operation)) and any(reads(release.pipeline, matmul) for matmul, _ in running):
             releases.append(release)
             continue
         needed = [n + 1 for n, (matmul, _) in enumerate(running) if needs(operation, matmul)]
@@ -89,12 +80,13 @@ def _wait_late(block: ir.Block) -> None:
 
 
 def _share_fence(block: ir.Block) -> None:
-    """A tile that threads have read needs a fence before its release. A product across rows has one already."""
+    """Moves releases that need a proxy fence (see `HopperThread.release`) after the dQ MMA, to reuse its fence."""
     operations = ops_of(block)
     starts = [start for operation in operations if (start := StartMatmulOp.match(operation))]
     if dq_mma := next((start for start in starts if start.transposed_lhs), None):
         before = operations[: operations.index(dq_mma.operation)]
-        read = {AcquireOp.defining(op.source).pipeline for operation in before if (op := LoadSharedOp.match(operation))}
+        loads = filter(None, map(scheduled.LoadSharedOp.match, before))
+        read = {AcquireOp.defining(load.source).pipeline for load in loads}
         for operation in before:
             if (release := ReleaseOp.match(operation)) and release.pipeline in read:
                 release.fenced = True
@@ -116,7 +108,7 @@ def _around(operations: list[ir.Operation], middle: ir.Operation) -> tuple[list[
 
 
 def _definers(x: Val) -> list[ir.Operation]:
-    """The op that gives a value and, if that is a branch, those that give what it may hand on."""
+    """The op that defines `x` and, if that is an `scf.if`, the ops that define what its branches yield."""
     if (owner := x.owner) is None:
         return []
     sides = blocks_of(owner) if owner.name == "scf.if" else []
@@ -125,13 +117,15 @@ def _definers(x: Val) -> list[ir.Operation]:
 
 @dataclass(frozen=True)
 class _LoopSplit:
+    """A loop body, split into an `early` part (QK and the softmax) and a `late` one (rescaling and PV)."""
+
     source: Loop
     first: tile.MatmulOp
     second: tile.MatmulOp
     early: list[ir.Operation]
     late: list[ir.Operation]
     position: int  # of the second matmul's accumulator in the loop's state
-    carried_over: list[Val]  # what the early stage of a step leaves for its late stage
+    carried_over: list[Val]  # values that a step's early part passes to its late part
 
     @staticmethod
     def of(source: Loop) -> _LoopSplit | None:
@@ -155,7 +149,7 @@ class _LoopSplit:
             return not accumulating.isdisjoint(uses_of(operation))
 
         early, needed = [op for op in body if not is_late(op)], {x for op in filter(is_late, body) for x in uses_of(op)}
-        # A broadcast is repeated in the late stage, so that only its small source is carried.
+        # Broadcasts are recomputed in the late part, so that only their small sources are loop-carried.
         late = [op for op in body if is_late(op) or (tile.BroadcastOp.match(op) and results(op)[0] in needed)]
         made_early = {source.index, *source.carried, *(x for op in early if op not in late for x in results(op))}
         carried_over = [x for op in late for x in uses_of(op) if x in made_early and x not in accumulating]
@@ -165,14 +159,14 @@ class _LoopSplit:
         source = self.source
 
         def all_steps() -> list[Val]:
-            opening = self._early_copier(source.start, source.initial)
-            opening.copy(self.early)
-            state = self._next_state(opening, source.initial[self.position])
+            prologue = self._early_copier(source.start, source.initial)
+            prologue.copy(self.early)
+            state = self._next_state(prologue, source.initial[self.position])
             step = partial(self._step, late_pv_wait)
             state = loop(source.start + source.step, source.stop, source.step, state, step, unroll=False)
-            closing = self._late_copier(state)
-            closing.copy(self.late)
-            state[self.position] = closing[self.second.result]
+            epilogue = self._late_copier(state)
+            epilogue.copy(self.late)
+            state[self.position] = epilogue[self.second.result]
             return state[: len(source.initial)]
 
         return branch(source.start < source.stop, all_steps, lambda: source.initial)
@@ -181,7 +175,7 @@ class _LoopSplit:
         early, late = self._early_copier(index, state), self._late_copier(state)
         before_first, after_first = _around(self.early, self.first.operation)
         before_second, after_second = _around(self.late, self.second.operation)
-        # The second matmul reads its left operand from registers while it runs, so the next one is made after it.
+        # PV reads P from registers while it runs (RS), so the next P is converted only after the wait.
         definers = _definers(self.second.lhs)
         deferred = list(dropwhile(lambda op: op not in definers, after_first))
 
@@ -192,7 +186,7 @@ class _LoopSplit:
         early.bind([self.first.result], [_wait(first, pending=1)])
         early.copy(op for op in after_first if op not in deferred)
         if late_pv_wait:
-            SchedulingBarrierOp.create([AcquireOp.defining(self.second.rhs).pipeline])
+            scheduled.SchedulingBarrierOp.create([AcquireOp.defining(self.second.rhs).pipeline])
         late.bind([self.second.result], [_wait(second, pending=0)])
         late.copy(after_second)
         early.copy(deferred)

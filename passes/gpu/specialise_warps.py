@@ -1,10 +1,10 @@
-"""specialise-warps: splits a kernel into a producer, which only fills pipelines, and consumers, which do the rest.
+"""specialise-warps: warp specialisation. A producer warpgroup fills the pipelines, and the consumers do the rest.
 
 Before:  grid { fill(k); acquire(k); ... }
 After:   warp_partitions { producer: grid { fill(k) }   consumer: grid { acquire(k); ... } }
 
-Both walk the same programs and loops, and the producer fills in the order in which the consumers acquire, so neither
-can wait for ever. Several consumer warpgroups take turns at starting the matmuls of a pipelined loop.
+Both partitions run the same programs and loops, and the producer fills in the order in which the consumers acquire, so
+they cannot deadlock. Several consumer warpgroups issue the main loop's matmuls in ping-pong order.
 """
 
 from __future__ import annotations
@@ -18,14 +18,7 @@ from attncc.dialects import tile
 from attncc.dialects.core.control import Branch, Loop, branch, loop, operands, results, yielded
 from attncc.dialects.core.op import blocks_of, error_at, ops_of, walk
 from attncc.dialects.core.values import Val
-from attncc.dialects.gpu.scheduled import (
-    FillOp,
-    PingPongArriveOp,
-    PingPongWaitOp,
-    StartMatmulOp,
-    WaitMatmulOp,
-    WarpPartitionsOp,
-)
+from attncc.dialects.gpu import scheduled
 from attncc.passes.support.rewriting import Copier
 from attncc.passes.target import Schedule, Target, Tiling
 
@@ -34,16 +27,16 @@ WARPGROUP = 4  # warps
 
 def specialise_warps(module: ir.Module, target: Target) -> None:
     for kernel in tile.KernelOp.all_in(module.operation):
-        if kernel.schedule != Schedule.SPECIALISED.value or WarpPartitionsOp.all_in(kernel.body):
+        if kernel.schedule != Schedule.SPECIALISED.value or scheduled.WarpPartitionsOp.all_in(kernel.body):
             continue
         (grid,) = tile.GridOp.all_in(kernel.body)
         producer = _Producer(grid)
         with ir.InsertionPoint(grid.operation), grid.operation.location:
-            partitions = WarpPartitionsOp.create()
+            partitions = scheduled.WarpPartitionsOp.create()
             with ir.InsertionPoint(partitions.add_block("producer")):
                 producer.copy([grid.operation])
             partitions.add_block("consumer").append(grid.operation)
-        for fill in FillOp.all_in(partitions.consumer):
+        for fill in scheduled.FillOp.all_in(partitions.consumer):
             fill.operation.erase()
         tiling = Tiling(**kernel.tiling)
         if tiling.warps > WARPGROUP and tiling.intra_warpgroup_overlap and tiling.ping_pong:
@@ -53,25 +46,25 @@ def specialise_warps(module: ir.Module, target: Target) -> None:
 
 
 def _add_ping_pong(body: ir.Block) -> None:
-    """Around the matmuls that a step starts before it waits for any."""
-    opening = takewhile(lambda operation: not WaitMatmulOp.match(operation), ops_of(body))
-    starts = [operation for operation in opening if StartMatmulOp.match(operation)]
+    """Puts ping-pong barriers around the matmuls that a step issues before its first wait."""
+    opening = takewhile(lambda operation: not scheduled.WaitMatmulOp.match(operation), ops_of(body))
+    starts = [operation for operation in opening if scheduled.StartMatmulOp.match(operation)]
     if len(starts) > 1:
         with ir.InsertionPoint(starts[0]):
-            PingPongWaitOp.create()
+            scheduled.PingPongWaitOp.create()
         with ir.InsertionPoint.after(starts[-1]):
-            PingPongArriveOp.create()
+            scheduled.PingPongArriveOp.create()
 
 
 class _Producer(Copier):
-    """Copies the fills and what decides them, down to single values of a loop's state."""
+    """Clones the fills and their backward slice, keeping only the loop-carried values that they need."""
 
     def __init__(self, grid: tile.GridOp) -> None:
         super().__init__()
         self.values: set[Val] = set()
         self.operations = {grid.operation}
         self.inside = set(walk(grid.body))
-        for fill in FillOp.all_in(grid.body):
+        for fill in scheduled.FillOp.all_in(grid.body):
             self._keep(fill.operation)
 
     def _keep(self, operation: ir.Operation) -> None:
@@ -87,7 +80,7 @@ class _Producer(Copier):
         self.values.add(value)
         operation = value.owner if value.owner is not None else value.value.owner.owner.operation
         if value.is_tile:
-            raise error_at(operation, "decides a fill, but gives a tile, which the producer cannot compute")
+            raise error_at(operation, "a fill depends on this tile, which the producer cannot compute")
         self._keep(operation)
         if operation.name == "scf.for":
             source = Loop.of(operation)

@@ -45,7 +45,7 @@ MEMREFS = Tiny(
     threads=64, chip="gfx1100", blocks=2,
 )  # fmt: skip
 
-# A ring of two slots, filled by cp.async.
+# A pipeline of two stages, filled by cp.async.
 RING = ptx(
     """xor.b32 r8, smem16, 512;
     cp.async.cg.shared.global [smem16], [in16], 16; cp.async.commit_group;
@@ -59,7 +59,7 @@ TMA = kernels.tma([64, 16], [128], [64, 8], [0, 8], 128)
 COPY = TMA.body[TMA.body.index("@leader mbarrier.arrive") : TMA.body.index("{ again")]
 TMA_TWICE = TMA.mutated(' }", "l', f' fence.proxy.async; {COPY} {wait_for("r9", 1)} }}", "l')
 
-# Threads write B, multiply by it, and write the slot again.
+# Threads write B, multiply by it, and write the stage again.
 WGMMA = ptx(
     f"""mov.b32 r0, 0; st.shared.b32 [smem4], r0; fence.proxy.async; bar.sync 1;
     shr.u32 r8, smem, 4; or.b32 r8, r8, 0x80000; mov.b64 w0, {{r8, 16}}; wgmma.fence.sync.aligned;

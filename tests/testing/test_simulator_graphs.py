@@ -18,7 +18,7 @@ AMPERE, HOPPER = "cuda:sm_80", "cuda:sm_90a"
 
 @cache
 def problem():
-    """Two programs, each with ragged edges and more steps than a ring has slots. The output's rows are padded."""
+    """Two programs, each with ragged edges and more steps than pipeline stages. The output's rows are padded."""
     attention = attncc.Graph(io_dtype="f16")
     q, k, v = (attention.tensor(name, (1, 2, "Sq" if name == "q" else "Skv", 64)) for name in "qkv")
     results = attention.sdpa(q, k, v, bias=attention.tensor("bias", (1, 1, "Sq", "Skv")))

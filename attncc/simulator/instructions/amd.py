@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from iree.compiler import ir
+from numpy.typing import DTypeLike
 
 from attncc.dialects.core.types import type_info
 from attncc.simulator.faults import Kind, require
@@ -13,7 +14,7 @@ from attncc.simulator.program import DecodedProgram, op
 from attncc.simulator.warp import WarpState
 from attncc.testing.scalar_ops import Array
 
-from .fragments import FragmentMap
+from .fragments import LaneMap
 from .ptx_scalar import flushed
 from .threads import enum_of, exchange
 
@@ -35,14 +36,10 @@ def _shape(operation: ir.Operation) -> tuple[int, int, str]:
 
 
 def _multiply(
-    program: DecodedProgram,
-    operation: ir.Operation,
-    left: FragmentMap,
-    result: FragmentMap,
-    packed: np.dtype[Any] | None = None,
+    program: DecodedProgram, operation: ir.Operation, left: LaneMap, result: LaneMap, packed: DTypeLike | None = None
 ) -> None:
-    """On every AMD chip, B lies as the transpose of A. Integer operands hold elements of the type `packed`."""
-    right = FragmentMap(left.columns, left.rows)
+    """On every AMD chip, B is laid out as the transpose of A. Integer operands hold elements of the type `packed`."""
+    right = LaneMap(left.columns, left.rows)
     for operand, fragment in zip(operation.operands, (left, right, result), strict=True):
         held, needed = (type_info(operand.type).shape or (1,))[0], fragment.rows.shape[1]
         held *= 8 if str(operand.type) == "i64" else 1
@@ -71,12 +68,12 @@ def _mfma(program: DecodedProgram, operation: ir.Operation) -> None:
     _multiply(program, operation, *_mfma_fragments(m, k))
 
 
-def _mfma_fragments(m: int, k: int) -> tuple[FragmentMap, FragmentMap]:
+def _mfma_fragments(m: int, k: int) -> tuple[LaneMap, LaneMap]:
     groups = 64 // m  # of m lanes each
     lane, item = np.indices((64, k // groups))
-    left = FragmentMap(lane % m, lane // m * (k // groups) + item)
+    left = LaneMap(lane % m, lane // m * (k // groups) + item)
     lane, item = np.indices((64, m // groups))
-    return left, FragmentMap(4 * (item // 4 * groups + lane // m) + item % 4, lane % m)
+    return left, LaneMap(4 * (item // 4 * groups + lane // m) + item % 4, lane % m)
 
 
 def _fp8_type(program: DecodedProgram, name: str) -> np.dtype[Any]:
@@ -114,9 +111,9 @@ def _wmma(program: DecodedProgram, operation: ir.Operation) -> None:
     lane, item = np.indices((32, 8))
     if program.chip.startswith("gfx11"):  # both half waves hold all of A, and take alternate rows of the result
         wide_lane, column = np.indices((32, 16))
-        left, result = FragmentMap(wide_lane % 16, column), FragmentMap(2 * item + lane // 16, lane % 16)
+        left, result = LaneMap(wide_lane % 16, column), LaneMap(2 * item + lane // 16, lane % 16)
     else:
-        left, result = FragmentMap(lane % 16, lane // 16 * 8 + item), FragmentMap(lane // 16 * 8 + item, lane % 16)
+        left, result = LaneMap(lane % 16, lane // 16 * 8 + item), LaneMap(lane // 16 * 8 + item, lane % 16)
     _multiply(program, operation, left, result)
 
 
@@ -134,11 +131,6 @@ def _transcendental(program: DecodedProgram, operation: ir.Operation) -> None:
     program.compute(operation, lambda x: flushed(function(flushed(x))))
 
 
-@op("rocdl.ds_bpermute")
-def _permute(program: DecodedProgram, operation: ir.Operation) -> None:
-    program.perform(operation, lambda state, address, values: exchange(state.lanes, values, address // 4))
-
-
 @op("rocdl.permlanex16")
 def _permute_across_rows(program: DecodedProgram, operation: ir.Operation) -> None:
     """Each lane reads from the other row of 16 lanes. Its own nibble of the two selector words says which lane."""
@@ -152,15 +144,6 @@ def _permute_across_rows(program: DecodedProgram, operation: ir.Operation) -> No
     program.perform(operation, permute)
 
 
-@op("rocdl.readfirstlane")
-def _first_lane(program: DecodedProgram, operation: ir.Operation) -> None:
-    def read(state: WarpState, values: Array) -> Array:
-        firsts = state.lanes.mask.reshape(-1, program.subgroup).argmax(1)
-        return exchange(state.lanes, values, firsts.repeat(program.subgroup))
-
-    program.perform(operation, read)
-
-
 @op("amdgpu.sched_barrier", "rocdl.sched.barrier", "rocdl.sched.group.barrier", "rocdl.s.setprio", "rocdl.iglp.opt")
 def _scheduling_hint(program: DecodedProgram, operation: ir.Operation) -> None:
-    """It changes only the time."""
+    """It affects only timing."""

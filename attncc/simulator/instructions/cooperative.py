@@ -1,4 +1,4 @@
-"""Vulkan's cooperative matrices. Their lane layout is opaque, so each is a whole matrix, dealt out to the lanes."""
+"""Vulkan's cooperative matrices. Their lane layout is opaque, so the model splits each evenly over the lanes."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from iree.compiler import ir
 
 from attncc.simulator.faults import Kind, require
-from attncc.simulator.program import DecodedProgram, LaneType, as_bytes, op
+from attncc.simulator.program import DecodedProgram, LaneSpec, as_bytes, op
 from attncc.simulator.shared_memory import check_aligned
 from attncc.simulator.warp import WarpState
 from attncc.testing.scalar_ops import DTYPES, Array
@@ -23,20 +23,20 @@ _ELEMENTWISE = {"addf": np.add, "subf": np.subtract, "mulf": np.multiply, "divf"
 class _Matrix(NamedTuple):
     rows: int
     columns: int
-    lane_type: LaneType  # of a lane's share
+    spec: LaneSpec  # of a lane's share
 
     def whole(self, state: WarpState, shares: Array) -> Array:
         return state.lanes.by_warp(shares).reshape(-1, self.rows, self.columns)
 
     def shares(self, state: WarpState, whole: Array) -> Array:
-        return state.lanes.spread(whole.reshape(state.lanes.count, -1).astype(self.lane_type.dtype))
+        return state.lanes.spread(whole.reshape(state.lanes.count, -1).astype(self.spec.dtype))
 
 
 def _matrix(program: DecodedProgram, value: ir.Value) -> _Matrix:
     ((rows, columns, element),) = re.findall(r"mma_matrix<(\d+)x(\d+)x(\w+)", str(value.type))
     share, rest = divmod(int(rows) * int(columns), program.subgroup)
     require(element in ("f16", "f32") and not rest, f"the type {value.type}", Kind.UNMODELLED)
-    return _Matrix(int(rows), int(columns), LaneType(DTYPES[element], (share,)))
+    return _Matrix(int(rows), int(columns), LaneSpec(DTYPES[element], (share,)))
 
 
 class _Place:
@@ -44,7 +44,7 @@ class _Place:
 
     def __init__(self, operation: ir.Operation, matrix: _Matrix) -> None:
         self.leading = operation.attributes["leadDimension"].value  # in elements of the memref, which may be vectors
-        self.size, transposed = matrix.lane_type.dtype.itemsize, "transpose" in operation.attributes
+        self.size, transposed = matrix.spec.dtype.itemsize, "transpose" in operation.attributes
         row, column = np.indices((matrix.rows, matrix.columns)).reshape(2, -1)
         self.major, self.minor = (column, row) if transposed else (row, column)
 
@@ -72,7 +72,7 @@ def _load(program: DecodedProgram, operation: ir.Operation) -> None:
             data = block.shared.read(addresses, place.size, threads)
         else:
             data = block.launch.memory.read(addresses, place.size, threads, block.number)
-        return matrix.shares(state, data.view(matrix.lane_type.dtype))
+        return matrix.shares(state, data.view(matrix.spec.dtype))
 
     program.perform(operation, load)
 
@@ -99,7 +99,7 @@ def _constant(program: DecodedProgram, operation: ir.Operation) -> None:
 
     def fill(state: WarpState, value: Array) -> Array:
         state.lanes.uniform(as_bytes(value), "the value")
-        return value[:, None].repeat(*matrix.lane_type.shape, axis=1)
+        return value[:, None].repeat(*matrix.spec.shape, axis=1)
 
     program.perform(operation, fill)
 
@@ -120,7 +120,7 @@ def _compute(program: DecodedProgram, operation: ir.Operation) -> None:
 
 @op("gpu.subgroup_mma_elementwise")
 def _elementwise(program: DecodedProgram, operation: ir.Operation) -> None:
-    name, dtype = enum_of(operation.attributes["opType"]), _matrix(program, operation.result).lane_type.dtype
+    name, dtype = enum_of(operation.attributes["opType"]), _matrix(program, operation.result).spec.dtype
     require(name in (*_ELEMENTWISE, "extf", "truncf"), f"{name} on a cooperative matrix", Kind.UNMODELLED)
     function = _ELEMENTWISE.get(name, np.positive)
 

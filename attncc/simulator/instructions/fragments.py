@@ -8,7 +8,7 @@ from attncc.simulator.faults import require
 from attncc.testing.scalar_ops import Array
 
 
-class FragmentMap(NamedTuple):
+class LaneMap(NamedTuple):
     """The row and the column of each [lane, element]."""
 
     rows: Array

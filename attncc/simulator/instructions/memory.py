@@ -12,7 +12,7 @@ from iree.compiler import ir
 
 from attncc.dialects.core.types import type_info
 from attncc.simulator.faults import Fault, Kind, require
-from attncc.simulator.program import DecodedProgram, LaneType, as_bytes, lane_type_of, op
+from attncc.simulator.program import DecodedProgram, LaneSpec, as_bytes, op, spec_of
 from attncc.simulator.shared_memory import first
 from attncc.simulator.warp import WarpState
 from attncc.testing import scalar_ops
@@ -44,10 +44,10 @@ class MemRef:
         return self.address + flat * self.itemsize
 
 
-def load(state: WarpState, shared: bool, addresses: Array, lane_type: LaneType, alignment: int) -> Array:
+def load(state: WarpState, shared: bool, addresses: Array, spec: LaneSpec, alignment: int) -> Array:
     """`addresses` are those of the active lanes."""
-    data = state.block.load(state.step, shared, addresses, lane_type.bytes, alignment, state.lanes.threads)
-    return state.lanes.spread(lane_type.from_bits(data))
+    data = state.block.load(state.step, shared, addresses, spec.bytes, alignment, state.lanes.threads)
+    return state.lanes.spread(spec.from_bits(data))
 
 
 def store(state: WarpState, shared: bool, addresses: Array, values: Array, alignment: int) -> None:
@@ -55,8 +55,8 @@ def store(state: WarpState, shared: bool, addresses: Array, values: Array, align
     state.block.store(state.step, shared, addresses, as_bytes(values[lanes.index]), alignment, lanes.threads)
 
 
-def _natural(lane_type: LaneType) -> int:
-    return 1 << (lane_type.bytes - 1).bit_length()
+def _natural(spec: LaneSpec) -> int:
+    return 1 << (spec.bytes - 1).bit_length()
 
 
 def _alignment(operation: ir.Operation, default: int) -> int:
@@ -82,7 +82,7 @@ def _binding(program: DecodedProgram, operation: ir.Operation) -> None:
         require(not any(numbers[:offsets]), "a binding with an offset", Kind.UNMODELLED)
         sizes = iter(numbers[offsets:])
         known = tuple(next(sizes) if size < 0 else size for size in shape)
-        return MemRef(False, buffers[binding].address, known, lane_type_of(type).bytes)
+        return MemRef(False, buffers[binding].address, known, spec_of(type).bytes)
 
     program.perform(operation, bind)
 
@@ -93,22 +93,11 @@ def _allocate(program: DecodedProgram, operation: ir.Operation) -> None:
     static_shared = "workgroup" in str(type.memory_space) and not operation.operands
     require(static_shared, "an allocation that is not shared memory of a fixed size", Kind.UNMODELLED)
     # No better aligned than was asked for, so that a kernel which assumes more is found out.
-    shape, itemsize, alignment = _dense_shape(type), lane_type_of(type).bytes, max(_alignment(operation, 1), 16)
+    shape, itemsize, alignment = _dense_shape(type), spec_of(type).bytes, max(_alignment(operation, 1), 16)
     free = (program.allocations[-1][1] if program.allocations else 0) + _GAP
     start = -(-free // (2 * alignment)) * 2 * alignment + alignment
     program.allocations.append((start, start + math.prod(shape) * itemsize))
     program.define(operation.result, MemRef(True, start, shape, itemsize))
-
-
-@op("memref.assume_alignment")
-def _assume_alignment(program: DecodedProgram, operation: ir.Operation) -> None:
-    alignment = _alignment(operation, 1)
-
-    def check(memref: MemRef) -> MemRef:
-        require(memref.address % alignment == 0, f"the address is {memref.address:#x}", Kind.MISALIGNED)
-        return memref
-
-    program.compute(operation, check)
 
 
 @op("memref.extract_aligned_pointer_as_index")
@@ -118,21 +107,21 @@ def _address(program: DecodedProgram, operation: ir.Operation) -> None:
 
 @op("memref.load", "vector.load")
 def _memref_load(program: DecodedProgram, operation: ir.Operation) -> None:
-    lane_type, alignment = (
-        lane_type_of(operation.result.type),
-        _alignment(operation, _natural(lane_type_of(operation.operands[0].type))),
+    spec, alignment = (
+        spec_of(operation.result.type),
+        _alignment(operation, _natural(spec_of(operation.operands[0].type))),
     )
 
     def read(state: WarpState, memref: MemRef, *indices: Array) -> Array:
-        return load(state, memref.shared, memref.locate(state, indices, lane_type.bytes), lane_type, alignment)
+        return load(state, memref.shared, memref.locate(state, indices, spec.bytes), spec, alignment)
 
     program.perform(operation, read)
 
 
 @op("memref.store", "vector.store")
 def _memref_store(program: DecodedProgram, operation: ir.Operation) -> None:
-    size = lane_type_of(operation.operands[0].type).bytes
-    alignment = _alignment(operation, _natural(lane_type_of(operation.operands[1].type)))
+    size = spec_of(operation.operands[0].type).bytes
+    alignment = _alignment(operation, _natural(spec_of(operation.operands[1].type)))
 
     def write(state: WarpState, values: Array, memref: MemRef, *indices: Array) -> None:
         store(state, memref.shared, memref.locate(state, indices, size), values, alignment)
@@ -148,7 +137,7 @@ def _is_shared(pointer: ir.Value) -> bool:
 
 @op("llvm.inttoptr", "llvm.ptrtoint")
 def _convert_pointer(program: DecodedProgram, operation: ir.Operation) -> None:
-    dtype = lane_type_of(operation.result.type).dtype
+    dtype = spec_of(operation.result.type).dtype
     program.compute(operation, lambda x: scalar_ops.unsigned(x).astype(dtype))
 
 
@@ -156,7 +145,7 @@ def _convert_pointer(program: DecodedProgram, operation: ir.Operation) -> None:
 def _offset_pointer(program: DecodedProgram, operation: ir.Operation) -> None:
     indices, stride = (
         list(operation.attributes["rawConstantIndices"]),
-        lane_type_of(operation.attributes["elem_type"].value),
+        spec_of(operation.attributes["elem_type"].value),
     )
     require(len(indices) == 1, "more than one index", Kind.UNMODELLED)
     size = _natural(stride)
@@ -168,42 +157,42 @@ def _offset_pointer(program: DecodedProgram, operation: ir.Operation) -> None:
 
 @op("llvm.load")
 def _pointer_load(program: DecodedProgram, operation: ir.Operation) -> None:
-    lane_type, shared = lane_type_of(operation.result.type), _is_shared(operation.operands[0])
-    alignment = _alignment(operation, _natural(lane_type))
-    program.perform(operation, lambda state, at: load(state, shared, at[state.lanes.index], lane_type, alignment))
+    spec, shared = spec_of(operation.result.type), _is_shared(operation.operands[0])
+    alignment = _alignment(operation, _natural(spec))
+    program.perform(operation, lambda state, at: load(state, shared, at[state.lanes.index], spec, alignment))
 
 
 @op("llvm.store")
 def _pointer_store(program: DecodedProgram, operation: ir.Operation) -> None:
     value, pointer = operation.operands
-    shared, alignment = _is_shared(pointer), _alignment(operation, _natural(lane_type_of(value.type)))
+    shared, alignment = _is_shared(pointer), _alignment(operation, _natural(spec_of(value.type)))
     program.perform(operation, lambda state, x, at: store(state, shared, at[state.lanes.index], x, alignment))
 
 
-def _atomic(state: WarpState, join: np.ufunc, addresses: Array, terms: Array) -> Array:
+def _atomic(state: WarpState, combine: np.ufunc, addresses: Array, terms: Array) -> Array:
     lanes = state.lanes
     require(not (addresses % terms.itemsize).any(), "an atomic at an address that is not aligned", Kind.MISALIGNED)
-    return lanes.spread(state.block.launch.memory.atomic(join, addresses, terms[lanes.index], lanes.threads))
+    return lanes.spread(state.block.launch.memory.atomic(combine, addresses, terms[lanes.index], lanes.threads))
 
 
-def _join_of(operation: ir.Operation, attribute: str, joins: dict[int, np.ufunc]) -> np.ufunc:
+def _combiner_of(operation: ir.Operation, attribute: str, combiners: dict[int, np.ufunc]) -> np.ufunc:
     number = operation.attributes[attribute].value
-    require(number in joins, "an atomic other than an integer sum or a signed maximum", Kind.UNMODELLED)
-    return joins[number]
+    require(number in combiners, "an atomic other than an integer sum or a signed maximum", Kind.UNMODELLED)
+    return combiners[number]
 
 
 @op("llvm.atomicrmw")
 def _pointer_atomic(program: DecodedProgram, operation: ir.Operation) -> None:
-    join = _join_of(operation, "bin_op", {1: np.add, 7: np.maximum})
+    combine = _combiner_of(operation, "bin_op", {1: np.add, 7: np.maximum})
     require(not _is_shared(operation.operands[0]), "an atomic in shared memory", Kind.UNMODELLED)
-    program.perform(operation, lambda state, at, terms: _atomic(state, join, at[state.lanes.index], terms))
+    program.perform(operation, lambda state, at, terms: _atomic(state, combine, at[state.lanes.index], terms))
 
 
 @op("memref.atomic_rmw")
 def _memref_atomic(program: DecodedProgram, operation: ir.Operation) -> None:
-    join = _join_of(operation, "kind", {1: np.add, 6: np.maximum})
+    combine = _combiner_of(operation, "kind", {1: np.add, 6: np.maximum})
 
     def perform(state: WarpState, terms: Array, memref: MemRef, *indices: Array) -> Array:
-        return _atomic(state, join, memref.locate(state, indices, terms.itemsize), terms)
+        return _atomic(state, combine, memref.locate(state, indices, terms.itemsize), terms)
 
     program.perform(operation, perform)

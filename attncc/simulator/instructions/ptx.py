@@ -19,7 +19,7 @@ from iree.compiler import ir
 
 from attncc.simulator.faults import Fault, Kind, require
 from attncc.simulator.ordering import GENERIC, Via
-from attncc.simulator.program import DecodedProgram, LaneType, Origin, Step, assign, garbage, lane_type_of, op
+from attncc.simulator.program import DecodedProgram, LaneSpec, Origin, Step, assign, garbage, op, spec_of
 from attncc.simulator.warp import Blocked, Pending, WarpState, blend
 from attncc.testing.scalar_ops import Array
 
@@ -60,7 +60,7 @@ def _model_of(opcode: str) -> tuple[Model, tuple[str, ...], int]:
 
 class Register(NamedTuple):
     slot: int
-    lane_type: LaneType
+    spec: LaneSpec
 
 
 def split(text: str) -> list[str]:
@@ -84,7 +84,7 @@ def _literal(text: str, dtype: np.dtype[Any]) -> Array:
 
 @dataclass
 class Instruction:
-    """Turns operands, as they are written, into functions of the state."""
+    """Turns operands, as they are written, into getters and setters on a `WarpState`."""
 
     program: DecodedProgram
     names: dict[str, Register]
@@ -99,9 +99,7 @@ class Instruction:
     def register(self, name: str, type: str) -> Register:
         require(name in self.names, f"{name} is not a register")
         register = self.names[name]
-        require(
-            register.lane_type.bytes == TYPES[type].itemsize, f"{name} has {register.lane_type.bytes} bytes: no .{type}"
-        )
+        require(register.spec.bytes == TYPES[type].itemsize, f"{name} has {register.spec.bytes} bytes: no .{type}")
         return register
 
     def number(self, text: str) -> int:
@@ -116,19 +114,19 @@ class Instruction:
         if text not in self.names:
             constant = np.full(self.program.width, _literal(text, dtype))
             return lambda state: constant
-        (slot, lane_type), wanted = self.register(text, type), LaneType(dtype, ())
-        if lane_type.shape:
+        (slot, spec), wanted = self.register(text, type), LaneSpec(dtype, ())
+        if spec.shape:
             return lambda state: wanted.from_bits(state.registers[slot])
         return lambda state: state.registers[slot].view(dtype)
 
     def write(self, text: str, type: str) -> Setter:
         if text == "_":
             return lambda state, value: None
-        slot, lane_type = self.register(text, type)
+        slot, spec = self.register(text, type)
         self.written.append(slot)
 
         def put(state: WarpState, value: Array) -> None:
-            state.registers[slot] = lane_type.from_bits(value) if lane_type.shape else value.view(lane_type.dtype)
+            state.registers[slot] = spec.from_bits(value) if spec.shape else value.view(spec.dtype)
 
         return put
 
@@ -156,7 +154,7 @@ class Instruction:
         match = re.fullmatch(r"\[\s*([$%\w]+)\s*(?:\+\s*(-?\w+)\s*)?\]", text)
         if not match or match[1] not in self.names:
             raise Fault(Kind.UNMODELLED, f"the address {text}")
-        base = self.read(match[1], "u32" if self.names[match[1]].lane_type.bytes == 4 else "u64")
+        base = self.read(match[1], "u32" if self.names[match[1]].spec.bytes == 4 else "u64")
         offset = self.number(match[2] or "0")
         return lambda state: base(state)[state.lanes.index].astype(np.int64) + offset
 
@@ -205,9 +203,9 @@ def _guarded(step: Step, guard: Getter, written: Sequence[int]) -> Step:
     return run
 
 
-def _declare(program: DecodedProgram, lane_type: LaneType) -> Register:
+def _declare(program: DecodedProgram, spec: LaneSpec) -> Register:
     """A register starts as garbage: a guarded instruction may leave it so."""
-    return Register(program.new_slot(garbage(lane_type, program.width)), lane_type)
+    return Register(program.new_slot(garbage(spec, program.width)), spec)
 
 
 def _declared_names(operands: Sequence[str]) -> list[str]:
@@ -226,22 +224,20 @@ def _bind_operands(program: DecodedProgram, operation: ir.Operation) -> tuple[di
         types = _members(types[0])
     counts = sum(item[0] == "=" for item in constraints), len(constraints) - len(types)
     require(counts == (len(types), len(operation.operands)), "the constraints do not match the results and operands")
-    registers = [_declare(program, lane_type_of(type)) for type in types]
+    registers = [_declare(program, spec_of(type)) for type in types]
     if is_struct:
         program.structs[operation.result] = [register.slot for register in registers]
     elif registers:
         program.slots[operation.result] = registers[0].slot
-    registers += [Register(program.slots[value], lane_type_of(value.type)) for value in operation.operands]
+    registers += [Register(program.slots[value], spec_of(value.type)) for value in operation.operands]
     tied = {}
     for number, (constraint, register) in enumerate(zip(constraints, registers, strict=True)):
         if constraint.isdigit():
             registers[number] = registers[int(constraint)]
             tied[registers[number].slot] = register.slot
         else:
-            fits = _CONSTRAINT_BYTES.get(constraint.lstrip("=&"), register.lane_type.bytes) == register.lane_type.bytes
-            require(
-                fits, f"${number} has {register.lane_type.bytes} bytes, which does not suit its constraint {constraint}"
-            )
+            fits = _CONSTRAINT_BYTES.get(constraint.lstrip("=&"), register.spec.bytes) == register.spec.bytes
+            require(fits, f"${number} has {register.spec.bytes} bytes, which does not suit its constraint {constraint}")
     return {f"${number}": register for number, register in enumerate(registers)}, tied
 
 
@@ -277,7 +273,7 @@ def _inline_assembly(program: DecodedProgram, operation: ir.Operation) -> None:
             type, _, name = operands[0].lstrip(".").partition(" ")
             require(type in TYPES, f"a register of type {type}", Kind.UNMODELLED)
             names |= {
-                each: _declare(program, LaneType(TYPES[type], ())) for each in _declared_names([name, *operands[1:]])
+                each: _declare(program, LaneSpec(TYPES[type], ())) for each in _declared_names([name, *operands[1:]])
             }
             continue
         model, groups, since = _model_of(opcode)

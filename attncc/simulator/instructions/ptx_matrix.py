@@ -11,7 +11,7 @@ from attncc.simulator.program import Step
 from attncc.simulator.warp import WarpState
 from attncc.testing.scalar_ops import Array
 
-from .fragments import FragmentMap
+from .fragments import LaneMap
 from .ptx import SHARED, TYPES, Instruction, instruction
 
 
@@ -22,24 +22,24 @@ def _indices(registers: int, packed: int) -> tuple[Array, Array, Array, Array]:
 
 
 @cache
-def a_fragment(k: int, packed: int) -> FragmentMap:
+def a_fragment(k: int, packed: int) -> LaneMap:
     """16 x k, with `packed` elements in a register."""
     group, thread, register, part = _indices(k // (2 * packed), packed)
-    return FragmentMap(group + 8 * (register % 2), (register // 2 * 4 + thread) * packed + part)
+    return LaneMap(group + 8 * (register % 2), (register // 2 * 4 + thread) * packed + part)
 
 
 @cache
-def b_fragment(k: int, packed: int) -> FragmentMap:
+def b_fragment(k: int, packed: int) -> LaneMap:
     """k x 8."""
     group, thread, register, part = _indices(k // (4 * packed), packed)
-    return FragmentMap((register * 4 + thread) * packed + part, group)
+    return LaneMap((register * 4 + thread) * packed + part, group)
 
 
 @cache
-def accumulator_fragment(n: int) -> FragmentMap:
+def accumulator_fragment(n: int) -> LaneMap:
     """16 x n."""
     group, thread, pair, part = _indices(n // 4, 2)
-    return FragmentMap(group + 8 * (pair % 2), 8 * (pair // 2) + 2 * thread + part)
+    return LaneMap(group + 8 * (pair % 2), 8 * (pair // 2) + 2 * thread + part)
 
 
 def operand_values(bits: Array, type: str) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 
 from attncc.simulator.faults import require
 from attncc.simulator.ordering import Via
-from attncc.simulator.program import LaneType, Step
+from attncc.simulator.program import LaneSpec, Step
 from attncc.simulator.shared_memory import check_aligned
 from attncc.simulator.warp import WarpState
 
@@ -18,32 +18,30 @@ _ACCESS = rf"(?:\.volatile)?\.(global|{SHARED}){_HINTS}(?:\.v([24]))?\.([bsu](?:
 def _register_type(ins: Instruction, operand: str, type: str) -> str:
     """An integer may travel in a register that is wider than it."""
     register = ins.names.get(elements(operand)[0])
-    wider = register and register.lane_type.bytes > TYPES[type].itemsize and type[0] != "f"
-    return f"{type[0]}{8 * register.lane_type.bytes}" if register and wider else type
+    wider = register and register.spec.bytes > TYPES[type].itemsize and type[0] != "f"
+    return f"{type[0]}{8 * register.spec.bytes}" if register and wider else type
 
 
 @instruction(f"ld{_ACCESS}")
 def _load(ins: Instruction, space: str, count: str, type: str) -> Step:
     target, source = ins.takes(2)
-    lane_type, held, address = (
-        LaneType(TYPES[type], (int(count or 1),)),
+    spec, held, address = (
+        LaneSpec(TYPES[type], (int(count or 1),)),
         _register_type(ins, target, type),
         ins.address(source),
     )
-    put = ins.write_vector(target, held, *lane_type.shape)
+    put = ins.write_vector(target, held, *spec.shape)
     return lambda state: put(
-        state, load(state, space != "global", address(state), lane_type, lane_type.bytes).astype(TYPES[held])
+        state, load(state, space != "global", address(state), spec, spec.bytes).astype(TYPES[held])
     )
 
 
 @instruction(f"st{_ACCESS}")
 def _store(ins: Instruction, space: str, count: str, type: str) -> Step:
     target, source = ins.takes(2)
-    lane_type, address = LaneType(TYPES[type], (int(count or 1),)), ins.address(target)
-    get = ins.read_vector(source, _register_type(ins, source, type), *lane_type.shape)
-    return lambda state: store(
-        state, space != "global", address(state), get(state).astype(lane_type.dtype), lane_type.bytes
-    )
+    spec, address = LaneSpec(TYPES[type], (int(count or 1),)), ins.address(target)
+    get = ins.read_vector(source, _register_type(ins, source, type), *spec.shape)
+    return lambda state: store(state, space != "global", address(state), get(state).astype(spec.dtype), spec.bytes)
 
 
 @instruction(rf"cp\.async\.(ca|cg)\.{SHARED}\.global(?:\.L2::\d+B)?")
@@ -51,7 +49,7 @@ def _copy(ins: Instruction, cache: str) -> Step:
     target, source, size_operand, *rest = ins.takes(3, 4)
     target_address, source_address, size = ins.address(target), ins.address(source), ins.number(size_operand)
     require(size == 16 or (cache == "ca" and size in (4, 8)), f"cp.async.{cache} cannot copy {size} bytes")
-    ignores = bool(rest) and rest[0] in ins.names and ins.names[rest[0]].lane_type.dtype == np.bool_
+    ignores = bool(rest) and rest[0] in ins.names and ins.names[rest[0]].spec.dtype == np.bool_
     limit = ins.read(rest[0] if rest else size_operand, "pred" if ignores else "u32")
 
     def copy(state: WarpState) -> None:

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from attncc.simulator.faults import Kind, require
-from attncc.simulator.program import LaneType, Step
+from attncc.simulator.program import LaneSpec, Step
 from attncc.simulator.warp import WarpState
 from attncc.testing import scalar_ops
 from attncc.testing.scalar_ops import Array, Function
@@ -40,14 +40,14 @@ def _move(ins: Instruction, type: str) -> Step:
         return ins.compute(lambda x: x, type, type)
     part = f"b{8 * TYPES[type].itemsize // count}"
     if source.startswith("{"):
-        get, put, lane_type = ins.read_vector(source, part, count), ins.write(target, type), LaneType(TYPES[type], ())
+        get, put, spec = ins.read_vector(source, part, count), ins.write(target, type), LaneSpec(TYPES[type], ())
     else:
-        get, put, lane_type = (
+        get, put, spec = (
             ins.read(source, type),
             ins.write_vector(target, part, count),
-            LaneType(TYPES[part], (count,)),
+            LaneSpec(TYPES[part], (count,)),
         )
-    return lambda state: put(state, lane_type.from_bits(get(state)))
+    return lambda state: put(state, spec.from_bits(get(state)))
 
 
 @instruction(rf"(add|sub|mul\.lo|and|or|xor|min|max)\.({_INTEGER}|pred)")
@@ -172,18 +172,3 @@ def _vote(ins: Instruction, mode: str, type: str) -> Step:
         put(state, state.lanes.from_warps(result.repeat(32, 1)))
 
     return vote
-
-
-@instruction(r"elect\.sync", since=90)
-def _elect(ins: Instruction) -> Step:
-    targets, mask = ins.takes(2)
-    require_full_mask(ins, mask)
-    leader, _, flag = targets.partition("|")
-    put_leader, put_flag = ins.write(leader.strip(), "b32"), ins.write(flag.strip(), "pred")
-
-    def elect(state: WarpState) -> None:
-        state.lanes.require_whole_warps()
-        put_leader(state, np.zeros(ins.program.width, np.uint32))
-        put_flag(state, state.threads % 32 == 0)
-
-    return elect

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from attncc.simulator.faults import Fault, Kind, require
-from attncc.simulator.ordering import GENERIC, Mbarrier, Via
+from attncc.simulator.ordering import Mbarrier
 from attncc.simulator.program import Step
 from attncc.simulator.warp import Blocked, WarpState
 from attncc.testing.scalar_ops import Array
@@ -35,11 +35,11 @@ def _barrier(ins: Instruction, mode: str) -> list[Step]:
 def _warp_barrier(ins: Instruction) -> Step:
     require_full_mask(ins, *ins.takes(1))
 
-    def meet(state: WarpState) -> None:
+    def sync(state: WarpState) -> None:
         state.lanes.require_whole_warps()
         state.block.clocks.sync_lanes(state.lanes.warps)
 
-    return meet
+    return sync
 
 
 @instruction(r"setmaxnreg\.(inc|dec)\.sync\.aligned\.u32", since=90)
@@ -51,9 +51,9 @@ def _set_registers(ins: Instruction, direction: str) -> Step:
     def change(state: WarpState) -> Blocked | None:
         block, warps = state.block, state.lanes.warps
         state.lanes.require_whole_warps()
-        gains = count - block.register_limits[warps]
-        require((gains >= 0 if direction == "inc" else gains <= 0).all(), f"the warp has {count - gains[0]} registers")
-        if block.register_limits.sum() + gains.sum() > block.register_pool:
+        extra = count - block.register_limits[warps]
+        require((extra >= 0 if direction == "inc" else extra <= 0).all(), f"the warp has {count - extra[0]} registers")
+        if block.register_limits.sum() + extra.sum() > block.register_pool:
             return Blocked(warps, "the other warps have not released enough registers")
         block.register_limits[warps] = count
         return None
@@ -105,34 +105,6 @@ def _arrive(ins: Instruction, expects: str) -> Step:
     return arrive
 
 
-@instruction(rf"mbarrier\.expect_tx(?:\.relaxed)?(?:\.cta)?\.{SHARED}\.b64", since=90)
-def _expect(ins: Instruction) -> Step:
-    where, amount = ins.takes(2)
-    addresses, amounts = ins.address(where), ins.read(amount, "u32")
-
-    def expect(state: WarpState) -> None:
-        for thread, address, amount in each_lane(state, addresses(state), amounts(state)):
-            mbarrier_at(state, address, thread).expect(amount)
-
-    return expect
-
-
-@instruction(rf"cp\.async\.mbarrier\.arrive(\.noinc)?\.{SHARED}\.b64")
-def _arrive_after_copies(ins: Instruction, counted: str) -> Step:
-    addresses = ins.address(*ins.takes(1))
-
-    def arrive(state: WarpState) -> None:
-        clocks = state.block.clocks
-        for thread, address in each_lane(state, addresses(state)):
-            mbarrier, queue = mbarrier_at(state, address, thread), clocks.agent(Via.CP_ASYNC, thread // 32)
-            mbarrier.gathered[GENERIC, queue] = clocks.now[queue]
-            if counted:
-                mbarrier.arrive(thread // 32)
-        clocks.advance(Via.CP_ASYNC, state.lanes.warps)
-
-    return arrive
-
-
 @instruction(rf"spin\.mbarrier\.test_wait\.parity(?:\.acquire)?(?:\.cta)?\.{SHARED}\.b64")
 @instruction(rf"spin\.mbarrier\.try_wait\.parity(?:\.acquire)?(?:\.cta)?\.{SHARED}\.b64", since=90)
 def _wait(ins: Instruction) -> Step:
@@ -174,7 +146,7 @@ def _fence_proxy(ins: Instruction) -> list[Step]:
 
 @instruction(r"griddepcontrol\.launch_dependents", since=90)
 def _start_early(ins: Instruction) -> Step:
-    """Launches run one after another here. On a device, a kernel that lets the next start early does so itself."""
+    """Launches are serial here. On a device, a kernel that lets the next start early also starts early itself."""
     return lambda state: state.block.launch.memory.early_threads.update(state.lanes.threads.tolist())
 
 

@@ -1,4 +1,4 @@
-"""Ops about a thread's place in the launch, and its meetings with other threads."""
+"""Thread and block indices, barriers, shuffles and subgroup reductions."""
 
 import re
 

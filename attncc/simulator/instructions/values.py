@@ -4,7 +4,7 @@ import numpy as np
 from iree.compiler import ir
 
 from attncc.simulator.faults import Kind, require
-from attncc.simulator.program import DecodedProgram, garbage, lane_type_of, op
+from attncc.simulator.program import DecodedProgram, garbage, op, spec_of
 from attncc.simulator.warp import WarpState
 from attncc.testing import scalar_ops
 from attncc.testing.scalar_ops import Array
@@ -23,7 +23,7 @@ def _constant(program: DecodedProgram, operation: ir.Operation) -> None:
 
 @op("ub.poison", "llvm.mlir.poison", "llvm.mlir.undef")
 def _poison(program: DecodedProgram, operation: ir.Operation) -> None:
-    program.define(operation.result, garbage(lane_type_of(operation.result.type), program.width))
+    program.define(operation.result, garbage(spec_of(operation.result.type), program.width))
 
 
 @op("arith.select")
@@ -47,20 +47,9 @@ def _divide(program: DecodedProgram, operation: ir.Operation) -> None:
     program.perform(operation, divide)
 
 
-@op("arith.mului_extended")
-def _multiply_wide(program: DecodedProgram, operation: ir.Operation) -> None:
-    require(lane_type_of(operation.results[0].type).dtype == np.int32, "a type other than i32", Kind.UNMODELLED)
-
-    def multiply(state: WarpState, a: Array, b: Array) -> tuple[Array, Array]:
-        product = a.view(np.uint32).astype(np.uint64) * b.view(np.uint32)
-        return product.astype(np.int32), (product >> 32).astype(np.int32)
-
-    program.perform(operation, multiply)
-
-
 @op("spirv.GL.NMax", "spirv.GL.NMin", "spirv.GL.Exp2")
 def _glsl(program: DecodedProgram, operation: ir.Operation) -> None:
-    """GLSL says nothing of the power of an infinity, so that gives NaN."""
+    """GLSL leaves exp2 of an infinity undefined, so that gives NaN."""
     functions: dict[str, scalar_ops.Function] = {
         "NMax": np.fmax,
         "NMin": np.fmin,
@@ -71,24 +60,24 @@ def _glsl(program: DecodedProgram, operation: ir.Operation) -> None:
 
 @op("vector.fma")
 def _fma(program: DecodedProgram, operation: ir.Operation) -> None:
-    dtype = lane_type_of(operation.result.type).dtype
+    dtype = spec_of(operation.result.type).dtype
     program.compute(operation, lambda *operands: scalar_ops.round_to(scalar_ops.fma(*operands), dtype))
 
 
 @op("llvm.fptrunc")
 def _truncate(program: DecodedProgram, operation: ir.Operation) -> None:
-    dtype = lane_type_of(operation.result.type).dtype
+    dtype = spec_of(operation.result.type).dtype
     program.compute(operation, lambda x: scalar_ops.round_to(x, dtype))
 
 
 @op("vector.bitcast", "llvm.bitcast", "vector.shape_cast")
 def _bitcast(program: DecodedProgram, operation: ir.Operation) -> None:
-    program.compute(operation, lane_type_of(operation.result.type).from_bits)
+    program.compute(operation, spec_of(operation.result.type).from_bits)
 
 
 @op("vector.from_elements")
 def _from_elements(program: DecodedProgram, operation: ir.Operation) -> None:
-    shape = lane_type_of(operation.result.type).shape
+    shape = spec_of(operation.result.type).shape
     program.compute(operation, lambda *elements: np.array(elements).T.reshape(-1, *shape))
 
 
@@ -106,18 +95,6 @@ def _extract(program: DecodedProgram, operation: ir.Operation) -> None:
     program.compute(operation, lambda vector: vector[position])
 
 
-@op("vector.insert")
-def _insert(program: DecodedProgram, operation: ir.Operation) -> None:
-    position = _position(operation, 2)
-
-    def insert(value: Array, vector: Array) -> Array:
-        result = vector.copy()
-        result[position] = value
-        return result
-
-    program.compute(operation, insert)
-
-
 @op("vector.extract_strided_slice")
 def _slice(program: DecodedProgram, operation: ir.Operation) -> None:
     spans = zip(operation.attributes["offsets"], operation.attributes["sizes"], strict=True)
@@ -127,7 +104,7 @@ def _slice(program: DecodedProgram, operation: ir.Operation) -> None:
 
 @op("vector.broadcast")
 def _broadcast(program: DecodedProgram, operation: ir.Operation) -> None:
-    source, shape = lane_type_of(operation.operands[0].type).shape, lane_type_of(operation.result.type).shape
+    source, shape = spec_of(operation.operands[0].type).shape, spec_of(operation.result.type).shape
     padded = (program.width, *[1] * (len(shape) - len(source)), *source)
     program.compute(operation, lambda x: np.broadcast_to(x.reshape(padded), (program.width, *shape)).copy())
 

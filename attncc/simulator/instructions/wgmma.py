@@ -88,9 +88,7 @@ def _multiply(ins: Instruction, columns: str, type: str) -> Step:
     require({scale_a, scale_b} <= {1, -1} and set(transposes) <= {0, 1}, "scales are 1 or -1, and transposes 0 or 1")
     transpose_a, transpose_b = map(bool, [0, 0, *transposes][-2:])
     registers = [ins.register(name, "f32") for name in ins.vector(d, n // 2)]
-    require(
-        all(each.lane_type.dtype == np.float32 for each in registers), "accumulators that are not f32", Kind.UNMODELLED
-    )
+    require(all(each.spec.dtype == np.float32 for each in registers), "accumulators that are not f32", Kind.UNMODELLED)
     slots, accumulator = [each.slot for each in registers], accumulator_fragment(n)
     ins.written += slots
     get_a = ins.read_vector(a, "b32", 4) if in_registers else ins.read(a, "u64")

@@ -24,40 +24,40 @@ KIB = 1024
 @dataclass(frozen=True, kw_only=True)
 class CudaTarget(CodegenTarget):
     def schedule_for(self, operand: str) -> Schedule:
-        """wgmma cannot transpose a tf32 operand, so f32 takes the `mma.sync` route on every chip."""
+        """wgmma cannot transpose a tf32 operand, so f32 uses `mma.sync` on every chip."""
         return self.schedule if is_packed(operand) else Schedule.MULTISTAGE
 
     def register_layout(self, tiling: Tiling, operand: str) -> RegisterLayout:
-        # PTX ISA, the accumulators of mma.m16n8k16. Four warps of these, one below another, are wgmma's.
+        # PTX ISA, the accumulator of mma.m16n8k16. wgmma's is four of these, stacked along the rows.
         return RegisterLayout(16, 8, lane=((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), warps=tiling.warps)
 
     def plain_layout(self, tiling: Tiling) -> RegisterLayout:
-        """Eight columns side by side, so that a lane moves 16 bytes at once."""
+        """Each lane holds eight contiguous columns, for 16-byte accesses."""
         return RegisterLayout(16, 32, lane=((0, 8), (0, 16), (1, 0), (2, 0), (4, 0)), warps=tiling.warps)
 
     def dq_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> DqLayout | None:
         return dq_mma.dq_layout(tiling, shape) if self.schedule is Schedule.SPECIALISED else None
 
     def shared_bytes_for(self, tiling: Tiling) -> int:
-        beside = ALIGNMENT_BYTES + BARRIER_BYTES + KIB  # CUDA keeps 1 KiB of each block's for itself
-        return (self.shared_bytes + beside) // tiling.blocks_per_sm - beside
+        reserved = ALIGNMENT_BYTES + BARRIER_BYTES + KIB  # CUDA reserves 1 KiB for each block
+        return (self.shared_bytes + reserved) // tiling.blocks_per_sm - reserved
 
     def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
         return dq_mma.ds_bytes(tiling) + tiling.warps * tiling.epilogue_bytes
 
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
-        """wgmma wants the terms of a sum of fp8 side by side."""
+        """fp8 wgmma takes only K-major operands, so V is transposed."""
         if is_fp8(element) and not transposed:
             return TransposedVLayout(64, swizzled=True, columns=columns)
         return super().shared_layout(columns, element, transposed)
 
     def patch_code(self, code: bytes) -> bytes:
-        """For every chip, since a newer card runs an older one's PTX."""
+        """Applied on every chip, since a newer GPU can JIT-compile an older chip's PTX."""
         return keep_apart(code.decode()).encode()
 
     def thread(self, kernel: tile.KernelOp) -> Thread:
         if self.overlaps_launches:
-            ptx.asm("griddepcontrol.launch_dependents;")
+            ptx.asm("griddepcontrol.launch_dependents;")  # programmatic dependent launch (PDL)
         return (HopperThread if kernel.schedule == Schedule.SPECIALISED.value else AmpereThread)(self, kernel)
 
 
@@ -97,7 +97,7 @@ def _target(
     )
 
 
-# Programs that run at once are those of an A100, an A40, an RTX 4090 and an H100 SXM.
+# The counts of concurrent programs are for an A100, an A40, an RTX 4090 and an H100 SXM.
 TARGETS = {
     "sm_80": _target("sm_80", 78, 163 * KIB, 2 * 108),
     "sm_86": _target("sm_86", 78, 99 * KIB, 84),

@@ -1,4 +1,4 @@
-"""Threads of sm_80 and later: `mma.sync`, `ldmatrix` and `cp.async`."""
+"""Code generation for sm_80 and later: `mma.sync`, `ldmatrix` and `cp.async`. Hopper inherits the scalar parts."""
 
 from __future__ import annotations
 
@@ -26,8 +26,12 @@ def base_of(memory: Memory) -> Val:
     return memory.base
 
 
+def address_of(source: SharedTile) -> Val:
+    return base_of(source.pipeline.memory) + source.stage
+
+
 def a_operand(rows: Sequence[Sequence[Val]], first: int) -> list[Val]:
-    """The four registers of a 16-row left operand, from two neighbouring entries of a thread's two rows."""
+    """The four registers of an MMA's A fragment, from entries `first` and `first + 1` of a thread's two rows."""
     return [rows[0][first], rows[1][first], rows[0][first + 1], rows[1][first + 1]]
 
 
@@ -39,11 +43,11 @@ class AmpereThread(Thread):
             ptx.asm("griddepcontrol.wait;")
 
     def test_bit(self, word: Val, bit: int) -> Val:
-        """ptxas makes one instruction of this, and three of what LLVM would write."""
+        """ptxas compiles this to one instruction, and LLVM's own PTX for it to three."""
         text = f"{{ .reg .b32 bit; and.b32 bit, $1, {1 << bit}; setp.ne.u32 $0, bit, 0; }}"
         return ptx.asm(text, word, gives=["i1"], pure=True)[0]
 
-    def pinned(self, x: Val) -> Val:
+    def opaque(self, x: Val) -> Val:
         return ptx.asm("mov.b32 $0, $1;", x, gives=["i32"])[0]
 
     def copy_chunk(self, pipeline: Pipeline, to: Val, source: Val, onward: Val, valid: Val) -> None:
@@ -61,7 +65,7 @@ class AmpereThread(Thread):
         return ptx.asm(f"shfl.sync.bfly.b32 $0, $1, {bits}, 31, -1;", x, gives=[x.element])[0]
 
     def merge_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
-        """Lane 4r + t starts at row r and column 2t, so its sum number n is of the diagonal n + 2t - r."""
+        """Lane 4r + t starts at row r and column 2t, so its sum n belongs to the diagonal n + 2t - r."""
         if not all(x.element == "f32" for x in sums.values()) or self.layout.run != 2:
             return sums
         r, t, zero = self.lane // 4, self.lane % 4, constant(0.0, "f32")
@@ -87,14 +91,14 @@ class AmpereThread(Thread):
         if x.element == "f32":
             if name == "math.exp2":  # good to 2 ulp
                 return ptx.unary("ex2.approx.ftz.f32", x)
-            if is_packed(self.operand):  # these lose less than the rounding of the weights does
+            if is_packed(self.operand):  # their error is below that of rounding P to 16 bits
                 if name == "math.exp":
                     return ptx.unary("ex2.approx.ftz.f32", x * math.log2(math.e))
                 if name == "math.tanh":
                     return ptx.unary("tanh.approx.f32", x)
                 if name == "arith.divf" and inputs[0].constant == 1:
                     return ptx.unary("rcp.approx.f32", x)
-            if name in EXPANSIONS and name not in ROUNDINGS:  # IREE's own lose large angles, infinities and NaN
+            if name in EXPANSIONS and name not in ROUNDINGS:  # IREE's expansions mishandle large angles, inf and NaN
                 return EXPANSIONS[name](*inputs)
         return super().elementwise(operation, inputs)
 
@@ -120,12 +124,11 @@ class AmpereThread(Thread):
         return [x for pair in self.fp8_to_f16(word, element) for x in self.widen(pair, "f16")]
 
     def read(self, source: SharedTile) -> Fragment:
-        if source.pipeline.shape[0] == 1:  # hidden as in `copy_chunk`, so that a lane's columns share one address
+        if source.pipeline.shape[0] == 1:  # as in `copy_chunk`, the move keeps one address for all columns
             size = itemsize(source.pipeline.element)
-            first = ptx.unary("mov.b32", base_of(source.pipeline.memory) + source.stage + self.start(1) * size, "i32")
-            return self.read_at(
-                replace(source.pipeline, memory=RawMemory(first)), lambda _, column: constant(column * size)
-            )
+            first = ptx.unary("mov.b32", address_of(source) + self.start(1) * size, "i32")
+            row = replace(source.pipeline, memory=RawMemory(first))
+            return self.read_at(row, lambda _, column: constant(column * size))
         if per_entry(source.pipeline.element) != 2:
             return super().read(source)
         slices = [self._slice(source, column) for column in range(0, source.pipeline.shape[1], 16)]
@@ -144,14 +147,14 @@ class AmpereThread(Thread):
         return Fragment(rows)
 
     def atomic(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
-        """LLVM makes a loop of its own atomic on f32, because this one flushes subnormals."""
+        """LLVM expands an f32 atomic add to a compare-and-swap loop, because `red` flushes subnormals."""
         if term.is_float:
             ptx.asm("red.global.add.f32 [$0], $1;", base_of(memory) + at, term)
         else:
             super().atomic(kind, memory, at, term)
 
     def _slice(self, source: SharedTile, column: int) -> list[list[Val]]:
-        """This thread's two entries in each of its rows of one instruction's depth: 16 columns, or 8 of f32."""
+        """For each of this thread's rows, its two entries of one MMA's k-slice: 16 columns, or 8 of f32."""
         pipeline, rows = source.pipeline, self.layout.offsets(0, source.pipeline.shape[0])
         if not is_packed(pipeline.element):
             at = source.indexer(self.start(0), self.start(1))
@@ -189,7 +192,7 @@ class AmpereThread(Thread):
         return Fragment(sums)
 
     def _right_operands(self, rhs: SharedTile, transposed: bool, first: int) -> Iterator[list[Val]]:
-        """The two registers for each 8 columns of the product, at depth `first`."""
+        """The two registers of the B fragment for each 8 columns of the result, at k = `first`."""
         pipeline, lane = rhs.pipeline, self.lane
         columns = pipeline.shape[0 if transposed else 1]
         if is_packed(pipeline.element):
@@ -198,7 +201,7 @@ class AmpereThread(Thread):
                 offset = at(column, first) if transposed else at(first, column)
                 four = ptx.load_matrices(base_of(pipeline.memory) + offset, transposed=not transposed)
                 yield from (four[:2], four[2:])
-        # For tf32 a lane's two depths are t and t + 4. Both operands use 2t and 2t + 1 instead, as a result lies.
+        # For tf32 a lane's k indices are t and t + 4. Both operands use 2t and 2t + 1, the accumulator's order.
         elif transposed:
             at = rhs.indexer(lane // 4, lane % 4 * 2)
             yield from (pipeline.memory.load(at(column, first), "f32", 2) for column in range(0, columns, 8))
@@ -209,10 +212,10 @@ class AmpereThread(Thread):
 
 
 def _high_part(x: Val) -> Val:
-    """The nearest tf32 that is finite, but for an infinity or a NaN, which give 1 with their sign.
+    """The nearest finite tf32. An infinity or a NaN gives 1 with its sign.
 
-    Those then lie in the low part, which meets only the other operand's high part. An infinite high part would also
-    meet the other's low part, which may be 0 or have the wrong sign.
+    The low part then carries it, and is multiplied only by the other operand's high part. An infinite high part would
+    also be multiplied by the other's low part, which may be 0 or have the wrong sign.
     """
     size, bits = apply("math.absf", x), x.bitcast("i32")
     rounded = where(size < LARGEST_TF32, bits + 0x1000, bits)
@@ -220,7 +223,7 @@ def _high_part(x: Val) -> Val:
 
 
 def _split(values: Sequence[Val], precision: str | None) -> list[list[Val]]:
-    """The values rounded to tf32 and, unless that is all that was asked for, what the rounding left."""
+    """The values rounded to tf32 and, unless `precision` is "tf32", their residuals."""
     if precision == "tf32":
         return [[ptx.unary("cvt.rna.tf32.f32", x, "i32") for x in values]]
     high = [_high_part(x) for x in values]
@@ -229,9 +232,9 @@ def _split(values: Sequence[Val], precision: str | None) -> list[list[Val]]:
 
 
 def _multiply_add_f32(a: list[list[Val]], b: list[list[Val]], c: list[Val], swapped: bool) -> list[Val]:
-    """Three tf32 products give f32's accuracy. Their sum joins `c` outside the matrix unit, which rounds toward 0.
+    """3xTF32: three products give f32 accuracy. `c` is added outside the tensor core, which rounds toward 0.
 
-    With the operands `swapped`, as in K Q^T, so are the first two products: a score must have the same bits both ways.
+    With the operands `swapped` (K Q^T), the first two products swap too: a score must have the same bits both ways.
     """
     if len(a) == 1:
         return ptx.multiply_add("m16n8k8", "tf32", a[0], b[0], c)

@@ -1,5 +1,7 @@
-"""Hopper's product across rows. The warpgroups ds_buffer their rows of the left operand in shared memory, and each then
-multiplies one part of the result and adds it to global memory."""
+"""The dQ MMA of Hopper's single-kernel backward: dQ += dS K, where the dKdV kernel holds dS transposed.
+
+The warpgroups store their rows of dS^T to shared memory. Each then computes one part of dQ, and adds it atomically.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +18,14 @@ from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.target import Tiling
 
 from . import ptx, wgmma
-from .ampere import a_operand, base_of
+from .ampere import a_operand, address_of, base_of
 
 DS_LAYOUT = SharedLayout(128, swizzled=True)
-BARRIER = 8  # the warpgroups' turns take those from 1 on
+BARRIER = 8  # a named barrier; ping-pong uses those from 1 to 4
 
 
 def dq_layout(tiling: Tiling, shape: Sequence[int]) -> DqLayout | None:
-    """A part has 64 rows. Its columns may not straddle the end of a box, so their number is a power of two."""
+    """Each warpgroup's part has 64 rows, and a power-of-two width so that it cannot straddle a swizzle box."""
     (rows, columns), groups = shape, tiling.warps // 4
     if rows % 64 or groups % (rows // 64):
         return None
@@ -44,7 +46,7 @@ def _part(thread: Thread, shape: Sequence[int]) -> tuple[Val, Val, int]:
 
 
 def start(thread: Thread, op: tile.ProductOp, lhs: Fragment, rhs: SharedTile, ds_buffer: Val) -> Fragment:
-    """Every warpgroup has waited for its last such product when it meets the others, so the ds_buffer is free."""
+    """Each warpgroup has waited for its previous dQ MMA before the first barrier, so `ds_buffer` is free after it."""
     (rows, width), lane, zero = op.lhs.shape, thread.lane, constant(0)
     op.require((rows, width) == (thread.tiling.block_m, thread.tiling.block_n), "lhs must be a whole tile of scores")
     sync = f"bar.sync {BARRIER}, {32 * thread.tiling.warps};"
@@ -55,19 +57,19 @@ def start(thread: Thread, op: tile.ProductOp, lhs: Fragment, rhs: SharedTile, ds
     ptx.asm(f"fence.proxy.async.shared::cta; {sync}")
     row, column, columns = _part(thread, op.result.shape)
     left = ds_buffer + DS_LAYOUT.offset(rows, zero, row * 2)
-    right = base_of(rhs.pipeline.memory) + rhs.stage + rhs.pipeline.layout.offset(rows, zero, column * 2)
+    right = address_of(rhs) + rhs.pipeline.layout.offset(rows, zero, column * 2)
     return wgmma.start_dq((left, DS_LAYOUT), (right, rhs.pipeline.layout), rows, columns, op.lhs.element)
 
 
 def wait_for_buffer() -> None:
-    """Until the copy engine has read all that this warp gave it."""
+    """Waits until this warp's bulk reductions have finished reading its epilogue buffer."""
     ptx.asm("cp.async.bulk.wait_group.read 0; bar.warp.sync -1;")
 
 
 def add(
     thread: Thread, tensor: GlobalTensor, origin: Sequence[Val], part: Fragment, shape: Sequence[int], buffer: Val
 ) -> None:
-    """Through the warp's `buffer` if that holds its 16 rows, since the copy engine adds faster than the lanes do."""
+    """Adds to dQ by a bulk reduction, which is faster than `red`, if the warp's `buffer` can hold its 16 rows."""
     row, column, columns = _part(thread, shape)
     row += thread.layout.start(0, thread.lane, thread.warp % 4)
     box = FragmentBox.at(tensor, origin, row, column + thread.start(1), (0, 8), thread.layout.offsets(1, columns))

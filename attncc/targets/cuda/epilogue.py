@@ -1,4 +1,4 @@
-"""Deals a warp's 16-bit results out afresh, so that its stores write whole 128-byte lines and not 32-byte sectors."""
+"""The epilogue through shared memory: rearranges 16-bit results so that stores fill 128-byte lines, not sectors."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from attncc.passes.gpu.codegen.memory import RawMemory
 from . import ptx
 from .ampere import a_operand
 
-LINE = 64  # columns
+LINE = 64  # columns in 128 bytes
 _BUFFER = SharedLayout(128, swizzled=True)
 
 
@@ -19,7 +19,7 @@ def suits(tile: Val) -> bool:
 
 
 def through_shared(values: Fragment, buffer: Val, lane: Val, warps: int) -> tuple[RegisterLayout, Fragment]:
-    """`buffer` is 2 KiB of shared memory that only this warp uses."""
+    """Returns the new layout and the values in it. `buffer` is 2 KiB of shared memory private to this warp."""
     layout = RegisterLayout(16, LINE, lane=((0, 8), (0, 16), (0, 32), (1, 0), (2, 0)), warps=warps)
     into, out_of = _BUFFER.offset(16, lane % 16, lane // 16 * 16), _BUFFER.offset(16, lane // 8, lane % 8 * 16)
     rows: dict[int, list[Val]] = {row: [] for row in layout.offsets(0, 16)}

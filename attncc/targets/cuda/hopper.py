@@ -1,13 +1,13 @@
-"""Threads of a warp-specialised sm_90a kernel: persistent blocks, mostly one on each multiprocessor.
+"""Code generation for Hopper (sm_90a): a persistent, warp-specialised kernel, as in FlashAttention-3.
 
-Warpgroup 0 is the producer. Each stage of a pipeline has two mbarriers: `full`, on which the producer and its copies
-arrive, and `empty`, on which each consumer warp does. A tile that must be turned over has a third, `landed`: its copies
-arrive there, and the producer's last warps turn it and arrive on `full`.
+Warpgroup 0 is the producer, and fills the pipelines by TMA. Each consumer warpgroup runs wgmma on 64 rows of the tile.
+Each pipeline stage has two mbarriers: the producer and its copies arrive on FULL, and each consumer warp on EMPTY. For
+the fp8 V transpose, copies arrive on a third, COPIED; the producer's last warps then transpose and arrive on FULL.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 
 from iree.compiler import ir
@@ -22,6 +22,7 @@ from attncc.passes.gpu.codegen.copies import BoxCopy
 from attncc.passes.gpu.codegen.fragments import Fragment, is_fp8
 from attncc.passes.gpu.codegen.memory import GlobalTensor, Pipeline, RawMemory, SharedTile
 from attncc.passes.gpu.codegen.target import GpuTarget
+from attncc.passes.gpu.codegen.thread import Emitter
 
 from . import dq_mma, epilogue, ptx, tma, v_transpose, wgmma
 from .ampere import AmpereThread, base_of
@@ -30,7 +31,7 @@ GROUP_THREADS = 128
 MAX_GROUPS = 4  # of consumers; more would have too few registers for a step
 REGISTER_FILE = 65536
 MAX_MULTIPROCESSORS = 144  # of a whole GH100; it bounds the workspace before the device is known
-# Beside the pipelines: room to align them, and for the barriers.
+# Shared memory beyond the pipelines: slack to align them, and the mbarriers.
 ALIGNMENT_BYTES, BARRIER_BYTES = scheduled.PipelineOp.ALIGNMENT, 1024
 
 
@@ -39,11 +40,12 @@ class BarrierKind(IntEnum):
 
 
 def _producer_registers(pipelines: Sequence[Pipeline]) -> int:
+    """The producer's setmaxnreg count. It needs more to copy without TMA, to transpose V or to look up pages."""
     if not all(map(tma.can_fill, pipelines)):
         return 56
     if any(map(v_transpose.is_transposed, pipelines)):
         return 32  # any more would leave three consumers too few
-    return 24 if all(pipeline.boxes.in_one_run for pipeline in pipelines) else 40
+    return 24 if all(pipeline.boxes.evenly_strided for pipeline in pipelines) else 40
 
 
 def _is_used_in_loop(pipeline: scheduled.PipelineOp) -> bool:
@@ -58,53 +60,44 @@ class HopperThread(AmpereThread):
         kernel.require(whole, f"needs 1 to {MAX_GROUPS} whole warpgroups, of 64 rows each")
         self.threads, self.copiers = (1 + self.groups) * GROUP_THREADS, GROUP_THREADS
         pipelines = scheduled.PipelineOp.all_in(kernel.body)
-        for pipeline in (pipeline for pipeline in pipelines if isinstance(pipeline.shared_layout, TransposedVLayout)):
-            pipeline.require(
-                pipeline.result.shape[1] % v_transpose.ROWS == 0, f"transposes {v_transpose.ROWS} rows at a time"
-            )
+        for op in (op for op in pipelines if isinstance(op.shared_layout, TransposedVLayout)):
+            op.require(op.result.shape[1] % v_transpose.ROWS == 0, f"transposes {v_transpose.ROWS} rows at a time")
         self.pipeline_count, self.max_stages = len(pipelines), max(pipeline.stages for pipeline in pipelines)
-        # A program's own rows, and with few queries its keys too, should not push shared tiles out of L2.
-        self.read_once = {
-            n for n, pipeline in enumerate(pipelines) if self.tiling.split_kv or not _is_used_in_loop(pipeline)
-        }
+        # Q, and under split-KV also K and V, are read once, so they should not evict reused tiles from L2.
+        self.read_once = {n for n, op in enumerate(pipelines) if self.tiling.split_kv or not _is_used_in_loop(op)}
         self.ping_pong = bool(scheduled.PingPongWaitOp.all_in(kernel.body))
         self.ds_offset = self.shared_bytes
         barriers_at = self.ds_offset + target.scratch_bytes(self.tiling, self.operand)
         self.shared_bytes = barriers_at + ALIGNMENT_BYTES + BARRIER_BYTES
         self._shared = RawMemory(self.shared_base() + (ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES)
         self.barriers = self.shared_base() + barriers_at
-        # The shuffle shows ptxas that a whole warp agrees, so that what follows from it can use uniform registers.
+        # The shuffle proves to ptxas that the index is warp-uniform, so values derived from it use uniform registers.
         self.warp = ptx.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.warp, gives=["i32"])[0] - 4
         self.workspace = RawMemory.of(launch.BufferOp.build(None, written=True), "i64").base
 
     def describe_launch(self, programs: Val) -> None:
-        resident = self.tiling.blocks_per_sm
-        blocks = minimum(tile.ArgumentOp.build("processors", "i32"), MAX_MULTIPROCESSORS) * resident
-        workspace = self.workspace_bytes + (MAX_MULTIPROCESSORS * resident * self.pipeline_count + 1) * tma.MAP_BYTES
-        # The blocks on each multiprocessor fix the registers at entry, without which setmaxnreg is ignored.
-        attribute = ir.IntegerAttr.get(parse_type("i32"), resident)
+        per_sm = self.tiling.blocks_per_sm
+        blocks = minimum(tile.ArgumentOp.build("processors", "i32"), MAX_MULTIPROCESSORS) * per_sm
+        workspace = self.workspace_bytes + (MAX_MULTIPROCESSORS * per_sm * self.pipeline_count + 1) * tma.MAP_BYTES
+        # minnctapersm fixes the register count at entry, without which ptxas ignores setmaxnreg.
+        attribute = ir.IntegerAttr.get(parse_type("i32"), per_sm)
         self._launch(minimum(programs, blocks), workspace, **{"nvvm.minctasm": attribute})
 
-    def warp_partitions(
-        self, pipelines: Sequence[Pipeline], producer: Callable[[], None], consumer: Callable[[], None]
-    ) -> None:
+    def warp_partitions(self, pipelines: Sequence[Pipeline], producer: Emitter, consumer: Emitter) -> None:
         by_tma = [pipeline for pipeline in pipelines if tma.can_fill(pipeline)]
         self._set_up(pipelines, by_tma)
-        all_by_tma = len(by_tma) == len(pipelines)  # TMA needs one thread; copies by hand need them all
+        all_by_tma = len(by_tma) == len(pipelines)  # TMA needs one thread; other copies need the whole warpgroup
         transposes = any(map(v_transpose.is_transposed, pipelines))
-        producing = _producer_registers(pipelines)
+        producer_registers = _producer_registers(pipelines)
         at_entry = REGISTER_FILE // (self.threads * self.tiling.blocks_per_sm) // 8 * 8
-        consuming = (at_entry * (1 + self.groups) - producing) // self.groups // 8 * 8
+        consumer_registers = (at_entry * (1 + self.groups) - producer_registers) // self.groups // 8 * 8
         reallocates = self.groups * self.tiling.blocks_per_sm > 1
 
         def produce() -> list[Val]:
             if reallocates:
-                ptx.asm(f"setmaxnreg.dec.sync.aligned.u32 {producing};")
-            with when(
-                self.id.eq(0) | self._is_transposer()
-                if all_by_tma and transposes
-                else self.id < (1 if all_by_tma else GROUP_THREADS)
-            ):
+                ptx.asm(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
+            copiers = 1 if all_by_tma else GROUP_THREADS
+            with when(self.id.eq(0) | self._is_transposer() if all_by_tma and transposes else self.id < copiers):
                 for pipeline in by_tma:
                     tma.acquire_map(self._map(pipeline))
                 producer()
@@ -112,23 +105,22 @@ class HopperThread(AmpereThread):
 
         def consume() -> list[Val]:
             if reallocates:
-                ptx.asm(f"setmaxnreg.inc.sync.aligned.u32 {consuming};")
+                ptx.asm(f"setmaxnreg.inc.sync.aligned.u32 {consumer_registers};")
             if self.ping_pong:
-                with when(self.warp >= 4 * (self.groups - 1)):
+                with when(self.warp >= 4 * (self.groups - 1)):  # the last warpgroup lets the first one start
                     self.ping_pong_arrive()
             consumer()
             if self.tiling.atomic_dq and self.tiling.epilogue_bytes:
                 ptx.asm("cp.async.bulk.wait_group 0;")
             return []
 
-        branch(self.warp < 0, produce, consume)
+        branch(self.warp < 0, produce, consume)  # consumer warps count from 0
 
     def _set_up(self, pipelines: Sequence[Pipeline], by_tma: Sequence[Pipeline]) -> None:
+        """Builds the tensor maps and initialises the mbarriers, overlapped with the end of the previous kernel."""
         for n, pipeline in enumerate(by_tma):
-            with when(self.warp.eq(n % self.tiling.warps)):
-                tma.build_map(
-                    v_transpose.copy_destination(pipeline), base_of(pipeline.memory), self.lane
-                )  # the pipeline is idle
+            with when(self.warp.eq(n % self.tiling.warps)):  # the still empty pipeline serves as scratch
+                tma.build_map(v_transpose.copy_destination(pipeline), base_of(pipeline.memory), self.lane)
         with when(self.id.eq(0)):
             for pipeline in pipelines:
                 arrivals = {BarrierKind.FULL: 32 * v_transpose.WARPS, BarrierKind.EMPTY: self.tiling.warps}
@@ -147,25 +139,21 @@ class HopperThread(AmpereThread):
         self.barrier()
 
     def _map(self, pipeline: Pipeline) -> Val:
-        """GlobalTensor maps follow the workspace's tensors."""
+        """The address of this block's tensor map for the pipeline. The maps are at the end of the workspace."""
         maps = self.workspace + self.workspace_bytes + (tma.MAP_BYTES - 1) & -tma.MAP_BYTES
         return maps + ((self.block * self.pipeline_count + pipeline.number) * tma.MAP_BYTES).to("i64")
 
     def _barrier(self, pipeline: Pipeline, count: Val, kind: BarrierKind) -> Val:
-        return (
-            self.barriers
-            + count % pipeline.stages * 8
-            + (pipeline.number * len(BarrierKind) + kind) * self.max_stages * 8
-        )
+        first = (pipeline.number * len(BarrierKind) + kind) * self.max_stages
+        return self.barriers + count % pipeline.stages * 8 + first * 8
 
     def _wait(self, pipeline: Pipeline, count: Val, kind: BarrierKind) -> None:
-        """A fresh barrier passes a wait for the phase before its first, so every stage starts out empty."""
+        """A wait on a new mbarrier's previous phase passes at once, so every stage starts out empty."""
         spin = "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra retry; }"
-        ptx.asm(
-            spin, self._barrier(pipeline, count, kind), count // pipeline.stages + int(kind == BarrierKind.EMPTY) & 1
-        )
+        barrier = self._barrier(pipeline, count, kind)
+        ptx.asm(spin, barrier, count // pipeline.stages + int(kind == BarrierKind.EMPTY) & 1)
 
-    def _publish(self, pipeline: Pipeline, count: Val, kind: BarrierKind) -> None:
+    def _arrive(self, pipeline: Pipeline, count: Val, kind: BarrierKind) -> None:
         ptx.asm("fence.proxy.async.shared::cta;")  # wgmma reads through the asynchronous proxy
         ptx.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(pipeline, count, kind))
 
@@ -173,47 +161,40 @@ class HopperThread(AmpereThread):
         return BarrierKind.COPIED if v_transpose.is_transposed(pipeline) else BarrierKind.FULL
 
     def _is_transposer(self) -> Val:
-        """Not the first warp, which so can start copies ahead of these."""
+        """The producer's last warps transpose V. The first warp does not, so it can issue copies ahead of them."""
         return self.warp >= -v_transpose.WARPS
 
     def fill(self, pipeline: Pipeline, count: Val, origin: Sequence[Val]) -> None:
+        """The producer waits for an empty stage and copies a tile: one thread by TMA, or else the whole warpgroup."""
         destination, copied = v_transpose.copy_destination(pipeline).tile(count), self._copy_barrier(pipeline)
         if tma.can_fill(pipeline):
             with when(self.id.eq(0)):
                 rows = tma.rows_of_map(pipeline, origin)
-                runs = tma.coordinates_of(
-                    pipeline, origin, rows
-                )  # before the wait, which hides the reads that it may take
+                coordinates = tma.coordinates_of(pipeline, origin, rows)  # the wait below hides its page-table loads
                 if tma.is_resized(pipeline):
                     self._resize_map(pipeline, count, rows)
                 self._wait(pipeline, count, BarrierKind.EMPTY)
-                barrier, once = (
-                    self._barrier(pipeline, count, copied),
-                    pipeline.number in self.read_once and pipeline.boxes.in_one_run,
-                )
-                tma.start_copy(
-                    destination.pipeline, self._map(pipeline), destination.stage, runs, barrier, read_once=once
-                )
+                barrier = self._barrier(pipeline, count, copied)
+                once = pipeline.number in self.read_once and pipeline.boxes.evenly_strided
+                tma.start_copy(destination, self._map(pipeline), coordinates, barrier, read_once=once)
         else:
             registers = 64 if self.groups == 1 else 16
             BoxCopy(self, destination, origin).run(registers, lambda: self._wait(pipeline, count, BarrierKind.EMPTY))
-            self._publish(pipeline, count, copied)
+            self._arrive(pipeline, count, copied)
         if v_transpose.is_transposed(pipeline):
             with when(self._is_transposer()):
                 self._wait(pipeline, count, BarrierKind.COPIED)
                 v_transpose.transpose(pipeline.tile(count), self.warp + v_transpose.WARPS, self.lane)
-                self._publish(pipeline, count, BarrierKind.FULL)
+                self._arrive(pipeline, count, BarrierKind.FULL)
 
     def _map_rows_at(self, pipeline: Pipeline) -> Val:
-        """Behind the barriers, a word for each pipeline says how long its map's axis of rows is."""
+        """After the mbarriers, one word per pipeline holds the current size of its tensor map's row axis."""
         return self.barriers + (self.pipeline_count * len(BarrierKind) * self.max_stages * 8 + pipeline.number * 4)
 
     def _resize_map(self, pipeline: Pipeline, count: Val, rows: Val) -> None:
         word = RawMemory(self._map_rows_at(pipeline))
         with when(word.load(constant(0), "i32")[0].ne(rows)):
-            for stage in range(
-                pipeline.stages
-            ):  # the last tile of each. Adding two rounds keeps the parity, and the sign
+            for stage in range(pipeline.stages):  # drain the copies; two extra rounds keep the parity and the sign
                 self._wait(pipeline, count + (pipeline.stages + stage), self._copy_barrier(pipeline))
             tma.resize_map(self._map(pipeline), rows)
             word.store(constant(0), [rows])
@@ -222,7 +203,7 @@ class HopperThread(AmpereThread):
         self._wait(pipeline, count, BarrierKind.FULL)
 
     def release(self, pipeline: Pipeline, count: Val, read_by_threads: bool) -> None:
-        if read_by_threads:  # without the fence, the next TMA write can overtake those reads
+        if read_by_threads:  # without a proxy fence, the next TMA write can overtake the threads' reads
             ptx.asm("fence.proxy.async.shared::cta; bar.warp.sync -1;")
         arrive = "@$0 mbarrier.arrive.shared::cta.b64 _, [$1];"
         ptx.asm(arrive, self.lane.eq(0), self._barrier(pipeline, count, BarrierKind.EMPTY))
@@ -250,21 +231,18 @@ class HopperThread(AmpereThread):
         dq_mma.add(self, tensor, origin, part, shape, self._epilogue_buffer())
 
     def _epilogue_buffer(self) -> Val:
-        return (
-            self.shared_base()
-            + self.warp * self.tiling.epilogue_bytes
-            + (self.ds_offset + dq_mma.ds_bytes(self.tiling))
-        )
+        first = self.ds_offset + dq_mma.ds_bytes(self.tiling)
+        return self.shared_base() + self.warp * self.tiling.epilogue_bytes + first
 
     def epilogue_layout(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
         if not self.tiling.epilogue_bytes or not epilogue.suits(like):
             return super().epilogue_layout(values, like)
         if self.tiling.atomic_dq:
             dq_mma.wait_for_buffer()
-        return epilogue.through_shared(values, self._epilogue_buffer(), self.pinned(self.lane), self.tiling.warps)
+        return epilogue.through_shared(values, self._epilogue_buffer(), self.opaque(self.lane), self.tiling.warps)
 
     def ping_pong_wait(self) -> None:
-        """Named barrier 1 + g joins consumer group g with the one before it."""
+        """Consumer warpgroup g waits on named barrier 1 + g, where the previous warpgroup arrives."""
         ptx.asm(f"bar.sync $0, {2 * GROUP_THREADS};", self.warp // 4 + 1)
 
     def ping_pong_arrive(self) -> None:

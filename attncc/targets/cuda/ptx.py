@@ -15,9 +15,9 @@ _CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l", "f32": "f"}
 def asm(
     text: str, *inputs: Like, gives: Sequence[str] = (), updates: Sequence[Val] = (), pure: bool = False
 ) -> list[Val]:
-    """In `text`, `$n` counts new results, then registers that it updates in place, then inputs. Returns the first two.
+    """Emits inline PTX. `$n` numbers the new results, then `updates`, then `inputs`. Returns the first two groups.
 
-    What is not pure is also convergent: LLVM would otherwise duplicate `.aligned` instructions, which then hang.
+    Impure asm is also marked convergent: LLVM would otherwise duplicate `.aligned` instructions, which then hang.
     """
     values = [as_val(x) for x in inputs]
     outputs = [*gives, *(x.element for x in updates)]

@@ -4,8 +4,8 @@ ptxas 12.8 to 13.3, and the JIT of their drivers, drop a negation when they fuse
 
     neg.s32 n, b;  max.s32 x, a, n;  max.s32 z, x, c;        becomes        VIMNMX3 z, a, b, c
 
-LLVM makes such chains from joined comparisons, and ptxas finds negations that the PTX does not spell, so the fix is on
-the finished PTX and at the chain: the inner result gets a zero added that ptxas cannot see through.
+LLVM builds such chains from combined comparisons, and ptxas infers negations that are not in the PTX. So the fix
+edits the final PTX and breaks the chain: it adds an opaque zero to the inner result.
 """
 
 from __future__ import annotations
@@ -39,5 +39,5 @@ def keep_apart(ptx: str) -> str:
 
 
 def _plus_zero(register: str, bits: str) -> str:
-    """Grids are flat, so a block's y is 0."""
+    """Grids are 1-D, so %ctaid.y is 0."""
     return f" {{ .reg .b{bits} zero; mov.u{bits} zero, %ctaid.y; add.s{bits} {register}, {register}, zero; }}"

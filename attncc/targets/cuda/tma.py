@@ -1,14 +1,14 @@
-"""Hopper's copy engine, and the tensor maps that describe a pipeline's tensor to it.
+"""TMA, Hopper's copy engine, and the tensor maps (descriptors) that describe a pipeline's tensor to it.
 
-IREE cannot pass a map by value, and nothing may be uploaded for a call, so each block builds its own maps.
+IREE cannot pass a map by value, and a call may not upload anything, so each block builds its own maps.
 
-A view can end at any row, and the engine fills with zeros only past the end of an axis. So a view's map has an axis of
-rows as short as a box, and a box with n real rows starts n before its end. Two more axes add any offset in bytes,
-modulo 2^64, and bring the box to its place. Moving the map's base instead, to before the tensor, faults on an H100.
+A `tile.view` (a varlen sequence, or paged KV) can end at any row, but TMA zero-fills only past the end of an axis. So a
+view's map has a row axis just one box long, and a box with n valid rows starts n before its end. Two more axes add an
+arbitrary byte offset, modulo 2^64, to address the box. Moving the map's base to before the tensor faults on an H100.
 
-A box whose first n rows are not to be read starts at -n. If the view also ends within that box, the axis of rows must
-be as short as the view, so the producer changes the map for a sequence that has so few rows. A view that is only
-a window on its tensor needs none of this: its map has just those rows.
+A box whose first n rows must not be read starts at row -n. If the view also ends within that box, the row axis must be
+as short as the view, so the producer resizes the map for such a short sequence. A view that is only a window on its
+tensor needs none of this: its map has just those rows.
 """
 
 from __future__ import annotations
@@ -19,21 +19,21 @@ from attncc.dialects.core.control import when
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, constant, maximum, minimum, where
 from attncc.dialects.tile import NO_AXIS
-from attncc.passes.gpu.codegen.memory import Pipeline, RawMemory
+from attncc.passes.gpu.codegen.memory import Pipeline, RawMemory, SharedTile
 
 from . import ptx
-from .ampere import base_of
+from .ampere import address_of, base_of
 
 MAP_BYTES = 128  # the size of a map, and its alignment
 MAX_RANK = 5
-_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # by size: the engine only moves bits
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # by element size: TMA only moves bits
 _EVICT_FIRST = 0x12F0 << 48  # the cache policy that CUTLASS passes for data that is read once
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
-_OFFSET_SHIFTS, _OFFSET_SIZE = (4, 34), 1 << 30  # of those two axes: the log2 of their strides, and their size
+_OFFSET_SHIFTS, _OFFSET_SIZE = (4, 34), 1 << 30  # of the two offset axes: log2 of their strides, and their size
 
 
 def _is_offset(pipeline: Pipeline) -> bool:
-    """Whether boxes are brought to their places by the two axes of offsets."""
+    """Whether boxes are addressed through the two offset axes."""
     return pipeline.boxes.view is not None and not pipeline.boxes.view.window
 
 
@@ -49,13 +49,13 @@ def _axes(pipeline: Pipeline) -> list[int]:
 
 
 def can_fill(pipeline: Pipeline) -> bool:
-    """Each run of rows is a box of its own, which must start at a whole period of the swizzle."""
-    in_step = pipeline.boxes.run % 8 == 0 or pipeline.shape[0] == 1
-    return pipeline.copies_whole_chunks and len(_axes(pipeline)) <= MAX_RANK and in_step
+    """Whether TMA can do the copy. Each page is a separate box, which must start at a multiple of 8 rows (swizzle)."""
+    aligned = pipeline.boxes.run % 8 == 0 or pipeline.shape[0] == 1
+    return pipeline.copies_whole_chunks and len(_axes(pipeline)) <= MAX_RANK and aligned
 
 
 def build_map(pipeline: Pipeline, scratch: Val, lane: Val) -> None:
-    """By one whole warp, in shared memory."""
+    """One whole warp builds the tensor map at `scratch`, in shared memory."""
     boxes, tensor, axes, size = pipeline.boxes, pipeline.boxes.tensor, _axes(pipeline), itemsize(pipeline.element)
     sizes, strides = [maximum(tensor.sizes[axis], 1) for axis in axes], [tensor.strides[axis] for axis in axes]
     address = base_of(tensor.memory) + tensor.offset
@@ -92,7 +92,7 @@ def build_map(pipeline: Pipeline, scratch: Val, lane: Val) -> None:
 
 
 def publish_map(scratch: Val, address: Val) -> None:
-    """By the warp that drafted it, to global memory."""
+    """The warp that built the map copies it to global memory."""
     publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
     ptx.asm(f"{publish} [$0], [$1], {MAP_BYTES};", address, scratch)
 
@@ -102,7 +102,7 @@ def acquire_map(address: Val) -> None:
 
 
 def rows_of_map(pipeline: Pipeline, origin: Sequence[Val]) -> Val:
-    """How long the map's axis of rows must be for this tile. All tiles of a sequence agree."""
+    """The size that the map's row axis must have for this tile. It is the same for all tiles of a sequence."""
     boxes = pipeline.boxes
     if not is_resized(pipeline) or (skipped := boxes.skipped(origin)) is None:
         return constant(boxes.run)
@@ -111,14 +111,14 @@ def rows_of_map(pipeline: Pipeline, origin: Sequence[Val]) -> Val:
 
 
 def resize_map(address: Val, rows: Val) -> None:
-    """By the thread that uses it, when no copy is in flight (PTX ISA, the example of fence.proxy.tensormap)."""
+    """The thread that uses the map runs this, with no copy in flight (PTX ISA, example of fence.proxy.tensormap)."""
     ptx.asm("tensormap.replace.tile.global_dim.global.b1024.b32 [$0], 1, $1;", address, rows)
     ptx.asm("fence.proxy.tensormap::generic.release.gpu;")
     acquire_map(address)
 
 
 def coordinates_of(pipeline: Pipeline, origin: Sequence[Val], map_rows: Val) -> list[list[Val]]:
-    """Of each run of a tile's rows, in the map's order."""
+    """The TMA coordinates of each box of a tile: one box per page, or else one in all."""
     boxes, found, skipped = pipeline.boxes, [], pipeline.boxes.skipped(origin)
     for first in range(0, pipeline.shape[0], boxes.run):
         (rows_left, _), indices = boxes.locate(origin, first)
@@ -126,24 +126,23 @@ def coordinates_of(pipeline: Pipeline, origin: Sequence[Val], map_rows: Val) -> 
         if boxes.view and boxes.view.window:
             found[-1][1] = origin[boxes.row_axis] + first - boxes.view.window[0]
         elif boxes.view:
-            missing = map_rows - maximum(minimum(rows_left, boxes.run), 0)
-            missing = missing if skipped is None else where(skipped > first, first - skipped, missing)
-            start = {boxes.axes[0]: indices[boxes.axes[0]] - missing, boxes.axes[1]: constant(0)}
+            start_row = map_rows - maximum(minimum(rows_left, boxes.run), 0)
+            start_row = start_row if skipped is None else where(skipped > first, first - skipped, start_row)
+            start = {boxes.axes[0]: indices[boxes.axes[0]] - start_row, boxes.axes[1]: constant(0)}
             offset = boxes.tensor.at([start.get(axis, x) for axis, x in enumerate(indices)]) - boxes.tensor.offset
-            found[-1][1:] = missing, *((offset >> shift).to("i32") & _OFFSET_SIZE - 1 for shift in _OFFSET_SHIFTS)
+            found[-1][1:] = start_row, *((offset >> shift).to("i32") & _OFFSET_SIZE - 1 for shift in _OFFSET_SHIFTS)
     return found
 
 
-def start_copy(
-    pipeline: Pipeline, tensor_map: Val, stage: Val, runs: Sequence[Sequence[Val]], barrier: Val, read_once: bool
-) -> None:
-    """One thread starts the copy of a tile, box by box. The barrier's phase ends when all its bytes have landed."""
-    (rows, columns), size, rank = pipeline.shape, itemsize(pipeline.element), len(runs[0])
+def start_copy(to: SharedTile, tensor_map: Val, boxes: Sequence[Sequence[Val]], barrier: Val, read_once: bool) -> None:
+    """One thread issues a tile's copies, box by box. The mbarrier's phase completes when all bytes have arrived."""
+    pipeline, rank = to.pipeline, len(boxes[0])
+    (rows, columns), size = pipeline.shape, itemsize(pipeline.element)
     ptx.asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {rows * columns * size};", barrier)
     copy = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     hint, policy = (".L2::cache_hint", f", {_EVICT_FIRST:#x}") if read_once else ("", "")
-    for n, (first_column, *others) in enumerate(runs):
+    for n, (first_column, *others) in enumerate(boxes):
         for column in range(0, columns, pipeline.layout.row_bytes // size):
-            box = base_of(pipeline.memory) + stage + pipeline.layout.offset(rows, n * pipeline.boxes.run, column * size)
+            box = address_of(to) + pipeline.layout.offset(rows, n * pipeline.boxes.run, column * size)
             operands = box, tensor_map, barrier, first_column + column, *others
             ptx.asm(f"{copy}{hint} [$0], [$1, {ptx.vector(3, rank)}], [$2]{policy};", *operands)

@@ -1,8 +1,8 @@
-"""Turning a tile of fp8 over in shared memory, which wgmma cannot do for itself (FlashAttention-3, section 3.3).
+"""The fp8 V transpose in shared memory, needed because fp8 wgmma takes only K-major operands (FlashAttention-3, 3.3).
 
-`ldmatrix.trans` turns pairs of bytes. Of 8 rows by 16 columns, lane 4g + t gets columns 2g and 2g + 1 of rows 2t and
-2t + 1. From two of those it sorts out one word for each column, with rows 2t, 2t + 1, 2t + 8 and 2t + 9: the very
-order of a `TransposedVLayout`.
+`ldmatrix.trans` transposes pairs of bytes. Of 8 rows by 16 columns, lane 4g + t gets columns 2g and 2g + 1 of rows 2t
+and 2t + 1. From two such words `prmt` makes one for each column, with rows 2t, 2t + 1, 2t + 8 and 2t + 9, which is the
+order of `TransposedVLayout`.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def is_transposed(pipeline: Pipeline) -> bool:
 
 
 def copy_destination(pipeline: Pipeline) -> Pipeline:
-    """Where the pipeline's boxes are copied to."""
+    """Where copies write the pipeline's tiles: for a transposed V, the second half of each stage."""
     if not is_transposed(pipeline):
         return pipeline
     memory = RawMemory(base_of(pipeline.memory) + pipeline.stage_bytes // 2)
@@ -35,7 +35,7 @@ def copy_destination(pipeline: Pipeline) -> Pipeline:
 
 
 def transpose(stage: SharedTile, warp: Val, lane: Val) -> None:
-    """One warp's share. Columns 8 to 15 swap even for odd, so that the eight of each store lie in different banks."""
+    """One warp's part. Columns 8 to 15 swap even and odd, so that `stmatrix` has no bank conflicts."""
     pipeline, copied = stage.pipeline, copy_destination(stage.pipeline)
     (lane,) = ptx.asm("mov.b32 $0, $1;", lane, gives=["i32"])  # or every address is hoisted, and then spilled
     source = SharedTile(copied, stage.stage).indexer(warp * 32 + lane, lane * 0)

@@ -1,4 +1,4 @@
-"""Hopper's asynchronous matmul: a warpgroup multiplies 64 rows by a tile in shared memory."""
+"""wgmma, Hopper's asynchronous MMA: a warpgroup computes 64 rows. A is in registers (RS) or shared memory (SS)."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from attncc.passes.gpu.codegen.fragments import Fragment, is_fp8, plus
 from attncc.passes.gpu.codegen.memory import SharedTile
 
 from . import ptx
-from .ampere import a_operand, base_of
+from .ampere import a_operand, address_of
 from .v_transpose import is_transposed
 
 DEPTH_BYTES = 32  # of each row of the left operand, in one instruction
-PART = 64  # columns of a product of fp8 that are summed at once
+PART = 64  # output columns per wgmma in two-level fp8 accumulation
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
 
 
@@ -29,14 +29,14 @@ def _in_rows(registers: Sequence[Val]) -> Fragment:
     return Fragment([[x for n, x in enumerate(registers) if n // 2 % 2 == row] for row in range(2)])
 
 
-def _descriptor(name: str, start: str, layout: SharedLayout, rows: int, first: int, summed_down_rows: bool) -> str:
-    """PTX that sets `name` to the matrix descriptor of a slice of a tile, from its row or its byte `first` on.
+def _descriptor(name: str, start: str, layout: SharedLayout, rows: int, first: int, mn_major: bool) -> str:
+    """PTX that sets `name` to the matrix descriptor of a k-slice, which starts at row (MN-major) or byte `first`.
 
-    Fields count 16 bytes. The low word has the address and the distance between boxes, which is read only when the
-    sum runs down the rows. The high word has the distance between groups of eight rows, and the swizzle.
+    Fields count 16 bytes. The low word has the address and the leading byte offset (between boxes; used only when
+    MN-major). The high word has the stride byte offset (between groups of eight rows) and the swizzle mode.
     """
-    offset = layout.offset(rows, first, 0) if summed_down_rows else layout.offset(rows, 0, first)
-    in_boxes = summed_down_rows and not isinstance(layout, TransposedVLayout)
+    offset = layout.offset(rows, first, 0) if mn_major else layout.offset(rows, 0, first)
+    in_boxes = mn_major and not isinstance(layout, TransposedVLayout)
     low = (rows * layout.row_bytes // 16 if in_boxes else 1) << 16 | offset // 16
     high = 8 * layout.row_bytes // 16 | _SWIZZLES[layout.row_bytes] << 30
     return f"add.u32 low, {start}, {low}; mov.b64 {name}, {{low, {high}}}; "
@@ -47,7 +47,7 @@ def _field(address: Val) -> Val:
 
 
 def _address_field(source: SharedTile, first_row: Val | int = 0) -> Val:
-    return _field(base_of(source.pipeline.memory) + source.stage + first_row * source.pipeline.layout.row_bytes)
+    return _field(address_of(source) + first_row * source.pipeline.layout.row_bytes)
 
 
 def start(
@@ -58,17 +58,16 @@ def start(
     group: Val,
     part: range | None = None,
 ) -> Fragment:
-    """One commit group. It is one block of assembly, so that LLVM cannot keep every descriptor in a register.
+    """Issues a matmul as one commit group, in one asm block so that LLVM cannot keep every descriptor in a register.
 
-    `part` is some of the product's columns, for an `rhs` that stores each as a row.
+    `part` selects a range of the result's columns; `rhs` must then be K-major.
     """
     part = part or range(op.result.shape[1])
     columns, element, depth = len(part), ptx.type_name(rhs.pipeline.element), DEPTH_BYTES // itemsize(op.lhs.element)
-    steps, narrow = op.lhs.shape[1] // depth, is_fp8(op.lhs.element)
-    if narrow:  # a lane's four terms are not neighbours, and only a turned tile has the same order
-        op.require(
-            isinstance(lhs, Fragment) == is_transposed(rhs.pipeline), "takes fp8 from registers only for a turned rhs"
-        )
+    steps, fp8 = op.lhs.shape[1] // depth, is_fp8(op.lhs.element)
+    if fp8:  # a lane's four k indices are not contiguous, and only a transposed V is permuted to match
+        permuted = is_transposed(rhs.pipeline)
+        op.require(isinstance(lhs, Fragment) == permuted, "takes fp8 from registers only with a transposed V")
     count = columns // 2  # registers of the result
     if isinstance(lhs, SharedTile):
         inputs = [_address_field(rhs, part.start), _address_field(lhs, group * 64)]
@@ -79,13 +78,12 @@ def start(
         first = step * (DEPTH_BYTES if op.transposed else depth)
         text += _descriptor("b", f"${count}", rhs.pipeline.layout, rhs.pipeline.shape[0], first, not op.transposed)
         if isinstance(lhs, SharedTile):
-            text += _descriptor(
-                "a", f"${count + 1}", lhs.pipeline.layout, lhs.pipeline.shape[0], step * DEPTH_BYTES, False
-            )
+            source = lhs.pipeline
+            text += _descriptor("a", f"${count + 1}", source.layout, source.shape[0], step * DEPTH_BYTES, False)
         a, transpose_a = ("a", "0, ") if isinstance(lhs, SharedTile) else (ptx.vector(count + 1 + 4 * step, 4), "")
-        keeps_sum = int(addend is not None or step > 0)
+        scale_d = int(addend is not None or step > 0)
         text += f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{element}.{element} {ptx.vector(0, count)}, "
-        text += f"{a}, b, {keeps_sum}, 1, 1" + ("; " if narrow else f", {transpose_a}{int(not op.transposed)}; ")
+        text += f"{a}, b, {scale_d}, 1, 1" + ("; " if fp8 else f", {transpose_a}{int(not op.transposed)}; ")
     text += "wgmma.commit_group.sync.aligned; }"
     if addend is None:
         return _in_rows(ptx.asm(text, *inputs, gives=["f32"] * count))
@@ -95,7 +93,7 @@ def start(
 def start_dq(
     lhs: tuple[Val, SharedLayout], rhs: tuple[Val, SharedLayout], rows: int, columns: int, element: str
 ) -> Fragment:
-    """64 columns of one tile by `columns` of another, summed down their `rows`. Each is an address and a layout."""
+    """Issues `lhs.T @ rhs` for 64 columns of lhs and `columns` of rhs. Each is a shared address and a layout."""
     count, text = columns // 2, "{ .reg .b32 low; .reg .b64 a; .reg .b64 b; wgmma.fence.sync.aligned; "
     for row in range(0, rows, 16):
         text += _descriptor("a", f"${count}", lhs[1], rows, row, True)
@@ -109,7 +107,7 @@ def start_dq(
 def add_in_parts(
     op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment, group: Val
 ) -> Fragment:
-    """The finished product. wgmma keeps 14 bits of a sum of fp8, too few for many keys, so the addend stays out."""
+    """Two-level accumulation: fp8 wgmma keeps only 14 bits of a sum, so the addend is added in f32 after the wait."""
     columns, upper, lower = range(op.result.shape[1]), list[Val](), list[Val]()
     parts = [columns[first : first + PART] for first in columns[::PART]]
     running: list[Fragment] = []
@@ -117,7 +115,7 @@ def add_in_parts(
         running += [start(op, lhs, rhs, None, group, later) for later in parts[n + len(running) : n + 2]]
         before = Fragment([row[part.start // 4 : part.stop // 4] for row in addend.rows])
         sums = plus(before, wait(running.pop(0), pending=len(running)))
-        sums = _in_rows(ptx.asm("", updates=_in_register_order(sums.rows)))  # or LLVM adds after the last wait
+        sums = _in_rows(ptx.asm("", updates=_in_register_order(sums.rows)))  # or LLVM sinks adds past all waits
         upper, lower = [*upper, *sums.rows[0]], [*lower, *sums.rows[1]]
     return Fragment([upper, lower])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from attncc.core.errors import DeviceError
 from attncc.dialects import tile
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.gpu.layouts import RegisterLayout, SharedLayout
@@ -12,9 +13,9 @@ from attncc.passes.gpu.codegen.fragments import is_fp8
 from attncc.passes.gpu.codegen.target import ELEMENTS, FP8, operand_of
 from attncc.passes.gpu.codegen.thread import CodegenTarget, Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
+from attncc.runtime.other_gpu import amd_chip
 
 from . import policy, units
-from .device import present_chip
 from .fp8 import FnuzThread, Fp8Thread
 from .thread import RocmThread
 from .units import MatrixCore
@@ -26,7 +27,7 @@ MAX_BLOCK_THREADS = 1024
 @dataclass(frozen=True, kw_only=True)
 class RocmTarget(CodegenTarget):
     units: tuple[MatrixCore, ...]  # the largest first
-    fnuz: bool  # its fp8 is not OCP's
+    fnuz: bool  # its fp8 formats are FNUZ, not OCP
 
     def _unit(self, tiling: Tiling, operand: str) -> MatrixCore | None:
         fitting = (x for x in self.units if x.itemsize == itemsize(operand) and x.size * tiling.warps <= tiling.block_m)
@@ -37,7 +38,7 @@ class RocmTarget(CodegenTarget):
         return unit.layout(tiling.warps) if unit else units.fma_layout(tiling.warps)
 
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
-        """A matrix instruction wants a lane's terms side by side, so what is summed down its rows is turned over."""
+        """MFMA and WMMA take K-major operands, so V is stored transposed."""
         has_unit = any(unit.itemsize == itemsize(element) for unit in self.units)
         return units.lds_layout(columns, element, transposed=has_unit and not transposed)
 
@@ -62,7 +63,7 @@ def _target(chip: str, matrix: tuple[MatrixCore, ...], rules: tuple[TileRule, ..
         subgroup=matrix[0].wave,
         shared_bytes=lds * KIB,
         max_blocks=2**32 // MAX_BLOCK_THREADS - 1,  # HIP counts a grid's threads in 32 bits
-        # A lane holds 16 neighbouring bytes of any tile, so loads that go straight to registers are wide already.
+        # A lane holds 16 contiguous bytes of any tile, so direct loads to registers are already vectorised.
         rs_lhs_via_shared=False,
         mod_tiles_via_shared=False,
         prefetches_mod_tiles=True,
@@ -82,11 +83,14 @@ TARGETS = {
 
 
 def present_target() -> RocmTarget:
-    return TARGETS[present_chip(TARGETS)]
+    """The target of device 0. A code object runs only on the exact chip that it was built for."""
+    if (chip := amd_chip()) not in TARGETS:
+        raise DeviceError(f"the AMD GPU is {chip}; attncc has targets for {', '.join(TARGETS)}")
+    return TARGETS[chip]
 
 
 def resources(listing: str) -> dict[str, int]:
-    """What a kernel's listing says it takes: registers of a lane and of a wave, spilled ones of both, and bytes."""
+    """A kernel's VGPRs, SGPRs, spills, scratch and LDS, from the metadata in its listing."""
     found = {name: int(count) for name, count in re.findall(r"\.(\w+_(?:count|fixed_size)):\s+(\d+)", listing)}
     return {
         "registers": found["vgpr_count"],  # on CDNA, with the accumulation registers

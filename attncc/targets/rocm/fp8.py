@@ -1,8 +1,8 @@
-"""Threads whose matmuls take fp8: the OCP formats on gfx950, and e4m3 by way of FNUZ on gfx942.
+"""fp8 MFMA: the OCP formats on gfx950, and e4m3 converted to FNUZ on gfx942.
 
-FNUZ's bias is greater by one, so the bits of an OCP number mean half as much there. Only two patterns need mending:
-0x80 is -0 in OCP and NaN in FNUZ, and 0x7F is NaN in OCP and 240 in FNUZ. FNUZ has no infinity, so e5m2, which has,
-cannot go this way.
+FNUZ's exponent bias is greater by one, so an OCP bit pattern has half its value there. Only two patterns need fixing:
+0x80 is -0 in OCP and NaN in FNUZ, and 0x7F is NaN in OCP and 240 in FNUZ. e5m2 cannot be converted, because it has
+infinities and FNUZ has none.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Fp8Thread(RocmThread):
         return [emit("llvm.bitcast", [pack(pair)], [parse_type("i64")])[0] for pair in in_groups(words, 2)]
 
     def _multiply_add(self, a: Val, b: Val, sums: Val) -> Val:
-        """The instruction by name: the `amdgpu` op wants vectors of fp8, which LLVM does not have."""
+        """Emits the ROCDL op directly: the `amdgpu` op takes vectors of fp8, which LLVM does not have."""
         assert self.unit is not None
         zero, plain = ir.IntegerAttr.get(parse_type("i32"), 0), ir.Attribute.parse("#rocdl.mfma_perm_b<none>")
         name = f"{self.unit.op}.{_NAMES[self.operand]}.{_NAMES[self.operand]}"
@@ -42,7 +42,7 @@ class Fp8Thread(RocmThread):
 
 
 class FnuzThread(Fp8Thread):
-    """Both operands are half their true values."""
+    """Both operands are read as half their true values, so the product is scaled by 4."""
 
     def as_operand(self, word: Val) -> Val:
         sizes = word & _SIZES

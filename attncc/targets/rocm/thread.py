@@ -1,4 +1,4 @@
-"""Threads of AMD chips: MFMA on CDNA, WMMA on RDNA, and the bare transcendental instructions."""
+"""Code generation for AMD: MFMA on CDNA, WMMA on RDNA, and the native transcendental instructions."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ LOG2_E = math.log2(math.e)
 
 
 def _cheap_tanh(x: Val) -> Val:
-    """Good to 2^-15 of its value. Near zero the quotient cancels, and there x itself is that close."""
+    """Relative error 2^-15. Near zero the formula cancels, so it returns x, which is that accurate there."""
     quotient = apply("rocdl.rcp", apply("rocdl.exp2", x * (2 * LOG2_E)) + 1.0)
     return where(apply("math.absf", x) < 2**-7, x, fma(quotient, -2.0, 1.0))
 
@@ -37,9 +37,9 @@ def _scheduling_barrier(*movable: str) -> None:
 
 
 def _prefetched(reads: Iterator[list[Val]], distance: int) -> Iterator[list[Val]]:
-    """Issues each read some distance before it is handed out. Left alone, LLVM waits for each just after issuing it.
+    """Issues each LDS read `distance` reads before its use. Otherwise LLVM waits for each right after issuing it.
 
-    The first fence also keeps the next tile's global loads at the start of the step.
+    The first barrier also keeps the next tile's global loads at the start of the step.
     """
     waiting = deque(islice(reads, distance))
     _scheduling_barrier()
@@ -66,19 +66,19 @@ class RocmThread(Thread):
         if x.element == "f32":
             if name == "math.exp2":  # good to 1 ulp; LLVM's own wraps it in a rescaling for subnormal results
                 return apply("rocdl.exp2", x)
-            if is_packed(self.operand):  # these lose less than the rounding of the weights does
+            if is_packed(self.operand):  # their error is below that of rounding P to 16 bits
                 if name == "math.exp":
                     return apply("rocdl.exp2", x * LOG2_E)
                 if name == "math.tanh":
                     return _cheap_tanh(x)
                 if name == "arith.divf" and inputs[0].constant == 1:
                     return apply("rocdl.rcp", x)
-        if name in EXPANSIONS and name not in ROUNDINGS:  # IREE's own lose infinities and NaN
+        if name in EXPANSIONS and name not in ROUNDINGS:  # IREE's expansions mishandle inf and NaN
             return EXPANSIONS[name](*inputs)
         return super().elementwise(operation, inputs)
 
     def narrow(self, low: Val, high: Val, element: str) -> Val:
-        """Not `arith.truncf`, which IREE spells out in integers even where the chip has an instruction."""
+        """Avoids `arith.truncf`, which IREE expands to integer ops even where the chip has an instruction."""
         (pair,) = emit("llvm.fptrunc", [pack([low, high])], [vector_type(2, element)])
         return emit("llvm.bitcast", [pair], [parse_type("i32")])[0]
 
@@ -113,7 +113,7 @@ class RocmThread(Thread):
         return emit(self.unit.op, [a, b, sums], [sums.type], **shape)[0]
 
     def _load(self, source: SharedTile, start: Val, line: int, depth: int, by_rows: bool = True) -> list[Val]:
-        """The operands that one atom's depth takes from row, or column, `start + line`."""
+        """The operands for one atom's k-slice, from row (or column) `start + line` of a tile in LDS."""
         assert self.unit is not None
         run = self.unit.run
         first, chunks = (constant(0), self.unit.groups) if self.unit.whole_depth else (self.start(1), 1)
@@ -123,7 +123,7 @@ class RocmThread(Thread):
         return self._operands([word for offset in offsets for word in source.pipeline.memory.load(offset, element, 4)])
 
     def _from_registers(self, words: Sequence[Val]) -> list[Val]:
-        """The same from a lane's own 16 bytes."""
+        """Like `_load`, from the 16 bytes that a lane holds in registers."""
         assert self.unit is not None
         if not self.unit.whole_depth:
             return self._operands(words)

@@ -1,11 +1,11 @@
 """AMD's matrix instructions, as data (the CDNA ISA manuals, "Matrix Arithmetic Instructions"; RDNA's, "WMMA").
 
-They compute the transpose of our product: A is our right operand, and B our left. So a lane serves one query, in B
-and in the result alike, and the first product's result is the second's operand as it lies.
+We compute the transposed product: A is our right operand, and B our left. So a lane holds one query, both in B and in
+the result, and S can be the next matmul's operand without a shuffle.
 
-A comes from LDS, where a lane may read any row. We deal the rows so that a lane's results are neighbours, 16 bytes
-of operands at a time. In mfma 16x16x16, lanes 16 to 31 get rows 4 to 7 of the result; with columns 8 to 11 there
-in one instruction and 12 to 15 in the next, they hold columns 8 to 15.
+A comes from LDS, where a lane may read any row. We permute its rows so that a lane's results are contiguous, in groups
+that make 16 bytes of operands. In mfma 16x16x16, lanes 16 to 31 get rows 4 to 7 of the result; with columns 8 to 11
+there in one instruction and 12 to 15 in the next, they hold columns 8 to 15.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from attncc.dialects.gpu.layouts import CHUNK, Index, RegisterLayout, StripLayou
 
 @dataclass(frozen=True)
 class MatrixCore:
-    """A `size` x `size` x `depth` product. A wave is groups of `size` lanes, and each group has one row of B a lane."""
+    """A `size` x `size` x `depth` MFMA or WMMA. A wave is split into groups of `size` lanes, one query per lane."""
 
     op: str
     size: int
     depth: int
     wave: int
-    streak: int  # the groups take this many rows of the result each, in turn
+    interleave: int  # rows of the result go round-robin to the groups, this many at a time
     itemsize: int = 2
     whole_depth: bool = False  # every group needs all of both operands, not just its share of the depth
 
@@ -38,7 +38,7 @@ class MatrixCore:
 
     @property
     def results(self) -> int:
-        """In each lane."""
+        """Accumulator registers per lane."""
         return self.size // self.groups
 
     @property
@@ -53,27 +53,27 @@ class MatrixCore:
 
     def column_of(self, row: Index) -> Index:
         """The column of our product that a row of A stands for, counted from the instruction's first."""
-        group, per_lane = row // self.streak % self.groups, row // (self.streak * self.groups) * self.streak
-        per_lane += row % self.streak
+        group, per_lane = row // self.interleave % self.groups, row // (self.interleave * self.groups) * self.interleave
+        per_lane += row % self.interleave
         return (per_lane // self.run * self.groups + group) * self.run + per_lane % self.run
 
 
-MFMA_F32 = MatrixCore("amdgpu.mfma", 16, 4, wave=64, streak=4, itemsize=4)
+MFMA_F32 = MatrixCore("amdgpu.mfma", 16, 4, wave=64, interleave=4, itemsize=4)
 CDNA2 = (
-    MatrixCore("amdgpu.mfma", 32, 8, wave=64, streak=4),
-    MatrixCore("amdgpu.mfma", 16, 16, wave=64, streak=4),
+    MatrixCore("amdgpu.mfma", 32, 8, wave=64, interleave=4),
+    MatrixCore("amdgpu.mfma", 16, 16, wave=64, interleave=4),
     MFMA_F32,
 )
-MFMA_FP8 = MatrixCore("rocdl.mfma.f32.32x32x16", 32, 16, wave=64, streak=4, itemsize=1)
+MFMA_FP8 = MatrixCore("rocdl.mfma.f32.32x32x16", 32, 16, wave=64, interleave=4, itemsize=1)
 CDNA3 = (*CDNA2, MFMA_FP8)
 CDNA4 = (
-    MatrixCore("amdgpu.mfma", 32, 16, wave=64, streak=4),
-    MatrixCore("amdgpu.mfma", 16, 32, wave=64, streak=4),
+    MatrixCore("amdgpu.mfma", 32, 16, wave=64, interleave=4),
+    MatrixCore("amdgpu.mfma", 16, 32, wave=64, interleave=4),
     MFMA_F32,
     MFMA_FP8,
 )
-RDNA3 = (MatrixCore("amdgpu.wmma", 16, 16, wave=32, streak=1, whole_depth=True),)
-RDNA4 = (MatrixCore("amdgpu.wmma", 16, 16, wave=32, streak=8),)
+RDNA3 = (MatrixCore("amdgpu.wmma", 16, 16, wave=32, interleave=1, whole_depth=True),)
+RDNA4 = (MatrixCore("amdgpu.wmma", 16, 16, wave=32, interleave=8),)
 
 
 def fma_layout(warps: int) -> RegisterLayout:
@@ -82,11 +82,11 @@ def fma_layout(warps: int) -> RegisterLayout:
 
 
 def lds_layout(columns: int, element: str, transposed: bool) -> StripLayout:
-    """One swizzle is free of conflicts for every instruction above, on 32 banks and on gfx950's 64.
+    """One swizzle that avoids bank conflicts for every instruction above, on 32 banks and on gfx950's 64.
 
-    A 16-byte read serves lanes 0 to 3 together with lanes 20 to 23, and `column_of` has dealt those rows 8 or 24
-    apart: hence the flips by bits 3 and 4. A store covers eight strips of one row or, when it transposes, two strips
-    of four rows that lie a chunk's elements apart: in both cases the three flips involved are independent.
+    A 16-byte read serves lanes 0 to 3 together with lanes 20 to 23, whose rows `column_of` puts 8 or 24 apart: hence
+    the flips by bits 3 and 4. A store covers eight strips of one row or, when it transposes, two strips of four rows
+    that are a chunk's elements apart: in both cases the three flips involved are independent.
     """
     size = itemsize(element)
     return StripLayout(

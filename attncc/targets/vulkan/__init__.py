@@ -25,10 +25,10 @@ _SHAPES = ((16, 16, 16), (16, 8, 16), (8, 16, 16), (8, 8, 16), (8, 8, 8))  # tha
 
 @dataclass(frozen=True, kw_only=True)
 class VulkanTarget(CodegenTarget):
-    """Without a matrix, a "warp" is four neighbouring lanes of a subgroup, whose true size is left to the driver."""
+    """Without cooperative matrices, a "warp" is a quad of lanes, and the driver picks the true subgroup size."""
 
-    matrix: Shape | None  # rows, columns and depth of a product of f16 that is summed in f32
-    keeps_subnormals: bool  # of f16, when asked to; without that promise, threads convert f16 by its bits
+    matrix: Shape | None  # M, N and K of its cooperative matrix for f16 operands and f32 sums
+    keeps_subnormals: bool  # it can preserve f16 subnormals; if not, f16 is converted with integer ops
 
     def requirements(self, has_bf16: bool) -> dict[str, Any]:
         return {"subgroup": self.subgroup, "matrix": self.matrix} if self.matrix else {}
@@ -41,7 +41,7 @@ class VulkanTarget(CodegenTarget):
         return MatrixLayout(*self.matrix, tiling.warps) if self.matrix and operand == "f16" else None
 
     def register_layout(self, tiling: Tiling, operand: str) -> RegisterLayout:
-        if unit := self.matrix_layout(tiling, operand):  # neighbours take rows, which the padding puts in other banks
+        if unit := self.matrix_layout(tiling, operand):  # adjacent lanes take rows, which padding puts in other banks
             across = self.subgroup // unit.rows
             lane = [(step, 0) for step in _powers(unit.rows)] + [(0, RUN * step) for step in _powers(across)]
             return RegisterLayout(unit.rows, RUN * across, tuple(lane), tiling.warps)
@@ -50,7 +50,7 @@ class VulkanTarget(CodegenTarget):
         return RegisterLayout(rows, run * QUAD, tuple(lane), tiling.warps)
 
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
-        """A matrix is loaded from rows at even steps, so there can be no swizzle."""
+        """A cooperative matrix is loaded from rows at a constant stride, so there can be no swizzle."""
         return SharedLayout(columns * itemsize(element), padding=CHUNK)
 
     def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
@@ -131,7 +131,7 @@ TARGETS = {
 
 
 def target_for(device: VulkanDevice) -> VulkanTarget:
-    """Vulkan does not say which subgroup size a matrix belongs to. Intel's belong to its narrowest."""
+    """Vulkan does not say which subgroup size a matrix shape needs. Intel's need its smallest."""
     has_f64, keeps = FLOAT64 not in device.lacks, KEEPS_SUBNORMAL_F16 not in device.lacks
     for shape in _SHAPES:
         sizes = [size for size in SUBGROUPS[shape[0]] if size in device.subgroups]

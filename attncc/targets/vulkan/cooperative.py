@@ -1,7 +1,7 @@
-"""Threads that multiply with cooperative matrices (VK_KHR_cooperative_matrix): f16 operands and f32 sums.
+"""Matmuls by cooperative matrices (VK_KHR_cooperative_matrix): f16 operands and f32 accumulators.
 
-No lane knows which elements of a matrix it holds, so tiles cross to and from registers through a scratch in shared
-memory. Each subgroup has its own, of one matrix's rows, and waits for no other.
+Their distribution over lanes is opaque, so tiles are converted to and from registers through a scratch buffer in shared
+memory. Each subgroup has its own, one matrix high, and so never waits for another subgroup.
 """
 
 from __future__ import annotations
@@ -27,12 +27,12 @@ RUN = 8  # a lane's neighbouring columns: one chunk of f16
 
 
 def min_scratch_width(unit: MatrixLayout, subgroup: int) -> int:
-    """The fewest columns that are whole matrices, and give each lane a run."""
+    """The fewest columns that hold whole matrices and give each lane `RUN` of them."""
     return max(unit.columns, unit.depth, RUN * subgroup // unit.rows)
 
 
 def scratch_size(unit: MatrixLayout, columns: int) -> int:
-    """For the whole block. Each row has its columns of f32, a chunk of padding, and a factor."""
+    """Bytes for the whole block. Each row has `columns` f32, 16 bytes of padding, and one scale factor."""
     return unit.warps * unit.rows * (4 * columns + CHUNK + 4)
 
 
@@ -140,7 +140,7 @@ class CooperativeThread(ShaderThread):
         return Fragment([[self._repeated(x)] * across for (x,) in entries.rows])
 
     def _repeated(self, x: Val) -> Val:
-        """The matrix that has each lane's number all along its row. Its columns are all read from one place."""
+        """Broadcasts each lane's value along its row of a matrix, by a transposed load with stride 0."""
         if x.constant is not None:
             return self._filled(x).scalar
         with self._writing(), when(self.start(1).eq(0)):

@@ -22,7 +22,7 @@ def allocate_shared(count: int, element: str) -> Val:
 
 
 def _low_word(x: Val) -> Val:
-    """An i64 offset worked out again in 32 bits, which gives the same for any that lies within a buffer."""
+    """Recomputes an i64 offset in 32 bits, which gives the same value for any offset within a buffer."""
     if (owner := x.owner) is not None:
         if owner.name in ("arith.addi", "arith.muli"):
             return binary(owner.name.removeprefix("arith."), *map(_low_word, operands(owner)))
@@ -49,7 +49,7 @@ def _split(words: Sequence[Val], element: str) -> list[Val]:
 
 @dataclass(frozen=True)
 class BufferMemory:
-    """A tensor's binding. Each kind of access sees it as an array of what it moves."""
+    """A tensor's binding. Each access views it as an array of the type that it moves."""
 
     name: str | None
     written: bool
@@ -70,7 +70,7 @@ class BufferMemory:
         emit("memref.store", [whole, *self._place(at, values[0].element, len(values))])
 
     def atomic(self, kind: str, at: Val, term: Val) -> None:
-        """A sum is two words, since IREE does not enable 64-bit atomics. Whoever overflows the low word carries."""
+        """A 64-bit sum is two 32-bit atomics, as IREE enables no wider. The thread that overflows adds the carry."""
         if kind == "max":
             self._atomic_word(kind, at, term)
             return
@@ -85,7 +85,7 @@ class BufferMemory:
 
 @dataclass(frozen=True)
 class WorkgroupMemory:
-    """From byte `start` of an array of chunks. Shared arrays cannot overlap, so every access moves a whole chunk."""
+    """An array of 16-byte chunks, from byte `start`. Arrays cannot alias, so each access moves a whole chunk."""
 
     chunks: Val
     start: int

@@ -1,4 +1,4 @@
-"""What IREE's SPIR-V lacks, and no flag of its compiler supplies. These edit the module between two of its phases."""
+"""Patches IREE's SPIR-V, between two compiler phases, with float controls and a memory model that no flag sets."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Threads of any Vulkan device: subgroup shuffles and plain multiply-adds."""
+"""Code generation for any Vulkan device: subgroup shuffles and plain FMAs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from attncc.dialects import tile
-from attncc.dialects.core.types import parse_type, vector_type
+from attncc.dialects.core.types import vector_type
 from attncc.dialects.core.values import Val, apply, emit, pack, unpack, where
 from attncc.dialects.gpu import scheduled
 from attncc.dialects.gpu.layouts import CHUNK
@@ -16,7 +16,7 @@ from attncc.passes.gpu.codegen.fma_matmul import fma_matmul
 from attncc.passes.gpu.codegen.fragments import Fragment, is_packed
 from attncc.passes.gpu.codegen.memory import GlobalMemory, Memory, SharedTile
 from attncc.passes.gpu.codegen.target import GpuTarget
-from attncc.passes.gpu.codegen.thread import Thread
+from attncc.passes.gpu.codegen.thread import Thread, launch_index
 from attncc.passes.support import exact_maths, maths
 from attncc.passes.support.narrow_floats import narrow_bits, widen_bits
 
@@ -25,12 +25,8 @@ from .memory import CHUNK_TYPE, BufferMemory, WorkgroupMemory, allocate_shared
 LOG2_E = math.log2(math.e)
 
 
-def _builtin(name: str) -> Val:
-    return emit("arith.index_castui", emit(name, [], [parse_type("index")]), [parse_type("i32")])[0]
-
-
 def _exp2(x: Val) -> Val:
-    """The device's own, which is good to 3 + 2|x| ulp but says nothing of infinities."""
+    """GLSL's exp2 is accurate to 3 + 2|x| ulp, but undefined for infinities."""
     return where(x < -126.0, 0.0, apply("spirv.GL.Exp2", x))
 
 
@@ -39,7 +35,7 @@ class ShaderThread(Thread):
         super().__init__(target, kernel)
         self.keeps_subnormals = keeps_subnormals
         # Vulkan does not say which invocations share a subgroup, so threads are numbered by their subgroups.
-        self.id = _builtin("gpu.subgroup_id") * _builtin("gpu.subgroup_size") + _builtin("gpu.lane_id")
+        self.id = launch_index("gpu.subgroup_id") * launch_index("gpu.subgroup_size") + launch_index("gpu.lane_id")
         self.lane, self.warp = self.id % target.subgroup, self.id // target.subgroup
         self.pipelines = allocate_shared(self.shared_bytes // CHUNK, CHUNK_TYPE)
 
@@ -50,7 +46,7 @@ class ShaderThread(Thread):
         return WorkgroupMemory(self.pipelines, pipeline.offset)
 
     def elementwise(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
-        """GLSL's functions are loose (sin is good to 2^-11, and only near 0), so most are written out."""
+        """GLSL's functions are inaccurate (sin is good to 2^-11, and only near 0), so most are expanded inline."""
         name, x = operation.name, inputs[-1]
         if name in ("arith.maxnumf", "arith.minnumf"):
             return apply("spirv.GL.NMax" if name == "arith.maxnumf" else "spirv.GL.NMin", *inputs)
@@ -59,7 +55,7 @@ class ShaderThread(Thread):
                 return _exp2(x)
             if name == "math.powf":  # many devices have no f64
                 return maths.powf(inputs[0], x, wide="f32")
-            if name == "math.tanh" and is_packed(self.operand):  # this loses less than the rounding of the weights
+            if name == "math.tanh" and is_packed(self.operand):  # its error is below that of rounding P
                 return self._quick_tanh(x)
         if expansion := maths.EXPANSIONS.get(name):
             return expansion(*inputs)
@@ -70,7 +66,7 @@ class ShaderThread(Thread):
         return exact_maths.divide(*inputs) if operation.name == "arith.divf" else exact_maths.sqrt(inputs[0])
 
     def _quick_tanh(self, x: Val) -> Val:
-        """Near 0 the quotient cancels, and a large cap would magnify what that loses."""
+        """Near 0 the formula cancels, and a large softcap would magnify the error, so it uses the series there."""
         size = apply("math.absf", x)
         decay = _exp2(size * (-2 * LOG2_E))
         far = (1.0 - decay) / (1.0 + decay)

@@ -1,11 +1,11 @@
 // RUN: not attncc opt %s --passes assign-layouts --target cuda:sm_90a --split-input-file | FileCheck %s
 
-// Loaded operands are staged, and the product is in registers.
+// Loaded operands are in shared memory, and the product is in registers.
 // CHECK-LABEL: module @operands {
 // CHECK: %[[Q:[a-z0-9_-]+]] = "sched.copy_to_shared"({{.*}}) -> tensor<64x64xf16, "[[SHARED:shared[0-9]+]]">
 // CHECK: %[[K:[a-z0-9_-]+]] = "sched.copy_to_shared"
 // CHECK: "tile.matmul"(%[[Q]], %[[K]]) {{.*}} -> tensor<64x64xf32, "registers">
-// CHECK: [[SHARED]] = {space = "shared", {{.*}}row_bytes = 128 : i64, swizzled = true}{{.*}}schedule = "warp-specialised"
+// CHECK: [[SHARED]] = {padding = 0 : i64, row_bytes = 128 : i64, space = "shared", swizzled = true}{{.*}}schedule = "warp-specialised"
 module @operands {
   "tile.kernel"() ({
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
@@ -48,7 +48,7 @@ module @held_lhs {
 
 // -----
 
-// Staging converts, so the conversion goes.
+// The copy converts, so the conversion is erased.
 // CHECK-LABEL: module @conversion {
 // CHECK: %[[K:[a-z0-9_-]+]] = "sched.copy_to_shared"({{.*}}) -> tensor<64x64xf32,
 // CHECK-NOT: arith.extf
@@ -71,7 +71,7 @@ module @conversion {
 
 // -----
 
-// It is staged where it was loaded, and read as late as can be.
+// It is copied where it was loaded, and moved to registers as late as possible.
 // CHECK-LABEL: module @box_of_a_mod {
 // CHECK: scf.for
 // CHECK: "sched.copy_to_shared"
@@ -99,7 +99,7 @@ module @box_of_a_mod {
 
 // -----
 
-// No copy engine can fetch it.
+// It cannot be copied asynchronously.
 // CHECK-LABEL: module @unaligned_box {
 // CHECK: %[[BIAS:[a-z0-9_-]+]] = "tile.load"({{.*}}) -> tensor<64x64xf16, "registers">
 // CHECK: arith.extf %[[BIAS]]
@@ -123,7 +123,7 @@ module @unaligned_box {
 
 // -----
 
-// A whole row is staged too, with no swizzle, and is read where it was loaded.
+// A row vector goes through shared memory too, with no swizzle, and is read where it was loaded.
 // CHECK-LABEL: module @whole_row {
 // CHECK: scf.for
 // CHECK: %[[ROW:[a-z0-9_-]+]] = "sched.copy_to_shared"({{.*}}) {axes = [-1, 1]} {{.*}} -> tensor<1x64xf32, "[[SHARED:shared[0-9]+]]">
@@ -178,7 +178,7 @@ module @part_of_a_row {
 
 // -----
 
-// A scalar has no axis for a copy engine to run along.
+// A scalar has no axis for TMA to copy along.
 // CHECK-LABEL: module @scalar {
 // CHECK: %[[SCALAR:[a-z0-9_-]+]] = "tile.load"({{.*}}) -> tensor<1x1xf32, "registers">
 // CHECK: arith.negf %[[SCALAR]]

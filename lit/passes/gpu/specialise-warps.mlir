@@ -1,6 +1,6 @@
 // RUN: not attncc opt %s --passes specialise-warps --target cuda:sm_90a --split-input-file | FileCheck %s
 
-// The producer keeps the fills and what decides them; the consumers keep all else.
+// The producer keeps the fills and their backward slice; the consumers keep everything else.
 // CHECK-LABEL: module @warp_partitions {
 // CHECK: "sched.warp_partitions"
 // CHECK-NEXT: "tile.grid"
@@ -175,7 +175,7 @@ module @other_schedule {
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: decides a fill, but gives a tile, which the producer cannot compute
+// CHECK-SAME: a fill depends on this tile, which the producer cannot compute
 "tile.kernel"() ({
   %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64

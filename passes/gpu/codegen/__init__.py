@@ -1,1 +1,1 @@
-"""What `distribute` emits with: a thread's fragments, memory and instructions."""
+"""Code generation for `distribute`: a thread's fragments, memory accesses and instructions."""

@@ -1,4 +1,4 @@
-"""Key positions, and comparisons of them, in forms that take a few registers for a whole row."""
+"""Affine indices and bit masks: a row's key positions, and comparisons of them, in a few registers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ WORD = 32  # bits
 
 
 def _as_sum(x: Val, depth: int = 6) -> tuple[Hashable, int]:
-    """An integer as a tree of sums and differences, and the constants that were among them."""
+    """Splits an integer into a tree of non-constant sums and differences, and a constant."""
     if x.constant is not None:
         return (), int(x.constant)
     if not depth or x.owner is None or x.owner.name not in ("arith.addi", "arith.subi"):
@@ -29,8 +29,8 @@ def _as_sum(x: Val, depth: int = 6) -> tuple[Hashable, int]:
 class AffineIndex:
     """An i32 fragment that equals `start`, which has one column, plus a constant for each of the thread's columns.
 
-    Key positions stay in this form through additions. Written out, they would be hoisted from the key loop and hold
-    a register each; this way a mask compares one limit for each row with immediates.
+    Key positions stay in this form through additions. If materialised, they would be hoisted from the main loop and
+    take a register each; in this form a mask compares one limit per row with immediates.
     """
 
     start: Fragment
@@ -40,13 +40,13 @@ class AffineIndex:
         return self.along_diagonals(lambda base: base, int)
 
     def to_float(self, element: str) -> Fragment:
-        """One conversion a row: it shares a slow unit with the exponentials."""
+        """Converts once per row, since conversions share the special function unit with the exponentials."""
         return self.along_diagonals(lambda base: base.to(element), float)
 
     def along_diagonals(self, convert: Callable[[Val], Val], number: Callable[[int], Number]) -> Fragment:
         """Rows whose starts differ by a constant, as those of i - j do, share their equal entries.
 
-        All that is then computed or read from those alone is shared too: nearly half of the work of a relative bias.
+        Values computed or loaded from only those are then shared too, which nearly halves the work of a relative bias.
         """
         bases: dict[Hashable, tuple[Val, int]] = {}
         entry, rows = cache(lambda base, step: base + number(step) if step else base), []
@@ -59,7 +59,7 @@ class AffineIndex:
         return Fragment(rows)
 
     def _limits(self, other: Fragment) -> Fragment:
-        """What each row's steps are compared with, in place of comparing the affine with `other`."""
+        """Per-row limits, such that comparing the steps with them equals comparing `self` with `other`."""
         low, high = min(self.steps) - 1, max(self.steps) + 1
 
         def limit(x: Val, start: Val) -> Val:
@@ -75,14 +75,14 @@ class AffineIndex:
         return each(lambda step, x: compare(predicate, step, x), steps, self._limits(other))
 
     def compare_in_bits(self, predicate: str, other: Fragment, run: int, period: int) -> BitMask:
-        """The same for an order, where the steps' sizes come `run` in a row in every `period`, and fit in a word."""
+        """`compare` as a bit mask, for <, <=, > and >=. The steps, 32 at most, come `run` in each `period`."""
         falls, count = self.steps[-1] < 0, len(self.steps)
         below, strict = predicate.startswith("sl") != falls, predicate.endswith("t")
 
         def word(limit: Val) -> Val:
             limit = maximum(minimum(limit, period * WORD), -period * WORD)
             stop = maximum((-limit if falls else limit) + int(below != strict), 0)
-            first = stop // period * run + minimum(stop % period, run)  # how many sizes are less than `stop`
+            first = stop // period * run + minimum(stop % period, run)  # how many |steps| are below `stop`
             rest = where(first < WORD, constant(-1) << (first & WORD - 1), 0)
             return ~rest if below else rest
 
@@ -91,9 +91,9 @@ class AffineIndex:
 
 @dataclass(frozen=True)
 class BitMask:
-    """An i1 fragment of `count` columns: the bits of one word for each row, and each of `others`.
+    """An i1 fragment of `count` columns: one word of bits per row, ANDed with each of `others`.
 
-    Masks are joined a word at a time.
+    Masks are combined a word at a time.
     """
 
     words: Fragment
@@ -106,8 +106,8 @@ class BitMask:
             return BitMask(Fragment.of(constant(-1)), count, (flags,))
         return BitMask(each(lambda flag: where(flag, -1, 0), flags), count)
 
-    def joined(self, name: str, other: BitMask) -> BitMask | None:
-        """By "andi", "ori" or "xori", if that can be done on the words."""
+    def combined(self, name: str, other: BitMask) -> BitMask | None:
+        """Combines two masks by "andi", "ori" or "xori". None if that cannot be done on the words."""
         if name != "andi" and (self.others or other.others):
             return None
         return BitMask(each(partial(binary, name), self.words, other.words), self.count, self.others + other.others)
@@ -115,7 +115,7 @@ class BitMask:
     def materialise(
         self, test: Callable[[Val, int], Val], use: Callable[..., Val] = lambda flag: flag, *arguments: Fragment
     ) -> Fragment:
-        """`use` takes each flag, and its entries of `arguments`, before the next bit is tested."""
+        """Calls `use` on each flag, and its entries of `arguments`, before testing the next bit."""
         numbers, others = Fragment([[constant(n) for n in range(self.count)]]), len(self.others)
 
         def entry(word: Val, number: Val, *rest: Val) -> Val:

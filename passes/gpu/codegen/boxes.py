@@ -1,4 +1,4 @@
-"""Moving tiles straight between global memory and registers."""
+"""Loads and stores of tiles directly between global memory and registers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .thread import Thread
 
 
 class ThreadBox:
-    """The places of one thread in a box of a tensor."""
+    """One thread's elements of a box of a tensor."""
 
     def __init__(
         self, thread: Thread, layout: RegisterLayout, boxes: Boxes, origin: Sequence[Val], shape: Sequence[int]
@@ -30,7 +30,7 @@ class ThreadBox:
         self.offsets = [layout.offsets(side, size) for side, size in enumerate(shape)]
         self.limits, self.stride = boxes.locate(origin)[0], boxes.strides[1]
         self.skipped = boxes.skipped(origin)
-        # The widest access, in elements: a lane's run, if no run can straddle the tensor's end.
+        # The vector width, in elements: a lane's contiguous columns, if they cannot straddle the tensor's end.
         self.columns = int(self.tensor.sizes[-1].constant or 1) if boxes.dense and shape[1] > 1 else 1
         self.run = math.gcd(self.columns, layout.run, 16 // itemsize(self.tensor.element))
 
@@ -44,19 +44,19 @@ class ThreadBox:
         return self.limits[side] - self.starts[side] > offset
 
     def load(self) -> Fragment:
-        """A single row has no others to share its addresses with. One that is whole and dense needs but one."""
+        """A row vector needs an address per element, so it gets a fast path for when it is whole and contiguous."""
         if self.shape[0] > 1 or self.shape[1] == 1 or self.limits[1].constant is not None:
-            return self._load(plain=False)
-        plain = (self.limits[1] >= self.shape[1]) & self.stride.eq(itemsize(self.tensor.element))
-        return Fragment([branch(~plain, lambda: self._load(plain=False).flat(), lambda: self._load(plain=True).flat())])
+            return self._load(fast=False)
+        fast = (self.limits[1] >= self.shape[1]) & self.stride.eq(itemsize(self.tensor.element))
+        return Fragment([branch(~fast, lambda: self._load(fast=False).flat(), lambda: self._load(fast=True).flat())])
 
-    def _load(self, plain: bool) -> Fragment:
-        """What lies past the end is loaded from the edge, and then zeroed."""
+    def _load(self, fast: bool) -> Fragment:
+        """Out-of-range elements are loaded from a clamped index, and then zeroed."""
         element, run = self.tensor.element, self.run
 
         def side(n: int, width: int) -> list[tuple[Val, Val]]:
             offsets = self.offsets[n][::width]
-            if n and plain:
+            if n and fast:
                 size, always = itemsize(element), constant(True, "i1")
                 return [(self.starts[1].to("i64") * size + offset * size, always) for offset in offsets]
             places = [(self.starts[n] + offset, self._inside(n, offset)) for offset in offsets]
@@ -74,13 +74,13 @@ class ThreadBox:
         return Fragment([into_entries(row, element) for row in rows])
 
     def store(self, tile: Fragment) -> None:
-        self.starts = [x if x.constant is not None else self.thread.pinned(x) for x in self.starts]
+        self.starts = [x if x.constant is not None else self.thread.opaque(x) for x in self.starts]
         part, count = access_of(self.tensor.element, self.run)
         columns = self.offsets[1][:: self.run]
         runs = [in_groups(out_of_entries(row, part), count)[: len(columns)] for row in tile.rows]
         if self._can_swap_runs():
             runs, columns = self._swap_runs(runs, columns)
-        # Lanes that differ only in their columns all hold a [rows, 1] tile; the first of them writes it.
+        # A [rows, 1] tile is replicated over the lanes of a row; the first of them writes it.
         writes = self.thread.start(1).eq(0) if self.shape[1] == 1 else constant(True, "i1")
         for offset, row in zip(self.offsets[0], runs, strict=True):
             with when(writes & self._inside(0, offset)):
@@ -98,7 +98,7 @@ class ThreadBox:
     def _swap_runs(
         self, runs: list[list[Sequence[Val]]], columns: list[int]
     ) -> tuple[list[list[Sequence[Val]]], list[int]]:
-        """Neighbouring lanes swap a run, so that each writes 8 bytes and a row's lanes fill whole 32-byte sectors."""
+        """Neighbouring lanes swap a word, so that each stores 8 bytes and a row's lanes fill 32-byte sectors."""
         bit = next(bit for bit, step in self.layout.lane_bits(1).items() if step == self.run)
         odd = (self.thread.lane & bit).ne(0)
         self.starts[1] += where(odd, columns[1] - self.run, 0)

@@ -14,7 +14,7 @@ from .thread import Thread
 def convert(
     thread: Thread, row: Sequence[Val], source: str, result: str, count: int, operand: bool = False
 ) -> list[Val]:
-    """`row` holds `count` elements of `source`, packed if those are narrow. An `operand` is for matmuls alone."""
+    """`row` holds `count` elements of `source`, packed if below 32 bits. An `operand` is used only by matmuls."""
     if source == result:
         return list(row)
     if is_fp8(source):

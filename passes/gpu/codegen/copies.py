@@ -1,4 +1,4 @@
-"""Filling a stage of shared memory by threads, 16 bytes of it at a time."""
+"""Fills a pipeline stage without TMA: threads copy 16-byte chunks, by cp.async or through registers."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def start_copy(thread: Thread, stage: SharedTile, origin: Sequence[Val]) -> Call
 
 
 class BoxCopy:
-    """Thread t of n takes chunks t, t + n, ... of the box, in row-major order. What lies outside the tensor is zero."""
+    """Thread t of n copies chunks t, t + n, ... of the box, in row-major order. Out-of-range elements are zero."""
 
     def __init__(self, thread: Thread, stage: SharedTile, origin: Sequence[Val]) -> None:
         self.thread, self.stage, self.pipeline, self.tensor = thread, stage, stage.pipeline, stage.pipeline.boxes.tensor
@@ -55,12 +55,12 @@ class BoxCopy:
 
     @property
     def loads_chunks(self) -> bool:
-        """Whether the elements of a chunk can be loaded together: none straddles the end of a row."""
+        """Whether a chunk can be one vector load: none straddles the end of a row."""
         columns = self.tensor.sizes[self.boxes.axes[1]].constant
         return self.boxes.dense and columns is not None and columns % self.width == 0
 
     def start(self) -> Callable[[], None]:
-        """Gets the data on its way, and returns what completes this thread's part."""
+        """Issues the loads, and returns a function that completes this thread's part of the copy."""
         if self.is_async:
             self._copy_async()
             return self.thread.wait_for_chunks
@@ -70,7 +70,7 @@ class BoxCopy:
         return lambda: None
 
     def run(self, registers: int, wait_for_stage: Callable[[], None]) -> None:
-        """The whole copy, with no more than `registers` of data on their way at once."""
+        """Does the whole copy, with at most `registers` registers of data in flight."""
         if self.is_async or not self.loads_chunks:
             wait_for_stage()
             self.start()()
@@ -83,7 +83,7 @@ class BoxCopy:
             finish()
 
     def _chunks(self) -> list[_Chunk]:
-        """Where it can, it describes them all from the first: separate addresses would each hold registers."""
+        """This thread's chunks, as offsets from its first if possible: separate addresses would take registers."""
         threads, first = self.thread.copiers, self.thread.id
         regular = threads % (8 * self.across) == 0  # whole periods of the swizzle lie between a thread's chunks
         chunks = []
@@ -101,8 +101,8 @@ class BoxCopy:
         return self.row_at(row) + column.to("i64") * self.strides[1]
 
     def _copy_async(self) -> None:
-        # Every address comes before any copy, so that the reads which locate rows are all in flight at once.
-        chunks, even = self._chunks(), self.boxes.in_one_run
+        # All addresses are computed before any copy, so that the page-table loads are in flight together.
+        chunks, even = self._chunks(), self.boxes.evenly_strided
         sources = [self._source(x.row if even else x.row + x.down, x.column) for x in chunks]
         for chunk, source in zip(chunks, sources, strict=True):
             inside = maximum(minimum(self.limits[1] - chunk.column, self.width), 0) * itemsize(self.pipeline.element)
@@ -121,7 +121,7 @@ class BoxCopy:
         return [x for n in range(0, size, CHUNK) for x in self.tensor.memory.load(at + n, "i32", min(size, CHUNK) // 4)]
 
     def _converted(self, words: Sequence[Val], inside: Val) -> list[Val]:
-        """A chunk of the pipeline, from words of the tensor."""
+        """Converts words of the tensor to one chunk in the pipeline's element type."""
         source, result = self.tensor.element, self.pipeline.element
         words = [where(inside, word, 0) for word in words]
         if source != result:
@@ -151,7 +151,7 @@ class BoxCopy:
         return finish
 
     def _elements_of(self, chunk: Val) -> list[tuple[Val, Val]]:
-        """The row and the column of each."""
+        """The row and column of each element of a chunk."""
         row, first = chunk // self.across, chunk % self.across * self.width
         return [(row, first + n) for n in range(self.width)]
 
@@ -168,7 +168,7 @@ class BoxCopy:
 
 
 class TransposingCopy(BoxCopy):
-    """For a layout whose chunks run down the columns. A thread loads chunks from a few rows, and stores columns."""
+    """Transposes while copying: a thread loads chunks from a few rows, and stores them as columns."""
 
     SIDE_BY_SIDE = 4  # neighbouring threads that load from one row: 64 bytes together
 
@@ -209,7 +209,7 @@ class TransposingCopy(BoxCopy):
         return finish
 
     def _columns_in(self, words: Sequence[Val]) -> list[Sequence[Val]]:
-        """The one, two or four columns in a word of each row, packed down the rows."""
+        """Transposes one word from each row into its one, two or four columns, each packed into words."""
         columns = [words]
         for bits, low in ((8, 0x00FF00FF), (16, 0xFFFF)):  # neighbours swap bytes, and then their pairs swap halves
             if bits >= 8 * itemsize(self.pipeline.element):

@@ -1,4 +1,4 @@
-"""Recognises tiles that are constant along their diagonals, as an index into a table of relative positions is."""
+"""Recognises Toeplitz tiles, which are constant along their diagonals, such as a relative-position index."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def is_diagonal(index: Val) -> bool:
 
     @cache
     def slopes(x: Val) -> tuple[int, int] | None:
-        """What a step down and a step across add to an integer that is a sum of positions."""
+        """For an integer that is affine in the position: its increments per row and per column."""
         if not x.is_tile:
             return 0, 0
         if x.owner is None:

@@ -1,4 +1,4 @@
-"""`arith` and `math` ops on a thread's share of their tiles."""
+"""Lowers `arith` and `math` ops on tiles to scalar ops on a thread's fragments."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _IDENTITIES: dict[str, Callable[[Val, int], Hashable]] = {
     "arith.andi": masked_identity,
     "arith.shrsi": shifted_identity,
 }
+Lowered = Fragment | AffineIndex | BitMask
 MIRRORED = {"slt": "sgt", "sle": "sge", "sgt": "slt", "sge": "sle", "eq": "eq", "ne": "ne"}
 
 
@@ -33,9 +34,9 @@ def is_rounded_operand(x: Val) -> bool:
     return x.owner is not None and x.owner.name == "arith.truncf" and all(map(tile.ProductOp.match, x.users))
 
 
-def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | AffineIndex | BitMask:
+def elementwise(walker: Walker, operation: ir.Operation) -> Lowered:
     inputs, result = operands(operation), results(operation)[0]
-    if (affine := _on_affine_index(walker, operation, inputs)) is not None:
+    if (affine := _on_affine(walker, operation, inputs)) is not None:
         return affine
     if (bits := _on_bit_masks(walker, operation, inputs)) is not None:
         return bits
@@ -47,7 +48,7 @@ def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | AffineInd
     source = inputs[0].element
     if min(FLOAT_BITS.get(source, 32), FLOAT_BITS.get(result.element, 32)) >= 32:
         if operation.name == "arith.select" and isinstance(flags := walker.lowered[inputs[0]], BitMask):
-            # Only where each test stands beside its choice does ptxas test seven bits in one instruction.
+            # ptxas tests seven bits in one instruction only if each test is next to its select.
             return flags.materialise(walker.thread.test_bit, where, *map(walker.fragment, inputs[1:]))
         return each(lambda *xs: _on_scalars(walker.thread, operation, xs), *map(walker.fragment, inputs))
     if operation.name not in ("arith.extf", "arith.truncf"):
@@ -58,7 +59,7 @@ def elementwise(walker: Walker, operation: ir.Operation) -> Fragment | AffineInd
 
 
 def _on_scalars(thread: Thread, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
-    """A target's own functions are for f32 that decides nothing."""
+    """A target's approximate functions serve only f32 ops that are not marked exact."""
     name = operation.name
     if is_exact(operation) and name in exact_maths.EXPANSIONS and name not in ROUNDINGS:
         return exact_maths.EXPANSIONS[name](*inputs)
@@ -78,15 +79,13 @@ def _inside_abs(x: Val) -> Val | None:
     return y if sides and sides[0].constant == 0 and sides[1] == y else None
 
 
-def _on_affine_index(
-    walker: Walker, operation: ir.Operation, inputs: Sequence[Val]
-) -> Fragment | AffineIndex | BitMask | None:
-    """Sums and comparisons of a affine with what is the same along a row."""
+def _on_affine(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -> Lowered | None:
+    """Folds sums and comparisons of an affine index with a value that is constant along each row."""
     is_affine = [isinstance(walker.lowered[x], AffineIndex) for x in inputs]
     if is_affine == [True] and operation.name == "arith.sitofp" and results(operation)[0].element == "f32":
         return walker.lowered[inputs[0]].to_float("f32")
     if operation.name == "arith.sitofp" and results(operation)[0].element == "f32":
-        inside = _inside_abs(inputs[0])  # the magnitude of a float is free, where that of an integer is not
+        inside = _inside_abs(inputs[0])  # abs is a free operand modifier on floats, but not on integers
         if inside is not None and isinstance(affine := walker.lowered[inside], AffineIndex):
             return each(lambda x: apply("math.absf", x), affine.to_float("f32"))
     if is_affine not in ([True, False], [False, True]):
@@ -116,4 +115,4 @@ def _on_bit_masks(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]
     if not counts or operation.name not in ("arith.andi", "arith.ori", "arith.xori"):
         return None
     left, right = (x if isinstance(x, BitMask) else BitMask.of(x, counts[0]) for x in found)
-    return left.joined(operation.name.removeprefix("arith."), right)
+    return left.combined(operation.name.removeprefix("arith."), right)

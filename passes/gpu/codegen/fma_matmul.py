@@ -1,6 +1,6 @@
-"""A matmul by plain f32 multiply-adds, for any register layout: what a target uses where it has no matrix unit.
+"""A matmul by f32 FMAs, for any register layout, for targets or types without an MMA instruction.
 
-The loops over the depth stay rolled, so the code grows only with a thread's share of the result.
+The loops over k are not unrolled, so the code grows only with the size of a thread's fragment of the result.
 """
 
 from __future__ import annotations
@@ -49,9 +49,9 @@ class _FmaMatmul:
         return loop(0, self.depth, width, sums, step, unroll=False)
 
     def from_registers(self, lhs: Fragment, sums: list[Val]) -> list[Val]:
-        """One atom's columns at a time, from each of the lanes that share a row in turn.
+        """Takes one atom's columns of `lhs` at a time, by shuffles from each of the lanes that share a row.
 
-        All lanes take them in one order, so that a sum's bits do not depend on its column.
+        All lanes use the same order, so that a sum's bits do not depend on its column.
         """
         thread, layout, count = self.thread, self.layout, len(sums)
         depths, bits = layout.offsets(1, layout.columns), list(layout.lane_bits(1))
@@ -61,15 +61,15 @@ class _FmaMatmul:
         def atom(first: Val, state: list[Val]) -> list[Val]:
             rows = in_groups(state[count:], per_lane)
 
-            def partner(turn: Val, sums: list[Val]) -> list[Val]:
-                giver = sum(((turn & 1 << n) * (bit >> n) for n, bit in enumerate(bits)), constant(0))
-                flipped = giver ^ thread.lane & sum(bits)
+            def partner(index: Val, sums: list[Val]) -> list[Val]:
+                source = sum(((index & 1 << n) * (bit >> n) for n, bit in enumerate(bits)), constant(0))
+                flipped = source ^ thread.lane & sum(bits)
                 left = [[self._exchange(x, flipped) for x in row[: len(depths)]] for row in rows]
                 start = first + layout.start(1, thread.lane ^ flipped, thread.warp)
                 return self._add(sums, left, start, depths, layout.run)
 
             sums = loop(0, 1 << len(bits), 1, state[:count], partner, unroll=False)
-            # Registers cannot be indexed, so the next atom's move to the front.
+            # Registers cannot be indexed dynamically, so the next atom's are shifted to the front.
             return sums + [x for row in rows for x in (*row[len(depths) :], *row[-len(depths) :])]
 
         return loop(0, self.depth, layout.columns, sums + Fragment(rows).flat(), atom, unroll=False)[:count]
@@ -81,7 +81,7 @@ class _FmaMatmul:
         return emit("gpu.shuffle", operands, [x.type, parse_type("i1")], mode=ir.Attribute.parse(mode))[0]
 
     def _add(self, sums: list[Val], left: Rows, first: Val, depths: Sequence[int], run: int) -> list[Val]:
-        """Adds the terms at `depths` from `first`, which come in runs of `run`."""
+        """Adds the terms at k = `first` + `depths`, which are contiguous in groups of `run`."""
         start = self.thread.start(1)
         if self.op.transposed:
             right = self._read(self.rhs, (start, first), self.columns, depths, run)
@@ -95,7 +95,7 @@ class _FmaMatmul:
     def _read(
         self, source: SharedTile, start: tuple[Val, Val], rows: Sequence[int], columns: Sequence[int], run: int
     ) -> Rows:
-        """Those rows and columns on from `start`, as f32. The columns come in runs of `run`."""
+        """Loads `rows` x `columns`, relative to `start`, as f32. Columns are contiguous in groups of `run`."""
         memory, element, at = source.pipeline.memory, source.pipeline.element, source.indexer(*start)
         run = min(run, CHUNK // itemsize(element))
 

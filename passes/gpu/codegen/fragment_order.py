@@ -1,7 +1,7 @@
-"""Boxes of a tensor that is kept in atoms, so that a warp adds 512 neighbouring bytes at once.
+"""Accesses to a tensor in fragment order (the dQ accumulator), where a warp's atomic add covers 512 contiguous bytes.
 
-Each 16 rows are a run of 16x8 atoms. An atom lies in the order of NVIDIA's accumulators: for each of its first 8 rows
-r and each pair of columns c, the elements (r, c), (r, c + 1), (r + 8, c) and (r + 8, c + 1).
+Each 16 rows are a sequence of 16x8 MMA atoms, each stored in the order of NVIDIA's accumulator: for each of its first 8
+rows r and each pair of columns c, the elements (r, c), (r, c + 1), (r + 8, c) and (r + 8, c + 1).
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ ROWS = 16
 
 
 def _place(row: Val | int, column: Val | int, width: int) -> Val | int:
-    """In bytes, of the four that start at one of an atom's first 8 rows and at an even column."""
+    """The byte offset of the four elements that start at an even column of one of an atom's first 8 rows."""
     return (row // ROWS * ROWS * width + column // 8 * 128 + row % 8 * 16 + column % 8 * 2) * 4
 
 
 @dataclass(frozen=True)
 class FragmentBox:
-    """One thread's groups of four in a box. It holds `rows` and `columns`, counted from its own first, at `start`."""
+    """One thread's groups of four elements in a box. `rows` and `columns` are relative to its first, at `start`."""
 
     tensor: GlobalTensor
     start: Val
@@ -36,7 +36,7 @@ class FragmentBox:
     def at(
         tensor: GlobalTensor, origin: Sequence[Val], row: Val, column: Val, rows: Sequence[int], columns: Sequence[int]
     ) -> FragmentBox:
-        """The origin is at the start of a row, a multiple of 16."""
+        """`origin` must be at column 0 of a row that is a multiple of 16."""
         start = _place(row, column, int(tensor.sizes[-1].constant or 0))
         assert isinstance(start, Val) and origin[-1].constant == 0
         return FragmentBox(tensor, tensor.at(origin) + start.to("i64"), rows, columns)
@@ -46,7 +46,7 @@ class FragmentBox:
         return [[self.start + _place(r, c, width) for c in self.columns[::2]] for r in self.rows[::2]]
 
     def groups(self, tile: Fragment) -> list[tuple[Val, list[Val]]]:
-        """Each with its offset in the tensor's memory."""
+        """Each group of four values, with its offset in the tensor's memory."""
         return [
             (at, [tile.at(2 * r + down, 2 * c + across) for down in (0, 1) for across in (0, 1)])
             for r, offsets in enumerate(self._offsets())
@@ -63,10 +63,8 @@ def load_fragments(thread: Thread, tensor: GlobalTensor, origin: Sequence[Val], 
     return FragmentBox.at(tensor, origin, thread.start(0), thread.start(1), rows, columns).load()
 
 
-def fill_fragments(
-    thread: Thread, tensor: GlobalTensor, origin: Sequence[Val], shape: Sequence[int], value: Val
-) -> None:
-    """Whole rows, with one value, so in any order."""
+def fill_rows(thread: Thread, tensor: GlobalTensor, origin: Sequence[Val], shape: Sequence[int], value: Val) -> None:
+    """Fills whole rows with one value, for which the order does not matter."""
     start = tensor.at(origin) + (thread.id * 16).to("i64")
     for onward in range(0, shape[0] * shape[1] * 4, thread.threads * 16):
         tensor.memory.store(start + onward, [value] * 4)

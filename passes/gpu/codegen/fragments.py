@@ -1,4 +1,4 @@
-"""A thread's share of a tile."""
+"""Fragments: the elements of a tile that one thread holds in its registers."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def access_of(element: str, run: int) -> tuple[str, int]:
 
 @dataclass(frozen=True)
 class Fragment:
-    """`rows[r][c]` is the thread's r-th row and c-th column. Where a side has one entry, it stands for all of them.
+    """`rows[r][c]` is the thread's r-th row and c-th column. A dimension with one entry is broadcast.
 
     Narrow floats are packed: an entry is an i32 that holds two or four of the thread's columns, the first lowest.
     A scalar is a fragment of one entry.
@@ -69,17 +69,17 @@ def each(function: Callable[..., Val], *inputs: Fragment) -> Fragment:
 
 
 def _factors(x: Val) -> list[Val]:
-    """Of a rescaled accumulator, the old value and its row's factor. Of anything but a product, nothing."""
+    """The factors of `x` if it is a product (for a rescaled accumulator: the old value and its row's scale)."""
     return operands(x.owner) if x.owner is not None and x.owner.name == "arith.mulf" else []
 
 
 def plus(addend: Fragment, sums: Fragment) -> Fragment:
-    """An addend that is a product joins in one fused multiply-add."""
+    """`addend + sums`, as an FMA where the addend is a product."""
     return each(lambda x, total: fma(xs[0], xs[1], total) if (xs := _factors(x)) else x + total, addend, sums)
 
 
 def times(addend: Fragment, power_of_two: float) -> Fragment:
-    """An addend that is a product is scaled through its second factor, which a row shares."""
+    """Scales `addend`. A product is scaled through its second factor, which a whole row shares."""
     return each(lambda x: xs[0] * (xs[1] * power_of_two) if (xs := _factors(x)) else x * power_of_two, addend)
 
 
@@ -92,7 +92,7 @@ def zero_extend(x: Val) -> Val:
 
 
 def into_entries(parts: Sequence[Val], element: str) -> list[Val]:
-    """A row of a fragment, from what accesses gave. Where parts run out, the last fills up its word."""
+    """Packs loaded values into a row of a fragment. An incomplete last word repeats the last value."""
     if not is_packed(element) or (bits := BITS[parts[0].element]) == 32:
         return list(parts)
     words = []

@@ -1,4 +1,4 @@
-"""Reading and adding to elements at computed places in global memory."""
+"""Gathers and atomic scatters at computed indices in global memory."""
 
 from __future__ import annotations
 
@@ -27,20 +27,20 @@ def _offsets(tensor: GlobalTensor, indices: Sequence[Fragment]) -> Fragment:
 
 
 def scatter(walker: Walker, op: tile.ScatterOp) -> None:
-    """Of the lanes that all hold a [rows, 1] tile, the first joins it. Terms along a diagonal may be joined first."""
+    """Only the first lane of a row scatters a [rows, 1] tile. Terms on one diagonal are reduced before the atomic."""
     thread, tensor, terms, shape = walker.thread, walker.lowered[op.tensor], walker.whole(op.tile), op.tile.shape
     adds = thread.start(1).eq(0) if shape[1] == 1 else constant(True, "i1")
     offsets = _offsets(tensor, [_rematerialised(walker, x) for x in op.indices]).expanded(
         len(terms.rows), len(terms.rows[0])
     )
     pairs = list(zip(offsets.flat(), terms.flat(), strict=True))
-    join = Val.__add__ if op.kind == "sum" else maximum
+    combine = Val.__add__ if op.kind == "sum" else maximum
     if shape[1] > 1 and all(map(is_diagonal, op.indices)):
         rows, columns = (thread.layout.offsets(axis, size) for axis, size in enumerate(shape))
         places, sums = dict[int, Val](), dict[int, Val]()
         for number, (at, term) in zip((c - r for r in rows for c in columns), pairs, strict=True):
             places.setdefault(number, at)
-            sums[number] = join(sums[number], term) if number in sums else term
+            sums[number] = combine(sums[number], term) if number in sums else term
         pairs = [(places[number], term) for number, term in thread.merge_diagonals(sums).items()]
     for at, term in pairs:
         with when(adds & term.ne(0)):
@@ -58,7 +58,7 @@ def _load(tensor: GlobalTensor, at: Val) -> Val:
 
 
 def _gather_affine(walker: Walker, op: tile.GatherOp, indices: Sequence[Fragment]) -> Fragment | None:
-    """For table[h, i - j]: where no index needs its clamps and the table is dense, one address serves every load."""
+    """For table[h, i - j]: if no index needs clamping and the table is contiguous, all loads share one address."""
     tensor, size = walker.lowered[op.tensor], itemsize(op.tensor.element)
     if not indices or any(len(index.flat()) > 1 for index in indices[:-1]):
         return None
@@ -77,7 +77,7 @@ def _gather_affine(walker: Walker, op: tile.GatherOp, indices: Sequence[Fragment
     def with_clamps() -> list[Val]:
         clamped = dict(zip(near.flat(), _rematerialised(walker, op.indices[-1]).flat(), strict=True))
         loaded = [_load(tensor, line + clamped[at].to("i64") * tensor.strides[-1]) for at in places]
-        walker.thread.pinned(constant(0))  # or LLVM merges the two sides' loads, and each needs an address again
+        walker.thread.opaque(constant(0))  # or LLVM merges the two sides' loads, and each needs an address again
         return loaded
 
     anywhere = walker.thread.any_lane(~reduce(Val.__and__, fits))
@@ -86,20 +86,20 @@ def _gather_affine(walker: Walker, op: tile.GatherOp, indices: Sequence[Fragment
 
 
 def _rematerialised(walker: Walker, index: Val) -> Fragment:
-    """A affine is clamped again where it is needed, so that its entries hold no registers until then."""
+    """Recomputes a clamped affine index at its use, so that its entries take no registers until then."""
     raw, before = _unclamped(index)[0], walker.lowered
     if not isinstance(affine := before[raw], AffineIndex) or raw == index:
         return walker.fragment(index)
     assert index.owner is not None
     changed = dependents(index.owner.block, [raw])
-    walker.lowered = before | {raw: AffineIndex(each(walker.thread.pinned, affine.start), affine.steps)}
+    walker.lowered = before | {raw: AffineIndex(each(walker.thread.opaque, affine.start), affine.steps)}
     walker.run([op for op in backward_slice(index.owner.block, [index]) if not changed.isdisjoint(operands(op))])
     found, walker.lowered = walker.fragment(index), before
     return found
 
 
 def _unclamped(index: Val) -> tuple[Val, list[Val], list[Val]]:
-    """What the index equals when that is not negative, at least each of some scalars, and at most each of others."""
+    """Strips clamps and negative-index wrapping. Returns the raw index, and its scalar lower and upper bounds."""
     lows, highs = list[Val](), list[Val]()
     while (owner := index.owner) is not None:
         inputs = operands(owner)

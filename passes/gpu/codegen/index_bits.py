@@ -1,8 +1,7 @@
-"""Which of a thread's indices become equal once some bits are cleared or shifted out.
+"""Finds which of a thread's indices become equal after a mask or a shift, for CSE.
 
-A lane's keys are first + 2 * (lane % 4) + {0, 1, 8, 9, ...}. Under `& ~9` each four of those are one number, so all
-that follows from it, such as a block of random bits, is computed once and not four times. The same goes
-for j // 64 and j % 64.
+A lane's keys are first + 2 * (lane % 4) + {0, 1, 8, 9, ...}. Under `& ~9` each four of those are equal, so a value
+derived from them, such as dropout's random bits, is computed once and not four times. So are j // 64 and j % 64.
 """
 
 from __future__ import annotations

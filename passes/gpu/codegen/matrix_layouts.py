@@ -1,9 +1,9 @@
-"""For a matrix unit whose fragments are opaque: which tiles live in them, and where tiles cross to and fro.
+"""For cooperative matrices, whose layout is opaque: chooses the tiles that stay in them, and inserts conversions.
 
 Before:  for o = 0:  p = f(matmul(q, k));  o = matmul(p, v, o * alpha)
 After:   for o = convert(0):  p = f(convert(matmul(convert(q), k)));  o = matmul(convert(p), v, o * convert(alpha))
 
-A crossing goes through shared memory, so an accumulator stays where it is for as long as it is only scaled and carried.
+A conversion goes through shared memory, so an accumulator is not converted while it is only scaled and loop-carried.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ Use = tuple[ir.Operation, int]  # an op, and the number of its operand
 
 
 def move_into_matrices(kernel: tile.KernelOp) -> None:
-    """Every tile has a space already. The two layouts are named after their tiles."""
+    """Runs after every tile has a layout. The register and matrix layouts are named after their memory spaces."""
     tiles = _MatrixTiles()
     for matmul in tile.MatmulOp.all_in(kernel.body):
         tiles.inside.append(matmul.result)
@@ -37,7 +37,7 @@ def _type_at(x: Val, space: str) -> ir.Type:
 
 
 def _convert(x: Val, space: str, uses: list[Use]) -> None:
-    """Straight after the definition, so that a loop does not repeat it."""
+    """Converts right after the definition, so that a loop does not repeat the conversion."""
     after = ir.InsertionPoint.after(x.owner) if x.owner else ir.InsertionPoint.at_block_begin(x.value.owner)
     with after, x.value.location:
         converted = scheduled.ConvertOp.create([x], [_type_at(x, space)]).result
@@ -51,7 +51,7 @@ class _MatrixTiles:
         self.uses: list[Use] = []  # the operands that are wanted in matrices
 
     def accumulate(self, use: Use, total: Val) -> None:
-        """Follows an accumulator back through products, and round the loops that carry `total` to it."""
+        """Follows an accumulator back through multiplications, and through loops that carry `total` to it."""
         self.uses.append(use)
         x = operands(use[0])[use[1]]
         if x.owner is not None:

@@ -15,7 +15,7 @@ from attncc.dialects.tile import NO_AXIS
 
 
 class Memory(Protocol):
-    """Bytes, reached by offsets that are multiples of the size of the whole access."""
+    """Byte-addressed memory. Each offset is a multiple of the size of the whole access."""
 
     def load(self, at: Val, element: str, count: int = 1) -> list[Val]: ...
 
@@ -24,12 +24,12 @@ class Memory(Protocol):
 
 class GlobalMemory(Memory, Protocol):
     def atomic(self, kind: str, at: Val, term: Val) -> None:
-        """As `tile.scatter` does, to an integer."""
+        """The atomic "sum" or "max" of `tile.scatter`, on an integer."""
 
 
 @dataclass(frozen=True)
 class RawMemory:
-    """Memory with addresses: 64 bits in LLVM's global address space, and 32 bits in its shared one."""
+    """Memory reached by pointers: 64-bit in LLVM's global address space, and 32-bit in its shared one."""
 
     base: Val
 
@@ -87,20 +87,19 @@ class GlobalView:
 
 
 class Boxes:
-    """Boxes of `rows` rows in a tensor or a view, along `axes` of that. `self.axes` are those of the tensor itself."""
+    """Address arithmetic for boxes of `rows` rows along `axes` of a tensor or view. `self.axes` are the tensor's."""
 
     def __init__(self, source: GlobalTensor | GlobalView, axes: Sequence[int], rows: int) -> None:
         self.view, self.row_axis = source if isinstance(source, GlobalView) else None, axes[0]
-        self.tensor, self.axes = (
-            (source.tensor, source.axes) if isinstance(source, GlobalView) else (source, tuple(axes))
-        )
-        self.run = math.gcd(rows, self.view.run or rows) if self.view else rows  # rows at even steps in memory
-        self.in_one_run = self.run == rows
+        self.tensor = source.tensor if isinstance(source, GlobalView) else source
+        self.axes = self.view.axes if self.view else tuple(axes)
+        self.run = math.gcd(rows, self.view.run or rows) if self.view else rows  # rows at a constant stride
+        self.evenly_strided = self.run == rows
         self.strides = [constant(0, "i64") if axis == NO_AXIS else self.tensor.strides[axis] for axis in self.axes]
         self.dense = self.tensor.aligned and self.axes[1] == len(self.tensor.sizes) - 1
 
     def locate(self, origin: Sequence[Val], row: Val | int = 0) -> tuple[list[Val], Sequence[Val]]:
-        """How many rows and columns exist from a row of the box on, and that row's indices in the tensor.
+        """The rows and columns left in the tensor from `row` of the box on, and that row's indices in it.
 
         A view may have no row left. The indices are in range even so.
         """
@@ -115,14 +114,14 @@ class Boxes:
         return self.view is not None and self.view.first is not None
 
     def skipped(self, origin: Sequence[Val]) -> Val | None:
-        """If a box's first rows may not exist: how many do not, or a negative number."""
+        """For a view with `first`: how many leading rows of the box read as zero. It may be negative."""
         if self.view is None or self.view.first is None:
             return None
         return origin[self.view.first] - origin[self.row_axis]
 
     def rows_at(self, origin: Sequence[Val]) -> Callable[[Val], Val]:
-        """From a row of the box, which exists or is the first or lies before it, to the offset of its first element."""
-        if not self.in_one_run:
+        """Maps a row of the box to its first element's offset. The row must exist, or be at most 0."""
+        if not self.evenly_strided:
             return lambda row: self.tensor.at(self.locate(origin, maximum(row, 0))[1])
         first = self.tensor.at(self.locate(origin)[1])
         return lambda row: first + (maximum(row, 0) if self.view else row).to("i64") * self.strides[0]
@@ -143,11 +142,11 @@ class Pipeline:
 
     @property
     def copies_whole_chunks(self) -> bool:
-        """Whether a fill moves aligned bytes as they are, which a copy engine can do."""
+        """Whether a fill copies aligned bytes without conversion, as TMA and cp.async require."""
         return self.boxes.dense and self.element == self.boxes.tensor.element
 
     def tile(self, count: Val) -> SharedTile:
-        """The stage of the tile that has `count` tiles before it."""
+        """The stage that holds the pipeline's `count`-th tile."""
         return SharedTile(self, count % self.stages * self.stage_bytes)
 
 
@@ -157,7 +156,7 @@ class SharedTile:
     stage: Val  # its offset in the pipeline's memory
 
     def indexer(self, row: Val, column: Val) -> Callable[[int, int], Val]:
-        """The offset in the pipeline's memory of the element some rows and columns on from (row, column).
+        """Maps constant (rows, columns) steps from (row, column) to offsets in the pipeline's memory.
 
         See `SharedLayout.step` for the steps that a swizzle allows.
         """

@@ -1,4 +1,4 @@
-"""A GPU target: data, and a class that emits its instructions."""
+"""What GPU passes may ask of a target: its limits, capabilities and layouts."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ ELEMENTS = ("f32", "f16", "bf16", *FP8)
 class GpuTarget(Target):
     subgroup: int  # lanes in a warp
     max_blocks: int = 2**31 - 1  # in a launch; blocks loop over any more programs than this
-    fp8_operands: tuple[str, ...] = ()  # that its matmuls take as they are
-    rs_lhs_via_shared: bool = True  # a left operand that is bound for registers gets there through shared memory
-    mod_tiles_via_shared: bool = True  # a mod's boxes travel through shared memory, where there is room
-    transposed_via_shared: bool = False  # and so do those whose rows, not columns, lie side by side in memory
-    prefetches_mod_tiles: bool = False  # one that goes straight to registers is asked for at the start of its step
-    overlaps_launches: bool = False  # a kernel may start, and then wait, while the one before it still runs
+    fp8_operands: tuple[str, ...] = ()  # fp8 types that its MMA takes natively
+    rs_lhs_via_shared: bool = True  # a left operand in registers (RS) is loaded through shared memory
+    mod_tiles_via_shared: bool = True  # tiles that a mod loads (a bias, say) go through shared memory if they fit
+    transposed_via_shared: bool = False  # and so do column-major ones
+    prefetches_mod_tiles: bool = False  # a mod's tile that is loaded directly is requested at the start of a step
+    overlaps_launches: bool = False  # programmatic dependent launch: a kernel starts before the previous one ends
 
     def operand_type(self, element: str, requested: str | None) -> str:
-        """Never one that rounds the weights more than the user allows. f16 holds every fp8 exactly."""
+        """The MMA's operand type, which never rounds P more than the user allows. f16 holds every fp8 exactly."""
         if requested in ("f32", "tf32"):
             return "f32"
         if is_fp8(element):
@@ -48,26 +48,26 @@ class GpuTarget(Target):
         return self.register_layout(tiling, "f32")
 
     def dq_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> DqLayout | None:
-        """Of a product across rows, if the target can make one of this shape."""
+        """The layout of the dQ MMA's result, or None if the target has no dQ MMA of this shape."""
         return None
 
     def has_dq_mma(self, tiling: Tiling, head: int) -> bool:
         return self.dq_layout(tiling, (tiling.block_n, head)) is not None
 
     def matrix_layout(self, tiling: Tiling, operand: str) -> MatrixLayout | None:
-        """Where matmuls take and give their tiles instead, if the lanes' places in those are not known."""
+        """The layout of matmul operands and results, if the MMA's own is opaque (cooperative matrices)."""
         return None
 
     def shared_bytes_for(self, tiling: Tiling) -> int:
-        """A block's share of `shared_bytes`."""
+        """The part of `shared_bytes` that one block gets when several share a multiprocessor."""
         return self.shared_bytes
 
     def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
-        """The part of `shared_bytes` that the threads keep for themselves."""
+        """The part of `shared_bytes` that is not for pipelines, such as the epilogue's buffers."""
         return 0
 
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
-        """`transposed` is false for a right operand that is summed down its rows, and true for any other tile."""
+        """`transposed` is false for an MN-major right operand (V in PV), and true for any other tile."""
         return SharedLayout.widest_swizzle(columns * itemsize(element))
 
 

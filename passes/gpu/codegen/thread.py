@@ -1,4 +1,4 @@
-"""The emitters that a GPU target supplies. The defaults use upstream ops alone."""
+"""`Thread`, the per-thread code generator that each GPU target subclasses. Its defaults use only upstream ops."""
 
 from __future__ import annotations
 
@@ -21,26 +21,28 @@ from .fragments import Fragment, access_of, into_entries, zero_extend
 from .memory import GlobalMemory, GlobalTensor, Memory, Pipeline, RawMemory, SharedTile
 from .target import GpuTarget, operand_of
 
+Emitter = Callable[[], None]
 
-def _index(name: str, **attributes: Any) -> Val:
+
+def launch_index(name: str, **attributes: Any) -> Val:
     (index,) = emit(name, [], [parse_type("index")], **attributes)
     return emit("arith.index_castui", [index], [parse_type("i32")])[0]
 
 
 def _as_f16_pairs(word: Val, element: str) -> list[Val]:
-    """An e5m2 is the top byte of an f16. An e4m3, moved down a bit, is an f16 that is 2^8 too small."""
+    """Widens four fp8 by their bits: e5m2 is the top byte of an f16; e4m3, shifted right by 1, is 2^8 too small."""
     pairs = [(word & 0xFF) << 8 | (word & 0xFF00) << 16, word >> 8 & 0xFF00 | word & 0xFF000000]
     if element == "f8E5M2":
         return pairs
-    sizes = [pair & 0x7F007F00 for pair in pairs]  # only a NaN's carries into the top bit, and so fills the exponent
+    sizes = [pair & 0x7F007F00 for pair in pairs]  # only NaN carries into the top bit, which fills the exponent
     return [pair ^ size | (size | size + 0x01000100 & 0x80008000) >> 1 for pair, size in zip(pairs, sizes, strict=True)]
 
 
 class Thread:
-    """One thread of one kernel. Building it emits the thread's numbers and the block's shared memory."""
+    """Emits one thread's code for one kernel. The constructor emits the thread and block indices."""
 
     copies_asynchronously = False  # it has `copy_chunk` and `wait_for_chunks`
-    tests_bits = False  # as cheaply as it compares
+    tests_bits = False  # a bit test is as cheap as a comparison, so masks become bit masks
 
     def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
         self.target, self.tiling, self.operand = target, Tiling(**kernel.tiling), operand_of(kernel)
@@ -51,11 +53,11 @@ class Thread:
         self.copiers = self.threads  # how many threads, counting from 0, share a fill
         self.shared_bytes = max((pipeline.end for pipeline in scheduled.PipelineOp.all_in(kernel.body)), default=0)
         first = ir.IntegerAttr.get(parse_type("index"), 0)
-        self.block = _index("hal.interface.workgroup.id", dimension=first)
-        self.blocks = _index("hal.interface.workgroup.count", dimension=first)
-        self.id = _index("gpu.thread_id", dimension=ir.Attribute.parse("#gpu.dim<x>"))
+        self.block = launch_index("hal.interface.workgroup.id", dimension=first)
+        self.blocks = launch_index("hal.interface.workgroup.count", dimension=first)
+        self.id = launch_index("gpu.thread_id", dimension=ir.Attribute.parse("#gpu.dim<x>"))
         self.lane, self.warp = self.id % target.subgroup, self.id // target.subgroup  # warps that compute count from 0
-        self.workspace_bytes = constant(0, "i64")  # that hold tensors
+        self.workspace_bytes = constant(0, "i64")  # the part that holds tensors
         self._shared: RawMemory | None = None
 
     # The launch
@@ -73,7 +75,7 @@ class Thread:
         )
 
     def await_earlier_kernels(self) -> None:
-        """Where launches overlap, this must come before the first access to global memory."""
+        """Under programmatic dependent launch, this must come before the first access to global memory."""
 
     # Memory
 
@@ -84,7 +86,7 @@ class Thread:
         return RawMemory(self.shared_base() + pipeline.offset)
 
     def shared_base(self) -> Val:
-        """Allocated when first asked for, which is at the head of the kernel."""
+        """Shared memory is allocated on the first call, which is at the start of the kernel."""
         if self._shared is None:
             type = parse_type(f"memref<{self.shared_bytes}xi8, #gpu.address_space<workgroup>>")
             (memref,) = emit(
@@ -94,41 +96,36 @@ class Thread:
         return self._shared.base
 
     def read(self, source: SharedTile) -> Fragment:
-        """This thread's share of a tile in shared memory."""
+        """Loads this thread's fragment of a tile in shared memory."""
         first_row = self.start(0) if source.pipeline.shape[0] > 1 else constant(0)
         return self.read_at(source.pipeline, source.indexer(first_row, self.start(1)))
 
     def read_at(self, pipeline: Pipeline, at: Callable[[int, int], Val]) -> Fragment:
-        """`at` gives the offset of the element some rows and columns on from this thread's first."""
+        """`at(rows, columns)` gives the offset of an element relative to this thread's first."""
         layout = self.layout
         columns, run = layout.offsets(1, pipeline.shape[1]), min(layout.run, 16 // itemsize(pipeline.element))
-        rows = [
-            [
-                x
-                for column in columns[::run]
-                for x in pipeline.memory.load(at(row, column), *access_of(pipeline.element, run))
-            ]
-            for row in layout.offsets(0, pipeline.shape[0])
-        ]
+        memory, access = pipeline.memory, access_of(pipeline.element, run)
+        offsets = layout.offsets(0, pipeline.shape[0])
+        rows = [[x for column in columns[::run] for x in memory.load(at(row, column), *access)] for row in offsets]
         return Fragment([into_entries(row, pipeline.element) for row in rows])
 
     def read_transposed(self, source: SharedTile) -> Fragment:
-        """This thread's share of the tile's transpose."""
+        """Loads this thread's fragment of the tile's transpose."""
         pipeline, at = source.pipeline, source.indexer(self.start(1), self.start(0))
         rows, columns = (self.layout.offsets(axis, size) for axis, size in enumerate(pipeline.shape[::-1]))
         parts = [[pipeline.memory.load(at(c, r), *access_of(pipeline.element, 1))[0] for c in columns] for r in rows]
         return Fragment([into_entries(row, pipeline.element) for row in parts])
 
     def epilogue_layout(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
-        """The tile `like` in the layout from which it is best written to global memory."""
+        """Converts `values`, a fragment of the tile `like`, to the best layout for storing to global memory."""
         return self.layout, values
 
     def atomic(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
-        """As `tile.scatter` does, to an integer. A target that makes products across rows also adds an f32."""
+        """The atomic "sum" or "max" of `tile.scatter`, on an integer. A target with a dQ MMA also adds f32."""
         memory.atomic(kind, at, term)
 
     def copy_chunk(self, pipeline: Pipeline, to: Val, source: Val, onward: Val, valid: Val) -> None:
-        """Starts an asynchronous copy of `valid` bytes at `source + onward` of the tensor, with zeros up to 16."""
+        """Starts an asynchronous copy of `valid` bytes from `source + onward` in the tensor, zero-filled to 16."""
         raise NotImplementedError
 
     def wait_for_chunks(self) -> None:
@@ -149,11 +146,11 @@ class Thread:
         return emit("gpu.shuffle", operands, [x.type, parse_type("i1")], mode=ir.Attribute.parse(mode))[0]
 
     def merge_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
-        """`sums` are this thread's, by column less row. A lane may hand one to another on its diagonal, and keep 0."""
+        """May move this thread's sums, keyed by column minus row, to another lane on the diagonal, leaving 0."""
         return sums
 
     def any_lane(self, flag: Val) -> Val:
-        """May spread a flag over the warp, so that a branch on it does not diverge."""
+        """May OR a flag over the warp, so that a branch on it does not diverge."""
         return flag
 
     # Arithmetic
@@ -169,12 +166,12 @@ class Thread:
     def test_bit(self, word: Val, bit: int) -> Val:
         return (word & 1 << bit).ne(0)
 
-    def pinned(self, x: Val) -> Val:
-        """The same i32, made here, so that nothing which follows from it is hoisted and then held in a register."""
+    def opaque(self, x: Val) -> Val:
+        """An opaque copy of an i32: values derived from it cannot be hoisted, which would keep registers live."""
         return x
 
     def row_max_step(self, x: Val, y: Val) -> Val:
-        """One step of a row's maximum."""
+        """The maximum of two values, as the row max takes it."""
         return maximum(x, y)
 
     def narrow(self, low: Val, high: Val, element: str) -> Val:
@@ -183,7 +180,7 @@ class Thread:
         def bits(x: Val) -> Val:
             if element == "f16":
                 return zero_extend(x.to("f16").bitcast("i16"))
-            whole = x.bitcast("i32")  # to nearest even; the carry would turn some NaNs into other things
+            whole = x.bitcast("i32")  # round to nearest even; the carry would corrupt some NaNs
             return where(x.ne(x), 0x7FC0, (whole + (whole >> 16 & 1) + 0x7FFF) >> 16)
 
         return bits(low) | bits(high) << 16
@@ -199,7 +196,7 @@ class Thread:
         return reduce(Val.__or__, (narrow_bits(x, element) << 8 * n for n, x in enumerate(values)))
 
     def as_operand(self, word: Val) -> Val:
-        """Four fp8 from memory, in the form that matmuls take. A target that changes them stages no other tile."""
+        """Converts four fp8 to the MMA's encoding. A target that overrides this keeps only operands in shared."""
         return word
 
     def round_operand(self, values: Sequence[Val], element: str) -> Val:
@@ -225,36 +222,34 @@ class Thread:
         """The product. For a `sched.start_matmul`, what `wait_matmul` is to be given."""
         raise NotImplementedError
 
-    # Only for a target with a matrix layout. Each entry of such a tile's `Fragment` is one of the unit's fragments.
+    # Only for a target with a `MatrixLayout`. Each entry of such a tile's `Fragment` is one cooperative matrix.
 
     def into_matrices(self, entries: Fragment, like: Val) -> Fragment:
-        """`entries` is this thread's share of the tile `like`. Its sides of one entry have not been expanded."""
+        """`entries` is this thread's fragment of the tile `like`, with broadcast dimensions not yet expanded."""
         raise NotImplementedError
 
     def out_of_matrices(self, matrices: Fragment) -> Fragment:
         raise NotImplementedError
 
-    # Only for a target whose schedule is warp-specialised. `count` is how many tiles the pipeline has had before.
+    # Only for warp-specialised targets. `count` is the pipeline's cursor: how many tiles came before this one.
 
-    def warp_partitions(
-        self, pipelines: Sequence[Pipeline], producer: Callable[[], None], consumer: Callable[[], None]
-    ) -> None:
+    def warp_partitions(self, pipelines: Sequence[Pipeline], producer: Emitter, consumer: Emitter) -> None:
         raise NotImplementedError
 
     def fill(self, pipeline: Pipeline, count: Val, origin: Sequence[Val]) -> None:
         raise NotImplementedError
 
     def acquire(self, pipeline: Pipeline, count: Val) -> None:
-        """Waits for the tile. Where all threads copy, a barrier has done that."""
+        """Waits until the stage is full. Without warp specialisation, a block barrier has done that."""
 
     def release(self, pipeline: Pipeline, count: Val, read_by_threads: bool) -> None:
-        """Frees the stage. Where all threads copy, the next barrier does that."""
+        """Marks the stage empty. Without warp specialisation, the next block barrier does that."""
 
     def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
         raise NotImplementedError
 
     def add_dq(self, tensor: GlobalTensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
-        """`part` is this thread's share of a product across rows."""
+        """Atomically adds `part`, this thread's fragment of the dQ MMA's result, to the dQ accumulator."""
         raise NotImplementedError
 
     def ping_pong_wait(self) -> None:

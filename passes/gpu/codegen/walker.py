@@ -1,4 +1,4 @@
-"""Walks a scheduled kernel for one thread, carrying its tiles and the counts of pipelines through control flow."""
+"""Lowers a scheduled kernel's control flow for one thread, carrying fragments and pipeline cursors through it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .affine_indices import AffineIndex, BitMask
 from .fragments import Fragment, in_groups, per_entry
 from .thread import Thread
 
-Cursor = tuple[Val, bool]  # a pipeline, and whether this counts its releases or its fills
+Cursor = tuple[Val, bool]  # a pipeline, and whether the cursor counts its releases (true) or its fills
 
 
 class Walker:
@@ -33,7 +33,7 @@ class Walker:
                 self.lowered.update(zip(results(operation), self.lower(operation), strict=True))
 
     def lower(self, operation: ir.Operation) -> Sequence[object]:
-        """Emits an op, and returns what stands for its results."""
+        """Emits an op, and returns the lowerings of its results."""
         if operation.name == "scf.for":
             return self._loop(operation)
         if operation.name == "scf.if":
@@ -55,7 +55,7 @@ class Walker:
         return [self.scalar(x) for x in values]
 
     def _extent(self, x: Val) -> tuple[int, int]:
-        """The rows and the entries in a row of a thread's whole share."""
+        """The number of rows, and of entries per row, in a thread's fully expanded fragment of `x`."""
         if x.info.layout == MatrixLayout.SPACE:
             assert self.thread.matrices is not None
             return self.thread.matrices.extent(x.shape, x.element)
@@ -68,7 +68,7 @@ class Walker:
     # Control flow
 
     def cursors_in(self, operation: ir.Operation) -> list[list[Cursor]]:
-        """Those that the op moves. Pipelines that are released in step form a group, which needs only one register."""
+        """The cursors that the op advances. Pipelines that are released together share one register, as a group."""
         kinds = (scheduled.FillOp, scheduled.FinishFillOp, scheduled.ReleaseOp)
         moves: dict[Cursor, list[ir.Block]] = {}
         for inner in walk(operation):
