@@ -187,7 +187,7 @@ def test_amd_kernels_use_the_matrix_units_without_spills(target, dtype, name):
     assert resources(text)["spills"] == resources(text)["scratch_bytes"] == 0
 
 
-def test_a_turned_layout_puts_a_lanes_columns_side_by_side():
+def test_the_transposed_v_layout_makes_a_lanes_columns_contiguous():
     layout = TransposedVLayout(64, swizzled=True, columns=32)
     assert [layout.offset(128, row, 0) for row in (0, 1, 8, 9, 2, 3, 10, 11)] == list(range(8))
     assert sorted(layout.offset(128, *place) for place in itertools.product(range(128), range(32))) == list(range(4096))

@@ -25,12 +25,12 @@ module @operands {
 // -----
 
 // It is read once, before the loop.
-// CHECK-LABEL: module @held_lhs {
+// CHECK-LABEL: module @lhs_in_registers {
 // CHECK: %[[STAGED:[a-z0-9_-]+]] = "sched.copy_to_shared"
 // CHECK-NEXT: %[[Q:[a-z0-9_-]+]] = "sched.load_shared"(%[[STAGED]])
 // CHECK: scf.for
 // CHECK: "tile.matmul"(%[[Q]],
-module @held_lhs {
+module @lhs_in_registers {
   "tile.kernel"() ({
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
@@ -72,14 +72,14 @@ module @conversion {
 // -----
 
 // It is copied where it was loaded, and moved to registers as late as possible.
-// CHECK-LABEL: module @box_of_a_mod {
+// CHECK-LABEL: module @tile_of_a_mod {
 // CHECK: scf.for
 // CHECK: "sched.copy_to_shared"
 // CHECK: %[[BIAS:[a-z0-9_-]+]] = "sched.copy_to_shared"
 // CHECK: "tile.matmul"
 // CHECK-NEXT: %[[READ:[a-z0-9_-]+]] = "sched.load_shared"(%[[BIAS]])
 // CHECK-NEXT: arith.extf %[[READ]]
-module @box_of_a_mod {
+module @tile_of_a_mod {
   "tile.kernel"() ({
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
     %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
@@ -130,7 +130,7 @@ module @unaligned_box {
 // CHECK-NEXT: %[[READ:[a-z0-9_-]+]] = "sched.load_shared"(%[[ROW]])
 // CHECK-NEXT: "tile.matmul"
 // CHECK-NEXT: arith.negf %[[READ]]
-// CHECK: [[SHARED]] = {space = "shared", {{[^}]*}}row_bytes = 256 : i64, swizzled = false}
+// CHECK: [[SHARED]] = {padding = 768 : i64, row_bytes = 256 : i64, space = "shared", swizzled = false}
 module @whole_row {
   "tile.kernel"() ({
     %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
