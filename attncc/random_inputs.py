@@ -11,8 +11,9 @@ import numpy as np
 from attncc.compiler.signature import node_spec, shapes_in
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError
+from attncc.core.options import FACTORS, LENGTHS, MASK_TILE, SCORE_SHAPED
 from attncc.core.variant import MAX_DIM
-from attncc.dialects.graph import FACTORS, LENGTHS, MASK_TILE, SCORE_SHAPED, SdpaOp
+from attncc.dialects.graph import SdpaOp
 from attncc.frontend.graph import Graph
 from attncc.frontend.tensors import Tensor
 from attncc.runtime.nodes import NodeSpec, Shape

@@ -1,6 +1,8 @@
-"""`attn.flash`: attention with no options left, only code in hooks. It is the last form before tiles."""
+"""`attn.flash`: attention whose options have become hooks, regions of scalar code that tiling inlines in the loop."""
 
 from __future__ import annotations
+
+from attncc.core.options import LENGTHS, PAGE_TABLES
 
 from .core.control import arguments
 from .core.op import Attr, Op, Operand, Operands, OptionalRegion, Region
@@ -23,7 +25,7 @@ SIGNATURES = {
     "gradient": ("s s b h i j", "s"),
     "possible": ("b h i j", "keep keep"),
 }
-ADDRESSING = ("seq_len_q", "seq_len_kv", "cu_seq_len_q", "cu_seq_len_kv", "page_table_k", "page_table_v")
+ADDRESSING = LENGTHS + PAGE_TABLES
 
 
 def hook_types(names: str, real: str, index: str) -> list[str]:
@@ -31,16 +33,16 @@ def hook_types(names: str, real: str, index: str) -> list[str]:
 
 
 class FlashOp(AttentionOp):
-    """where(weight, softmax(where(mask, factor * score(q @ k.T), -inf), sink), 0) @ v * gains.
+    """where(dropout_keep, softmax(where(mask, factor * score(q @ k.T), -inf), sink), 0) @ v * out_scales.
 
-    factor     is the last multiplication of the score, which can ride along with the exponential's own
-    key_range  takes a first and a last query, which see no key outside the [start, stop) that it gives
-    covers     takes those and a first and a last key, and is true only if the mask keeps that whole rectangle
-    touches    is false only if the mask hides all of it
-    gains      are the factors of the output before and after its largest magnitude is taken
+    factor      is the last multiplication of the score, which is folded into the scale of exp2
+    key_range   takes a block's first and last query, and gives a [start, stop) outside which they see no key
+    is_full     also takes a first and a last key, and is true only if the mask keeps that whole block
+    non_empty   takes the same, and is false only if the mask hides that whole block
+    out_scales  are the factors of the output before and after `amax_o` is taken
 
     Its extra inputs say where sequences lie (ADDRESSING). `spanning` names tensors that have an element for every
-    query and key within the lengths. With `banded`, the keys in `key_range` are hidden only along its edges.
+    query and key within the lengths. With `banded` (causal, sliding window), only the edges of `key_range` are masked.
 
     `window` is there if some keys may lie outside the window of every query, and so must not be loaded. It holds the
     left bound, the right one and the alignment, each as a number or as the name of an input.
@@ -82,9 +84,9 @@ class FlashOp(AttentionOp):
 class FlashBackwardOp(GradientsOp, FlashOp):
     """The gradients of an `attn.flash` with the same hooks. The tensors that get one are among its inputs.
 
-    gradient   takes the product and a seed, and gives the seed times the score hook's derivative by the product.
-               It hands the same by each watched read to an `attn.accumulate`.
-    slope      is a factor of the former that it leaves out, and that all heads share
+    gradient        takes q @ k.T and a cotangent, and gives the score hook's VJP for q @ k.T. The VJP for each
+                    `attn.grad_read` goes to an `attn.accumulate`.
+    gradient_scale  is a factor that `gradient` leaves out and all heads share; it is applied to dQ and dK at the end
     """
 
     NAME = "attn.flash_backward"
@@ -96,13 +98,13 @@ class FlashBackwardOp(GradientsOp, FlashOp):
 
 
 class CheckReadsOp(FlashOp):
-    """Looks for reads out of range in the mods of the node before it, whose results are among its inputs.
+    """Bounds-checks the reads in the mods of the preceding node, whose results are among its inputs.
 
-    score      gives 0, or the number from 1 of an entry of `faults` that happens at this place
+    score      gives 0, or 1 + the index in `faults` of a read that is out of range at this (b, h, i, j)
     mask       is false only where the score is 0, whatever the product
     possible   takes the last index of each axis. It tells whether any fault can happen, and any that depends on h
 
-    `sizes` has the size of the axis that each of `faults` speaks of.
+    `sizes` has the size of the axis that each of `faults` is about.
     """
 
     NAME, RESULTS = "attn.check_reads", 0
@@ -123,7 +125,7 @@ class CheckReadsOp(FlashOp):
 
 
 class GradReadOp(ReadOp):
-    """A read whose gradient goes to the node's `output`."""
+    """A read of a bias or capture that requires grad. Its gradient goes to the node's `output`."""
 
     NAME = "attn.grad_read"
     output = Attr[str](str)

@@ -1,18 +1,20 @@
-"""`attncc.attention`, for the arrays of any library. A call that PyTorch must follow goes through `attncc.torch`."""
+"""`attncc.attention`, for the arrays of any library. A call that PyTorch tracks goes through `attncc.torch`."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 from attncc.core.errors import GradientError
+from attncc.core.options import AttentionOptions, shows_options
 from attncc.frontend.attention import attend, draws_seed
 from attncc.frontend.call_cache import arrays_in, trace_score_mod
 from attncc.runtime.autograd import tracked
 
 
-def attention(q: Any, k: Any, v: Any, *, target: str | None = None, **options: Any) -> Any:
+@shows_options
+def attention(q: Any, k: Any, v: Any, *, target: str | None = None, **options: Unpack[AttentionOptions]) -> Any:
     """softmax(scale * q @ k.T) @ v, with `options`, over arrays of shape [batch, heads, seq, dim].
 
     Returns an array of the inputs' kind, or `(out, lse)` with `return_lse=True`. The default target is the device
@@ -21,7 +23,7 @@ def attention(q: Any, k: Any, v: Any, *, target: str | None = None, **options: A
     if (torch := sys.modules.get("torch")) is None:
         return attend(q, k, v, options, "dense", target)
     is_tensor = isinstance(q, torch.Tensor)
-    if not (is_tensor and _is_followed(torch, options)):
+    if not (is_tensor and _needs_torch(torch, options)):
         if options.get("score_mod") is not None:  # only its trace shows which tensors it reads
             options["score_mod"] = trace_score_mod(q, options)
         if not tracked((q, k, v, *arrays_in(options))):
@@ -33,13 +35,11 @@ def attention(q: Any, k: Any, v: Any, *, target: str | None = None, **options: A
             )
     from attncc.torch.dispatch import attend_uncast
 
-    return attend_uncast(q, k, v, options | {"target": target})
+    return attend_uncast(q, k, v, {**options, "target": target})
 
 
-def _is_followed(torch: Any, options: Mapping[str, Any]) -> bool:
-    """Whether PyTorch records the call, or may repeat it and must then be able to draw the same dropout."""
+def _needs_torch(torch: Any, options: Mapping[str, Any]) -> bool:
+    """Whether PyTorch records the call, or may recompute it and so must draw the dropout seed itself."""
     if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
         return True
-    if torch._C._are_functorch_transforms_active():
-        return True
-    return "dropout" in options and draws_seed(options)
+    return torch._C._are_functorch_transforms_active() or ("dropout" in options and draws_seed(options))

@@ -1,6 +1,6 @@
-"""`attncc.merge`: joins the results of attention over disjoint sets of keys.
+"""`attncc.merge`: combines attention over disjoint sets of keys by their LSEs, as in split-KV or ring attention.
 
-It is attention itself. Each row is one query over n keys, whose scores are the n lses and whose values the n outs.
+It runs as attention: each row is one query over n keys, whose scores are the n LSEs and whose values the n outs.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def _kind(array: Array) -> str:
 
 
 def _check_parts(name: str, parts: Any) -> Array:
-    """The first, which all the others are like."""
+    """Checks that the parts agree in dtype, shape and device, and returns the first."""
     if not isinstance(parts, list | tuple) and not (is_array(parts) and parts.shape):
         raise ArgumentTypeError(f"{name} was {type(parts).__name__}; it must be a list of arrays")
     if not len(parts):

@@ -102,14 +102,14 @@ def flex(case: Case, inputs: Arrays, target: str) -> Implementation:
 
 
 def backward(case: Case, inputs: Arrays, target: str) -> Implementation:
-    q, k, v, options = inputs["q"], inputs["k"], inputs["v"], case.options(inputs) | {"target": target}
-    o, lse = attncc.attention(q, k, v, return_lse=True, **options)
+    q, k, v, options = inputs["q"], inputs["k"], inputs["v"], case.options(inputs)
+    o, lse = attncc.attention(q, k, v, target=target, return_lse=True, **options)
     saved = {"o": o, "stats": lse}
     if case.bias:  # a graph computes only what it is asked for, whereas the call gives a constant its gradient too
         return Implementation(partial(attncc.compile(case.graph(), target, lazy=True), **inputs, **saved), saved=saved)
 
     def call() -> Arrays:
-        found = attncc.attention_backward(inputs["d_o"], q, k, v, o, lse, **options)
+        found = attncc.attention_backward(inputs["d_o"], q, k, v, o, lse, target=target, **options)
         return dict(zip(case.results, (found.dq, found.dk, found.dv, *found.captures), strict=True))
 
     return Implementation(call, saved=saved)

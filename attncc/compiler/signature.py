@@ -7,22 +7,10 @@ from collections.abc import Mapping
 
 from attncc.core.dtypes import FROM_MLIR
 from attncc.core.errors import ArgumentError
+from attncc.core.options import LARGEST_FACTOR, LIMITS, SCORE_SHAPED
 from attncc.dialects.core.values import Val
-from attncc.dialects.graph import (
-    SCORE_SHAPED,
-    AttentionOp,
-    BoundOp,
-    GraphOp,
-    NodeOp,
-    OutputOp,
-    ReadOp,
-    SdpaOp,
-    TensorOp,
-    shape_of,
-)
-from attncc.dialects.graph.sdpa import LARGEST_FACTOR
+from attncc.dialects.graph import AttentionOp, BoundOp, GraphOp, NodeOp, OutputOp, ReadOp, SdpaOp, TensorOp, shape_of
 from attncc.runtime.nodes import NodeSpec, Results, Shape, with_results
-from attncc.runtime.scalars import CHECKED_OPTIONS
 from attncc.runtime.signature import Signature, TensorSpec
 
 
@@ -62,7 +50,7 @@ def node_spec(node: AttentionOp) -> NodeSpec:
 
 
 def results_of(graph: GraphOp) -> Results:
-    """Those that another node takes, and all of the nodes besides attention."""
+    """The intermediates: results that another node takes, and all results of nodes other than attention."""
     return tuple(
         (_name_of_result(number, node, x), shape_of(x))
         for number, node in enumerate(NodeOp.all_in(graph.body))
@@ -72,7 +60,7 @@ def results_of(graph: GraphOp) -> Results:
 
 
 def shapes_in(graph: GraphOp, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
-    """From the inputs' shapes, those and the shapes of the results that nodes take."""
+    """The inputs' shapes, and the shapes of the intermediates that follow from them."""
     declared = [(op.name, op.shape) for op in TensorOp.all_in(graph.body)]
     return with_results(
         inputs, declared, [node_spec(node) for node in AttentionOp.all_in(graph.body)], results_of(graph)
@@ -84,7 +72,7 @@ def signature_of(graph: GraphOp) -> Signature:
     largest: dict[str, float] = {}
     for node in nodes:
         for option, x in node.tensors.items():
-            if option in CHECKED_OPTIONS:
+            if option in LIMITS:
                 options.setdefault(name := name_of(x), []).append(option)
                 largest[name] = min(largest.get(name, math.inf), LARGEST_FACTOR[node.accumulator])
     tensors = [

@@ -15,6 +15,7 @@ from iree.compiler import ir
 
 from attncc.core.dtypes import FROM_MLIR
 from attncc.core.errors import ArgumentError, Error
+from attncc.core.options import LENGTHS, PAGE_TABLES, SCORE_SHAPED
 from attncc.dialects import graph
 from attncc.dialects.core.op import walk
 from attncc.dialects.graph.backward import SdpaBackwardOp
@@ -42,8 +43,8 @@ def structure_of(module: ir.Module) -> str:
         node.causal or max(node.left, node.right) >= 0 or not {"left", "right"}.isdisjoint(node.inputs)
     )
     words += [name for name in ("alibi", "softcap", "dropout") if getattr(node, name) or name in node.inputs]
-    words += [f"{name}:{FROM_MLIR[node.tensors[name].element]}" for name in graph.SCORE_SHAPED if name in node.inputs]
-    words += [name for name in ("block_mask", *graph.LENGTHS, *graph.PAGE_TABLES) if name in node.inputs]
+    words += [f"{name}:{FROM_MLIR[node.tensors[name].element]}" for name in SCORE_SHAPED if name in node.inputs]
+    words += [name for name in ("block_mask", *LENGTHS, *PAGE_TABLES) if name in node.inputs]
     words += ["unordered"] * (isinstance(node, SdpaBackwardOp) and node.unordered)
     words += ["composite"] * (node.implementation == "composite") + [f"mma:{node.mma_dtype}"] * bool(node.mma_dtype)
     for name, mod in (("score_mod", node.score_mod), ("mask_mod", node.mask_mod)):

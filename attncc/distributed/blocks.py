@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attncc.dialects.graph import SCORE_SHAPED
+from attncc.core.options import SCORE_SHAPED
 from attncc.frontend.attention import UNROUNDED, results
 from attncc.frontend.backward import gradients
 from attncc.frontend.traced import capture

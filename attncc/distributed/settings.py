@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import torch
 
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError
-from attncc.dialects.graph import PAGE_TABLES, SCORE_SHAPED
-from attncc.frontend.options import check_align, check_bound, is_tensor, parse_options
+from attncc.core.options import OPTIONS, PAGE_TABLES, SCORE_SHAPED, check_value
+from attncc.frontend.options import is_tensor, parse_options
 from attncc.frontend.traced import capture
 from attncc.frontend.tracer import trace
 from attncc.testing.reference.formula import standard_slopes
@@ -56,8 +56,8 @@ def resolve_options(q: torch.Tensor, len_q: int, len_kv: int, given: Options) ->
         if name in options:
             options[name] = _lengths(name, options[name], q, length)
 
-    left, right = (check_bound(_value("window", x)) for x in (parsed.left, parsed.right))
-    align, has_band = check_align(_value("align", parsed.align)), parsed.causal or "window" in options
+    left, right = (check_value("left", _value("window", x)) for x in (parsed.left, parsed.right))
+    align, has_band = check_value("align", _value("align", parsed.align)), parsed.causal or "window" in options
     diagonal = len_kv - len_q if align == "bottom_right" else 0
     has_lengths = "seq_len_q" in options or "seq_len_kv" in options
     if align == "bottom_right" and has_lengths and (has_band or parsed.alibi is not False):
@@ -68,9 +68,7 @@ def resolve_options(q: torch.Tensor, len_q: int, len_kv: int, given: Options) ->
     if "block_mask" in options:
         options["mask_mod"] = _with_tile_bits(options["block_mask"], options.get("mask_mod"))
 
-    invariants = {
-        x.name: _shown(getattr(parsed, x.name)) for x in fields(parsed) if x.name not in ("left", "right", "name")
-    }
+    invariants = {x: _shown(getattr(parsed, x)) for x in OPTIONS if x not in ("left", "right", "name")}
     return RingOptions(
         {name: x for name, x in options.items() if name not in _APPLIED_BY_RING} | _traced(q, options),
         KeyBand(diagonal - reach[0], diagonal + reach[1]) if has_band else None,

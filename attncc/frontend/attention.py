@@ -1,8 +1,8 @@
-"""One call of attention, served by a symbolic graph that is built and compiled once for each structure.
+"""One call of attention, run by a graph with symbolic shapes that is built and compiled once for each `_Structure`.
 
-Batch, heads, lengths and strides are symbols, and the scale, the window, the seed and the factors travel with the
-launch, so none of them is part of the structure. Mods are traced on every call: their constants are. This is the
-general path, whose work `call_cache` remembers.
+Batch, heads, lengths and strides are symbols, and the scale, window, seed and fp8 factors are launch arguments, so none
+of them causes a recompile. Mods are traced on every call, since their constants are compiled in. This is the slow
+path: the call cache skips it on a warm call.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.options import LARGEST_FACTOR, OPTIONS, SCALARS, SCORE_SHAPED, TENSOR_OPTIONS, GivenAs, check_value
 from attncc.core.variant import MAX_DIM
-from attncc.dialects.graph import FACTORS, LARGEST_FACTOR, SCORE_SHAPED, SdpaOp
 from attncc.runtime.arrays import default_target
 from attncc.runtime.binary import CPU_DRIVER
 from attncc.targets import find_target
@@ -25,15 +25,16 @@ from .call_cache import BoundKernel, cached_call
 from .graph import Graph
 from .kernel import Kernel, compile
 from .layouts import ResultLayout, result_strides
-from .options import Options, check_dropout, is_tensor, parse_options
+from .options import ParsedOptions, is_tensor, parse_options
 from .tracer import Mod
 
 Request: TypeAlias = tuple[ResultLayout, str | None, frozenset[str] | None]  # with the target, and the outputs' names
 
-UNROUNDED = "unrounded"  # among a backward's wanted outputs: all of them in at least f32, to be summed further
+UNROUNDED = "unrounded"  # in a backward's `wanted`: return every gradient in at least f32, for further sums
 MAX_KERNELS = 256  # kept in memory; one that is dropped comes back from the disk cache
-_COMPILED_IN = ("softcap", "alibi", "dropout", "out_dtype", "compute_dtype", "mma_dtype", "deterministic",
-                "unordered", "implementation")  # fmt: skip
+_STATIC = tuple(name for name, option in OPTIONS.items() if option.static)
+_FACTOR_LIMITS = {name: x.limits for name, x in OPTIONS.items() if x.limits and x.limits.is_factor}
+_CONDITIONAL = ("left", "right", "align", "seed", "offset")  # inputs only where another option gives them an effect
 _RESULTS = {"out": "o", "lse": "lse", "max": "max", "sum_exp": "sum_exp"}  # the call's names, and the node's
 _OUT, _OUT_AND_LSE = frozenset(("out",)), frozenset(("out", "lse"))
 _SAVED = {"d_o": "d_out", "o": "out", "lse": "lse", "d_lse": "d_lse"}  # the backward node's names, and the call's
@@ -41,7 +42,7 @@ _SAVED = {"d_o": "d_out", "o": "out", "lse": "lse", "d_lse": "d_lse"}  # the bac
 
 @dataclass(frozen=True)
 class _Structure:
-    """All that a kernel depends on. It holds no array: its mods read inputs by name."""
+    """The kernel cache's key: all that the code depends on. It holds no array: its mods read inputs by name."""
 
     target: str
     inputs: tuple[Input, ...]
@@ -62,9 +63,12 @@ def _kernel_for(structure: _Structure) -> Kernel:
     own = [size for x in like_scores for size in x.shape[-2:] if str(size).startswith(x.name)]
     if own:
         with graph._building():
-            graph._op.bounds = dict.fromkeys(map(str, own), (2, MAX_DIM))  # they never broadcast, so load by tiles
-    given: dict[str, Any] = {name: tensors[name] for name in SdpaOp.TENSOR_OPTIONS if name in tensors}
-    options = Options(**dict(structure.settings) | given)
+            graph._op.bounds = dict.fromkeys(
+                map(str, own), (2, MAX_DIM)
+            )  # they never broadcast, so tiles can be loaded
+    given: dict[str, Any] = {name: tensors[name] for name in TENSOR_OPTIONS if name in tensors}
+    options = parse_options(dict(structure.settings))
+    vars(options).update(given)
     mods = [replace(mod, reads={read: tensors[name] for read, name in mod.reads.items()}) for mod in structure.mods]
     main = {name: tensors[name] for name in "qkv"}
     if "d_out" in tensors:
@@ -79,23 +83,22 @@ def _kernel_for(structure: _Structure) -> Kernel:
     return compile(graph, target=structure.target, lazy=True)
 
 
-def _outgrows_f32(options: Options) -> bool:
-    """Whether a scale, a factor or a cap is one that f32 cannot work with."""
+def _outgrows_f32(options: ParsedOptions) -> bool:
+    """Whether a scale, factor or softcap is outside the range that f32 accumulators allow."""
     largest = LARGEST_FACTOR["f32"]
-    for name in ("scale", "softcap", *FACTORS):
+    for name, limits in _FACTOR_LIMITS.items():
         x = None if (given := getattr(options, name)) is None else checked_scalar(name, given)
-        if isinstance(x, float) and (abs(x) > largest or (name == "softcap" and x < 1 / largest)):
+        if isinstance(x, float) and (abs(x) > largest or (limits.least == 0 and x < 1 / largest)):
             return True
     return False
 
 
-def _add_scalars(call: CallInputs, options: Options, has_window: bool, real: str) -> None:
-    for name in ("scale", *FACTORS):
-        if (x := getattr(options, name)) is not None:
-            call.add_scalar(name, x, real)
-    if is_tensor(options.softcap):
-        call.add_scalar("softcap", options.softcap, real)
-        options.softcap = None
+def _add_scalars(call: CallInputs, options: ParsedOptions, has_window: bool, real: str) -> None:
+    for name in SCALARS:
+        x = None if name in _CONDITIONAL else getattr(options, name)
+        if x is not None and (is_tensor(x) or not OPTIONS[name].static):
+            call.add_scalar(name, x, real if OPTIONS[name].attribute is float else "i64")
+            setattr(options, name, None)
     for name in ("right", "align"):  # a wrong one is refused even where it would have no effect
         checked_scalar(name, getattr(options, name))
     if options.causal or has_window:
@@ -108,17 +111,14 @@ def _add_scalars(call: CallInputs, options: Options, has_window: bool, real: str
         call.add_scalar("offset", 0 if options.offset is None else options.offset, "i64")
 
 
-def _add_arrays(call: CallInputs, options: Options) -> None:
-    for name in SCORE_SHAPED:
-        if (x := getattr(options, name)) is not None:
-            call.add_score_shaped(name, x)
-    if options.block_mask is not None:
-        call.add_bits(options.block_mask)
-    if options.sinks is not None:
-        call.add_sinks(options.sinks)
-    if not isinstance(options.alibi, bool):
-        call.add_slopes(options.alibi)
-        options.alibi = False
+def _add_arrays(call: CallInputs, options: ParsedOptions) -> None:
+    adders = {GivenAs.SCORES: call.add_score_shaped, GivenAs.BLOCK_BITS: call.add_bits,
+              GivenAs.PER_HEAD: call.add_per_head, GivenAs.SLOPES: call.add_slopes}  # fmt: skip
+    for kind, add in adders.items():
+        for name, option in OPTIONS.items():
+            if option.kind is kind and is_tensor(x := getattr(options, name)):
+                add(name, x)
+                setattr(options, name, option.default)
     if mask := options.mod_mask:
         for axis, size in mask.built_for(*(len(call.bound[name].shape) == 3 for name in "qk")).items():
             if call.scores[axis] != size:
@@ -126,7 +126,7 @@ def _add_arrays(call: CallInputs, options: Options) -> None:
 
 
 def bind_call(
-    call: CallInputs, options: Options, has_window: bool, mods: Sequence[Mod], request: Request
+    call: CallInputs, options: ParsedOptions, has_window: bool, mods: Sequence[Mod], request: Request
 ) -> BoundKernel:
     """Adds the options to the call, and finds its kernel."""
     layout, target, wanted = request
@@ -138,7 +138,7 @@ def bind_call(
     _add_scalars(call, options, has_window, options.accumulator(call.q.dtype))
     _add_arrays(call, options)
     mods = [call.add_reads(mod) for mod in mods]
-    settings = tuple((name, getattr(options, name)) for name in _COMPILED_IN)
+    settings = tuple((name, getattr(options, name)) for name in _STATIC)
     code = tuple((mod.option, mod.structure, *mod.reads.values()) for mod in mods)
     kernel = _kernel_for(_Structure(target, tuple(call.inputs), settings, code, wanted, mods))
     q, k, v = (call.bound[name] for name in "qkv")
@@ -147,9 +147,9 @@ def bind_call(
         if "d_out" in call.bound
         else {"out": (*q.shape[:-1], v.shape[-1])}
     )
-    laid = zip(shapes.items(), (q, k, v), strict=False) if layout != "dense" else ()
+    laid_out = zip(shapes.items(), (q, k, v), strict=False) if layout != "dense" else ()
     return BoundKernel(
-        kernel._runner, call.bound, {name: result_strides(layout, shape, x.strides) for (name, shape), x in laid}
+        kernel._runner, call.bound, {name: result_strides(layout, shape, x.strides) for (name, shape), x in laid_out}
     )
 
 
@@ -162,12 +162,12 @@ def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod
 
 
 def draws_seed(options: Mapping[str, Any]) -> bool:
-    """Whether there is dropout whose seed is left to us."""
+    """Whether the call has dropout and no seed, so that one must be drawn."""
     if options.get("dropout") is None or options.get("seed") is not None:
         return False
-    if not check_dropout("dropout", options["dropout"]):
+    if not check_value("dropout", options["dropout"]):
         return False
-    return not parse_options({"deterministic": options.get("deterministic")}).deterministic
+    return parse_options({"deterministic": options.get("deterministic")}).deterministic is not True
 
 
 def results(
@@ -180,7 +180,7 @@ def results(
     target: str | None = None,
 ) -> dict[str, Any]:
     """For adapters: those of "out", "lse", "max" and "sum_exp" that are `wanted`, or else what `attention` gives."""
-    if "dropout" in options and draws_seed(options):  # before the call cache, since it must not be remembered
+    if "dropout" in options and draws_seed(options):  # before the call cache, which must not keep a drawn seed
         options = {**options, "seed": secrets.randbits(63)}
     return cached_call(_bind, (q, k, v), options, (layout, target, wanted))
 
@@ -188,6 +188,6 @@ def results(
 def attend(
     q: Any, k: Any, v: Any, options: Mapping[str, Any], layout: ResultLayout = "dense", target: str | None = None
 ) -> Any:
-    """`attncc.attention` without autograd, with a choice of how `out` lies in memory."""
+    """`attncc.attention` without autograd, with a choice of `out`'s memory layout."""
     outputs = results(q, k, v, options, None, layout, target)
     return (outputs["out"], outputs["lse"]) if "lse" in outputs else outputs["out"]

@@ -1,12 +1,13 @@
-"""`attncc.attention_backward`: one call, served like `attncc.attention` by a symbolic graph."""
+"""`attncc.attention_backward`: one call, run like `attncc.attention` by a symbolic graph."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.options import AttentionOptions, shows_options
 from attncc.dialects.graph import Dim
 from attncc.dialects.graph.attention import output_shapes
 from attncc.runtime.autograd import forbid_derivative
@@ -16,7 +17,7 @@ from .call import CallInputs, describe_given
 from .call_cache import BoundKernel, arrays_in, cached_call, trace_score_mod
 from .graph import require_backward
 from .layouts import ResultLayout
-from .options import Options, parse_options
+from .options import ParsedOptions, parse_options
 from .tensors import Gradients
 from .tracer import Mod
 
@@ -24,9 +25,9 @@ NO_SECOND_DERIVATIVE = "attention is differentiated twice; it has first derivati
 
 
 class _BackwardInputs(CallInputs):
-    """A gradient has the shape that the graph declares for its input, so those inputs are declared as they are."""
+    """A gradient has the shape that the graph declares for its input, so such inputs are not broadcast first."""
 
-    def __init__(self, q: Any, k: Any, v: Any, options: Options, wanted: frozenset[str] | None) -> None:
+    def __init__(self, q: Any, k: Any, v: Any, options: ParsedOptions, wanted: frozenset[str] | None) -> None:
         super().__init__(q, k, v, options)
         self.has_dbias = wanted is None or "dbias" in wanted
         self.stored = {x.name: x.shape for x in self.inputs}
@@ -47,21 +48,21 @@ class _BackwardInputs(CallInputs):
             for axis, size in enumerate(array.shape, 4 - len(array.shape)):
                 own = f"bias.{axis}" if size > 1 else size
                 symbols.append(self.symbols[axis] if size == self.scores[axis] else own)
-            if len(symbols) == 4:  # 1 or B, as each run finds it: at a batch of 1 nothing says which is meant
+            if len(symbols) == 4:  # 1 or B, decided per call: a batch of 1 could mean either
                 symbols[0] = "bias.0"
             self.inputs.pop()
             self.add(name, tuple(symbols), array)
 
-    def add_sinks(self, x: Any) -> None:
-        super().add_sinks(x)
-        if len((array := describe_given("sinks", x)).shape) == 4:
+    def add_per_head(self, name: str, x: Any) -> None:
+        super().add_per_head(name, x)
+        if len((array := describe_given(name, x)).shape) == 4:
             self.inputs.pop()
-            self.add("sinks", (1, "Hq", 1, 1), array)
+            self.add(name, (1, "Hq", 1, 1), array)
 
-    def read_key(self, mod: Mod, source: Any, walks: Hashable) -> Hashable:
-        """However it is walked, an array that gets a gradient is one input."""
-        learned = mod.option == "score_mod" and dtypes.canonical(source.dtype) in dtypes.FLOATS
-        return id(source) if learned else super().read_key(mod, source, walks)
+    def read_key(self, mod: Mod, source: Any, axes: Hashable) -> Hashable:
+        """A capture that requires grad is one input, however it is indexed."""
+        trainable = mod.option == "score_mod" and dtypes.canonical(source.dtype) in dtypes.FLOATS
+        return id(source) if trainable else super().read_key(mod, source, axes)
 
 
 def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod], request: Request) -> BoundKernel:
@@ -94,6 +95,7 @@ def gradients(
     return cached_call(_bind, (q, k, v, d_out, out, lse, d_lse), options, (layout, target, wanted))
 
 
+@shows_options
 def attention_backward(
     d_out: Any,
     q: Any,
@@ -104,9 +106,9 @@ def attention_backward(
     d_lse: Any = None,
     *,
     target: str | None = None,
-    **options: Any,
+    **options: Unpack[AttentionOptions],
 ) -> Gradients[Any]:
-    """The gradients of a loss, given its gradients `d_out` and `d_lse` by the results of `attention`.
+    """The gradients of a loss, given its gradients `d_out` and `d_lse` for the results of `attention`.
 
     `out` and `lse` are those results, and `options` are the ones that gave them. Each gradient has its input's shape
     and type, and is an array of the kind of `q`, on its device. The gradients cannot be differentiated in turn.

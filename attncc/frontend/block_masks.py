@@ -1,4 +1,4 @@
-"""Reusable sparsity: a mask mod with the sizes that it was built for, or one bit for each 128 x 128 tile."""
+"""Block-sparse masks: a mask mod with the sizes that it was built for, or one bit for each 128 x 128 tile."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class BlockMask:
 
 
 class ModMask(BlockMask):
-    """It holds no tiles: a kernel finds the empty and the full ones of any mod as it runs. None is any size."""
+    """Stores no blocks: the kernel finds a mod's empty and full blocks as it runs. A size of None fits any."""
 
     def __init__(
         self, mask_mod: Callable[..., Any], sizes: tuple[int | None, ...], closure: Closure | None = None
@@ -49,7 +49,7 @@ class ModMask(BlockMask):
         return keep
 
     def built_for(self, packed_q: bool, packed_kv: bool) -> dict[int, int]:
-        """The size that each axis of the scores must have. A packed side has no one length."""
+        """The size that each axis of the scores must have. A packed (varlen) side has no single length."""
         free = (False, False, packed_q, packed_kv)
         return {axis: size for axis, size in enumerate(self.sizes) if size is not None and not free[axis]}
 
@@ -83,5 +83,5 @@ def block_mask(mask_mod: Callable[..., Any], B: int | None, H: int | None, Sq: i
 
 
 def bits_of(mask: BlockMask) -> Any:
-    """As a tensor that a graph takes too."""
+    """The mask's bits, in a form that `Graph.sdpa` takes too."""
     return capture(mask.bits) if is_array(mask.bits) else mask.bits

@@ -7,18 +7,19 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from attncc.core.errors import ArgumentError
-from attncc.dialects.graph import ALIGNMENTS, LENGTHS, PAGE_TABLES, Dim
-from attncc.dialects.graph.attention import score_shape
+from attncc.core.options import LENGTHS, OPTIONS, PAGE_TABLES, check_value
+from attncc.dialects.graph import Dim
+from attncc.dialects.graph.attention import index_shape_rule, score_shape
 from attncc.runtime.arrays import HOST, Array, describe
 from attncc.runtime.replay import apply
 
-from .options import SCALAR_CHECKS, Options
+from .options import ParsedOptions
 from .traced import Captured
 from .tracer import Mod
 
 
 class Input(NamedTuple):
-    """An input that is named after an option stands for that option."""
+    """A graph input. One that is named after an option supplies that option."""
 
     name: str
     shape: tuple[Dim, ...]
@@ -29,12 +30,12 @@ class Input(NamedTuple):
 class CallInputs:
     """`scores` is (B, Hq, Sq, Skv) in this call, and `symbols` is what the graph calls those sizes."""
 
-    def __init__(self, q: Any, k: Any, v: Any, options: Options) -> None:
+    def __init__(self, q: Any, k: Any, v: Any, options: ParsedOptions) -> None:
         self.inputs: list[Input] = []
         self.bound: dict[str, Any] = {}
         self.reads: dict[Hashable, str] = {}
-        self.has_lengths = False
-        heads: dict[int, str] = {}  # equal counts share a symbol, from which the compiler sees how heads are grouped
+        self.has_lengths = any(getattr(options, name) is not None for name in LENGTHS)
+        heads: dict[int, str] = {}  # equal counts share a symbol, so the compiler can tell MHA from GQA
         for name, x, side, own in (("q", q, "q", "Hq"), ("k", k, "kv", "Hk"), ("v", v, "kv", "Hv")):
             array = describe(name, x)
             shape = array.shape
@@ -58,17 +59,12 @@ class CallInputs:
             self.symbols = score_shape({x.name: x.shape for x in self.inputs})
 
     def _add_indices(self, name: str, array: Array) -> None:
-        shape = array.shape
+        if rule := index_shape_rule(name, array.shape):
+            raise ArgumentError(f"{name} has shape {array.shape}; it must be {rule}")
         if name in PAGE_TABLES:
-            if len(shape) != 2 and (len(shape) != 4 or shape[1::2] != (1, 1)):
-                raise ArgumentError(f"{name} has shape {shape}; it must be [B, pages] or [B, 1, pages, 1]")
-            self.add(name, ("B", f"{name}.pages"), _axes(array, 0, len(shape) // 2))
-            return
-        size = "B + 1" if name.startswith("cu") else "B"
-        if not shape or shape[1:] not in ((), (1, 1, 1)) or (size != "B" and not shape[0]):
-            raise ArgumentError(f"{name} has shape {shape}; it must be [{size}] or [{size}, 1, 1, 1]")
-        self.add(name, (size,), _axes(array, 0))
-        self.has_lengths = True
+            self.add(name, ("B", f"{name}.pages"), _axes(array, 0, len(array.shape) // 2))
+        else:
+            self.add(name, ("B + 1" if name.startswith("cu") else "B",), _axes(array, 0))
 
     def add(self, name: str, shape: tuple[Dim, ...], array: Array) -> None:
         self.inputs.append(Input(name, tuple([n if type(n) is str else int(n) for n in shape]), array.dtype))
@@ -79,11 +75,11 @@ class CallInputs:
         self.bound[name] = number
 
     def add_scalar(self, name: str, x: Any, dtype: str) -> None:
-        """A number, or a tensor of one element. One on the host is read now, and so shares the numbers' kernel."""
+        """Adds a number or a one-element tensor. A host tensor is read now, so it uses the same kernel as a number."""
         if isinstance(x := checked_scalar(name, x), Array):
             self.add(name, (), x)
         else:
-            self.add_value(name, apply(ALIGNMENTS.index, x) if isinstance(x, str) else x, dtype)
+            self.add_value(name, apply(OPTIONS[name].choices.index, x) if isinstance(x, str) else x, dtype)
 
     def add_score_shaped(self, name: str, x: Any) -> None:
         """Batch and heads broadcast by a stride of 0. Along queries or keys, the kernel is compiled to broadcast."""
@@ -95,66 +91,66 @@ class CallInputs:
         strides = [step * (size != 1) for size, step in zip(shape, (0,) * missing + array.strides, strict=True)]
         sizes, symbols = list(self.scores), list(self.symbols)
         for axis in (2, 3):
-            if shape[axis] not in (1, sizes[axis]):  # the runtime holds it to the longest length
+            if shape[axis] not in (1, sizes[axis]):  # the runtime checks it against the longest length
                 sizes[axis], symbols[axis] = shape[axis], shape[axis] and f"{name}.{axis}"
             elif strides[axis] == 0 and sizes[axis] > 1:
                 sizes[axis] = symbols[axis] = 1
         self.add(name, tuple(symbols), replace(array, shape=tuple(sizes), strides=tuple(strides)))
 
-    def add_bits(self, x: Any) -> None:
-        array = describe_given("block_mask", x)
+    def add_bits(self, name: str, x: Any) -> None:
+        array = describe_given(name, x)
         if len(array.shape) != 4 or any(
             n not in (1, full) for n, full in zip(array.shape, self.scores[:2], strict=False)
         ):
             allowed = f"[{self.scores[0]} or 1, {self.scores[1]} or 1, ceil(Sq / 128), ceil(Skv / 1024)]"
-            raise ArgumentError(f"block_mask has shape {array.shape}; it must be {allowed}")
+            raise ArgumentError(f"{name} has shape {array.shape}; it must be {allowed}")
         spread = replace(array, shape=(*self.scores[:2], *array.shape[2:]), strides=array.steps)
-        self.add("block_mask", (*self.symbols[:2], "block_mask.2", "block_mask.3"), spread)
+        self.add(name, (*self.symbols[:2], f"{name}.2", f"{name}.3"), spread)
 
-    def add_sinks(self, x: Any) -> None:
-        array, heads = describe_given("sinks", x), self.scores[1]
+    def add_per_head(self, name: str, x: Any) -> None:
+        array, heads = describe_given(name, x), self.scores[1]
         if array.shape not in ((heads,), (1, heads, 1, 1)):
-            raise ArgumentError(f"sinks has shape {array.shape}; it must be ({heads},) or (1, {heads}, 1, 1)")
-        self.add("sinks", ("Hq",), _axes(array, len(array.shape) // 4))
+            raise ArgumentError(f"{name} has shape {array.shape}; it must be ({heads},) or (1, {heads}, 1, 1)")
+        self.add(name, ("Hq",), _axes(array, len(array.shape) // 4))
 
-    def add_slopes(self, x: Any) -> None:
-        array, (batch, heads) = describe_given("alibi", x), self.scores[:2]
+    def add_slopes(self, name: str, x: Any) -> None:
+        array, (batch, heads) = describe_given(name, x), self.scores[:2]
         if array.shape not in ((heads,), (1, heads), (batch, heads)):
-            raise ArgumentError(f"alibi has shape {array.shape}; it must be ({heads},) or ({batch}, {heads})")
-        self.add("alibi", self.symbols[:2], replace(array, shape=(batch, heads), strides=(0, *array.steps)[-2:]))
+            raise ArgumentError(f"{name} has shape {array.shape}; it must be ({heads},) or ({batch}, {heads})")
+        self.add(name, self.symbols[:2], replace(array, shape=(batch, heads), strides=(0, *array.steps)[-2:]))
 
     def add_reads(self, mod: Mod) -> Mod:
-        """An axis that `i` or `j` walks exactly is known to be in range, so the kernel loads it a tile at a time.
+        """Adds a mod's captures. An axis of length Sq indexed by `i` (or Skv by `j`) is in range, and loads by tiles.
 
-        An array that is walked in two ways, as in `document[i] == document[j]`, is therefore two inputs.
+        An array that is indexed in two ways, as in `document[i] == document[j]`, is therefore two inputs.
         """
         lengths, symbols = (dict(zip("ij", sizes[2:], strict=True)) for sizes in (self.scores, self.symbols))
         names = {}
         for read, source in mod.reads.items():
-            walks = tuple(
+            axes = tuple(
                 symbols[index.argument] if lengths.get(index.argument) == size else None
                 for index, size in zip(read.operands, source.shape, strict=True)
             )
-            name = self.reads.get(key := self.read_key(mod, source, walks))
+            name = self.reads.get(key := self.read_key(mod, source, axes))
             if name is None:
                 name = self.reads[key] = f"capture{len(self.reads)}"
                 array = describe(f"a tensor in {mod.option}", source)
                 if array.size == 0 and 0 not in self.scores:
                     raise ArgumentError(f"{mod.option} reads an array of shape {array.shape}; it must not be empty")
-                if not walks and array.device == HOST and array.dtype in ("f64", "f32", "i64", "i32"):
+                if not axes and array.device == HOST and array.dtype in ("f64", "f32", "i64", "i32"):
                     self.add_value(name, array.item(), array.dtype)  # PyTorch mixes these with any device
                 else:
-                    self.add(name, tuple(walk or f"{name}.{axis}" for axis, walk in enumerate(walks)), array)
+                    self.add(name, tuple(symbol or f"{name}.{axis}" for axis, symbol in enumerate(axes)), array)
             names[read] = name
         return Mod(mod.option, mod.nodes, mod.result, names)
 
-    def read_key(self, mod: Mod, source: Any, walks: Hashable) -> Hashable:
+    def read_key(self, mod: Mod, source: Any, axes: Hashable) -> Hashable:
         """Reads with equal keys share an input."""
-        return id(source), walks
+        return id(source), axes
 
 
 def checked_scalar(name: str, x: Any) -> Any:
-    """The option's value, or if only a device holds that, its array without axes."""
+    """The option's checked value, or a 0-d array if the value is in device memory."""
     if isinstance(x, int | float | str):
         return x
     array = describe_given(name, x)
@@ -163,11 +159,11 @@ def checked_scalar(name: str, x: Any) -> Any:
         raise ArgumentError(f"{shown} has shape {array.shape}; it must have one element")
     if array.device != HOST:
         return replace(array, shape=(), strides=())
-    return apply(SCALAR_CHECKS[name], array.item()) or 0
+    return apply(check_value, name, array.item()) or 0
 
 
 def _axes(array: Array, *axes: int) -> Array:
-    """Without its other axes, which have one element each."""
+    """Keeps only `axes`. The others must have size 1."""
     if len(axes) == len(array.shape):
         return array
     return replace(array, shape=tuple(array.shape[n] for n in axes), strides=tuple(array.strides[n] for n in axes))

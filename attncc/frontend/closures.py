@@ -1,4 +1,4 @@
-"""What the names in a mask's mod stood for when the mask was made.
+"""Snapshots a mask mod's closure and globals when its block mask is made, to detect late binding.
 
 A block mask holds its mod, and Python looks a function's outer names up only as it runs. So these would be one mask:
 

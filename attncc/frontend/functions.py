@@ -61,7 +61,7 @@ def _as_bool(x: Term, dtype: str) -> Typed:
     return _as_is(x, "bool")
 
 
-def _holding(*values: Value) -> str:
+def _comparison_type(*values: Value) -> str:
     """NumPy compares an integer with any Python integer by value, where PyTorch wraps the number first."""
     dtype = common(*values)
     return "i64" if ELEMENT_OF[dtype] == INT and not current_tape().for_torch else dtype
@@ -74,7 +74,7 @@ def _factor(x: Value, dtype: str, sign_matters: bool = False) -> Term:
 
 
 _real = partial(_unary, choose=floating)
-_comparison = partial(_binary, finish=_as_bool, choose=_holding)
+_comparison = partial(_binary, finish=_as_bool, choose=_comparison_type)
 add, subtract = _binary(s.add), _binary(s.subtract, choose=_numeric)
 
 
@@ -98,7 +98,7 @@ def _number_over(input: Value, other: Value) -> Typed:
 def _reciprocal(input: Value) -> Typed:
     dtype = _numeric(input)
     if ELEMENT_OF[dtype] == INT and not current_tape().for_torch:
-        return result(s.divide_toward_zero(1, convert(input, dtype)), dtype)
+        return result(s.integer_trunc_divide(1, convert(input, dtype)), dtype)
     return _real(lambda x: s.divide(1, x))(input)
 
 
@@ -117,7 +117,7 @@ def _torch_divide(input: Value, other: Value, *, rounding_mode: str | None = Non
     dtype = _numeric(input, other)
     a, b = convert(input, dtype), _factor(other, dtype, sign_matters=True)
     if ELEMENT_OF[dtype] == INT:
-        return result(s.divide_toward_zero(a, b), dtype)
+        return result(s.integer_trunc_divide(a, b), dtype)
     in_f32 = dtype in HALVES and type(other) is not Typed
     return result(s.trunc(rounded(s.divide(a, b), "f32" if in_f32 else dtype)), dtype)
 
@@ -154,7 +154,7 @@ def _masked_fill(input: Value, mask: Value, value: Value) -> Typed:
 def _clip(input: Value, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Typed:
     bounds = (a_min if min is None else min, a_max if max is None else max)
     dtype = common(input, *(x for x in bounds if x is not None))
-    limits = _holding(Typed(0, dtype))
+    limits = _comparison_type(Typed(0, dtype))
     return _as_is(s.clip(convert(input, dtype), *(x if x is None else convert(x, limits) for x in bounds)), dtype)
 
 
@@ -163,14 +163,14 @@ def _ignoring_nan(larger: bool, a: Term, b: Term) -> Term:
 
 
 def _sign(x: Term) -> Term:
-    """That of NaN is NaN in NumPy, and 0 in PyTorch."""
+    """The sign of NaN is NaN in NumPy, and 0 in PyTorch."""
     if s.element_of(x) == REAL and current_tape().for_torch:
         return s.where(s.is_nan(x), 0.0, s.sign(x))
     return x if s.element_of(x) == BOOL else s.sign(x)
 
 
 def _to(input: Typed, *places: object, dtype: object = None, **_where_and_how: object) -> Typed:
-    """PyTorch's `to`, whose arguments are a type, a device or a value to be like."""
+    """PyTorch's `to`, whose arguments are a dtype, a device, or a value whose dtype to take."""
     for place in places:
         if isinstance(place, Typed):
             dtype = place.dtype

@@ -1,7 +1,7 @@
 """Lets a score_mod use `torch.no_grad()` and `torch.autograd.Function`.
 
 A function's backward is traced straight after its forward, with an incoming gradient of 1. It must be linear in that
-gradient, so what it returns is a slope:
+gradient, so what it returns is the derivative:
 
     Round.apply(s)        add_gradient(detach(round(s)), s, 1)
 """
@@ -27,9 +27,9 @@ _tracers = 0  # threads that are inside a score_mod
 
 
 def following_autograd(tape: Tape, function: Callable[..., Any], inputs: Sequence[Traced]) -> Any:
-    """Calls a score_mod with gradients on, so that a block which turns them off shows.
+    """Calls a score_mod with gradients on, so that a `no_grad` block inside it can be detected.
 
-    PyTorch has no hook for `Function.apply`, which ends in `super().apply`. Meanwhile that base class has ours.
+    PyTorch has no hook for `Function.apply`, which ends in `super().apply`. So ours is patched into that base.
     """
     global _tracers
     torch = sys.modules.get("torch")
@@ -75,14 +75,14 @@ class _Context:
         """There is no forward-mode derivative."""
 
     def set_materialize_grads(self, value: bool) -> None:
-        """Zeros serve wherever None would."""
+        """Gradients are always materialised as zeros."""
 
 
 def _is_float(x: object) -> bool:
     return type(x) is Traced and ELEMENT_OF[x.typed.dtype] == REAL
 
 
-def _may_learn(x: Any) -> bool:
+def _may_require_grad(x: Any) -> bool:
     return _is_float(x) or isinstance(x, Indexable | TracedRow) or (is_torch(x) and x.requires_grad)
 
 
@@ -92,9 +92,9 @@ def _apply(function: Any, /, *given: Any, **keywords: Any) -> Any:
         return super(torch.autograd.Function.__base__, function).apply(*given, **keywords)
     tape.uses.add(True)
     switch = tape.records_gradients
-    learns = switch is not None and switch()
+    grad_on = switch is not None and switch()
     sources = [Traced(tape, x.typed) if type(x) is Traced else x for x in given]  # as they are before the forward
-    context = _Context(tuple(map(_may_learn, given)))
+    context = _Context(tuple(map(_may_require_grad, given)))
     tape.records_gradients = None
     try:
         with torch.no_grad():
@@ -104,7 +104,7 @@ def _apply(function: Any, /, *given: Any, **keywords: Any) -> Any:
                 returned = function.forward(*given, **keywords)
                 function.setup_context(context, given, returned)
             outputs = returned if isinstance(returned, tuple) else (returned,)
-            found = [_output(tape, function, context, outputs, n, sources, learns) for n in range(len(outputs))]
+            found = [_output(tape, function, context, outputs, n, sources, grad_on) for n in range(len(outputs))]
     finally:
         tape.records_gradients = switch
     for old, new in zip(outputs, found, strict=True):
@@ -114,21 +114,27 @@ def _apply(function: Any, /, *given: Any, **keywords: Any) -> Any:
 
 
 def _output(
-    tape: Tape, function: Any, context: _Context, outputs: Sequence[Any], n: int, sources: Sequence[Any], learns: bool
+    tape: Tape,
+    function: Any,
+    context: _Context,
+    outputs: Sequence[Any],
+    n: int,
+    sources: Sequence[Any],
+    grad_on: bool,
 ) -> Any:
     """Output `n`, with the gradient that the backward gives it. A mod whose backward cannot be traced still runs."""
     output = outputs[n]
     if isinstance(output, Indexable | TracedRow) or (is_torch(output) and output.numel() == 1):
         output = term if isinstance(term := as_term(tape, output), TracedRow) else Traced(tape, term)
-    learns = learns and not any(outputs[n] is x for x in context._constant)
+    grad_on = grad_on and not any(outputs[n] is x for x in context._constant)
     if isinstance(output, TracedRow):
-        if learns:
+        if grad_on:
             tape.no_backward = str(refusal(f"gets a row from {function.__name__}; apply that to single values"))
         return output.detach()
     if not _is_float(output):
         return output
     value = scalars.detach(output.typed.term)
-    if learns:
+    if grad_on:
         seed = record(SEED, REAL, detail=len(tape.nodes))
         seeds = [Traced(tape, Typed(seed if m == n else 0.0, tape.accumulator)) for m in range(len(outputs))]
         try:
@@ -154,7 +160,7 @@ def _slopes(
         raise refusal(f"gets {len(gradients)} gradients from {name}; it has {len(sources)} inputs")
     found = []
     for x, gradient in zip(sources, gradients, strict=False):
-        if gradient is None or not _may_learn(x):
+        if gradient is None or not _may_require_grad(x):
             continue
         source, term = as_term(tape, x), as_term(tape, gradient)
         if isinstance(source, TracedRow) or isinstance(term, TracedRow):

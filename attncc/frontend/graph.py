@@ -6,59 +6,36 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count, islice
-from typing import Any
+from typing import Any, Unpack
 
 from iree.compiler import ir
 
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError, FormatError, IRError, TraceError
+from attncc.core.labels import check_label
+from attncc.core.options import DIFFERENTIABLE, LENGTHS, MODS, NODE_OPTIONS, OPTIONS, AttentionOptions, shows_options
 from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.types import ir_context, to_attribute
 from attncc.dialects.core.values import Val
-from attncc.dialects.graph import (
-    FORMAT_VERSION,
-    FORMAT_VERSION_ATTRIBUTE,
-    LENGTHS,
-    OUTPUTS,
-    BoundOp,
-    Dim,
-    GraphOp,
-    NodeOp,
-    OutputOp,
-    SdpaOp,
-    TensorOp,
-    graph_tensor_type,
-    shape_of,
-)
-from attncc.dialects.graph.attention import element_of_output
+from attncc.dialects.graph import FORMAT_VERSION, FORMAT_VERSION_ATTRIBUTE, Dim, GraphOp, NodeOp, SdpaOp, shape_of
+from attncc.dialects.graph.attention import OUTPUTS, element_of_output
 from attncc.dialects.graph.backward import SdpaBackwardOp
-from attncc.dialects.graph.nodes import MatmulOp, SoftmaxOp, TransposeOp
-from attncc.dialects.graph.tensors import Shapes, remembering_shapes
+from attncc.dialects.graph.nodes import ArrayOp, MatmulOp, SoftmaxOp, TransposeOp, common_float
+from attncc.dialects.graph.tensors import BoundOp, OutputOp, Shapes, TensorOp, graph_tensor_type, remembering_shapes
 from attncc.dialects.module import to_text
 from attncc.runtime.arrays import dense_strides, is_torch
 from attncc.runtime.paths import without_folders
 from attncc.runtime.process import process_lock
 from attncc.runtime.saved import to_copy
 
-from . import nodes, saved
+from . import saved
 from .block_masks import ModMask
-from .labels import check_label
 from .mlir_text import naming
-from .options import SETTINGS, Options, parse_options
+from .options import ParsedOptions, parse_options
+from .pointwise import build_pointwise
 from .regions import emit_region
 from .source_sites import user_site
-from .tensors import (
-    Gradients,
-    GraphValue,
-    Node,
-    Operation,
-    Result,
-    SdpaResults,
-    Tensor,
-    check_dims,
-    check_i64,
-    read_node,
-)
+from .tensors import Gradients, GraphValue, Node, Operation, Result, SdpaResults, Tensor, check_dims, check_i64, node_of
 from .traced import Captured
 from .tracer import Mod, trace
 
@@ -105,7 +82,7 @@ class Graph:
         self._index()
 
     def _index(self) -> None:
-        """Notes what would otherwise take a walk over the graph for each thing that is added to it."""
+        """Caches shapes and taken names, so that adding an op need not walk the whole graph."""
         self._shapes.clear()
         self._taken: dict[object, str] = {}
         bound = BoundOp.all_in(self._op.body)
@@ -138,7 +115,7 @@ class Graph:
     @property
     def nodes(self) -> list[Node | Operation]:
         with remembering_shapes(self._shapes):
-            return [read_node(op, self._tensors, self) for op in NodeOp.all_in(self._op.body)]
+            return [node_of(op, self._tensors, self) for op in NodeOp.all_in(self._op.body)]
 
     def tensor(
         self,
@@ -155,11 +132,13 @@ class Graph:
         with self._building():
             return self._declare(dims, dtype, **self._binding(name, dims, uid, strides))
 
-    def sdpa(self, q: GraphValue, k: GraphValue, v: GraphValue, **options: Any) -> SdpaResults:
-        """Adds a node of attention. Its mods are traced now."""
+    @shows_options
+    def sdpa(self, q: GraphValue, k: GraphValue, v: GraphValue, **options: Unpack[AttentionOptions]) -> SdpaResults:
+        """Adds an attention node. Its mods are traced now."""
         parsed = parse_options(options)
         return self._add_sdpa({"q": q, "k": k, "v": v}, parsed, self._trace(q, parsed))
 
+    @shows_options
     def sdpa_backward(
         self,
         d_o: GraphValue,
@@ -169,7 +148,7 @@ class Graph:
         o: GraphValue,
         lse: GraphValue,
         d_lse: GraphValue | None = None,
-        **options: Any,
+        **options: Unpack[AttentionOptions],
     ) -> Gradients[Result]:
         """Adds the backward of the node that has these options. `o` and `lse` hold its results."""
         parsed = parse_options(options)
@@ -179,20 +158,20 @@ class Graph:
 
     def matmul(self, a: GraphValue, b: GraphValue) -> Result:
         """`a @ b` over the last two axes. The others broadcast."""
-        return nodes.add_node(self, MatmulOp, a=a, b=b)
+        return self._add_array_node(MatmulOp, a=a, b=b)
 
     def softmax(self, x: GraphValue) -> Result:
         """Over the last axis. A row of minus infinity gives zeros."""
-        return nodes.add_node(self, SoftmaxOp, x=x)
+        return self._add_array_node(SoftmaxOp, x=x)
 
     def transpose(self, x: GraphValue) -> Result:
         """Swaps the last two axes."""
-        return nodes.add_node(self, TransposeOp, x=x)
+        return self._add_array_node(TransposeOp, x=x)
 
     def output(
         self, result: GraphValue, name: str, *, uid: int | None = None, strides: Sequence[Dim] | None = None
     ) -> Tensor:
-        """Has `result` computed, and says where it is stored."""
+        """Marks `result` as an output, and says how it is stored. Only what outputs need is computed."""
         if not isinstance(result, GraphValue) or isinstance(result, Tensor) or result._graph is not self:
             raise ArgumentTypeError(f"output was given {result!r:.80}; it takes a result of this graph, such as .o")
         is_statistic = isinstance(result, Result) and result.name in OUTPUTS[1:]
@@ -200,7 +179,7 @@ class Graph:
             strides = strides[: len(result.shape)] if len(strides) == 4 else strides  # cuDNN's shapes end in 1s
         binding = self._binding(check_label("name", name), result.shape, uid, strides)
         with self._building(), ir.InsertionPoint(self._op.body):
-            return self._keep(OutputOp.create([result._value], **binding))
+            return self._register(OutputOp.create([result._value], **binding))
 
     def to_mlir(self, *, locations: bool = True) -> str:
         """The saved form. `locations` keeps the file's name, line and column of the Python that made each op."""
@@ -232,7 +211,7 @@ class Graph:
 
     @contextmanager
     def _building(self) -> Iterator[None]:
-        """Ops made inside point at the user's line. If one is refused, the graph stays as it was."""
+        """A transaction: new ops get the user's source location, and an error rolls the graph back."""
         with _in_context(), user_site().location(), remembering_shapes(self._shapes):
             parts, tensors, captures = len(self._op.body.operations), len(self._tensors), len(self._captures)
             try:
@@ -240,12 +219,12 @@ class Graph:
                 if len(self._op.body.operations) > saved.MAX_PARTS:
                     raise ArgumentError(f"a graph may have up to {saved.MAX_PARTS} tensors and nodes")
             except BaseException as error:
-                self._keep_first(parts - tensors, tensors, captures)
+                self._roll_back(parts - tensors, tensors, captures)
                 if isinstance(error, IRError):
                     raise ArgumentError(*error.args) from None
                 raise
 
-    def _keep_first(self, nodes: int, tensors: int, captures: int) -> None:
+    def _roll_back(self, nodes: int, tensors: int, captures: int) -> None:
         self._tensors = dict(islice(self._tensors.items(), tensors))
         self._captures = dict(islice(self._captures.items(), captures))
         kept = {tensor._op.operation for tensor in self._tensors.values()}
@@ -266,7 +245,25 @@ class Graph:
         return ir.InsertionPoint(body.operations[position] if position < len(body.operations) else body)
 
     def _apply(self, name: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Result:
-        return nodes.apply(self, name, operands, keywords)
+        """Adds the node for an operator, a method, or a NumPy or PyTorch function on graph tensors."""
+        if name == "matmul" and len(operands) == 2 and not keywords:
+            return self.matmul(*operands)
+        with self._building(), self._after_nodes():
+            return self._verified(build_pointwise(name, operands, keywords, self._operand, self.io_dtype))
+
+    def _add_array_node(self, kind: type[ArrayOp], **given: object) -> Result:
+        with self._building(), self._after_nodes():
+            inputs = [self._operand(argument, x) for argument, x in given.items()]
+            floats = (x.element for x in inputs if x.is_float)
+            element = inputs[0].element if kind is TransposeOp else common_float(floats)
+            return self._verified(kind.build(inputs, element))
+
+    def _verified(self, op: ArrayOp) -> Result:
+        op.verify()
+        return Result.of(op.result, self)
+
+    def _operand(self, argument: str, x: object) -> Val:
+        return self._source(argument, x.array) if isinstance(x, Captured) else self._input(argument, x)
 
     def _binding(self, name: str, shape: Sequence[Dim], uid: object, strides: object) -> dict[str, Any]:
         argument = f"the strides of {name}"
@@ -279,7 +276,7 @@ class Graph:
             "strides": None if strides is None else check_dims(argument, strides),
         }
 
-    def _keep(self, op: BoundOp) -> Tensor:
+    def _register(self, op: BoundOp) -> Tensor:
         op.verify()
         self._op.claim(op, self._taken)
         self._output_count += isinstance(op, OutputOp)
@@ -289,16 +286,16 @@ class Graph:
     def _declare(self, shape: Sequence[Dim], dtype: str, **attributes: Any) -> Tensor:
         with self._after_inputs():
             type = graph_tensor_type(shape, dtypes.MLIR[dtype])
-            return self._keep(TensorOp.create([], [type], shape=shape, **attributes))
+            return self._register(TensorOp.create([], [type], shape=shape, **attributes))
 
     def _declare_value(self, name: str, dtype: str) -> Tensor:
-        """An input that is bound to a Python number, and travels with the launch."""
+        """Declares an input that is bound to a Python number and passed as a launch argument."""
         with self._building():
             return self._declare((), dtype, name=name, by_value=True)
 
     def _check_input(self, argument: str, x: object) -> None:
         if not isinstance(x, GraphValue):
-            capture = ", or attncc.capture(array)" if argument in SdpaOp.TENSOR_OPTIONS else ""
+            capture = ", or attncc.capture(array)" if argument in NODE_OPTIONS else ""
             raise ArgumentTypeError(
                 f"{argument} was {type(x).__name__}; it must be a tensor from Graph.tensor, or a node's result{capture}"
             )
@@ -311,7 +308,7 @@ class Graph:
         return x._value
 
     def _source(self, argument: str, x: Any) -> Val:
-        """The input that stands for a tensor or for a captured array. A capture may have any strides."""
+        """The value of a graph tensor, or the input declared for a captured array. A capture may have any strides."""
         if isinstance(x, GraphValue):
             return self._input(argument, x)
         name = next((name for name, array in self._captures.items() if array is x), None)
@@ -321,7 +318,7 @@ class Graph:
             self._captures[name] = x
         return self._tensors[name]._op.tensor
 
-    def _trace(self, q: GraphValue, parsed: Options) -> list[Mod]:
+    def _trace(self, q: GraphValue, parsed: ParsedOptions) -> list[Mod]:
         self._check_input("q", q)
         lengths = [name for name in LENGTHS if getattr(parsed, name) is not None]
         if len(sides := {name.rpartition("_")[2] for name in lengths}) == 1:
@@ -330,14 +327,14 @@ class Graph:
                 f"{lengths[0]} is given without seq_len_{other} or cu_seq_len_{other}; "
                 "a graph takes both sides or neither"
             )
-        functions = {"score_mod": parsed.score_mod, "mask_mod": parsed.mask_mod}
+        functions = {name: getattr(parsed, name) for name in MODS}
         return [trace(name, f, parsed.accumulator(q.dtype)) for name, f in functions.items() if f is not None]
 
-    def _add_sdpa(self, main: Mapping[str, GraphValue], options: Options, mods: Sequence[Mod]) -> SdpaResults:
+    def _add_sdpa(self, main: Mapping[str, GraphValue], options: ParsedOptions, mods: Sequence[Mod]) -> SdpaResults:
         with self._building():
             inputs, attributes, reads = self._node_fields(main, options, mods)
             with self._after_nodes():
-                # The results' shapes can be worked out only from inputs that are known to be good.
+                # The results' shapes can be inferred only from verified inputs.
                 bare = SdpaOp.create(list(inputs.values()), inputs=list(inputs)[3:] or None, outputs=[])
                 bare.verify_inputs()
                 shapes = {name: bare.shape_of_output(name) for name in OUTPUTS}
@@ -348,36 +345,36 @@ class Graph:
             return SdpaResults(**self._add_node(SdpaOp, inputs, types, attributes, reads, options))
 
     def _add_sdpa_backward(
-        self, main: Mapping[str, GraphValue], options: Options, mods: Sequence[Mod], unrounded: bool = False
+        self, main: Mapping[str, GraphValue], options: ParsedOptions, mods: Sequence[Mod], unrounded: bool = False
     ) -> dict[str, Result]:
         with self._building():
             inputs, attributes, reads = self._node_fields(main, options, mods)
             if options.out_dtype not in (None, main["o"].dtype):
                 raise ArgumentError(f"out_dtype was {options.out_dtype}; it must be that of o, {main['o'].dtype}")
-            learned = (x for mod, tensors in reads if mod.option == "score_mod" for x in tensors.values() if x.is_float)
-            captures = {f"capture{n}": x for n, x in enumerate(dict.fromkeys(learned))}
-            sources = {name: inputs[name] for name in ("q", "k", "v", "bias", "sinks") if name in inputs} | captures
+            trainable = (
+                x for mod, tensors in reads if mod.option == "score_mod" for x in tensors.values() if x.is_float
+            )
+            captures = {f"capture{n}": x for n, x in enumerate(dict.fromkeys(trainable))}
+            sources = {name: inputs[name] for name in ("q", "k", "v", *DIFFERENTIABLE) if name in inputs} | captures
             types = {
                 f"d{name}": graph_tensor_type(shape_of(x), "f32") if unrounded and x.element != "f64" else x.type
                 for name, x in sources.items()
             }
-            attributes["unordered"] = options.unordered or None
+            attributes["unordered"] = options.deterministic is False or None
             return self._add_node(SdpaBackwardOp, inputs | captures, types, attributes, reads, options)
 
     def _node_fields(
-        self, main: Mapping[str, GraphValue], options: Options, mods: Sequence[Mod]
+        self, main: Mapping[str, GraphValue], options: ParsedOptions, mods: Sequence[Mod]
     ) -> tuple[dict[str, Val], dict[str, Any], _Reads]:
-        """A node's operands by name, from q, k and v on, its attributes, and its mods."""
+        """Returns a node's operands by name (q, k and v first), its attributes, and its mods."""
         inputs = {name: self._input(name, x) for name, x in main.items()}
-        attributes = {name: getattr(options, name) for name in SETTINGS}
-        for name in SdpaOp.TENSOR_OPTIONS:
-            x = getattr(options, name)
-            if x is None or isinstance(x, int | float | str):
+        attributes = {}
+        for name in NODE_OPTIONS:
+            if not isinstance(x := getattr(options, name), int | float | str | None):
+                inputs[name] = self._operand(name, x)
+            elif x != OPTIONS[name].default:
                 attributes[name] = x
-            else:
-                inputs[name] = self._source(name, x.array) if isinstance(x, Captured) else self._input(name, x)
-        defaults = Options()
-        attributes = {name: x for name, x in attributes.items() if x != getattr(defaults, name)}
+        attributes["deterministic"] = options.deterministic is True or None  # a backward stores False as `unordered`
         reads = [(mod, {n: self._source(f"a tensor in {mod.option}", x) for n, x in mod.reads.items()}) for mod in mods]
         return inputs, attributes, reads
 
@@ -388,7 +385,7 @@ class Graph:
         types: Mapping[str, ir.Type],
         attributes: Mapping[str, Any],
         reads: _Reads,
-        options: Options,
+        options: ParsedOptions,
     ) -> dict[str, Result]:
         with self._after_nodes():
             names = {"outputs": list(types), "inputs": list(inputs)[3:] or None}
@@ -397,12 +394,11 @@ class Graph:
             emit_region(op, mod, tensors)
         op.verify()
         if options.mod_mask:
-            self._hold_to_sizes(op, options.mod_mask)
-        results = zip(types, op.results, strict=True)
-        return {name: Result(name, shape_of(x), dtypes.FROM_MLIR[x.element], x, self) for name, x in results}
+            self._pin_mask_sizes(op, options.mod_mask)
+        return {name: Result.of(x, self) for name, x in zip(types, op.results, strict=True)}
 
-    def _hold_to_sizes(self, op: SdpaOp, mask: ModMask) -> None:
-        """A symbolic size gets bounds, so that each call is checked."""
+    def _pin_mask_sizes(self, op: SdpaOp, mask: ModMask) -> None:
+        """Holds the scores to the sizes that the mask was built for. A symbolic size gets bounds, checked per call."""
         bounds = dict(self._op.bounds)
         for axis, size in mask.built_for(len(op.q.shape) == 3, len(op.k.shape) == 3).items():
             dim = op.score_shape[axis]

@@ -1,4 +1,4 @@
-"""How the results of a call lie in memory. Adapters choose, so that the result that they return needs no copy."""
+"""The memory layout of a call's results. An adapter chooses the one that it returns, which saves it a copy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is checked before MLIR's parser sees a text. It recurses, and a stack overflow kills the process."""
+"""Checks on text before it is parsed. MLIR's parser recurses, and a stack overflow kills the process."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def _at(token: re.Match[str]) -> str:
 
 
 def check_text(text: str) -> None:
-    """For IR at any level."""
+    """Limits the size, encoding and nesting of IR at any level."""
     if len(text) > MAX_BYTES:
         raise FormatError(f"it is longer than {MAX_BYTES} bytes")
     if re.search("[\0\ud800-\udfff]", text):
@@ -80,7 +80,7 @@ def check_text(text: str) -> None:
 
 
 def check_vocabulary(text: str) -> None:
-    """For a saved graph."""
+    """Refuses syntax and dialects that a saved graph never has."""
     for token in _TOKEN.finditer(text):
         if token.lastgroup == "alias":
             raise FormatError(f"{_at(token)} uses the alias {token[0]:.40}; only locations may have one, as loc(#name)")
@@ -91,5 +91,5 @@ def check_vocabulary(text: str) -> None:
 
 
 def naming(file: object, message: object) -> str:
-    """MLIR calls the text that it parses "-"."""
+    """Puts the file's name into a diagnostic, where MLIR writes "-"."""
     return re.sub(r"(?<!\S)-(?=:\d+:\d+: )", lambda _: str(file), str(message))

@@ -1,4 +1,4 @@
-"""Python numbers in a mod that travel with the launch, so that a new value needs no new kernel.
+"""Python numbers in a mod that are passed as launch arguments, so that a new value needs no recompile.
 
 def window(w):                                  the literal 0 is compiled in; w is read like a 0-d array
     return lambda b, h, i, j: (i - j >= 0) & (i - j < w)
@@ -19,7 +19,7 @@ from .tape import READ, Tape, record
 
 MAX_VALUES = 16  # of one mod. A loop over a range can make thousands, and the rest are compiled in
 _SMALL = 2**28  # an index plus or minus a few of these fits an i32
-_LARGEST_FLOAT = 3e38  # beyond it are the spellings of "hidden", which do not vary
+_LARGEST_FLOAT = 3e38  # a larger magnitude is a mask's fill value, which does not vary
 
 
 class Constant(int):
@@ -27,7 +27,7 @@ class Constant(int):
 
 
 def is_symbolic_number(x: object) -> bool:
-    """What torch.compile makes of a number that varies."""
+    """Whether `x` is a SymInt or SymFloat, as torch.compile makes of a number that varies."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.SymInt | torch.SymFloat)
 
@@ -37,10 +37,10 @@ def as_source(x: Any, element: str) -> Any:
 
 
 def as_operand(tape: Tape, x: Any, sign_matters: bool = False, real: str = "f32", most: int | None = None) -> Any:
-    """A node that reads `x` at run time, if it is a number that may vary. Anything else stays as it is.
+    """An expression that reads `x` at run time, if it is a number that may vary. Anything else stays as it is.
 
     A small integer is clamped to a range that holds it. That changes nothing, but lets passes compute in i32, and
-    bound a quotient if the divisor is positive. The range ends at `most` if it can. A float travels as `real`, or as
+    bound a quotient if the divisor is positive. The range ends at `most` if it can. A float is passed as `real`, or as
     f64 if the score is that.
     """
     if type(x) in (int, float):

@@ -1,4 +1,4 @@
-"""The types of a mod's values, by PyTorch's rules or by NumPy's.
+"""Type promotion in mods, by PyTorch's rules or by NumPy's.
 
 A node holds a bool, an i64 or an f64. A value of a narrower type is one that has been wrapped or rounded to it:
 
@@ -33,7 +33,7 @@ _PYTHON = {bool: "bool", int: "int", float: "float"}  # the last two take the ot
 
 @dataclass(slots=True, eq=False)
 class Typed:
-    """A node, or one of NumPy's scalars as a Python number."""
+    """An expression, or a NumPy scalar's Python value, with its dtype."""
 
     term: Term
     dtype: str
@@ -105,7 +105,7 @@ def common(*values: Any) -> str:
 
 
 def floating(*values: Any) -> str:
-    """The same for a function of floats. NumPy takes the least that holds each integer."""
+    """The type in which a float function takes its operands. NumPy picks the narrowest that holds each integer."""
     if ELEMENT_OF[dtype := common(*values)] == REAL:
         return dtype
     if current_tape().for_torch:
@@ -114,7 +114,7 @@ def floating(*values: Any) -> str:
 
 
 def convert(x: Any, dtype: str, sign_matters: bool = False, most: int | None = None) -> Term:
-    """An operand, for an operation in `dtype`. A number stays one if it can."""
+    """Converts an operand for an operation in `dtype`. A Python number stays a Python number where it can."""
     term, own = (x.term, x.dtype) if type(x) is Typed else (x, type_of(x))
     if own == dtype and type(term) is Expr:
         return term
@@ -142,7 +142,7 @@ def convert(x: Any, dtype: str, sign_matters: bool = False, most: int | None = N
         return term if dtype == "f64" or (dtype == "f32" and own not in ("f64", "")) else rounded(term, dtype, own)
     real = promote(term, REAL)
     read = term.operands[0] if term.op == "arith.extsi" else term
-    if dtype == "f64" and read.op == READ and read.operands and own != "bool":  # such as times, too fine for f32
+    if dtype == "f64" and read.op == READ and read.operands and own != "bool":  # f32 would round a timestamp
         return record(DOUBLE, REAL, real)
     return real if own == "bool" else rounded(real, dtype)
 
@@ -186,7 +186,7 @@ def wrapped(x: Term, dtype: str) -> Expr:
 
 
 def rounded(x: Expr, dtype: str, source: str = "") -> Expr:
-    """A type below f32 is reached through that, unless NumPy casts an f64."""
+    """Rounds to `dtype`. A narrower type than f32 is reached through f32, except in NumPy's f64 to f16."""
     tape = current_tape()
     if dtype == "f64":
         return x

@@ -1,4 +1,4 @@
-"""Writes a traced mod into a region."""
+"""Emits a traced mod as the scalar ops of an MLIR region."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def emit_region(sdpa: SdpaOp, mod: Mod, tensors: Mapping[Expr, Val]) -> None:
 def emit_body(block: ir.Block, mod: Mod, tensors: Mapping[Expr, Val]) -> None:
     values = dict(zip(mod.nodes.values(), arguments(block), strict=False))
     nodes = needed_by(mod.nodes, mod.result)
-    deciding, doubles = _deciding(nodes), set[Expr]()
+    discretised, doubles = _discretised(nodes), set[Expr]()
     with ir.InsertionPoint(block):
         for node in nodes:
             if node not in values:
@@ -37,12 +37,12 @@ def emit_body(block: ir.Block, mod: Mod, tensors: Mapping[Expr, Val]) -> None:
                     doubles.add(node)
                 with node.site.location() if node.site else block.owner.location:
                     inputs += [values[x] for x in node.operands]
-                    values[node] = _emit_node(node, inputs, node in deciding, takes_double and node not in doubles)
+                    values[node] = _emit_node(node, inputs, node in discretised, takes_double and node not in doubles)
         YieldOp.create([values[mod.result]])
 
 
-def _deciding(nodes: Sequence[Expr]) -> set[Expr]:
-    """The floats that reach a comparison, a rounding or an integer."""
+def _discretised(nodes: Sequence[Expr]) -> set[Expr]:
+    """The floats that feed a comparison, a rounding or an integer cast, where one ulp can change the result."""
     found = set[Expr]()
     for node in reversed(nodes):
         tests_for_nan = node.op == "arith.cmpf" and node.operands[0] is node.operands[1]
@@ -53,9 +53,9 @@ def _deciding(nodes: Sequence[Expr]) -> set[Expr]:
     return found
 
 
-def _emit_node(node: Expr, inputs: list[Val], decides: bool, is_wide: bool) -> Val:
+def _emit_node(node: Expr, inputs: list[Val], is_discretised: bool, is_wide: bool) -> Val:
     detail: Any = node.detail
-    if node.op == SINGLE and (decides or node.operands[0].op == "arith.sitofp"):
+    if node.op == SINGLE and (is_discretised or node.operands[0].op == "arith.sitofp"):
         number = inputs[0].constant
         return inputs[0].to("f32").to(REAL) if number is None else constant(nearest_of(number, "f32"), REAL)
     if node.op in (SINGLE, DOUBLE):

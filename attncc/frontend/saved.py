@@ -1,4 +1,4 @@
-"""A saved graph, read with suspicion and written whole or not at all."""
+"""Reads saved graphs as untrusted input, and writes them atomically."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import re
 from iree.compiler import ir
 
 from attncc.core.errors import ArgumentError, ArgumentTypeError, FormatError, IRError
+from attncc.core.labels import check_label
 from attncc.dialects.core.op import attributes_of, ops_of
 from attncc.dialects.core.types import from_attribute
 from attncc.dialects.graph import FORMAT_VERSION, FORMAT_VERSION_ATTRIBUTE, BoundOp, GraphOp, SdpaOp
@@ -17,7 +18,6 @@ from attncc.runtime.archive import write_atomically
 from attncc.runtime.paths import user_file
 
 from . import mlir_text
-from .labels import check_label
 
 MAX_PARTS = 4096  # of one graph: its inputs, nodes and outputs
 _VERSION = re.compile(rf"^module attributes {{{re.escape(FORMAT_VERSION_ATTRIBUTE)} = (\d{{1,18}})\b", re.MULTILINE)

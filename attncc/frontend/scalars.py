@@ -139,7 +139,7 @@ def _signs_differ(rest: Expr, b: Term) -> Expr:
 
 
 def floor_divide(a: Term, b: Term, rounded: Callable[[Expr], Expr] = lambda x: x) -> Term:
-    """Of floats, by Python's steps, each `rounded`: floor(a / b) would make 10 of 1 // 0.1."""
+    """Floats follow CPython's algorithm, each step `rounded`: floor(a / b) would make 10 of 1 // 0.1."""
     if _common(a, b) != REAL:
         return record("attn.floor_div", INT, promote(a, INT), promote(b, INT))
     rest = fmod(a, b)
@@ -163,8 +163,7 @@ def fmod(a: Term, b: Term) -> Expr:
     return record("arith.remf", REAL, promote(a, REAL), promote(b, REAL))
 
 
-def divide_toward_zero(a: Term, b: Term) -> Expr:
-    """Of integers."""
+def integer_trunc_divide(a: Term, b: Term) -> Expr:
     return add(floor_divide(a, b), _signs_differ(remainder(a, b), promote(a, INT)))
 
 
@@ -177,13 +176,13 @@ def shift(name: str, x: Term, count: Term) -> Expr:
     return where(fits, shifted, 0) if name == "arith.shli" else shifted
 
 
-def _is_natural_constant(node: Expr) -> bool:
+def _is_nonnegative_constant(node: Expr) -> bool:
     return node.op == CONSTANT and isinstance(node.detail, int) and node.detail >= 0
 
 
-def _is_natural_closure_value(node: Expr) -> bool:
+def _is_nonnegative_closure_value(node: Expr) -> bool:
     """As `numbers.as_operand` records it: a 0-d i32, clamped from below."""
-    if node.op != "arith.maxsi" or not _is_natural_constant(node.operands[1]):
+    if node.op != "arith.maxsi" or not _is_nonnegative_constant(node.operands[1]):
         return False
     return node.operands[0].op == "arith.extsi" and not node.operands[0].operands[0].operands
 
@@ -198,11 +197,11 @@ def never_negative(x: Term) -> bool:
         if node in seen or node.op == ARGUMENT or BOOL in (node.element, *(y.element for y in node.operands[-1:])):
             continue
         seen.add(node)
-        if _is_natural_closure_value(node):
+        if _is_nonnegative_closure_value(node):
             continue
         if node.op in keeps_sign:
             pending += node.operands[1:] if node.op == "attn.floor_mod" else node.operands
-        elif not _is_natural_constant(node):
+        elif not _is_nonnegative_constant(node):
             return False
     return True
 
@@ -215,14 +214,14 @@ def _repeated_product(base: Expr, count: int) -> Expr:
 
 
 def _bits_of(x: Expr) -> int:
-    """No fewer than an integer has, if it is not negative."""
-    if x.op in ("attn.floor_mod", "arith.andi", "arith.minsi") and _is_natural_constant(x.operands[1]):
+    """An upper bound on the bit length of a non-negative integer."""
+    if x.op in ("attn.floor_mod", "arith.andi", "arith.minsi") and _is_nonnegative_constant(x.operands[1]):
         return int(str(x.operands[1].detail)).bit_length()
     return 31 if x.op == ARGUMENT else 63
 
 
 def integer_power(base: Term, exponent: Term) -> Expr:
-    """It wraps. As in PyTorch, a negative exponent gives 0, unless the base is 1 or -1."""
+    """Wraps on overflow. As in PyTorch, a negative exponent gives 0, unless the base is 1 or -1."""
     if not isinstance(exponent, Expr):
         return _repeated_product(promote(base, INT), int(exponent))
     if base == 2:
@@ -237,7 +236,7 @@ def integer_power(base: Term, exponent: Term) -> Expr:
 
 
 def power(base: Term, exponent: Term) -> Expr:
-    """Of floats."""
+    """A float power. Small constant exponents are unrolled."""
     x = promote(base, REAL)
     if isinstance(exponent, Expr) or not (
         abs(exponent) == 0.5 or (abs(exponent) <= _LARGEST_UNROLLED_POWER and exponent == int(exponent))

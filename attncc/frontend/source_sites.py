@@ -1,4 +1,4 @@
-"""Where in the user's source something happens. Noting a place is cheap; its line is worked out only when needed."""
+"""Locations in the user's source. Recording a site is cheap; its line and column are computed on demand."""
 
 from __future__ import annotations
 

@@ -21,8 +21,8 @@ from .source_sites import SourceSite, user_site
 
 BOOL, INT, REAL = "i1", "i64", "f64"
 ARGUMENT, CONSTANT, READ, DETACH = "argument", "arith.constant", "attn.read", "attn.detach"
-# Notes on a float, which emit nothing unless it matters.
-SINGLE = "single"  # it has type f32, and is rounded to that if it decides something
+# Precision annotations on a float. They emit no op unless the rounding is observable.
+SINGLE = "single"  # it has type f32, and is rounded to f32 if it feeds a comparison, rounding or integer
 DOUBLE = "double"  # it was made f64 on purpose, so what is computed from it stays f64
 SEED = "seed"  # the gradient that a user's backward is given, taken to be 1
 ELEMENT = "element"  # an argument of pointwise code: unlike an index, it may be negative
@@ -30,7 +30,7 @@ ELEMENT = "element"  # an argument of pointwise code: unlike an index, it may be
 
 @dataclass(slots=True, eq=False)
 class Expr:
-    """`detail` is an argument's name, a constant (a float in hex), a predicate, a source's number, or a tie."""
+    """`detail` is an argument's name, a constant (a float in hex), a predicate, a source's number, or a TIE."""
 
     number: int
     op: str
@@ -52,16 +52,16 @@ class Tape:
     option: str
     dtypes: dict[str, object]
     device: object
-    nodes: dict[Hashable, Expr]  # the arguments first; keyed by content, so that nothing is recorded twice
+    nodes: dict[Hashable, Expr]  # the arguments first; keyed by content, which gives CSE
     sources: list[object] = field(default_factory=list)  # the tensors and arrays that are read
     site: SourceSite | None = None  # of the user's expression that is being recorded
-    runtime_slots: int = 0  # how many more of the mod's Python numbers may travel with the launch
+    runtime_slots: int = 0  # how many more of the mod's Python numbers may become launch arguments
     accumulator: str = "f32"  # the score's type
     for_torch: bool = False  # types promote by PyTorch's rules, and not by NumPy's
     uses: set[bool] = field(default_factory=set)  # `for_torch`, for each library whose functions or arrays it uses
-    notes: int = 0  # how many of the nodes are SINGLE
-    records_gradients: Callable[[], bool] | None = None  # PyTorch's switch, while a score_mod is traced
-    no_backward: str | None = None  # why it has none
+    notes: int = 0  # how many of the nodes are SINGLE annotations
+    records_gradients: Callable[[], bool] | None = None  # `torch.is_grad_enabled`, while a score_mod is traced
+    no_backward: str | None = None  # why the mod has no backward, if it has none
 
     def source_number(self, source: object) -> int:
         for number, known in enumerate(self.sources):

@@ -1,4 +1,4 @@
-"""What a graph hands out: its tensors, its nodes and their results."""
+"""The objects that `Graph` returns: its tensors, its nodes and their results."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ import numpy as np
 
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.labels import check_label
+from attncc.core.options import NODE_OPTIONS, is_integer
 from attncc.dialects.core.control import operands
 from attncc.dialects.core.values import Val
 from attncc.dialects.graph import MAX_RANK, OUTPUTS, BoundOp, Dim, NodeOp, OutputOp, SdpaOp, TensorOp, shape_of
 from attncc.dialects.graph.backward import SdpaBackwardOp
 from attncc.dialects.graph.nodes import ArrayOp, PointwiseOp
 
-from .labels import check_label
-from .options import SETTINGS, is_integer
 from .tape import RECORDING
 from .traced import Indexable, TensorSlice, call, is_array
 
@@ -123,7 +123,7 @@ class Result(GraphValue):
 
 
 class NoSuchResultError(ArgumentError, AttributeError):
-    """So that `hasattr` still answers."""
+    """Also an AttributeError, so that `hasattr` works."""
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ def _text(block: object) -> str:
     return re.sub(r"^\^bb\d+", "", str(block).strip())
 
 
-def read_node(op: NodeOp, tensors: Mapping[str, Tensor], graph: object) -> Node | Operation:
+def node_of(op: NodeOp, tensors: Mapping[str, Tensor], graph: object) -> Node | Operation:
     def tensor(x: Val) -> Tensor | Result:
         return tensors[source.name] if (source := TensorOp.match(x.owner)) else Result.of(x, graph)
 
@@ -204,7 +204,7 @@ def read_node(op: NodeOp, tensors: Mapping[str, Tensor], graph: object) -> Node 
         body = {"body": _text(op.body)} if isinstance(op, PointwiseOp) else {}
         return Operation(op.kind, tuple(map(tensor, operands(op.operation))), Result.of(op.result, graph), body)
     assert isinstance(op, SdpaOp)
-    options: dict[str, Any] = {name: getattr(op, name, None) for name in (*SdpaOp.TENSOR_OPTIONS, *SETTINGS)}
+    options: dict[str, Any] = {name: getattr(op, name, None) for name in NODE_OPTIONS}
     options |= {name: options[name] % 2**64 for name in ("seed", "offset") if options[name] is not None}
     options |= {name: tensor(x) for name, x in op.options.items()}
     window = tuple(None if bound == -1 else bound for bound in (options.pop("left"), options.pop("right")))
@@ -221,7 +221,7 @@ def read_node(op: NodeOp, tensors: Mapping[str, Tensor], graph: object) -> Node 
 
 
 def check_dims(argument: str, dims: Any) -> tuple[Dim, ...]:
-    """A shape or strides. The verifier checks their ranges."""
+    """Checks the types in a shape or strides. The verifier checks their ranges."""
     if not isinstance(dims, tuple | list) or not all(is_integer(x) or isinstance(x, str) for x in dims):
         raise ArgumentTypeError(f"{argument} was {dims!r:.80}; it must be a tuple of integers and names of symbols")
     if len(dims) > MAX_RANK:

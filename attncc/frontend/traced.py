@@ -43,7 +43,7 @@ class AttributeTraceError(TraceError, AttributeError):
 
 
 class Symbolic:
-    """What a mod may do with any value that is known only when the kernel runs."""
+    """The base of every value that is known only when the kernel runs. It traces operators and library calls."""
 
     __slots__ = ()
 
@@ -148,7 +148,7 @@ def _add_operators() -> None:
         setattr(Symbolic, f"__{operator}__", forward(name))
     for operator, name in _BINARY.items():
         setattr(Symbolic, f"__r{operator}__", reflected(name))
-        setattr(Symbolic, f"__i{operator}__", augmented(name))  # by name too, as in a graph of Dynamo's
+        setattr(Symbolic, f"__i{operator}__", augmented(name))  # Dynamo's graphs call these by name
 
 
 _add_operators()
@@ -167,7 +167,7 @@ class Computed(Symbolic):
         return call("detach", self)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        """PyTorch's `add_` and its kin."""
+        """PyTorch's in-place methods, such as `add_`."""
         if not (name.endswith("_") and name[:-1] in FUNCTIONS):
             return super().__getattr__(name)
 
@@ -211,7 +211,7 @@ class Traced(Computed):
 
 
 class TracedRow(Computed):
-    """Elementwise results along one axis of a tensor, on their way to a sum or an index."""
+    """Elementwise results along one axis of a tensor, unrolled, to be summed or indexed."""
 
     __slots__ = ("items",)
     ndim = 1
@@ -415,7 +415,7 @@ def _what_can_be_called() -> str:
 
 
 def _sum(tape: Tape, name: str, terms: Sequence[Any], keywords: Mapping[str, object]) -> Typed:
-    """Of one row, or of the products of two."""
+    """Sums one row, or the products of two."""
     count = 1 if name == "sum" else 2
     axes = [*terms[count:], *keywords.values()]
     if len(terms) < count or keywords.keys() - {"axis", "dim"} or any(axis not in (0, -1, None) for axis in axes):

@@ -1,4 +1,4 @@
-"""Runs a mod on traced values."""
+"""Traces a score mod or mask mod: runs it on symbolic values, and records what it computes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _ARGUMENTS: dict[str, dict[Hashable, Expr]] = {
     option: {name: Expr(n, ARGUMENT, element, (), name, None) for n, (name, element) in enumerate(takes.items())}
     for option, takes in _TAKES.items()
 }
-_FOREIGN: WeakSet[CodeType] = WeakSet()  # mods last found to be written in another library than that of q
+_FOREIGN: WeakSet[CodeType] = WeakSet()  # mods last seen to use NumPy with a PyTorch q, or the reverse
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +39,11 @@ class Mod:
     nodes: Mapping[Hashable, Expr]
     result: Expr
     reads: Mapping[Expr, Any]
-    no_backward: str | None = None  # why it has none
+    no_backward: str | None = None  # why the mod has no backward, if it has none
 
     @property
     def structure(self) -> Hashable:
-        """Equal for two mods that compile to the same code, constants included, if they read alike tensors."""
+        """Equal for two mods that compile to the same code, constants included, given tensors of the same types."""
         return tuple(self.nodes), self.result.number
 
     @property
@@ -58,7 +58,7 @@ class Mod:
         return Mod(self.option, self.nodes, self.result, reads, self.no_backward)
 
     def __call__(self, *given: Any) -> Traced:
-        """Inside another mod, does again what the function did when it was traced."""
+        """Replays the trace inside another mod that is being traced."""
         tape, takes = current_tape(), _ARGUMENTS[self.option].values()
         values = {x: _as_node(as_term(tape, y), x.element) for x, y in zip(takes, given, strict=True)}
         for node in needed_by(self.nodes, self.result):
@@ -103,7 +103,7 @@ def _check_callable(option: str, function: object) -> None:
 
 
 def check_function(option: str, function: Any) -> None:
-    """For a mod that will be traced from inside another."""
+    """Checks a mod that will only be traced from inside another."""
     _check_callable(option, function)
     _check_signature(option, function)
 
@@ -175,7 +175,7 @@ def _is_bool(x: Any) -> bool:
 
 
 def mod_to_data(mod: Mod) -> dict[str, Any]:
-    """For JSON, if the sources are. It leaves out where in the source each operation was."""
+    """The mod as JSON-ready data, apart from the tensors that it reads. Source locations are left out."""
     steps = [(x.op, x.element, x.detail, [y.number for y in x.operands]) for x in mod.nodes.values()]
     reads = [(read.number, x) for read, x in mod.reads.items()]
     del steps[: len(_TAKES[mod.option])]
@@ -196,8 +196,7 @@ def mod_from_data(
 
 
 def trace_elements(option: str, function: Callable[..., Traced], takes: Sequence[str]) -> Mod:
-    """For a function of one element of each of some tensors, whose MLIR types are `takes`. Integers count as i64, and
-    floats as f32 at least."""
+    """Traces an elementwise function whose operands have the MLIR types `takes`, widened to i64 or at least f32."""
     kinds = [ELEMENT_OF[dtypes.FROM_MLIR[x]] for x in takes]
     nodes: dict[Hashable, Expr] = {n: Expr(n, ELEMENT, x, (), n, None) for n, x in enumerate(kinds)}
     tape = Tape(option, _library_types(False), "cpu", nodes)

@@ -1,4 +1,4 @@
-"""What one attention node demands of a call: sizes that follow from others, and lengths and pages that exist."""
+"""Checks a call against one attention node: derived sizes, sequence lengths and page tables."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attncc.core.errors import ArgumentError
+from attncc.core.options import MASK_TILE, SCORE_SHAPED
 
 Shape: TypeAlias = tuple[int, ...]
 Results: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]  # of nodes: a name and a shape for each
 MAX_ROWS = 2**31 - 1  # of one node: batch * heads * queries
 MAX_ELEMENTS = 2**52  # of a result, so that no offset into the workspace overflows
-_LIKE_SCORES = ("bias", "mask", "dropout_mask")
-_MASK_TILE = (128, 1024)  # the queries and the keys that one byte of a block mask covers
+_MASK_BYTE = (MASK_TILE, 8 * MASK_TILE)  # the queries and the keys that one byte of a block mask covers
 
 
 @dataclass(frozen=True)
 class NodeSpec:
-    """Tensors go by their names. `tensors` stand for `options`, one each, and `reads` are indexed by the scores.
+    """Fields name tensors. `tensors[n]` supplies `options[n]`; `reads` are those that are indexed for each score.
 
     `scores` is (B, Hq, Sq, Skv) as the graph has it. A symbol there that no tensor has gets its value from `sizes`.
     `window` is empty, or holds left, right and align: each a number, or the name of a tensor.
@@ -67,7 +67,7 @@ class NodeSpec:
         return shape[2 if len(shape) == 4 else 0]
 
     def check_shapes(self, shapes: Mapping[str, Shape]) -> Shape:
-        """What equal symbols do not settle. Returns the scores' shape."""
+        """Checks what matching symbols do not already guarantee. Returns the scores' shape."""
         scores = batch, heads, queries, keys = self.sizes(shapes)
         for name in (self.k, self.v):
             shared = shapes[name][1]
@@ -80,14 +80,14 @@ class NodeSpec:
                 f"{self.k} reaches {keys} keys and {self.v} {values} (pages * page_size); they must match"
             )
         for option, name in self.given.items():
-            if allowed := self._misfit(option, shapes[name], scores):
+            if allowed := self._shape_rule(option, shapes[name], scores):
                 raise ArgumentError(f"{self.label(option)} has shape {shapes[name]}; it must {allowed}")
         for name in self.reads if batch * heads * queries * keys else ():
             if 0 in shapes[name]:
                 raise ArgumentError(f"{name} has shape {shapes[name]}; a tensor that a mod reads must not be empty")
         return scores
 
-    def _misfit(self, option: str, shape: Shape, scores: Shape) -> str | None:
+    def _shape_rule(self, option: str, shape: Shape, scores: Shape) -> str | None:
         batch, heads, queries, keys = scores
         paged = f"page_table_{option[-1]}" in self.given and option in ("k", "v", "page_table_k", "page_table_v")
         if paged and 0 in shape and batch * heads * queries:
@@ -97,33 +97,33 @@ class NodeSpec:
         padded = option in ("k", "v") and len(shape) == 4 and not paged
         if (padded or option.startswith(("seq_len", "page_table"))) and shape[0] != batch:
             return f"have the batch size {batch}"
-        if option in _LIKE_SCORES:
+        if option in SCORE_SHAPED:
             sizes = ((1,) * (4 - len(shape)) + shape)[: 2 if self.has_lengths else 4]
             if any(size not in (1, full) for size, full in zip(sizes, scores, strict=False)):
                 return f"broadcast to that of the scores, {scores}"
         if option == "alibi" and shape[:-1] not in ((), (1,), (batch,)):
             return f"be ({heads},) or ({batch}, {heads})"
         if option == "block_mask":
-            tiles = (-(-queries // _MASK_TILE[0]), -(-keys // _MASK_TILE[1]))
+            tiles = (-(-queries // _MASK_BYTE[0]), -(-keys // _MASK_BYTE[1]))
             if shape[0] not in (1, batch) or not (self.has_lengths or shape[2:] == tiles):
                 return f"be {(batch, heads, *tiles)}, where the first two may be 1"
         return None
 
     def check_values(self, shapes: Mapping[str, Shape], read: Callable[[str], NDArray[Any]]) -> None:
-        """For arrays on the host, whose shapes have passed. `read` gives a tensor's values by its name."""
-        batch, _, *room = self.sizes(shapes)
+        """Checks lengths and page tables on the host, after `check_shapes`. `read` gives a tensor's values by name."""
+        batch, _, *capacity = self.sizes(shapes)
         lengths = [
             self._lengths(side, size, batch, len(shapes[self.given[side[0]]]) == 3, read)
-            for side, size in zip(("q", "kv"), room, strict=True)
+            for side, size in zip(("q", "kv"), capacity, strict=True)
         ]
         for option, name in self.given.items():
-            if option in _LIKE_SCORES or option == "block_mask":
+            if option in SCORE_SHAPED or option == "block_mask":
                 self._check_reach(option, shapes[name], [max(each, default=0) for each in lengths])
             elif option.startswith("page_table"):
                 self._check_pages(option, shapes[self.given[option[-1]]], lengths, read)
 
     def seen_keys(self, lengths: Sequence[Any], read: Callable[[str], NDArray[Any]]) -> tuple[Any, Any]:
-        """From the lengths of both sides: start and stop of the keys that are in the window of some query."""
+        """Each sequence's [start, stop) of keys inside some query's window, given the query and key lengths."""
         (queries, keys), unbounded = map(np.asarray, lengths), (-1, -1, 0)
         left, right, align = (x if isinstance(x, int) else read(x).item() for x in self.window or unbounded)
         spare = np.maximum(keys - queries, 0)
@@ -132,7 +132,7 @@ class NodeSpec:
         return before, np.where(queries > 0, keys - after, 0)
 
     def _lengths(
-        self, side: str, room: int, batch: int, packed: bool, read: Callable[[str], NDArray[Any]]
+        self, side: str, capacity: int, batch: int, packed: bool, read: Callable[[str], NDArray[Any]]
     ) -> list[int]:
         if (option := f"seq_len_{side}") in self.given:
             lengths: list[int] = read(self.given[option]).ravel().tolist()
@@ -146,21 +146,21 @@ class NodeSpec:
                 raise ArgumentError(
                     f"{self.label(option)} falls from {offsets[n]} to {offsets[n + 1]}; it must never fall"
                 )
-            if packed and offsets[-1] > room:
-                raise ArgumentError(f"{self.label(option)} ends at {offsets[-1]}; there are only {room} tokens")
+            if packed and offsets[-1] > capacity:
+                raise ArgumentError(f"{self.label(option)} ends at {offsets[-1]}; there are only {capacity} tokens")
         else:
-            return [room] * batch
-        if lengths and not 0 <= min(lengths) <= max(lengths) <= room:
-            n = next(n for n, length in enumerate(lengths) if not 0 <= length <= room)
+            return [capacity] * batch
+        if lengths and not 0 <= min(lengths) <= max(lengths) <= capacity:
+            n = next(n for n, length in enumerate(lengths) if not 0 <= length <= capacity)
             raise ArgumentError(
-                f"{self.label(option)} gives sequence {n} the length {lengths[n]}; it must be from 0 to {room}"
+                f"{self.label(option)} gives sequence {n} the length {lengths[n]}; it must be from 0 to {capacity}"
             )
         return lengths
 
     def _check_reach(self, option: str, shape: Shape, longest: list[int]) -> None:
         sizes = (1, 1, *shape)[-2:]
         if option == "block_mask":
-            least = tuple(-(-length // tile) for length, tile in zip(longest, _MASK_TILE, strict=True))
+            least = tuple(-(-length // tile) for length, tile in zip(longest, _MASK_BYTE, strict=True))
             if sizes[0] < least[0] or sizes[1] < least[1]:
                 raise ArgumentError(
                     f"{self.label(option)} has shape {shape}; for these lengths its last sizes must be at least {least}"

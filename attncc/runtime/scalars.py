@@ -1,31 +1,20 @@
-"""One-element tensors: those that travel by value, and the values that options may take."""
+"""One-element tensors: packs those passed by value as launch arguments, and checks the values of options."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import struct
-from collections.abc import Callable
 
 import numpy as np
 
 from attncc.core.dtypes import FLOATS, NUMPY
 from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.options import LIMITS, ROUNDING_SLACK
 
 from .arrays import HOST, describe
 from .signature import TensorSpec
 
-_FACTORS = ("dropout_scale", "descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o")
-_BOUND = (lambda x: x >= -1, "a window bound must be -1 (unbounded) or more")
-_RULES: dict[str, tuple[Callable[[float], bool], str]] = {
-    "scale": (math.isfinite, "a scale must be finite"),
-    "softcap": (lambda x: 0 <= x < math.inf, "a softcap must be finite and positive, or 0 for none"),
-    "left": _BOUND,
-    "right": _BOUND,
-    "align": (lambda x: x in (0, 1), "align must be 0 (top left) or 1 (bottom right)"),
-} | {name: (math.isfinite, f"{name} must be finite") for name in _FACTORS}
-CHECKED_OPTIONS = tuple(_RULES)
-ROUNDING = 1 + 2**-7  # a limit itself, rounded to a tensor's type, is within the limit
 _FORMATS = {
     "f64": (float, struct.Struct("<d")),
     "f32": (float, struct.Struct("<f")),
@@ -36,13 +25,9 @@ _FORMATS = {
 
 def check_option(spec: TensorSpec, value: float) -> None:
     for option in spec.options:
-        holds, rule = _RULES[option]
-        if not holds(value):
-            raise ArgumentError(f"{spec.label} holds {value}; {rule}")
-        if spec.largest and value and option in ("scale", "softcap", *_FACTORS):
-            least = 1 / spec.largest if option == "softcap" else -spec.largest
-            if not least <= value / ROUNDING <= spec.largest and not least <= value * ROUNDING <= spec.largest:
-                raise ArgumentError(f"{spec.label} holds {value}; {option} must be from {least:g} to {spec.largest:g}")
+        if rule := LIMITS[option].violated_by(value, spec.largest, ROUNDING_SLACK):
+            finite = "" if math.isfinite(value) or "finite" in rule else "finite, and "
+            raise ArgumentError(f"{spec.label} holds {value}; {option} must be {finite}{rule}")
 
 
 def bits_of(spec: TensorSpec, given: object) -> int:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
 from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.options import LENGTHS, PAGE_TABLES
 from attncc.core.variant import MAX_DIM
-from attncc.dialects.graph import LENGTHS, PAGE_TABLES
 from attncc.dialects.graph.attention import score_shape
 from attncc.frontend.block_masks import BlockMask, ModMask
 from attncc.frontend.closures import Closure, check_closure, closure_of

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError, TraceError
+from attncc.core.options import MODS, AttentionOptions, shows_options
 from attncc.frontend.layouts import ResultLayout
 from attncc.frontend.traced import Captured
 from attncc.frontend.tracer import Mod, trace
@@ -21,7 +22,7 @@ from .autograd import Attention
 from .block_masks import lower_block_mask
 from .dynamo import Subgraph, capture_mod
 from .ops import attention_op
-from .recipes import MODS, PLAIN, Options, split, to_text
+from .recipes import PLAIN, Options, split, to_text
 from .seeds import draw_seed
 from .transforms import TransformedAttention
 
@@ -29,12 +30,15 @@ _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+@shows_options
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, target: str | None = None, **options: Unpack[AttentionOptions]
+) -> Any:
     """`attncc.attention` with autograd, for `q`, `k`, `v`, `bias`, `sinks` and the tensors that `score_mod` reads.
 
     `lse` is differentiable too. Without a `seed`, dropout draws one from PyTorch's generator for the device.
     """
-    return attend(q, k, v, options, "dense")
+    return attend(q, k, v, options if target is None else {**options, "target": target}, "dense")  # type: ignore[arg-type]
 
 
 def attend_uncast(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:

@@ -46,7 +46,8 @@ def backward(
         d_out = d_out.contiguous()
     d_lse = None if d_lse is None else d_lse.contiguous()
     # As in PyTorch, repeatable bits must be asked for. A plain False lets a backward use atomics.
-    options["deterministic"] = bool(options.get("deterministic")) or torch.are_deterministic_algorithms_enabled()
+    asked = options.get("deterministic") not in (None, "auto", False)
+    options["deterministic"] = asked or torch.are_deterministic_algorithms_enabled()
     options.pop(WITH_MAX, None)
     found = gradients(d_out, q, k, v, out, lse, d_lse, options, frozenset(wanted), layout, options.pop("target", None))
     return [found[name] for name in wanted]

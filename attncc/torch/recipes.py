@@ -12,13 +12,12 @@ import numpy as np
 import torch
 
 from attncc.core.errors import ArgumentError, ArgumentTypeError
+from attncc.core.options import DIFFERENTIABLE, MODS
 from attncc.frontend.traced import Captured, is_array
 from attncc.frontend.tracer import Mod, mod_from_data, mod_to_data
 
 Options = dict[str, Any]
 PLAIN = frozenset((type(None), bool, int, float, str))
-MODS = ("score_mod", "mask_mod")
-_DIFFERENTIABLE = ("bias", "sinks", *MODS)
 
 
 @dataclass(slots=True)
@@ -63,7 +62,7 @@ def split(options: Mapping[str, Any]) -> tuple[Options, list[torch.Tensor], list
         if (name, id(x)) not in slots:
             slots[name, id(x)] = Slot(len(tensors), True)
             tensors.append(x if isinstance(x, torch.Tensor) else _as_tensor(name, x))
-            if name not in _DIFFERENTIABLE and tensors[-1].requires_grad and torch.is_grad_enabled():
+            if name not in DIFFERENTIABLE + MODS and tensors[-1].requires_grad and torch.is_grad_enabled():
                 raise ArgumentError(
                     f"{name} requires a gradient, but it is a constant; detach it, or apply it in a score_mod"
                 )
@@ -82,7 +81,7 @@ def join(recipe: Options, tensors: Sequence[torch.Tensor], numbers: Sequence[Any
 
 def gradient_names(recipe: Options, tensor_count: int) -> list[str | None]:
     """What the backward calls the gradients of q, k, v and each tensor. None where there is none."""
-    sources = {f"d{name}": recipe.get(name) for name in ("bias", "sinks")}
+    sources = {f"d{name}": recipe.get(name) for name in DIFFERENTIABLE}
     if (mod := recipe.get("score_mod")) is not None:
         sources |= {f"dcapture{n}": x for n, x in enumerate(mod.trainable)}
     names = {x.position: name for name, x in sources.items() if type(x) is Slot and x.is_tensor}

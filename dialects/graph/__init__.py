@@ -5,76 +5,20 @@ This module has the graph itself, and gathers its tensors, nodes and mods from t
 
 from __future__ import annotations
 
+from attncc.core.dtypes import FLOATS
 from attncc.core.variant import MAX_DIM
 from attncc.dialects.core.control import arguments
 from attncc.dialects.core.op import Attr, Op, Region, error_at, ops_of
 
-from .attention import (
-    COMPUTE_DTYPES,
-    IMPLEMENTATIONS,
-    IO_DTYPES,
-    LENGTHS,
-    MAX_HEAD_SIZE,
-    MMA_DTYPES,
-    OUTPUTS,
-    PAGE_TABLES,
-    AttentionOp,
-)
+from .attention import MAX_HEAD_SIZE, OUTPUTS, AttentionOp
 from .mods import MAX_MOD_OPS, SCALAR_OPS, DimOp, FloorDivOp, FloorModOp, FloorOp, ReadOp, YieldOp
-from .sdpa import ALIGNMENTS, FACTORS, FILL_LIMIT, LARGEST_FACTOR, MASK_TILE, SCORE_SHAPED, SdpaOp
-from .tensors import (
-    ELEMENTS,
-    MAX_RANK,
-    MAX_SPAN,
-    BoundOp,
-    Dim,
-    NodeOp,
-    OutputOp,
-    TensorOp,
-    graph_tensor_type,
-    overlaps_itself,
-    shape_of,
-)
+from .sdpa import FILL_LIMIT, SdpaOp
+from .tensors import MAX_RANK, BoundOp, Dim, NodeOp, OutputOp, TensorOp, graph_tensor_type, shape_of
 
 __all__ = [
-    "ALIGNMENTS",
-    "COMPUTE_DTYPES",
-    "ELEMENTS",
-    "FACTORS",
-    "FILL_LIMIT",
-    "FORMAT_VERSION",
-    "FORMAT_VERSION_ATTRIBUTE",
-    "IMPLEMENTATIONS",
-    "IO_DTYPES",
-    "LARGEST_FACTOR",
-    "LENGTHS",
-    "MASK_TILE",
-    "MAX_HEAD_SIZE",
-    "MAX_MOD_OPS",
-    "MAX_RANK",
-    "MAX_SPAN",
-    "MMA_DTYPES",
-    "OUTPUTS",
-    "PAGE_TABLES",
-    "SCALAR_OPS",
-    "SCORE_SHAPED",
-    "AttentionOp",
-    "BoundOp",
-    "Dim",
-    "DimOp",
-    "FloorDivOp",
-    "FloorModOp",
-    "FloorOp",
-    "GraphOp",
-    "NodeOp",
-    "OutputOp",
-    "ReadOp",
-    "SdpaOp",
-    "TensorOp",
-    "YieldOp",
-    "graph_tensor_type",
-    "overlaps_itself",
-    "shape_of",
+    "FILL_LIMIT", "FORMAT_VERSION", "FORMAT_VERSION_ATTRIBUTE", "MAX_HEAD_SIZE", "MAX_MOD_OPS", "MAX_RANK", "OUTPUTS",
+    "SCALAR_OPS", "AttentionOp", "BoundOp", "Dim", "DimOp", "FloorDivOp", "FloorModOp", "FloorOp", "GraphOp", "NodeOp",
+    "OutputOp", "ReadOp", "SdpaOp", "TensorOp", "YieldOp", "graph_tensor_type", "shape_of",
 ]  # fmt: skip
 
 FORMAT_VERSION = 2  # every graph of version 1 is also one of version 2, whose mods may hold more ops
@@ -94,7 +38,7 @@ class GraphOp(Op):
         return self.bounds.get(size, (0, MAX_DIM)) if isinstance(size, str) else (size, size)
 
     def verify(self) -> None:
-        self.require(self.io_dtype in IO_DTYPES, f"io_dtype is {self.io_dtype!r}; it must be one of {IO_DTYPES}")
+        self.require(self.io_dtype in FLOATS, f"io_dtype is {self.io_dtype!r}; it must be one of {FLOATS}")
         self.require(not arguments(self.body), "its block takes no arguments")
         for symbol, bounds in self.bounds.items():
             fits = type(bounds) is tuple and [type(x) for x in bounds] == [int, int]

@@ -1,15 +1,16 @@
-"""What every form of the attention node shares: q, k and v, how their sequences are stored, and the results.
+"""The base of every attention op: q, k and v, how their sequences are stored, and the results.
 
 storage   q, k or v                             needs
 padded    [batch, heads, seq, dim]              nothing; lengths say how much of each sequence is real
-packed    [tokens, heads, dim]                  cu_seq_len of its side
-paged     [n_pages, heads, page_size, dim]      its page table (k and v only)
+packed    [tokens, heads, dim]                  cu_seq_len of its side (varlen)
+paged     [n_pages, heads, page_size, dim]      its page table (k and v only: a paged KV cache)
+
+k and v may have fewer heads than q (GQA, MQA), and v another head size (MLA).
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
+from attncc.core.options import LENGTHS, OPTIONS, PAGE_TABLES
 from attncc.core.variant import MAX_DIM
 from attncc.dialects.core.op import Attr, Operand, Operands
 from attncc.dialects.core.types import FLOAT_BITS, dtype_name
@@ -18,32 +19,35 @@ from attncc.dialects.core.values import Val
 from .tensors import Dim, NodeOp, TensorOp, graph_tensor_type, shape_of
 
 MAX_HEAD_SIZE = 1024
-IMPLEMENTATIONS = ("auto", "unified", "composite")
-COMPUTE_DTYPES = ("f64", "f32", "f16", "bf16")
-IO_DTYPES = (*COMPUTE_DTYPES, "f8e4m3", "f8e5m2")
-MMA_DTYPES = (*IO_DTYPES, "tf32")
 OUTPUTS = ("o", "lse", "max", "sum_exp", "rng_dump", "amax_s", "amax_o")
-LENGTHS = ("seq_len_q", "seq_len_kv", "cu_seq_len_q", "cu_seq_len_kv")
-PAGE_TABLES = ("page_table_k", "page_table_v")
 
 
 def batch_of_offsets(count: Dim) -> Dim:
-    """The sequences that `count` offsets delimit. A symbol gives a derived one, which the runtime computes."""
+    """The batch size that `count` offsets give. A symbol gives a derived one, which the runtime computes."""
     return count - 1 if isinstance(count, int) else f"{count} - 1"
 
 
 def paged_length(pages: Dim, page_size: Dim) -> Dim:
-    """The keys that a row of a page table reaches. Symbols give a derived one, which the runtime computes."""
+    """The key count that one row of a page table covers. Symbols give a derived one, which the runtime computes."""
     return pages * page_size if isinstance(pages, int) and isinstance(page_size, int) else f"{pages} * {page_size}"
 
 
 def may_equal(a: Dim, b: Dim) -> bool:
-    """For sizes that are related by arithmetic. The runtime compares those that are symbolic."""
+    """Whether two sizes can be equal. The runtime compares those that are symbolic."""
     return a == b or isinstance(a, str) or isinstance(b, str)
 
 
+def index_shape_rule(name: str, shape: tuple[Dim, ...]) -> str:
+    """What the shape of a lengths tensor or page table must be and is not, or "" if it is allowed."""
+    if name in PAGE_TABLES:
+        return "" if len(shape) == 2 or (len(shape), *shape[1::2]) == (4, 1, 1) else "[B, pages] or [B, 1, pages, 1]"
+    size = "B + 1" if name.startswith("cu") else "B"
+    fits = len(shape) > 0 and shape[1:] in ((), (1, 1, 1)) and (size == "B" or shape[0] != 0)
+    return "" if fits else f"[{size}] or [{size}, 1, 1, 1]"
+
+
 def element_of_output(output: str, inputs: str) -> str:
-    """For inputs of that type. `o` may have any other float type too."""
+    """An output's element type, given that of q, k and v. `o` may have any other float type too."""
     if output == "o":
         return inputs
     return "f64" if inputs == "f64" and output in ("lse", "max", "sum_exp") else "f32"
@@ -89,15 +93,15 @@ class AttentionOp(NodeOp):
 
     @property
     def stored_shapes(self) -> dict[str, tuple[Dim, ...]]:
-        """Those of q, k and v, and of the lengths and page tables that say how they are stored."""
+        """The shapes of q, k and v, and of the lengths and page tables that say how they are stored."""
         stored = {name: x for name, x in self.tensors.items() if name in LENGTHS + PAGE_TABLES}
         return {name: shape_of(x) for name, x in ({"q": self.q, "k": self.k, "v": self.v} | stored).items()}
 
     def verify(self) -> None:
         self.verify_inputs()
-        self.require_choice("compute_dtype", COMPUTE_DTYPES)
-        self.require_choice("mma_dtype", MMA_DTYPES)
-        self.require_choice("implementation", IMPLEMENTATIONS)
+        for name, option in OPTIONS.items():
+            if option.attribute is str and option.choices and (x := getattr(self, name, None)) is not None:
+                self.require(x in option.choices, f"{name} is {x!r}; it must be one of {', '.join(option.choices)}")
         for name in ("cu_seq_len_q", "cu_seq_len_kv") if self.implementation == "composite" else ():
             self.require(name not in self.inputs, f"implementation 'composite' does not take {name}; use 'auto'")
         self.require(len(set(self.outputs)) == len(self.outputs) == len(self.results), "outputs must name each result")
@@ -112,7 +116,7 @@ class AttentionOp(NodeOp):
             self.require(result.type == expected, f"{output} has type {result.type}; it must be {expected}")
 
     def verify_inputs(self) -> None:
-        """All that the shapes of the results rest on."""
+        """Verifies everything that the results' shapes are inferred from."""
         self.require(len(self.inputs) == len(self.extras), "inputs must name each operand after q, k and v")
         for name in self.inputs:
             once = self.inputs.count(name) == 1 and name not in self.operation.attributes
@@ -136,13 +140,13 @@ class AttentionOp(NodeOp):
         shapes = self.stored_shapes
         q, k, v = shapes["q"], shapes["k"], shapes["v"]
         self.require(q[-1] == k[-1], f"k has head size {k[-1]}; it must match q's, {q[-1]}")
-        self._verify_forms(shapes)
+        self._verify_storage(shapes)
         self._verify_sizes(shapes)
         for name, heads in (("k", k[1]), ("v", v[1])):
             if isinstance(heads, int) and isinstance(q[1], int):
                 self.require(heads > 0 and q[1] % heads == 0, f"{name} has {heads} heads; that must divide q's {q[1]}")
 
-    def _verify_forms(self, shapes: dict[str, tuple[Dim, ...]]) -> None:
+    def _verify_storage(self, shapes: dict[str, tuple[Dim, ...]]) -> None:
         for side, name in (("q", "q"), ("kv", "k"), ("kv", "v")):
             lengths, offsets = f"seq_len_{side}", f"cu_seq_len_{side}"
             self.require(not {lengths, offsets} <= shapes.keys(), f"{lengths} and {offsets} are both given; give one")
@@ -153,18 +157,11 @@ class AttentionOp(NodeOp):
         self.require(len(k) == len(v), f"k has shape {k} and v has shape {v}; both must be packed, or neither")
         for name, x in self.tensors.items():
             if name in shapes:
-                shape = shapes[name]
-                self.require(
-                    x.element in ("i32", "i64"), f"{name} has type {dtype_name(x.element)}; it must be i32 or i64"
-                )
+                dtype, rule = dtype_name(x.element), index_shape_rule(name, shapes[name])
+                self.require(dtype in OPTIONS[name].elements, f"{name} has type {dtype}; it must be i32 or i64")
                 self.require(not TensorOp.defining(x).by_value, f"{name} is passed by value; it must be in memory")
-                if name in LENGTHS:
-                    size = "B + 1" if name.startswith("cu") else "B"
-                    fits = len(shape) > 0 and shape[1:] in ((), (1, 1, 1)) and (size == "B" or shape[0] != 0)
-                    self.require(fits, f"{name} has shape {shape}; it must be [{size}] or [{size}, 1, 1, 1]")
-                else:
-                    fits = len(shape) == 2 or (len(shape) == 4 and shape[1] == shape[3] == 1)
-                    self.require(fits, f"{name} has shape {shape}; it must be [B, pages] or [B, 1, pages, 1]")
+                self.require(not rule, f"{name} has shape {shapes[name]}; it must be {rule}")
+                if name in PAGE_TABLES:
                     pool = f"with {name} it must be [n_pages, heads, page_size, dim]"
                     self.require(len(k) == 4, f"{name[-1]} has shape {shapes[name[-1]]}; {pool}")
 
@@ -186,13 +183,9 @@ class AttentionOp(NodeOp):
         fits = isinstance(keys, str) or keys <= MAX_DIM
         self.require(fits, f"the page table reaches {keys} keys; pages * page_size may be up to {MAX_DIM}")
 
-    def require_choice(self, name: str, choices: Sequence[str]) -> None:
-        value = getattr(self, name)
-        self.require(value is None or value in choices, f"{name} is {value!r}; it must be one of {', '.join(choices)}")
-
 
 def _batch_sizes(shapes: dict[str, tuple[Dim, ...]]) -> dict[str, Dim]:
-    """By the tensors that have an axis of B."""
+    """The batch size of each tensor that has a batch axis."""
     padded = [name for name in "qkv" if len(shapes[name]) == 4 and f"page_table_{name}" not in shapes]
     return {name: shapes[name][0] for name in (*padded, "seq_len_q", "seq_len_kv", *PAGE_TABLES) if name in shapes}
 
@@ -205,7 +198,7 @@ def _key_count(shapes: dict[str, tuple[Dim, ...]], name: str) -> Dim:
 
 
 def score_shape(shapes: dict[str, tuple[Dim, ...]]) -> tuple[Dim, ...]:
-    """From the shapes of q, k, v, the lengths and the page tables. A size is derived only if no tensor has it."""
+    """(B, Hq, Sq, Skv) from `stored_shapes`. A size is a derived symbol only if no tensor has it as an axis."""
     q, batches = shapes["q"], list(_batch_sizes(shapes).values())
     batch = batches[0] if batches else batch_of_offsets(shapes["cu_seq_len_q"][0])
     keys = _key_count(shapes, "v" if "page_table_k" in shapes and "page_table_v" not in shapes else "k")

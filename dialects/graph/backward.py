@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from attncc.core.options import DIFFERENTIABLE
 from attncc.dialects.core.op import Attr
 from attncc.dialects.core.types import FLOAT_BITS, dtype_name
 from attncc.dialects.core.values import Val
@@ -21,7 +22,7 @@ def is_capture(name: str) -> bool:
 class GradientsOp(AttentionOp):
     """Output "dX" is the gradient of X, with its shape, and its type or f32. X is q, k, v, or an extra input.
 
-    If it is `unordered`, its sums may be made in any order, and so differ in their last bits from run to run.
+    With `unordered` (`deterministic=False`) it may use atomic adds, so its last bits may differ from run to run.
     """
 
     unordered = Attr[bool](bool, False)
@@ -48,7 +49,7 @@ class GradientsOp(AttentionOp):
                 self.require(x.is_float, f"{name} has type {dtype_name(x.element)}; it must be a float type")
         lse, wanted = self.tensors["lse"].element, element_of_output("lse", self.q.element)
         self.require(FLOAT_BITS[lse] >= FLOAT_BITS[wanted], f"lse has type {lse}; it must be {wanted}, as it was given")
-        sources = ["q", "k", "v", *(name for name in self.inputs if name in ("bias", "sinks") or is_capture(name))]
+        sources = ["q", "k", "v", *(name for name in self.inputs if name in DIFFERENTIABLE or is_capture(name))]
         allowed = [f"d{name}" for name in sources]
         for output, result in zip(self.outputs, self.results, strict=True):
             self.require(output in allowed, f"has the output {output!r}; it gives {', '.join(allowed)}")
@@ -70,7 +71,7 @@ class SdpaBackwardOp(GradientsOp, SdpaOp):
 
     @property
     def captures(self) -> list[Val]:
-        """In order of first use."""
+        """The float tensors that score_mod reads, in order of first use."""
         reads = ReadOp.all_in(self.score_mod) if self.score_mod is not None else []
         return list(dict.fromkeys(read.tensor for read in reads if read.tensor.is_float))
 

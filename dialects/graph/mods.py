@@ -27,7 +27,7 @@ SCALAR_OPS = frozenset(
     )]
 )  # fmt: skip
 
-# These turn a unit in the last place of a float into a whole step.
+# Discontinuous ops: they turn an error of one ulp into a whole step.
 STEPS = ("arith.cmpf", "arith.fptosi", "arith.remf", "math.floor", "math.ceil", "math.roundeven")
 
 # Attributes of float ops. Without the first two, an f64 may be computed approximately, in the accumulator's type.
@@ -134,7 +134,7 @@ class FloorModOp(FloorOp):
 
 
 class GradientRuleOp(Op):
-    """Gives `value`. Only its gradient differs."""
+    """The identity on `value`, with a custom gradient."""
 
     PURE = True
     value = Operand()

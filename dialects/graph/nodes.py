@@ -25,14 +25,14 @@ def wide_element(element: str) -> str:
 
 
 def common_float(elements: Iterable[str]) -> str:
-    """The type of a result of such floats. It holds each of them exactly, and has at least 16 bits."""
+    """The common type of these floats. It holds each of them exactly, and has at least 16 bits."""
     given = set(elements)
     wide = {element for element in given if FLOAT_BITS[element] > 8} or {"bf16"}
     return "f64" if "f64" in wide else wide.pop() if len(wide) == 1 else "f32"
 
 
 class ArrayOp(NodeOp):
-    """A node with one result. That it states its `shape` saves walking back to the graph's inputs."""
+    """A node with one result. It stores its `shape`, which saves walking back to the graph's inputs."""
 
     RESULTS = 1
     outputs = Attr[tuple[str, ...]](tuple, ("result",), items=(str,))
@@ -62,7 +62,7 @@ class ArrayOp(NodeOp):
         raise NotImplementedError
 
     def verify_inputs(self) -> None:
-        """All that the shape of the result rests on."""
+        """Verifies everything that the result's shape is inferred from."""
         for x in operands(self.operation):
             self.require_earlier("each operand", x)
             source = TensorOp.match(x.owner)
@@ -134,7 +134,7 @@ class SoftmaxOp(ArrayOp):
 
 
 class RearrangeOp(ArrayOp):
-    """The elements of `x`, where they lie. Axis n is x's axis `source_axes[n]`; along a NEW_AXIS they repeat."""
+    """A view of `x`, with no copy. Axis n is x's axis `source_axes[n]`; a NEW_AXIS broadcasts."""
 
     x = Operand()
 
@@ -167,7 +167,7 @@ class TransposeOp(RearrangeOp):
 
 
 class ViewOp(RearrangeOp):
-    """Only passes make it. It may drop axes of one element."""
+    """Permutes, broadcasts or drops axes of size 1. Only passes create it."""
 
     NAME = "attn.view"
     axes = Attr[tuple[int, ...]](tuple, items=(int,))
@@ -208,7 +208,7 @@ class PointwiseOp(ArrayOp):
 
 
 def viewed_tensor(x: Val) -> Val:
-    """The input or the computed result whose elements `x` has."""
+    """The input or computed result that `x` is a view of."""
     while view := RearrangeOp.match(x.owner):
         x = view.x
     return x

@@ -56,7 +56,7 @@ def remembering_shapes(known: Shapes) -> Iterator[None]:
 
 
 def overlaps_itself(shape: Sequence[Dim], strides: Sequence[Dim]) -> bool:
-    """Whether the static axes fail to nest, each stepping over all the finer ones. The runtime checks the rest."""
+    """Whether a static stride is less than the span of the smaller-strided axes. The runtime checks the rest."""
     axes = [(abs(step), n) for n, step in zip(shape, strides, strict=True) if type(n) is int and type(step) is int]
     span = 1
     for step, size in sorted(axes):
@@ -67,7 +67,7 @@ def overlaps_itself(shape: Sequence[Dim], strides: Sequence[Dim]) -> bool:
 
 
 class NodeOp(Op):
-    """What a graph computes. `outputs` names the results, in order."""
+    """An op that computes tensors. `outputs` names the results, in order."""
 
     RESULTS: ClassVar[int | None] = None
     outputs = Attr[tuple[str, ...]](tuple, items=(str,))
@@ -121,7 +121,7 @@ class BoundOp(Op):
 
 
 class TensorOp(BoundOp):
-    """An input. With `by_value` it has one element, which travels with the launch and not in memory."""
+    """An input. With `by_value` it has one element, which is passed as a launch argument, not in memory."""
 
     NAME = "attn.tensor"
     shape = Attr[tuple[Dim, ...]](tuple, items=(int, str))

@@ -1,11 +1,11 @@
-"""bound-masks: derives from the mask hook which keys a block of queries can see, and where it sees them all.
+"""bound-masks: derives from the mask hook which keys a block of queries can see, and which blocks are full.
 
 Before:  mask: j <= i
-After:   key_range: [0, last_i + 1)    covers: last_j <= first_i    banded
+After:   key_range: [0, last_i + 1)    is_full: last_j <= first_i    banded
 
 Comparisons in which j stands alone, joined by `and` and `or`, are solved for j. If `and` alone joins them and
-there is nothing else, the mask is a band and that range is all there is to know. Any other mask may have holes, and
-also gets `non_empty` if interval arithmetic can decide some tiles. A mask that is pure data, or very long, gets no
+there is nothing else, the mask is a band and that range is all there is to know. Any other mask is block-sparse,
+and also gets `non_empty` if interval arithmetic can decide some tiles. A mask that is pure data, or very long, gets no
 hook: its tiles are classed by evaluating it.
 """
 
@@ -53,7 +53,7 @@ class _Bounds:
         exact = self.ranges.wrapping.isdisjoint(dependents(self.ranges.block, arguments(self.ranges.block)[2:]))
         if all(solved) and exact and all(join is not None and join.name == "arith.andi" for join in joins):
             self.flash.banded = True
-        if not self.flash.banded or isinstance(self.flash, FlashBackwardOp):  # by keys, it finds the queries
+        if not self.flash.banded or isinstance(self.flash, FlashBackwardOp):  # the dKdV kernel needs a query range
             self._add_test("non_empty", "high", useless=True)
 
     def _add_test(self, name: str, end: str, *, useless: bool) -> None:
@@ -70,7 +70,7 @@ class _Bounds:
             add_hook(self.flash, name, test)
 
     def _slopes(self, mask: ir.Block) -> dict[Val, int]:
-        """c, for each integer that equals c * j plus something free of j."""
+        """Maps each integer that is affine in j, as c * j + rest, to its slope c."""
         slopes = {x: 0 for x in self.ranges.of if x not in self.on_j} | {self.j: 1}
         for operation in ops_of(mask):
             if operation.name in ("arith.addi", "arith.subi") and (result := Val(operation.result)) not in slopes:

@@ -1,9 +1,9 @@
 """differentiate-scores: derives a backward's gradient hook from its score hook, in reverse mode.
 
-Before:  score: tanh(s + watched bias[i, j])
+Before:  score: tanh(s + grad_read bias[i, j])
 After:   gradient(s, seed): t = tanh(s + bias[i, j]);  z = seed * (1 - t * t);  accumulate(z, bias[i, j]);  yield z
 
-The seed is 0 wherever a key is hidden, and a `where` hands 0 to the side that it did not take. The derivative there
+The seed (the cotangent) is 0 at a masked key, and a `where` hands 0 to the side not taken. The derivative there
 may be infinite or NaN, so a product with one is a select unless the derivative is known to be finite.
 """
 
@@ -26,7 +26,7 @@ from attncc.passes.target import Target
 
 
 def _share(operation: ir.Operation, position: int, x: Val, y: Val) -> Val:
-    """Of a minimum or a maximum. As in PyTorch, a NaN gives a whole share to each side."""
+    """An operand's share of a min's or max's gradient. As in PyTorch, a NaN gives a whole share to each side."""
     mine, other = (y, x) if position else (x, y)
     loses = mine > other if operation.name == "arith.minimumf" else mine < other
     tie = 1 - tie_of(operation) if position else tie_of(operation)
@@ -63,7 +63,7 @@ PARTIALS: dict[str, tuple[Callable[..., Val | float], ...]] = {
     "math.powf": (_power_by_base, lambda x, y, r: where(x.eq(0.0), 0.0, r * apply("math.log", x))),
     AddGradientOp.NAME: (lambda *_: 1.0, lambda value, source, slope, r: slope),
 }
-STEPS = ("math.floor", "math.ceil", "math.roundeven", DetachOp.NAME)  # these pass no gradient
+_NO_GRADIENT = ("math.floor", "math.ceil", "math.roundeven", DetachOp.NAME)
 _EXTREMES = ("arith.minimumf", "arith.maximumf")
 _CHOICES = ("arith.select", *_EXTREMES, AddGradientOp.NAME)
 _LINEAR = ("arith.mulf", "math.fma", "arith.addf", "arith.subf")
@@ -81,9 +81,9 @@ def differentiate_scores(module: ir.Module, target: Target) -> None:
 
 
 def _scaled_product(score: ir.Block) -> tuple[Val, list[Val]]:
-    """The last value that is the product times factors which all heads share, plus anything; and those factors.
+    """The last value of the form `q @ k.T * factors + anything`, with factors that all heads share; and the factors.
 
-    They are left to the end. In the matmuls' operand, a scale over a cap would push a gradient of f16 below its range.
+    The epilogue applies them. Folded into dS, a factor such as scale / softcap would underflow an f16 MMA operand.
     """
     x, factors = arguments(score)[0], list[Val]()
     varying = dependents(score, [*arguments(score), *(read.result for read in GradReadOp.all_in(score))])
@@ -107,16 +107,16 @@ def _gradient(score: ir.Block, scaled: Val, product: Val, seed: Val, *indices: V
     forward.inline(score, [product, *indices])
     sources = [s, *(read.result for read in GradReadOp.all_in(score))]
     active, varying = dependents(score, sources), dependents(score, [s, i, j])
-    # What is made of the product and of numbers that the whole head shares, by ops that keep them finite.
-    tame = {s}
+    # Values made from q @ k.T and per-head constants, by ops that keep them finite.
+    known_finite = {s}
     for operation in body:
-        if operation.name in _FINITE and all(x in tame or x not in varying for x in operands(operation)):
-            tame.add(Val(operation.result))
+        if operation.name in _FINITE and all(x in known_finite or x not in varying for x in operands(operation)):
+            known_finite.add(Val(operation.result))
 
-    adjoints, gated = {yielded(score)[0]: seed}, set[Val]()  # those that some choice may leave out
+    adjoints, gated = {yielded(score)[0]: seed}, set[Val]()  # gated: values that a select may discard
     for operation in reversed(body):
         result, inputs = Val(operation.result), operands(operation)
-        if (adjoint := adjoints.get(result)) is None or result not in active or operation.name in STEPS:
+        if (adjoint := adjoints.get(result)) is None or result not in active or operation.name in _NO_GRADIENT:
             continue
         with operation.location:
             if read := GradReadOp.match(operation):
@@ -126,7 +126,7 @@ def _gradient(score: ir.Block, scaled: Val, product: Val, seed: Val, *indices: V
                 if x in active and x.is_float:
                     values = forward.each([*inputs, result])
                     slope = None if operation.name == "arith.select" else _slope(operation, position, values)
-                    finite = result not in gated and (result in tame or _is_shared(operation, position, varying))
+                    finite = result not in gated and (result in known_finite or _per_head(operation, position, varying))
                     if result in gated or operation.name in _CHOICES:
                         gated.add(x)
                     if slope is None:
@@ -161,6 +161,6 @@ def _keep_wide(slope: Val, given: list[Val]) -> None:
             _keep_wide(x, given)
 
 
-def _is_shared(operation: ir.Operation, position: int, varying: set[Val]) -> bool:
+def _per_head(operation: ir.Operation, position: int, varying: set[Val]) -> bool:
     """Whether the derivative is a factor that is the same for the whole head."""
     return operation.name in ("arith.mulf", "math.fma") and operands(operation)[1 - position] not in varying

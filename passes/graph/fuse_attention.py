@@ -1,9 +1,9 @@
-"""fuse-attention: finds attention that is spelled out, and makes it one `attn.sdpa`. Unused nodes are dropped.
+"""fuse-attention: matches matmul, softmax, matmul, and fuses them into one `attn.sdpa`. Drops unused nodes.
 
 Before:  matmul(softmax(where(keep, matmul(q * 0.5, transpose(k)) + bias, -inf)), v)
 After:   sdpa(q, k, v) {scale = 0.5}  score_mod: s + bias[b, h, i, j]  mask_mod: keep[b, h, i, j]
 
-All the pointwise code that leads to the softmax moves into the mods, that which only builds a bias or a mask too.
+All the pointwise code that leads to the softmax moves into the mods, including code that only builds a bias or a mask.
 It declines when the scores or the weights are needed elsewhere, when there are more than two batch axes, and when the
 target's attention does not take the head sizes or so many tensors.
 """
@@ -89,7 +89,7 @@ def _match(last: MatmulOp, target: Target) -> _Attention | None:
         return None
     scores = Expression(softmax.x, RANK)
     products = (MatmulOp.match(x.owner) for x, _ in scores.leaves)
-    first = next((node for node in products if node and _serves_only(node, scores, softmax)), None)
+    first = next((node for node in products if node and _feeds_only(node, scores, softmax)), None)
     if first is None:
         return None
     (q, q_scale), (k, k_scale) = _unscaled(first.a), _unscaled(first.b)
@@ -113,7 +113,7 @@ def _match(last: MatmulOp, target: Target) -> _Attention | None:
     return _Attention(last, first.result, scores, q, k, v, transpose is None, q_scale * k_scale, operand, real)
 
 
-def _serves_only(product: MatmulOp, scores: Expression, softmax: SoftmaxOp) -> bool:
+def _feeds_only(product: MatmulOp, scores: Expression, softmax: SoftmaxOp) -> bool:
     """Whether the product, and all that is made of it, goes element by element into the softmax and nowhere else."""
     made, users = {product.result}, {softmax.operation}
     for node, _ in scores.steps:
@@ -137,7 +137,7 @@ def _factor_of(node: PointwiseOp) -> float | None:
 
 
 def _unscaled(x: Val, scale: float = 1.0, *, only_casts: bool = False) -> tuple[Val, float]:
-    """What `x` is a multiple of. A cast to a narrower type stays: it decides how wide the matmuls must be."""
+    """Strips constant factors and widening casts off `x`. A narrowing cast stays: it sets the MMA dtype."""
     while (node := PointwiseOp.match(x.owner)) and (factor := _factor_of(node)) is not None:
         widens = common_float([node.inputs[0].element, x.element]) == x.element
         if not widens or not FOLDED_SCALES[0] <= math.fabs(scale * factor) <= FOLDED_SCALES[1]:
@@ -159,9 +159,9 @@ def _fuse(found: _Attention) -> None:
     with ir.InsertionPoint(last.operation), last.operation.location:
         q, k, v = (_converted(x, found.operand) for x in (found.q, found.k, found.v))
         inputs = [
-            _spread(q, (batch, heads, queries, d_qk)),
-            _spread(k, (batch, heads_of(k), keys, d_qk), transposed=found.k_transposed),
-            _spread(v, (batch, heads_of(v), keys, d_v)),
+            _broadcast(q, (batch, heads, queries, d_qk)),
+            _broadcast(k, (batch, heads_of(k), keys, d_qk), transposed=found.k_transposed),
+            _broadcast(v, (batch, heads_of(v), keys, d_v)),
         ]
         type = graph_tensor_type((batch, heads, queries, d_v), last.result.element)
         attributes = {"outputs": ["o"], "scale": found.scale, "compute_dtype": "f64" if found.real == "f64" else None}
@@ -183,7 +183,7 @@ def _converted(x: Val, element: str) -> Val:
     return cast.result
 
 
-def _spread(x: Val, shape: Sequence[Dim], *, transposed: bool = False) -> Val:
+def _broadcast(x: Val, shape: Sequence[Dim], *, transposed: bool = False) -> Val:
     """`x`, or its transpose, broadcast to `shape`."""
     source = shape_of(x)
     if source == shape and not transposed:

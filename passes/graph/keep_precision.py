@@ -3,7 +3,7 @@
 Before:  floor(log2(x)) * tanh(s)
 After:   floor {exact}(log2 {exact, wide}(x)) * tanh(s)
 
-A value *decides* if it reaches a comparison, a rounding or an integer, where one unit in the last place can change the
+A value *decides* if it feeds a discontinuous op (a comparison, rounding or integer cast), where one ulp can change the
 result by a whole step. Its op is marked exact. An op is marked wide, and so stays in f64, if it computes with f64 data
 or if f32 would change a decision. The score has the accumulator's type, and so has all that is made from it.
 """
@@ -38,6 +38,8 @@ _SUMS = ("arith.addf", "arith.subf")
 
 
 class Decides(IntEnum):
+    """The precision in which a value reaches a discontinuous op."""
+
     NOTHING = 0
     WITH_THE_SCORE = 1
     AS_F32 = 2  # or as a narrower type: it is rounded first
@@ -63,7 +65,7 @@ def _mark(block: ir.Block, real: str, target: Target) -> None:
         if wide and real != "f64" and not target.has_f64:
             advice = "cast what it reads to f32, and integers too before NumPy divides them"
             raise error_at(operation, f"this computes in f64, which {target.name} does not have; {advice}")
-        # A function that is good to a few units of f64 is exact once it is rounded to f32.
+        # A function that is accurate to a few f64 ulps is exact once it is rounded to f32.
         rounds_later = wide and precision.decides[x] < Decides.AS_F64 and operation.name in EXPANSIONS
         is_exact = precision.decides[x] and not rounds_later
         for name, is_set in ((WIDE, wide), (EXACT, is_exact)):
@@ -74,7 +76,7 @@ def _mark(block: ir.Block, real: str, target: Target) -> None:
 
 
 def _inputs(operation: ir.Operation) -> list[Val]:
-    """The floats that its value is made of."""
+    """The op's scalar float operands, apart from those that only shape its gradient."""
     if rule := AddGradientOp.match(operation):
         return [rule.value]
     return [x for x in operands(operation) if x.is_float and not x.is_tile]
@@ -82,7 +84,7 @@ def _inputs(operation: ir.Operation) -> list[Val]:
 
 class Precision:
     """`ops` has each op that takes or gives a float, by its result. `wide` are those results that must be computed in
-    f64, and `better_wide` those that would else differ from the reference's by a unit in f32's last place."""
+    f64, and `better_wide` those that would else differ from the reference's by one f32 ulp."""
 
     def __init__(self, block: ir.Block) -> None:
         found = ((Val(op.result), op) for op in ops_of(block) if len(op.results))

@@ -3,8 +3,7 @@
 Floats go to the accumulator's type, unless keep-precision has marked them wide. An integer op goes to i32 where range
 analysis shows that nothing overflows, and stays in i64 elsewhere, as for i * j over symbolic lengths.
 
-Python's division becomes `arith`, and a read's indices
-become i32 and non-negative, which leaves only the upper clamp to tiling.
+Floor division becomes `arith` ops. A read's indices become non-negative i32s, so tiling adds only the upper clamp.
 """
 
 from __future__ import annotations
@@ -117,7 +116,7 @@ class Narrower(Copier):
 
 
 def _cheaper_form(operation: ir.Operation, inputs: Sequence[Val]) -> Val | None:
-    """Through the functions that targets are fastest at."""
+    """Rewrites log2, log10 and powers of a constant with log and exp2, which targets are fastest at."""
     if operation.name in LOGARITHMS:
         return apply("math.log", inputs[0]) * (1 / math.log(LOGARITHMS[operation.name]))
     base = operands(operation)[0].constant if operation.name == "math.powf" else None
@@ -127,7 +126,7 @@ def _cheaper_form(operation: ir.Operation, inputs: Sequence[Val]) -> Val | None:
 
 
 def _to_f32(x: Val) -> Val:
-    """A finite number stays finite: a bias of the lowest f64 is a real score, and minus infinity is not."""
+    """Saturates, so a finite number stays finite: the lowest f64 is a score, whereas minus infinity is a mask."""
     rounded = x.to("f32")
     return where(apply("math.absf", x) < math.inf, maximum(minimum(rounded, F32_MAX), -F32_MAX), rounded)
 

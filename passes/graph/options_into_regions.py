@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 
+from attncc.core.options import MASK_TILE, OPTIONS
 from attncc.core.variant import MAX_DIM
 from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, apply, binary, constant, maximum, minimum, where
@@ -26,23 +27,23 @@ from attncc.passes.support.rewriting import Copier
 from attncc.passes.target import Target
 
 from .lowering import philox
-from .lowering.option_checks import are_valid, unread_options
+from .lowering.option_checks import are_valid, device_options
 from .lowering.read_checks import ReadChecks
 
 UNBOUNDED = 4 * MAX_DIM  # a window's bound that no two positions can exceed
-GAINS = ("scale_s", "descale_s", "descale_v", "dropout_scale")
-BLOCK_BITS = 7  # a block mask's tiles have 2^7 queries and keys
+OUT_SCALES = ("scale_s", "descale_s", "descale_v", "dropout_scale")
+BLOCK_BITS = MASK_TILE.bit_length() - 1
 
 
 def options_into_regions(module: ir.Module, target: Target) -> None:
     for sdpa in SdpaOp.all_in(module.operation):
         used = {output: result for output, result in zip(sdpa.outputs, sdpa.results, strict=True) if result.users}
         if used:
-            options = _Options(sdpa, target)
-            flash = options.build(used)
+            lowering = _Lowering(sdpa, target)
+            flash = lowering.build(used)
             for old, new in zip(used.values(), flash.results, strict=True):
                 old.value.replace_all_uses_with(new.value)
-            ReadChecks(sdpa, flash, options.allowed, target).add()
+            ReadChecks(sdpa, flash, lowering.allowed, target).add()
         sdpa.operation.erase()
 
 
@@ -54,12 +55,12 @@ def _read(tensor: Val, *indices: Val | int) -> Val:
     return ReadOp.create([tensor, *operands], [parse_type(tensor.element)]).result
 
 
-def _watched(value: Val, output: str) -> Val:
+def _grad_read(value: Val, output: str) -> Val:
     read = ReadOp.defining(value)
     return GradReadOp.create([read.tensor, *read.indices], [value.type], output=output).result
 
 
-class _Watcher(Copier):
+class _GradReadMarker(Copier):
     """Copies a mod, marking its reads of the tensors that get a gradient."""
 
     def __init__(self, outputs: dict[Val, str]) -> None:
@@ -68,12 +69,12 @@ class _Watcher(Copier):
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
         copies, read = super().rewrite(operation), ReadOp.match(operation)
-        return [_watched(copies[0], self.outputs[read.tensor])] if read and read.tensor in self.outputs else copies
+        return [_grad_read(copies[0], self.outputs[read.tensor])] if read and read.tensor in self.outputs else copies
 
 
-class _Options:
+class _Lowering:
     def __init__(self, sdpa: SdpaOp, target: Target) -> None:
-        self.unread = unread_options(sdpa, target)
+        self.unchecked = device_options(sdpa, target)
         self.sdpa, self.tensors, self.is_backward = sdpa, sdpa.tensors, isinstance(sdpa, SdpaBackwardOp)
         self.wanted = [output for output, result in zip(sdpa.outputs, sdpa.results, strict=True) if result.users]
 
@@ -95,18 +96,23 @@ class _Options:
                 unordered=(isinstance(sdpa, SdpaBackwardOp) and sdpa.unordered) or None,
             )
         add_hook(flash, "score", self._score)
-        if self._has_band("left") or self._has_band("right") or self._given("mask", "block_mask", "mask_mod"):
+        if self._fills("mask"):
             add_hook(flash, "mask", self._mask)
-        if "sinks" in self.tensors or (self.unread and not self.is_backward):
+        if self._fills("sink") or (self.unchecked and not self.is_backward):
             add_hook(flash, "sink", self._sink)
-        if sdpa.dropout or "dropout_mask" in self.tensors:
-            add_hook(flash, "dropout_keep", self._weight)
-        if sdpa.dropout or self._given(*GAINS, "scale_o") or (self.unread and self.is_backward):
-            add_hook(flash, "out_scales", self._gains)
+        if self._fills("dropout_keep"):
+            add_hook(flash, "dropout_keep", self._dropout_keep)
+        if self._fills("out_scales") or sdpa.dropout or (self.unchecked and self.is_backward):
+            add_hook(flash, "out_scales", self._out_scales)
         return flash
 
-    def _given(self, *names: str) -> bool:
-        return any(name in self.tensors or getattr(self.sdpa, name, None) is not None for name in names)
+    def _fills(self, hook: str) -> bool:
+        """Whether the node has an option that is lowered into this hook."""
+        for name in (name for name, option in OPTIONS.items() if option.hook == hook):
+            x, default = getattr(self.sdpa, name, None), OPTIONS[name].default
+            if name in self.tensors or (x is not None if default is None else x != default):
+                return True
+        return False
 
     def _number(self, name: str, default: float, element: str = "f64") -> Val:
         """An option that is a one-element tensor or an attribute."""
@@ -116,7 +122,7 @@ class _Options:
         return constant(default if fixed is None else fixed, element)
 
     def _diagonal(self, b: Val) -> Val:
-        """A query's place among the keys, less its index."""
+        """The offset of the causal diagonal: 0 for top-left alignment, Skv - Sq for bottom-right."""
         if "align" in self.tensors:
             bottom_right = _read(self.tensors["align"]).ne(0)
         else:
@@ -130,23 +136,24 @@ class _Options:
         bias = None
         if "bias" in self.tensors:
             bias = _read(self.tensors["bias"], b, h, i, j)
-            bias = (_watched(bias, "dbias") if "dbias" in self.wanted else bias).to("f64")
+            bias = (_grad_read(bias, "dbias") if "dbias" in self.wanted else bias).to("f64")
             s = s + bias
         if self.sdpa.alibi or "alibi" in self.tensors:
             # Clamped, by less than any real call could notice, so that the distance fits in 32 bits.
-            place = i + maximum(minimum(self._diagonal(b), MAX_DIM - 2 * MAX_TILE), 2 * MAX_TILE - MAX_DIM)
-            s = s - self._slope(b, h) * apply("math.absf", (place - j).to("f64"))
-        modified = self._capped_and_modded(s, b, h, i, j)
+            position = i + maximum(minimum(self._diagonal(b), MAX_DIM - 2 * MAX_TILE), 2 * MAX_TILE - MAX_DIM)
+            s = s - self._alibi_slope(b, h) * apply("math.absf", (position - j).to("f64"))
+        modified = self._softcap_and_score_mod(s, b, h, i, j)
         return modified if bias is None or modified == s else where(bias < FILL_LIMIT, s, modified)
 
-    def _capped_and_modded(self, s: Val, b: Val, h: Val, i: Val, j: Val) -> Val:
+    def _softcap_and_score_mod(self, s: Val, b: Val, h: Val, i: Val, j: Val) -> Val:
         if self.sdpa.softcap or "softcap" in self.tensors:
             cap = self._number("softcap", 0)
             s = where(cap > 0.0, apply("math.tanh", s / cap) * cap, s)
         captures = {x: f"d{name}" for name, x in self.tensors.items() if is_capture(name) and f"d{name}" in self.wanted}
-        return s if self.sdpa.score_mod is None else _Watcher(captures).inline(self.sdpa.score_mod, [s, b, h, i, j])[0]
+        mod = self.sdpa.score_mod
+        return s if mod is None else _GradReadMarker(captures).inline(mod, [s, b, h, i, j])[0]
 
-    def _slope(self, b: Val, h: Val) -> Val:
+    def _alibi_slope(self, b: Val, h: Val) -> Val:
         if "alibi" in self.tensors:
             return _read(self.tensors["alibi"], b, h).to("f64")
         ones = DimOp.create([self.sdpa.q], [h.type], axis=1).result
@@ -198,17 +205,17 @@ class _Options:
         return sink if self.is_backward else self._nan_unless_valid(sink)
 
     def _nan_unless_valid(self, x: Val) -> Val:
-        return where(are_valid(self.unread, self.sdpa.accumulator), x, math.nan) if self.unread else x
+        return where(are_valid(self.unchecked, self.sdpa.accumulator), x, math.nan) if self.unchecked else x
 
-    def _weight(self, b: Val, h: Val, i: Val, j: Val) -> Val:
+    def _dropout_keep(self, b: Val, h: Val, i: Val, j: Val) -> Val:
         if "dropout_mask" in self.tensors:
             keep = _read(self.tensors["dropout_mask"], b, h, i, j)
             return keep if keep.element == "i1" else keep.to("f64" if keep.is_float else "i64").ne(0)
         draw = philox.draw(self._number("seed", 0, "i64"), self._number("offset", 0, "i64"), b, h, i, j)
         return draw >= math.floor(self.sdpa.dropout * 65536 + 0.5)
 
-    def _gains(self) -> list[Val]:
-        gain = constant(1 / (1 - (self.sdpa.dropout or 0)), "f64")
-        for name in GAINS:
-            gain *= self._number(name, 1)
-        return [self._nan_unless_valid(gain) if self.is_backward else gain, self._number("scale_o", 1)]
+    def _out_scales(self) -> list[Val]:
+        scale = constant(1 / (1 - self.sdpa.dropout), "f64")
+        for name in OUT_SCALES:
+            scale *= self._number(name, 1)
+        return [self._nan_unless_valid(scale) if self.is_backward else scale, self._number("scale_o", 1)]

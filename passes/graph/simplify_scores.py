@@ -1,4 +1,4 @@
-"""simplify-scores: shortens the chain of work that is done for every score.
+"""simplify-scores: folds constant factors and forms FMAs, to cut the work for each score.
 
 Before:  score: tanh((s * 0.123 + bias) / 0.8) * 0.8
 After:   score: tanh(fma(s, 0.123, bias) * 1.25)    factor: 0.8

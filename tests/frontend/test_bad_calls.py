@@ -9,8 +9,7 @@ import torch
 from runtime_cases import D, poisoned_outputs, qkv, symbolic_kernel
 
 import attncc
-from attncc.dialects.graph import FACTORS, LENGTHS, PAGE_TABLES
-from attncc.frontend.options import _KEYWORDS
+from attncc.core.options import FACTORS, KEYWORDS, LENGTHS, PAGE_TABLES
 from attncc.runtime.arrays import describe
 
 B, H, SQ, SKV = 2, 4, 5, 7
@@ -129,7 +128,7 @@ def assert_refused(function, good, cases):
 
 
 def test_every_option_has_bad_values():
-    assert BAD_OPTIONS.keys() == {*_KEYWORDS, "target"}
+    assert BAD_OPTIONS.keys() == {*KEYWORDS, "target"}
 
 
 @pytest.mark.parametrize("name", BAD_OPTIONS)

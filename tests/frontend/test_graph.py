@@ -10,7 +10,7 @@ import pytest
 
 import attncc
 from attncc.core import dtypes
-from attncc.dialects.graph import FACTORS, LENGTHS, PAGE_TABLES
+from attncc.core.options import FACTORS, LENGTHS, PAGE_TABLES
 from attncc.frontend import mlir_text
 
 

@@ -10,7 +10,7 @@ from option_cases import assert_rows_ignore_the_batch, empty_sequences, nan_past
 
 import attncc
 from attncc.compiler import backend
-from attncc.dialects.graph import LENGTHS
+from attncc.core.options import LENGTHS
 from attncc.random_inputs import random_inputs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -5,7 +5,8 @@ import numpy as np
 from backward_cases import backward_of
 
 import attncc
-from attncc.dialects.graph import FACTORS, OUTPUTS
+from attncc.core.options import FACTORS
+from attncc.dialects.graph import OUTPUTS
 
 from .mods import Mods
 from .shapes import Scope, Shapes

@@ -9,7 +9,8 @@ from option_cases import plain_case
 
 import attncc
 from attncc.accuracy import check, low_precision_baseline
-from attncc.dialects.graph import FACTORS, OUTPUTS
+from attncc.core.options import FACTORS
+from attncc.dialects.graph import OUTPUTS
 from attncc.testing.reference.dropout import draws, philox
 from attncc.testing.reference.formula import standard_slopes
 

@@ -1,4 +1,4 @@
-"""Attention as its formula reads, in NumPy: all of a row's scores, then its softmax, then the product with v.
+"""Naive attention in NumPy: all of a row's scores, then its softmax, then the product with v.
 
 In float64 this is `attncc.reference`. It shares no arithmetic with the passes: only the graph and what scalar ops mean.
 """
@@ -60,7 +60,7 @@ def evaluate(
     rounds: bool = False,
     bounds: dict[Val, Array] | None = None,
 ) -> dict[str, Array]:
-    """The outputs by name. For an amax it gives the values that this is the largest of.
+    """The outputs by name. For an amax output it gives the values before the max is taken.
 
     With `rounds`, each result is rounded to its type before another node takes it. `bounds` receives, for each result
     of an attention node, how far that node's own rounding can move each element.

@@ -1,4 +1,4 @@
-"""The reference's inputs: any arrays, brought to the host and held to the rules that a kernel's are."""
+"""The reference's inputs: any arrays, copied to the host and checked as a kernel's inputs are."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from attncc.testing.scalar_ops import Array
 
 
 def as_numpy(name: str, x: Any) -> Array:
-    """Any array, on the host."""
+    """Converts an array of any library or device to NumPy."""
     x = x.array if isinstance(x, Captured) else x
     if isinstance(x, np.ndarray | np.generic | int | float):
         refuse_masked(name, x)
@@ -39,7 +39,7 @@ def _kind(dtype: np.dtype[Any]) -> str:
 
 
 def bind(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    """Checks shapes and kinds. A float input may be of any float type, and is taken at its own value."""
+    """Checks shapes and kinds. A float input may be of any float type, and is not rounded to the declared one."""
     declared = {tensor.name: tensor for tensor in graph.tensors if not tensor.is_output}
     given = graph.captured | dict(inputs)
     for names, problem in ((given.keys() - declared, "has no input"), (declared.keys() - given, "needs the input")):

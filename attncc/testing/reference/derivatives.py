@@ -1,6 +1,6 @@
 """Reverse-mode differentiation of a score mod's region, in NumPy.
 
-Each adjoint travels with the places where it is live. A `where` ends that life on the side not taken, so an infinite
+Each adjoint carries a mask of where it is live. A `where` clears that mask on the side not taken, so an infinite
 or NaN derivative there is never multiplied by 0.
 """
 
@@ -13,15 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from iree.compiler import ir
 
-from attncc.compiler.signature import name_of
-from attncc.dialects.core.control import arguments, operands, yielded
 from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.values import Val
 from attncc.dialects.graph import ReadOp
 from attncc.dialects.graph.mods import tie_of
 from attncc.testing.scalar_ops import Array
 
-from .mods import element_types, narrowed, places, reader, scalar_function
+from .mods import compile_steps, narrowed, places
 
 # From the result y and the operands, the derivative by each operand. An op that is not here passes no gradient.
 _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -51,7 +49,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "math.sqrt": lambda y, a: (0.5 / y,),
     "math.powf": lambda y, a, b: (np.where(b == 0, 0, b * a ** (b - 1)), np.where(a == 0, 0, y * np.log(a))),
 }
-# Of the ops that choose, each operand's share. `tie` is the first one's where the two are equal.
+# For ops that select, each operand's share of the gradient. `tie` is the first one's where the two are equal.
 _TAKEN: dict[str, Callable[..., tuple[Any, ...]]] = {
     "arith.select": lambda tie, condition, a, b: (False, condition, ~condition),
     "arith.minimumf": lambda tie, a, b: (np.where(a == b, tie, ~(a > b)), np.where(a == b, 1 - tie, ~(b > a))),
@@ -77,23 +75,15 @@ class _ForwardStep(NamedTuple):
 
 
 class Differentiated:
-    """Values are numbered: the arguments, of which the score is the first, and then each op's result."""
+    """A score mod and its VJP. Values are numbered as by `compile_steps`, so the score is 0."""
 
     def __init__(self, block: ir.Block, tensors: Mapping[Val, Array], captures: list[Val], real: np.dtype[Any]) -> None:
         self.real, self.shapes = real, [tensors[x].shape for x in captures]
-        slots, types = {x: n for n, x in enumerate(arguments(block))}, element_types(block, real)
-        self.steps: dict[int, _ForwardStep] = {}
-        for operation in ops_of(block)[:-1]:
-            capture = None
-            if read := ReadOp.match(operation):
-                function, inputs = reader(name_of(read.tensor), tensors[read.tensor]), read.indices
-                capture = captures.index(read.tensor) if read.tensor.is_float else None
-            else:
-                function, inputs = scalar_function(operation, types(operation)), operands(operation)
-            numbers = [slots[x] for x in inputs]
-            self.steps[len(slots)] = _ForwardStep(operation.name, function, numbers, capture, tie_of(operation))
-            slots[Val(operation.result)] = len(slots)
-        self.result = slots[yielded(block)[0]]
+        (steps, self.result), self.steps = compile_steps(block, tensors, real), dict[int, _ForwardStep]()
+        for slot, (operation, step) in enumerate(zip(ops_of(block), steps, strict=False), len(block.arguments)):
+            read = ReadOp.match(operation)
+            capture = captures.index(read.tensor) if read and read.tensor.is_float else None
+            self.steps[slot] = _ForwardStep(operation.name, *step, capture, tie_of(operation))
 
     def values(self, *given: Array) -> list[Array]:
         values = list(given)
@@ -103,7 +93,7 @@ class Differentiated:
         return values
 
     def pull_back(self, values: list[Array], adjoint: Array, live: Array) -> tuple[Array, list[Share]]:
-        """From the result's adjoint, which is 0 where it is not live, to the score's and the captures'."""
+        """The VJP: from the result's adjoint, which is 0 where it is not live, to the score's and the captures'."""
         adjoints, shares = {self.result: (adjoint, live)}, []
         for slot, step in reversed(self.steps.items()):
             if slot not in adjoints:

@@ -32,5 +32,5 @@ def draws(seed: int, offset: int, b: Array, h: Array, i: Array, j: Array) -> Arr
 
 
 def threshold(dropout: float) -> int:
-    """The least draw that keeps its weight."""
+    """The least 16-bit draw that is not dropped."""
     return math.floor(dropout * 65536 + 0.5)

@@ -1,4 +1,4 @@
-"""One attention node, step by step, on blocks of whole rows of scores."""
+"""The meaning of an attention node and of each of its options, computed on blocks of whole rows of scores."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ import numpy as np
 
 from attncc.compiler.signature import name_of, node_spec
 from attncc.core import dtypes
+from attncc.core.options import FACTORS, MASK_TILE, MODS, SCALARS, check_value
 from attncc.dialects.core.values import Val
-from attncc.dialects.graph import FACTORS, FILL_LIMIT, MASK_TILE, SdpaOp
-from attncc.frontend.options import SCALAR_CHECKS
+from attncc.dialects.graph import FILL_LIMIT, SdpaOp
 from attncc.testing.rounding import Softmax
 from attncc.testing.scalar_ops import Array
 
@@ -33,7 +33,7 @@ _SATURATES_AT = {"f8e4m3": 448.0, "f8e5m2": 57344.0}
 class Arithmetic:
     """`real` is the type of products, scores and mods; `operand` rounds what goes into either matmul.
 
-    The weights, which are at most 1, are multiplied by `p_scale` while they are rounded.
+    P, which is at most 1, is multiplied by `p_scale` while it is rounded, as fp8 kernels do against underflow.
     """
 
     real: np.dtype[Any]
@@ -66,13 +66,13 @@ def score_places(shape: Sequence[int], *indices: Array) -> tuple[Array, ...]:
 
 
 def _at(x: Array, *indices: Array) -> Array:
-    """Elements of an array that broadcasts to the scores, or that ends where the lengths do."""
+    """Indexes an array that broadcasts to the scores, or is only as long as the longest sequence."""
     x = x.reshape((1,) * (4 - x.ndim) + x.shape)
     return x[score_places(x.shape, *indices)]
 
 
 class Formula:
-    """Reads all that it needs from the IR when it is made, because its threads may not."""
+    """The forward. It reads the IR only in its constructor, since MLIR is not safe to use from its worker threads."""
 
     def __init__(self, node: SdpaOp, tensors: Mapping[Val, Array], arithmetic: Arithmetic) -> None:
         self.arithmetic, self.causal, self.dropout = arithmetic, node.causal, node.dropout
@@ -85,23 +85,15 @@ class Formula:
         self.has_lengths = node.has_lengths
         self.queries, self.keys = StoredRows("q", given, batch, queries), StoredRows("kv", given, batch, keys)
         self.keys.seen = spec.seen_keys([self.queries.lengths, self.keys.lengths], named.__getitem__)
-        self.numbers: dict[str, Any] = {
-            "scale": 1 / math.sqrt(given["q"].shape[-1]),
-            "softcap": None,
-            "seed": 0,
-            "offset": 0,
-        }
-        self.numbers |= dict.fromkeys(FACTORS, 1.0) | {"dropout_scale": 1 / (1 - node.dropout)}
-        for name, check in SCALAR_CHECKS.items():
+        self.numbers: dict[str, Any] = dict.fromkeys(SCALARS, 0) | dict.fromkeys(FACTORS, 1.0)  # where none is given
+        self.numbers |= {"scale": 1 / math.sqrt(given["q"].shape[-1]), "dropout_scale": 1 / (1 - node.dropout)}
+        for name in SCALARS:
             if (value := given[name].item() if name in given else getattr(node, name)) is not None:
-                self.numbers[name] = check(value)
+                self.numbers[name] = check_value(name, value)
         self.slopes = standard_slopes(heads) if node.alibi else given.get("alibi")
-        self.score_mod = mod_function(node.score_mod, tensors, arithmetic.real)
-        self.mask_mod = mod_function(node.mask_mod, tensors, arithmetic.real)
-        self.check_score_mod, self.check_mask_mod = (
-            None if (mod := getattr(node, name)) is None else ReadCheck(name, mod, tensors)
-            for name in ("score_mod", "mask_mod")
-        )
+        mods = {name: block for name in MODS if (block := getattr(node, name)) is not None}
+        self.mods = {name: mod_function(block, tensors, arithmetic.real) for name, block in mods.items()}
+        self.read_checks = {name: ReadCheck(name, block, tensors) for name, block in mods.items()}
         rows = given["q"].shape[:-1]
         self.out = np.zeros((*rows, given["v"].shape[-1]), arithmetic.real)
         initial = {"lse": -np.inf, "max": -np.inf, "sum_exp": 0, "amax_s": 0}
@@ -149,39 +141,38 @@ class Formula:
             p = i + (k.shape[2] - self.queries.lengths[batches.start]) * (numbers["align"] == "bottom_right")
             s = np.where(self._visible(b, h, i, j, p), self._scores(s, b, h, i, j, p), -np.inf)
         sink = self.given["sinks"].ravel().astype(real)[h] if "sinks" in self.given else real.type(-np.inf)
-        highest = np.maximum(s.max(axis=3, keepdims=True, initial=-np.inf), sink)
-        empty = highest == -np.inf
-        shift = np.where(empty, 0, highest)
+        row_max = np.maximum(s.max(axis=3, keepdims=True, initial=-np.inf), sink)
+        empty = row_max == -np.inf
+        shift = np.where(empty, 0, row_max)
         weights = np.exp(s - shift)
-        total = weights.sum(axis=3, keepdims=True) + np.exp(sink - shift)
-        weights /= np.where(empty, 1, total)
-        found = {"lse": highest + np.log(total), "max": highest, "sum_exp": total}
+        row_sum = weights.sum(axis=3, keepdims=True) + np.exp(sink - shift)
+        weights /= np.where(empty, 1, row_sum)
+        found = {"lse": row_max + np.log(row_sum), "max": row_max, "sum_exp": row_sum}
         for name, x in (found | {"amax_s": weights.max(axis=3, keepdims=True, initial=0)}).items():
             part(self.statistics[name])[...] = x[..., 0]
         keep = self._keep(b, h, i, j) if s.size else True
         factor = math.prod(numbers[name] for name in ("dropout_scale", "scale_s", "descale_s", "descale_v"))
-        blind = (s == -np.inf).all(axis=3, keepdims=True)
-        part(self.out)[...] = np.where(
-            blind, 0, self.arithmetic.operand(weights * keep * p_scale) @ v * (factor / p_scale)
-        )
+        masked = (s == -np.inf).all(axis=3, keepdims=True)
+        rounded = self.arithmetic.operand(weights * keep * p_scale)
+        part(self.out)[...] = np.where(masked, 0, rounded @ v * (factor / p_scale))
         scale = numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
         self._observe((batches, heads, rows), Softmax(q, k, v, scale, s, weights, keep * factor))
 
     def _observe(self, block: tuple[slice, ...], softmax: Softmax) -> None:
-        """Sees each block once its results are stored."""
+        """Lets a subclass see each block once its results are stored."""
 
     def _scores(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> Array:
         biased, filled = self._biased(s, b, h, i, j, p)
         s = self._capped(biased)
         self._check_score_reads(s, filled, b, h, i, j, p)
-        return np.where(filled, biased, self.score_mod(s, b, h, i, j) if self.score_mod else s)
+        return np.where(filled, biased, self.mods["score_mod"](s, b, h, i, j) if "score_mod" in self.mods else s)
 
     def _check_score_reads(self, s: Array, filled: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> None:
-        if self.check_score_mod:
-            self.check_score_mod(lambda: self._visible(b, h, i, j, p) & ~filled, s, b, h, i, j)
+        if check := self.read_checks.get("score_mod"):
+            check(lambda: self._visible(b, h, i, j, p) & ~filled, s, b, h, i, j)
 
     def _biased(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> tuple[Array, Array]:
-        """The scores before the cap, and where the bias is a mask's fill."""
+        """The scores before the softcap, and where the bias is a mask's fill value."""
         numbers, real, filled = self.numbers, self.arithmetic.real, np.False_
         s = s * (numbers["descale_q"] * numbers["descale_k"] * numbers["scale"])
         if "bias" in self.given:
@@ -202,9 +193,10 @@ class Formula:
         if "block_mask" in self.given:
             tile = j // MASK_TILE
             visible = visible & (_at(self.given["block_mask"], b, h, i // MASK_TILE, tile // 8) >> tile % 8 & 1 == 1)
-        if self.check_mask_mod:
-            self.check_mask_mod(lambda: visible, b, h, i, j)
-        return visible & self.mask_mod(b, h, i, j) if self.mask_mod else visible
+        if "mask_mod" not in self.mods:
+            return visible
+        self.read_checks["mask_mod"](lambda: visible, b, h, i, j)
+        return visible & self.mods["mask_mod"](b, h, i, j)
 
     def _keep(self, b: Array, h: Array, i: Array, j: Array) -> Array:
         if "dropout_mask" in self.given:

@@ -1,4 +1,4 @@
-"""One backward node, step by step, on the same blocks of scores as the forward. It takes `o` and `lse` as given."""
+"""The meaning of a backward node, on the same blocks of scores as the forward. It takes `o` and `lse` as given."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .formula import Arithmetic, Formula, blocks, score_places
 from .storage import StoredRows
 
 _BLOCK_ELEMENTS = 2**19  # scores held at a time, once for each value of the mod
-# By the lse's type: from what size it is computed again, and by what share of itself it may then be off.
+# By the LSE's dtype: the magnitude above which it is recomputed, and its relative tolerance then.
 _LARGE_LSE = {"f32": (2.0**7, 2.0**-19), "f64": (2.0**13, 2.0**-48)}
 
 
@@ -30,7 +30,7 @@ def forward_results(node: SdpaBackwardOp, tensors: Mapping[Val, Array], arithmet
 
 
 def add_at(total: Array, places: Sequence[Array], values: Array) -> None:
-    """`values` has the shape of a block of scores, and the places broadcast to it."""
+    """Scatter-adds `values`, a block of scores, at `places`, indices that broadcast to it."""
     shape = np.broadcast_shapes((1, 1, 1, 1), *map(np.shape, places))
     values = values.sum(axis=tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
     np.add.at(total[None], (np.zeros(shape, np.intp), *places), values)
@@ -109,15 +109,15 @@ class GradientFormula(Formula):
             s = np.asarray(np.where(filled, biased, values[self.mod.result] if self.mod else capped))
             live = self._visible(b, h, i, j, p) & (s != -np.inf) & ~np.isinf(lse)
         sink = self.given["sinks"].ravel().astype(real)[h] if "sinks" in self.given else real.type(-np.inf)
-        highest, rest = self._split_lse(lse, np.where(live, s, -np.inf), sink, np.abs(products * scale))
+        row_max, rest = self._split_lse(lse, np.where(live, s, -np.inf), sink, np.abs(products * scale))
         if "sinks" in self.sums:
-            weight = np.exp(sink - highest - rest)
+            weight = np.exp(sink - row_max - rest)
             terms = np.where(~np.isinf(lse) & (sink != -np.inf), -weight * delta, 0)
             add_at(self.sums["sinks"].ravel(), [h], terms)
             self._observe_sinks(h, terms, weight, row)
         if not j.size:
             return
-        weights, keep = np.where(live, np.exp(s - highest - rest), 0), self._keep(b, h, i, j)
+        weights, keep = np.where(live, np.exp(s - row_max - rest), 0), self._keep(b, h, i, j)
         factor = math.prod(numbers[x] for x in ("dropout_scale", "scale_s", "descale_s", "descale_v", "scale_o"))
         d_weights = np.where(keep, d_o @ v.swapaxes(2, 3), 0) * factor
         softmax = Softmax(q, k, v, scale, s, weights, keep * factor)
@@ -137,15 +137,15 @@ class GradientFormula(Formula):
         dv += operand(np.where(keep, weights, 0)).swapaxes(2, 3) @ d_o * factor
 
     def _split_lse(self, lse: Array, s: Array, sink: Array, terms: Array) -> tuple[Array, Array]:
-        """As two terms. A large lse has lost digits of log(sum), which the scores restore if they account for it."""
-        highest = np.maximum(s.max(axis=3, keepdims=True, initial=-np.inf), sink)
-        rest = np.log(np.exp(s - highest).sum(axis=3, keepdims=True) + np.exp(sink - highest))
+        """The LSE as row max + log(row sum). A large one has lost digits, which the scores restore if they match it."""
+        row_max = np.maximum(s.max(axis=3, keepdims=True, initial=-np.inf), sink)
+        rest = np.log(np.exp(s - row_max).sum(axis=3, keepdims=True) + np.exp(sink - row_max))
         size = np.maximum(np.abs(lse), terms.max(axis=3, keepdims=True, initial=0, where=np.isfinite(terms)))
-        restored = (np.abs(lse) > self.large_lse) & (lse - highest - rest <= self.lse_tolerance * size)
-        return np.where(restored, highest, lse), np.where(restored, rest, 0)
+        restored = (np.abs(lse) > self.large_lse) & (lse - row_max - rest <= self.lse_tolerance * size)
+        return np.where(restored, row_max, lse), np.where(restored, rest, 0)
 
     def _pull_back(self, x: Recomputed, d_s: Array) -> tuple[Array, list[Share]]:
-        """From the gradient of the softmax's scores, through the mod and the cap. A fill has passed neither."""
+        """Takes dS back through the score mod and the softcap. A mask's fill value has skipped both."""
         live, shares = x.live & ~x.filled, list[Share]()
         inner = np.where(live, d_s, 0)
         if self.mod:
@@ -155,7 +155,7 @@ class GradientFormula(Formula):
         return np.where(live, inner, d_s), shares
 
     def _observe_sinks(self, heads: Array, terms: Array, weights: Array, row: Mapping[str, Array]) -> None:
-        """Sees what each row of a block adds to `dsinks`."""
+        """Lets a subclass see what each row of a block adds to `dsinks`."""
 
     def _observe_backward(self, block: tuple[slice, ...], x: Recomputed) -> None:
-        """Sees each block that has keys."""
+        """Lets a subclass see each block that has keys."""

@@ -17,6 +17,8 @@ from attncc.dialects.graph import ReadOp
 from attncc.passes.graph.keep_precision import Precision
 from attncc.testing.scalar_ops import DTYPES, Array, function_of
 
+ModStep = tuple[Callable[..., Array], list[int]]
+
 
 def places(indices: Sequence[Array], shape: Sequence[int]) -> tuple[Array, ...]:
     """A negative index counts from the end. One still out of range is clamped here, and judged by `ReadCheck`."""
@@ -50,13 +52,9 @@ def scalar_function(operation: ir.Operation, types: dict[str, np.dtype[Any]]) ->
     return lambda *xs: function(*(x.astype(real, copy=False) if c else x for x, c in zip(xs, converts, strict=True)))
 
 
-def mod_function(
-    block: ir.Block | None, tensors: Mapping[Val, Array], real: np.dtype[Any]
-) -> Callable[..., Array] | None:
-    if block is None:
-        return None
-    slots, types = {x: n for n, x in enumerate(arguments(block))}, element_types(block, real)
-    steps: list[tuple[Callable[..., Array], list[int]]] = []
+def compile_steps(block: ir.Block, tensors: Mapping[Val, Array], real: np.dtype[Any]) -> tuple[list[ModStep], int]:
+    """Each op's function and operands, and the result. Values are numbered: the arguments, then each op's result."""
+    slots, types, steps = {x: n for n, x in enumerate(arguments(block))}, element_types(block, real), []
     for operation in ops_of(block)[:-1]:
         if read := ReadOp.match(operation):
             function, inputs = reader(name_of(read.tensor), tensors[read.tensor]), read.indices
@@ -64,7 +62,11 @@ def mod_function(
             function, inputs = scalar_function(operation, types(operation)), operands(operation)
         steps.append((function, [slots[x] for x in inputs]))
         slots[Val(operation.result)] = len(slots)
-    result = slots[yielded(block)[0]]
+    return steps, slots[yielded(block)[0]]
+
+
+def mod_function(block: ir.Block, tensors: Mapping[Val, Array], real: np.dtype[Any]) -> Callable[..., Array]:
+    steps, result = compile_steps(block, tensors, real)
     last_use = {slot: n for n, (_, inputs) in enumerate(steps) for slot in inputs if slot != result}
 
     def run(*given: Array) -> Array:

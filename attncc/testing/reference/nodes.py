@@ -33,7 +33,6 @@ def compute(node: ArrayOp, tensors: Mapping[Val, Array], real: np.dtype[Any]) ->
     else:
         assert isinstance(node, PointwiseOp)
         function = mod_function(node.body, {}, real)
-        assert function is not None
         found = np.array(np.broadcast_to(function(*inputs), np.broadcast_shapes(*(x.shape for x in inputs))))
     dtype = dtypes.FROM_MLIR[node.result.element]
     return saturate(found, dtype) if node.result.is_float else found.astype(dtypes.NUMPY[dtype])

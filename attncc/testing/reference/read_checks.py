@@ -1,4 +1,4 @@
-"""The reference's check of a mod's reads. A value read out of range is marked, and so is all that is made from it."""
+"""The reference's bounds check of a mod's reads. A value read out of range taints all that is computed from it."""
 
 from __future__ import annotations
 
@@ -34,18 +34,18 @@ def _read(array: Array, *indices: Array) -> Array:
 
 
 class ReadCheck:
-    """Reads all that it needs from the IR when it is made."""
+    """Reads the IR only in its constructor, so that worker threads may call it."""
 
     def __init__(self, option: str, block: ir.Block, tensors: Mapping[Val, Array]) -> None:
         body, self.faults = backward_slice(block, yielded(block)), [""]
         reads = [read for read in map(ReadOp.match, body) if read and read.indices]
-        marked, on_score = dependents(block, [x.result for x in reads]), dependents(block, arguments(block)[:-4])
+        tainted, on_score = dependents(block, [x.result for x in reads]), dependents(block, arguments(block)[:-4])
         # The score may take either side of a choice, whatever it is in this call.
         guards = {
             op: {
                 n: x
-                for n, x in guards_of(op, marked).items()
-                if x.condition not in on_score and operands(op)[n] in marked
+                for n, x in guards_of(op, tainted).items()
+                if x.condition not in on_score and operands(op)[n] in tainted
             }
             for op in body
         }
@@ -68,19 +68,19 @@ class ReadCheck:
             slots[Val(operation.result)] = len(slots)
 
     def __call__(self, counts: Callable[[], Array], *given: Array) -> None:
-        """Raises if the mod's result is marked at a place that counts."""
-        values, marks = list(given), dict[int, Array]()
+        """Raises if the mod's result is tainted where `counts()` is true."""
+        values, taints = list(given), dict[int, Array]()
         for step in self.steps:
             inputs, found = [values[n] for n in step.inputs], []
             for position, n in enumerate(step.inputs):
-                if n in marks:
+                if n in taints:
                     guard = step.guards.get(position)
-                    found.append(np.where(values[guard[0]] == guard[1], marks[n], 0) if guard else marks[n])
+                    found.append(np.where(values[guard[0]] == guard[1], taints[n], 0) if guard else taints[n])
             for index, (number, size) in zip(inputs, step.axes, strict=False):
                 if np.any(outside := (np.int64(-size) > index) | (index >= np.int64(size))):
                     found.append(np.where(outside, number, 0))
             if found:
-                marks[len(values)] = reduce(np.maximum, found)
+                taints[len(values)] = reduce(np.maximum, found)
             values.append(step.compute(*inputs) if step.compute else None)
-        if (mark := marks.get(len(values) - 1)) is not None and (number := np.max(mark * counts())):
+        if (taint := taints.get(len(values) - 1)) is not None and (number := np.max(taint * counts())):
             raise ArgumentError(self.faults[number])

@@ -1,4 +1,4 @@
-"""Where the rows of each sequence lie in padded, packed and paged arrays."""
+"""Locates each sequence's rows in padded, packed and paged arrays."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from attncc.testing.scalar_ops import Array
 class StoredRows:
     """The queries ("q") or the keys ("kv") of one node. `given` holds its tensors, by option."""
 
-    def __init__(self, side: str, given: Mapping[str, Array], batch: int, room: int) -> None:
+    def __init__(self, side: str, given: Mapping[str, Array], batch: int, capacity: int) -> None:
         self.given, self.packed = given, given[side[0]].ndim == 3
-        self.lengths: list[int] = [room] * batch
-        self.seen: tuple[Array, Array] | None = None  # start and stop of each sequence's keys that a window has
+        self.lengths: list[int] = [capacity] * batch
+        self.seen: tuple[Array, Array] | None = None  # start and stop of each sequence's keys inside some window
         if f"seq_len_{side}" in given:
             self.lengths = given[f"seq_len_{side}"].ravel().tolist()
         elif f"cu_seq_len_{side}" in given:
@@ -30,13 +30,13 @@ class StoredRows:
         return x[batches, :, : self.lengths[b]]
 
     def keys(self, name: str, batches: slice, heads: Array) -> Array:
-        """Those heads of k or v, as [batch, heads, length, dim], with zeros for those that are not seen."""
+        """Those heads of k or v, as [batch, heads, length, dim], with zeros for keys outside every window."""
         x, table = self.given[name], self.given.get(f"page_table_{name}")
         if table is None:
             found = self.rows(x, batches)[:, heads]
         else:
             page, place = np.divmod(np.arange(self.lengths[batches.start]), x.shape[2])
-            pages = table.reshape(len(table), -1)[batches, page].clip(0, len(x) - 1)  # of keys that are not seen
+            pages = table.reshape(len(table), -1)[batches, page].clip(0, len(x) - 1)  # unused entries hold anything
             found = x[pages[:, None], heads[:, None], place]
         if self.seen:
             first, stop = (ends[batches.start] for ends in self.seen)

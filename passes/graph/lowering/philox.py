@@ -27,7 +27,7 @@ def _philox(key: Sequence[Val], counter: Sequence[Val]) -> Sequence[Val]:
 
 
 def draw(seed: Val, offset: Val, b: Val, h: Val, i: Val, j: Val) -> Val:
-    """16 random bits for one place. Eight places share a block: those that one lane of a matrix unit holds."""
+    """16 random bits for one score. The eight that one lane holds in an MMA accumulator share one Philox call."""
     b, h, i, j = (x.to("i32") for x in (b, h, i, j))
     head = _philox(_halves(seed), [*_halves(offset), b, h])
     words = _philox(head[:2], [j & ~9, i & ~8, *head[2:]])

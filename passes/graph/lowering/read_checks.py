@@ -3,8 +3,8 @@
 Before:  flash  score: s + table[i - j]  mask: j <= i
 After:   the same flash, and then  check_reads  mask: j <= i and i - j is not in [-len(table), len(table))
 
-A read counts unless its place is hidden, or a `where`, `&` or `|` leaves its value out. A mask_mod hides places
-from the score_mod. An index that is in range for all sizes needs no check, and one whose range follows from the sizes
+A read is checked unless its score is masked, or a `where`, `&` or `|` discards its value. A mask_mod masks scores
+for the score_mod. An index that is in range for all sizes needs no check, and one whose range follows from the sizes
 of a call is checked by the host, which then launches nothing.
 """
 
@@ -17,12 +17,13 @@ from functools import reduce
 
 from iree.compiler import ir
 
+from attncc.core.options import MASK_TILE, SCORE_SHAPED
 from attncc.dialects.core.control import arguments, operands, terminator, yielded
 from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, as_val, constant, where
 from attncc.dialects.flash import ADDRESSING, CheckReadsOp, FlashOp
-from attncc.dialects.graph import MASK_TILE, SCORE_SHAPED, Dim, DimOp, FloorOp, ReadOp, SdpaOp, TensorOp, shape_of
+from attncc.dialects.graph import Dim, DimOp, FloorOp, ReadOp, SdpaOp, TensorOp, shape_of
 from attncc.dialects.graph.mods import guards_of
 from attncc.passes.analysis.intervals import Interval, Ranges
 from attncc.passes.launch.plan.steps import HOST_OPS
@@ -75,8 +76,8 @@ class _Mod:
 
     def _fits(self, index: Val, size: Dim) -> bool:
         least = max(graph_of(self.flash.operation).range_of(size)[0], 1)  # the runtime refuses an empty tensor
-        walks = zip(arguments(self.block)[-4:], self.flash.score_shape, strict=True)
-        return (index, size) in walks or self.ranges.of[index].within(Interval(-least, least - 1))
+        exact = zip(arguments(self.block)[-4:], self.flash.score_shape, strict=True)
+        return (index, size) in exact or self.ranges.of[index].within(Interval(-least, least - 1))
 
     def _used(self, copies: Copier) -> dict[Val, Val]:
         """Whether each value reaches the result. A choice that the score decides may take either side."""
@@ -110,7 +111,7 @@ class _Mod:
         return copies
 
     def possible(self, lasts: Sequence[Val]) -> list[Val]:
-        """For each index, whether sizes alone leave room for a fault."""
+        """For each index, whether a fault is possible, judging by sizes alone."""
         scores = [constant(0.0, "f64") for _ in arguments(self.block)[:-4]]
         spans, found = self.ranges.at_run_time([*scores, *(Interval(0, last) for last in lasts)]), []
         for _, index, axis in self.indices:

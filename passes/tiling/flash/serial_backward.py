@@ -10,11 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from attncc.core.options import LENGTHS, PAGE_TABLES
 from attncc.dialects import tile
 from attncc.dialects.core.control import loop, repeat, when
 from attncc.dialects.core.values import Val, constant, minimum, where
 from attncc.dialects.flash import FlashBackwardOp
-from attncc.dialects.graph import LENGTHS, PAGE_TABLES, shape_of
+from attncc.dialects.graph import shape_of
 from attncc.passes.target import Target, Tiling
 
 from .backward import Backward

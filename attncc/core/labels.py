@@ -6,7 +6,7 @@ from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 MAX_LENGTH = 10_000  # so that it can name a member of a .npz file
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_RESERVED = re.compile("nodes\\[\\d+\\]\u00a0")  # see `graph_signature.name_of`
+_RESERVED = re.compile("nodes\\[\\d+\\]\u00a0")  # see `attncc.compiler.signature.name_of`
 
 
 def check_label(argument: str, label: object) -> str:

@@ -1,54 +1,32 @@
-"""Adds the nodes besides attention to a graph. A pointwise function is traced as a mod is, on one element."""
+"""Builds `attn.pointwise` from an operator or function on graph tensors, by tracing it on one element like a mod."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.dialects.core.types import BITS, FLOAT_BITS, parse_type
 from attncc.dialects.core.values import Val
-from attncc.dialects.graph.nodes import ArrayOp, MatmulOp, PointwiseOp, TransposeOp, common_float, wide_element
+from attncc.dialects.graph.nodes import PointwiseOp, common_float, wide_element
 
 from .functions import FUNCTIONS
 from .regions import emit_body
 from .tape import INT, REAL
-from .tensors import GraphValue, Result
+from .tensors import GraphValue
 from .traced import Captured, Traced, call, is_array
 from .tracer import trace_elements
-
-if TYPE_CHECKING:
-    from .graph import Graph
 
 _FIXED_CASTS = {"double": "f64", "float": "f32", "half": "f16", "bfloat16": "bf16", "long": "i64", "int": "i32"}
 _CASTS = ("astype", "type", "to", "type_as")
 _REDUCING = ("min", "max")  # on a whole tensor, x.max(-1) would not mean what it does in a mod
 
 
-def _operand(graph: Graph, argument: str, x: object) -> Val:
-    return graph._source(argument, x.array) if isinstance(x, Captured) else graph._input(argument, x)
-
-
-def _finish(graph: Graph, op: ArrayOp) -> Result:
-    op.verify()
-    return Result.of(op.result, graph)
-
-
-def add_node(graph: Graph, kind: type[ArrayOp], **given: object) -> Result:
-    with graph._building():
-        inputs = [_operand(graph, argument, x) for argument, x in given.items()]
-        floats = (x.element for x in inputs if x.is_float)
-        with graph._after_nodes():
-            return _finish(
-                graph, kind.build(inputs, inputs[0].element if kind is TransposeOp else common_float(floats))
-            )
-
-
-def apply(graph: Graph, name: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Result:
-    """An operator, a method, or a function of NumPy or PyTorch, on whole tensors."""
-    if name == "matmul" and len(operands) == 2 and not keywords:
-        return add_node(graph, MatmulOp, a=operands[0], b=operands[1])
+def build_pointwise(
+    name: str, operands: Sequence[Any], keywords: Mapping[str, Any], value_of: Callable[[str, Any], Val], io_dtype: str
+) -> PointwiseOp:
+    """Builds the op at the insertion point. `value_of(argument, x)` gives the graph's value for a tensor or capture."""
     if name not in FUNCTIONS or name in _REDUCING or name.startswith("new_"):
         raise ArgumentError(
             f"{name} was called on a graph's tensor; that takes Graph.matmul, Graph.softmax, Graph.transpose, "
@@ -72,15 +50,12 @@ def apply(graph: Graph, name: str, operands: Sequence[Any], keywords: Mapping[st
             name, *(traced.get(id(x), x) for x in operands), **{k: traced.get(id(x), x) for k, x in keywords.items()}
         )
 
-    with graph._building():
-        inputs = [_operand(graph, f"an operand of {name}", x) for x in tensors.values()]
-        takes = [wide_element(x.element) for x in inputs]
-        code = trace_elements(f"{name} on a graph's tensor", function, [x.element for x in inputs])
-        element = dtypes.MLIR[requested] if requested else _result_type(code.result.element, inputs, graph)
-        with graph._after_nodes():
-            op = PointwiseOp.build(inputs, element)
-        emit_body(op.add_block("body", [parse_type(x) for x in takes]), code, {})
-        return _finish(graph, op)
+    inputs = [value_of(f"an operand of {name}", x) for x in tensors.values()]
+    code = trace_elements(f"{name} on a graph's tensor", function, [x.element for x in inputs])
+    element = dtypes.MLIR[requested] if requested else _result_type(code.result.element, inputs, io_dtype)
+    op = PointwiseOp.build(inputs, element)
+    emit_body(op.add_block("body", [parse_type(wide_element(x.element)) for x in inputs]), code, {})
+    return op
 
 
 def _requested_type(name: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> str | None:
@@ -90,10 +65,10 @@ def _requested_type(name: str, operands: Sequence[Any], keywords: Mapping[str, A
     return dtypes.canonical(dtype.dtype if isinstance(dtype, GraphValue) else dtype, f"the type given to {name}")
 
 
-def _result_type(computed: str, inputs: Sequence[Val], graph: Graph) -> str:
-    """Numbers, and tensors of a lower kind, take the type of the others."""
+def _result_type(computed: str, inputs: Sequence[Val], io_dtype: str) -> str:
+    """As in PyTorch, Python numbers and tensors of a lower kind (bool < int < float) take the others' dtype."""
     elements = [x.element for x in inputs]
     if computed == REAL:
-        return common_float([x for x in elements if x in FLOAT_BITS] or [dtypes.MLIR[graph.io_dtype]])
+        return common_float([x for x in elements if x in FLOAT_BITS] or [dtypes.MLIR[io_dtype]])
     integers = [x for x in elements if wide_element(x) == INT]
     return max(integers, key=BITS.__getitem__, default=INT) if computed == INT else computed
