@@ -38,7 +38,7 @@ def compile_binary(text: str, plan: Plan, target: Target) -> Binary:
         dumped = [content for name, content in code.items() if Path(name).stem == symbol]
         if not any(content and content in vmfb for content in dumped) and re.search(rf"{symbol}\b".encode(), vmfb):
             raise CompileError(f"IREE's compiler did not write all of {symbol}; is {tempfile.gettempdir()} full?")
-    return Binary(plan, vmfb, code)
+    return Binary.of(plan, vmfb, code)
 
 
 def listings(text: str, plan: Plan, target: Target) -> dict[str, bytes]:

@@ -150,4 +150,4 @@ def pack_binary(binary: Binary, folder: str) -> tuple[dict[str, Any], dict[str, 
 
 def unpack_binary(entry: Mapping[str, Any], files: Mapping[str, bytes]) -> Binary:
     code = {name: files[f"{entry['folder']}/{name}"] for name in entry["code"]}
-    return Binary(Plan.from_json(entry["plan"]), files[f"{entry['folder']}/module.vmfb"], code)
+    return Binary.of(Plan.from_json(entry["plan"]), files[f"{entry['folder']}/module.vmfb"], code)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .cpu_features import has_feature
@@ -41,4 +41,10 @@ class Binary:
     plan: Plan
     vmfb: bytes = field(repr=False)
     code: Mapping[str, bytes] = field(repr=False)
-    loaded: dict[tuple[int, str], Any] = field(default_factory=dict, repr=False)  # by process and device
+    loaded: dict[tuple[int, str], Any] = field(default_factory=dict, repr=False)  # launchers, by process and device
+
+    @staticmethod
+    def of(plan: Plan, vmfb: bytes, code: Mapping[str, bytes]) -> Binary:
+        """Leaves out launches that have no code: IREE drops kernels that never run, and old plans still list them."""
+        symbols = {name.rpartition(".")[0] for name in code}
+        return Binary(replace(plan, launches=tuple(x for x in plan.launches if x.symbol in symbols)), vmfb, code)

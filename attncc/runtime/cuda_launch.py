@@ -57,27 +57,21 @@ class CudaLauncher:
         self.device.check_runs(target.name, max((x.shared_bytes for x in self.plan.launches), default=0))
         self.processors = self.device.processors
         numbers = {buffer.name: n for n, buffer in enumerate(self.plan.buffers)}
-        # IREE drops a kernel that no call would launch. Several launches may share one.
-        loaded = {
-            symbol: (self.device.function(ptx, symbol, shared_bytes), PDL_WAIT in ptx)
-            for symbol, shared_bytes in {x.symbol: x.shared_bytes for x in self.plan.launches}.items()
-            if (ptx := binary.code.get(f"{symbol}.ptx"))
-        }
-        self._functions = {
-            id(x): _Function(x, [numbers[binding.name] for binding in x.bindings], *loaded[x.symbol])
-            for x in self.plan.launches
-            if x.symbol in loaded
-        }
+        self._functions: dict[int, _Function] = {}
+        for x in self.plan.launches:
+            ptx, buffers = binary.code[f"{x.symbol}.ptx"], [numbers[binding.name] for binding in x.bindings]
+            handle = self.device.function(ptx, x.symbol, x.shared_bytes)
+            self._functions[id(x)] = _Function(x, buffers, handle, PDL_WAIT in ptx)
 
-    def launcher(self, sized: SizedPlan, places: Sequence[BufferSpan]) -> Callable[..., None]:
-        """The result takes the addresses that `places` count, and a stream unless that is PyTorch's current one."""
+    def bind(self, sized: SizedPlan, spans: Sequence[BufferSpan]) -> Callable[..., None]:
+        """The result takes the addresses that `spans` count, and a stream unless that is PyTorch's current one."""
         # An empty array may have no address, so the kernel is given that of another, which it does not touch.
-        spare = next(place for place in places if place[2])
+        spare = next(span for span in spans if span[2])
         launches = []
         for x in sized.launches:
             function = self._functions[id(x.launch)]
             sizes = _SIZES.pack(x.blocks, 1, 1, x.launch.threads, 1, 1, x.launch.shared_bytes)
-            bound = [places[n] if places[n][2] else spare for n in function.buffers]
+            bound = [spans[n] if spans[n][2] else spare for n in function.buffers]
             launches.append((function, sizes, bound, function.constants.pack(*x.words)))
         device, context, index = self.device, self.device.context, self.device.index
         get_context, launch_kernel = device.driver.library.cuCtxGetCurrent, device.driver.library.cuLaunchKernelEx
@@ -104,7 +98,7 @@ class CudaLauncher:
         return launch
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
-        launch, used = self.launcher(sized, spans_of(layouts)), [n for n, array in enumerate(layouts) if array.size]
+        launch, used = self.bind(sized, spans_of(layouts)), [n for n, array in enumerate(layouts) if array.size]
 
         def start(arrays: Sequence[Array]) -> None:
             addresses, from_torch = [x.address for x in arrays], [is_torch(arrays[n].owner) for n in used]

@@ -123,29 +123,29 @@ class CpuLauncher:
         # Not the binary itself, which holds this program.
         self._loaded = cache(partial(_IreeModule, replace(binary, loaded={}), target, index))
 
-    def _is_long(self, sized: SizedPlan, places: Sequence[BufferSpan]) -> bool:
+    def _is_long(self, sized: SizedPlan, spans: Sequence[BufferSpan]) -> bool:
         if sized.work == math.inf:
-            return sum(length for _, _, length in places) >= _LONG_BYTES
+            return sum(length for _, _, length in spans) >= _LONG_BYTES
         return sized.work >= _LONG_WORK * self.processors
 
-    def launcher(self, sized: SizedPlan, places: Sequence[BufferSpan]) -> Callable[[Sequence[int]], None]:
-        """The result takes the addresses that `places` count."""
-        program = self._loaded(INLINE_DRIVER if sized.work < INLINE_WORK or self.processors == 1 else None)
-        device, nothing = program.device, _import_host(program.device, _NOTHING.address, _NOTHING.size)
-        invoke = program._invoke_interruptibly if self._is_long(sized, places) else program._invoke
+    def bind(self, sized: SizedPlan, spans: Sequence[BufferSpan]) -> Callable[[Sequence[int]], None]:
+        """The result takes the addresses that `spans` count."""
+        module = self._loaded(INLINE_DRIVER if sized.work < INLINE_WORK or self.processors == 1 else None)
+        device, nothing = module.device, _import_host(module.device, _NOTHING.address, _NOTHING.size)
+        invoke = module._invoke_interruptibly if self._is_long(sized, spans) else module._invoke
 
         def launch(addresses: Sequence[int]) -> None:
             try:
                 buffers = [
                     _import_host(device, addresses[n] - offset, length) if length else nothing
-                    for n, offset, length in places
+                    for n, offset, length in spans
                 ]
-                invoke(program._pack(buffers, sized))
+                invoke(module._pack(buffers, sized))
             except IREE_ERRORS as error:
-                raise program._failure(error) from None
+                raise module._failure(error) from None
 
         def launch_and_check(addresses: Sequence[int]) -> None:
-            status = _Status.from_address(addresses[places[-1][0]])
+            status = _Status.from_address(addresses[spans[-1][0]])
             status[0] = 0
             launch(addresses)
             if status[0]:
@@ -155,7 +155,7 @@ class CpuLauncher:
         return launch_and_check if faults else launch
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Start:
-        launch = self.launcher(sized, spans_of(layouts))
+        launch = self.bind(sized, spans_of(layouts))
         return lambda arrays: launch([array.address for array in arrays])
 
 

@@ -98,7 +98,7 @@ class SizedLaunch:
 
 @dataclass(slots=True)
 class SizedPlan:
-    """The plan of one call. Launches without blocks or buffers are left out. `work` counts multiply-adds, roughly."""
+    """The plan of one call. Launches with an empty grid are left out. `work` counts multiply-adds, roughly."""
 
     arguments: tuple[int, ...]
     launches: tuple[SizedLaunch, ...]
@@ -165,7 +165,7 @@ class Plan:
         launches = tuple(
             SizedLaunch(x, found[x.blocks], tuple([word(*constant) for constant in x.constants]))
             for x in self.launches
-            if found[x.blocks] and x.bindings
+            if found[x.blocks]
         )
         return SizedPlan(arguments, launches, found[self.workspace_bytes])
 

@@ -1,4 +1,4 @@
-"""A call that has been checked and sized. Repeating it takes only the addresses of its inputs."""
+"""The warm path: a call that has been checked and sized, so that repeating it needs only its inputs' addresses."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from .plan import BufferSpan, SizedPlan
 from .signature import Signature
 
 WarmCall: TypeAlias = Callable[[list[int]], dict[str, Any]]
+NewArray: TypeAlias = tuple[str, tuple[int, ...], tuple[int, ...] | None, str]  # name, shape, strides or None, type
 InPlace = CpuLauncher | CudaLauncher
 
 
 @dataclass(frozen=True, eq=False, init=False)
 class FakeTensor(Array):
-    """Stands for an array while a call is planned. Its `address` is right only modulo 16, and is never followed.
+    """An array's metadata, for planning a call. `address` is right only modulo 16, and is never dereferenced.
 
     `owner` is its position among the addresses of a call. `capsule` is the value of a host array of one element.
     """
@@ -30,33 +31,33 @@ class FakeTensor(Array):
         return self.capsule
 
     def view(self) -> Any:
-        raise AssertionError("a layout has no memory")
+        raise AssertionError("a fake tensor has no memory")
 
 
 @dataclass(slots=True)
 class PlannedCall:
-    """Each of `new` is (name, shape, strides or None, type), and the workspace, which has no name, is the last.
+    """`new` lists the arrays to allocate: the outputs, then the workspace, whose name is empty.
 
-    `places` count the inputs' addresses from the first, and those of `new` from the last, as negative indices.
-    `indexed` holds all the inputs, if some are lengths or page numbers whose values the host can check.
-    `values` then has the bits of the by-value tensors, among which a window decides what pages are used.
+    `spans` index a call's addresses: the inputs' from the front, and those of `new` from the back (negative).
+    `indexed` holds all the inputs if some are lengths or page tables in host memory, which every call checks.
+    `values` then has the bits of the by-value tensors, since the window decides which pages are used.
     """
 
     signature: Signature
-    new: tuple[tuple[str, tuple[int, ...], tuple[int, ...] | None, str], ...]
-    program: InPlace | None
+    new: tuple[NewArray, ...]
+    launcher: InPlace | None
     sized: SizedPlan | None
-    places: tuple[BufferSpan, ...]
+    spans: tuple[BufferSpan, ...]
     indexed: tuple[FakeTensor, ...]
     values: tuple[int, ...]
 
     def warm_call(self, like: Any) -> WarmCall:
-        """The result gives new arrays of the kind of `like`, by name. It appends to the list that it is given."""
+        """A function from the inputs' addresses, to which it appends, to new outputs of the library of `like`."""
         makers = [(name, allocator(name, like, shape, strides, dtype)) for name, shape, strides, dtype in self.new]
-        launch = self.program.launcher(self.sized, self.places) if self.program and self.sized else None
+        launch = self.launcher.bind(self.sized, self.spans) if self.launcher and self.sized else None
         address_of, check = address_getter(like), self._check_indices if self.indexed else None
 
-        def repeat(addresses: list[int]) -> dict[str, Any]:
+        def run(addresses: list[int]) -> dict[str, Any]:
             if check:
                 check(addresses)
             outputs = {}
@@ -71,7 +72,7 @@ class PlannedCall:
             outputs.pop("", None)
             return outputs
 
-        return repeat
+        return run
 
     def _check_indices(self, addresses: Sequence[int]) -> None:
         layouts = {spec.name: x for spec, x in zip(self.signature.in_memory, self.indexed, strict=False)}
@@ -83,7 +84,7 @@ class PlannedCall:
 
 
 def _check_new(name: str, new: Any) -> None:
-    """An empty array may lie anywhere. Under PyTorch's fake mode, none has memory."""
+    """Refuses a misaligned allocation, unless it is empty, and one without memory, as in PyTorch's fake mode."""
     label = name or "the workspace"
     if (array := describe(label, new)).size:
         raise DeviceError(f"{label} was allocated at {array.address:#x}; it must lie at a multiple of {BASE_ALIGNMENT}")

@@ -1,4 +1,4 @@
-"""From a caller's arrays to a launch. What depends only on their layouts is worked out once and remembered."""
+"""Checks a caller's arrays, allocates outputs and launches. The checks and sizes are cached by the arrays' layouts."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from .autograd import mark_written, tracked
 from .binary import CPU_DRIVER, TargetInfo
 from .launchers import Launcher
 from .overlap import overlap, overlaps_itself
-from .plan import BufferSpan, SizedPlan
-from .planned_call import FakeTensor, InPlace, PlannedCall
+from .plan import SizedPlan
+from .planned_call import FakeTensor, InPlace, NewArray, PlannedCall
 from .repacking import in_graph_order, strides_for_gpu
 from .replay import apply
 from .scalars import bits_of, check_option
@@ -28,7 +28,8 @@ from .signature import Signature, TensorSpec, choose_variant
 
 T = TypeVar("T")
 Strides: TypeAlias = Mapping[str, tuple[int, ...]]
-_REMEMBERED_LAYOUTS = 512
+_MAX_CACHED_LAYOUTS = 512
+_DENSE: Strides = MappingProxyType({})
 
 
 def padded_workspace(needed: int) -> int:
@@ -37,26 +38,23 @@ def padded_workspace(needed: int) -> int:
 
 @dataclass
 class _CheckedCall:
-    """A checked call. Numbers are positions among the signature's tensors in memory; the workspace comes last."""
+    """All that follows from a call's layouts. Integers index the signature's tensors in memory, then the workspace."""
 
-    spans: list[tuple[int, int]]
-    start: Callable[[Sequence[Array]], None] | None = None  # None: there is nothing to launch, or not before a repack
-    buffers: list[int] = field(default_factory=list)
+    restrides: dict[int, tuple[int, ...]] = field(default_factory=dict)  # inputs to copy to the graph's byte strides
+    outputs: list[NewArray] = field(default_factory=list)  # those that the caller did not pass
+    arrays: list[Array] = field(default_factory=list)  # the layouts that were checked, which hold no memory
+    spans: list[tuple[int, int]] = field(default_factory=list)  # of the caller's arrays: see `Array.span`
+    repacks: dict[int, tuple[int, ...]] = field(default_factory=dict)  # arrays that a GPU needs in other byte strides
+    launcher: Launcher | None = None  # None: the outputs are empty, or the arrays must be repacked first
+    sized: SizedPlan | None = None
     workspace_bytes: int = 0
-    apart: list[int] = field(default_factory=list)  # the last addresses at which no output overlapped anything
-    repacks: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the strides, in bytes, to copy arrays to
-
-
-@dataclass
-class _Allocation:
-    """The strides that inputs must be copied to, in bytes; and each output's shape and strides, in elements."""
-
-    copies: dict[int, tuple[int, ...]]
-    outputs: list[tuple[TensorSpec, tuple[int, ...], tuple[int, ...] | None]]
+    buffers: list[int] = field(default_factory=list)
+    start: Callable[[Sequence[Array]], None] | None = None
+    disjoint_at: list[int] = field(default_factory=list)  # the last addresses at which no output overlapped anything
 
 
 class Runner:
-    """`load(variant, device)` gives the program for a variant, compiling it if need be."""
+    """`load(variant, device)` gives the launcher for a variant, compiling it if need be."""
 
     def __init__(
         self,
@@ -79,7 +77,6 @@ class Runner:
         self._first_query = next((n for n, spec in enumerate(self._inputs) if spec.name in queries), 0)
         assert BASE_ALIGNMENT % target.alignment == 0
         self._calls: dict[object, _CheckedCall] = {}
-        self._allocations: dict[object, _Allocation] = {}
 
     def execute(self, tensors: Mapping[Any, Any], workspace: object = None) -> None:
         if not isinstance(tensors, dict | Mapping):
@@ -92,8 +89,8 @@ class Runner:
             given = self.defaults | given
         if len(given) != len(self.signature.tensors) or not given.keys() <= self._keys.keys():
             raise _wrong_names(given, self.signature.tensors)
-        if followed := tracked(given.values()):
-            name = next(name for name, x in given.items() if x is followed[0])
+        if needs_grad := tracked(given.values()):
+            name = next(name for name, x in given.items() if x is needs_grad[0])
             raise GradientError(
                 f"{name} requires a gradient, but execute has no derivative; detach it, or use torch.no_grad()"
             )
@@ -110,50 +107,48 @@ class Runner:
             if len(arrays[n].shape) != len(self._specs[n].shape):
                 arrays[n] = _with_rank(arrays[n], len(self._specs[n].shape))
         written = [workspace, *[x.owner for x in arrays[len(self._inputs) :]]]
-        self._run(arrays, tuple([bits_of(spec, given[spec.name]) for spec in self._by_value]), workspace, False)
+        values = tuple([bits_of(spec, given[spec.name]) for spec in self._by_value])
+        call = self._prepared(arrays, values)
+        if (addresses := [x.address for x in arrays]) != call.disjoint_at:
+            self._check_disjoint(arrays, call.spans)
+            call.disjoint_at = addresses
+        self._launch(call, arrays, values, workspace)
         mark_written(written)
 
-    def call(self, inputs: Mapping[str, Any], strides: Strides = MappingProxyType({})) -> dict[str, Any]:
-        """`strides` are for outputs whose strides the graph leaves free, which are otherwise dense."""
-        arrays, values = self._sorted(inputs)
-        key = tuple([(x.shape, x.strides, x.dtype, x.device) for x in arrays])
-        allocation = self._allocations.get(key) or remember(self._allocations, key, self._plan_allocation(arrays))
-        like = arrays[self._first_query]
-        for n, steps in allocation.copies.items():
+    def call(self, inputs: Mapping[str, Any], strides: Strides = _DENSE) -> dict[str, Any]:
+        """Returns new outputs. `strides` are for those whose strides the graph leaves free; the default is dense."""
+        arrays, values = self._split_inputs(inputs)
+        call, like = self._prepared(arrays, values, strides), arrays[self._first_query]
+        for n, steps in call.restrides.items():
             arrays[n] = in_graph_order(self._inputs[n], arrays[n], steps)
-        outputs = {
-            x.name: new_array(x.name, like, shape, own or strides.get(x.name), x.dtype)
-            for x, shape, own in allocation.outputs
-        }
-        self._run([*arrays, *outputs.values()], values, None, True)
+        outputs = {name: new_array(name, like, shape, steps, dtype) for name, shape, steps, dtype in call.outputs}
+        arrays += outputs.values()
+        for n in range(len(self._inputs), len(arrays)):  # an allocator may not give the layout that was asked for
+            if arrays[n].strides != call.arrays[n].strides or arrays[n].address % BASE_ALIGNMENT:
+                call = self._prepared(arrays, values)
+                break
+        self._launch(call, arrays, values, None)
         return {name: as_result(output, like) for name, output in outputs.items()}
 
     def plan(self, inputs: Mapping[str, Any], strides: Strides) -> PlannedCall | None:
-        """What `call` would do, for inputs that are `FakeTensor`s; or None unless it only allocates and launches."""
-        arrays, values = self._sorted(inputs)
-        allocation, device = self._plan_allocation(arrays), arrays[0].device
-        layouts = tuple(x for x in arrays if isinstance(x, FakeTensor))
-        new = [(x.name, shape, own or strides.get(x.name), x.dtype) for x, shape, own in allocation.outputs]
-        if allocation.copies or len(layouts) < len(arrays) or (self._options and device == HOST):
+        """`call` as data, for inputs that are fake tensors; or None if it does more than allocate and launch."""
+        arrays, values = self._split_inputs(inputs)
+        fakes, on_host = tuple(x for x in arrays if isinstance(x, FakeTensor)), arrays[0].device == HOST
+        if len(fakes) < len(arrays) or (self._options and on_host):
             return None
-        for _, shape, steps, dtype in new:
-            in_bytes = tuple([step * ITEMSIZES[dtype] for step in steps or dense_strides(shape)])
-            arrays.append(Array(0, shape, in_bytes, dtype, device, None, True))
-        repacks, program, sized = self._size(arrays, values)
-        if repacks or not isinstance(program, InPlace | None):
+        call = self._check(arrays, values, strides)
+        if call.restrides or call.repacks or not isinstance(call.launcher, InPlace | None):
             return None
-        places: tuple[BufferSpan, ...] = ()
-        if program and sized:
-            if sized.workspace_bytes:
-                new.append(("", (padded_workspace(sized.workspace_bytes),), None, "u8"))
-            arrays.append(replace(_NO_WORKSPACE, shape=(sized.workspace_bytes,)))
-            positions = [*(x.owner for x in layouts), *range(-len(new), 0), -1]  # the last: for no workspace
-            places = tuple([(positions[n], arrays[n].offset, arrays[n].buffer_bytes) for n in self._buffers(program)])
-        indexed = layouts if self._indexed and device == HOST else ()
-        return PlannedCall(self.signature, tuple(new), program, sized, places, indexed, values if indexed else ())
+        new = call.outputs + [("", (padded_workspace(call.workspace_bytes),), None, "u8")] * bool(call.workspace_bytes)
+        positions = [*(x.owner for x in fakes), *range(-len(new), 0), -1]  # the last is a dummy, if no workspace
+        spans = tuple([(positions[n], call.arrays[n].offset, call.arrays[n].buffer_bytes) for n in call.buffers])
+        indexed = fakes if self._indexed and on_host else ()
+        return PlannedCall(
+            self.signature, tuple(new), call.launcher, call.sized, spans, indexed, values if indexed else ()
+        )
 
-    def _sorted(self, inputs: Mapping[str, Any]) -> tuple[list[Array], tuple[int, ...]]:
-        """The inputs that are in memory, and the bits of those that go by value."""
+    def _split_inputs(self, inputs: Mapping[str, Any]) -> tuple[list[Array], tuple[int, ...]]:
+        """The inputs in memory, and the bits of those that are passed by value."""
         given = self.defaults | dict(inputs) if self.defaults else inputs
         if given.keys() != self._input_names:
             raise _wrong_names(given, [spec for spec in self.signature.tensors if not spec.output])
@@ -161,36 +156,31 @@ class Runner:
         return arrays, tuple([apply(bits_of, spec, given[spec.name]) for spec in self._by_value])
 
     def _named(self, arrays: Sequence[Array]) -> dict[str, Array]:
-        return {spec.name: array for spec, array in zip(self._specs, arrays, strict=True)}
+        return {spec.name: array for spec, array in zip(self._specs, arrays, strict=False)}
 
-    def _plan_allocation(self, arrays: Sequence[Array]) -> _Allocation:
-        symbols = self.signature.check_shapes({x.name: array for x, array in zip(self._inputs, arrays, strict=True)})
-        allocation = _Allocation({}, [])
-        for n, (spec, array) in enumerate(zip(self._inputs, arrays, strict=True)):
-            known = dict(symbols.values)
-            if problem := symbols.stride_mismatch(spec, array):
-                if array.device != HOST:
-                    raise ArgumentError(problem)
-                symbols.values = known
-                allocation.copies[n] = tuple(stride * array.itemsize for stride in symbols.strides(spec))
-        for spec in self._specs[len(arrays) :]:
-            allocation.outputs.append((spec, symbols.shape(spec), symbols.strides(spec) if spec.strides else None))
-        return allocation
-
-    def _run(self, arrays: list[Array], values: tuple[int, ...], workspace: object, fresh_outputs: bool) -> None:
+    def _prepared(self, arrays: list[Array], values: tuple[int, ...], strides: Strides = _DENSE) -> _CheckedCall:
+        """The cached result of `_check`, ready to start. Values in host memory are checked on every call."""
         layouts = [(x.shape, x.strides, x.dtype, x.device, x.writeable, x.address % BASE_ALIGNMENT) for x in arrays]
-        key = (os.getpid(), values, *layouts)
-        call = self._calls.get(key)
+        call = self._calls.get(key := (os.getpid(), values, *strides.items(), *layouts))
         if (self._options or self._indexed) and arrays[0].device == HOST:
             if call is None:  # first the shapes, then the values, and only then is anything compiled
-                self.signature.check(self._named(arrays))
+                self.signature.check_shapes(self._named(arrays))
             self._check_values(arrays, values)
-        call = call or remember(self._calls, key, self._prepare(arrays, values))
-        if not fresh_outputs and (addresses := [x.address for x in arrays]) != call.apart:
-            self._check_apart(arrays, call.spans)
-            call.apart = addresses
+        if call is None:
+            call = self._check([replace(x, owner=None, capsule=None) for x in arrays], values, strides)
+            call.spans = [x.span for x in arrays]
+            if call.launcher and call.sized:
+                call.start = call.launcher.prepare(call.sized, [call.arrays[n] for n in call.buffers])
+            remember(self._calls, key, call)
+        return call
+
+    def _launch(self, call: _CheckedCall, arrays: list[Array], values: tuple[int, ...], workspace: object) -> None:
         if call.repacks:
-            self._run_repacked(arrays, values, workspace, call.repacks)
+            copies = [copy_with_strides(x, call.repacks[n]) if n in call.repacks else x for n, x in enumerate(arrays)]
+            self._launch(self._prepared(copies, values), copies, values, workspace)
+            for n in call.repacks:
+                if self._specs[n].output:
+                    arrays[n].view()[...] = copies[n].view()
             return
         scratch = _NO_WORKSPACE
         if workspace is not None:
@@ -210,33 +200,26 @@ class Runner:
             named = self._named(arrays)
             self.signature.check_indices(named, lambda name: named[name].view(), values)
 
-    def _prepare(self, arrays: Sequence[Array], values: Sequence[int]) -> _CheckedCall:
-        repacks, program, sized = self._size(arrays, values)
-        call = _CheckedCall([array.span for array in arrays], repacks=repacks)
-        if program and sized:
-            call.buffers, call.workspace_bytes = self._buffers(program), sized.workspace_bytes
-            layouts = [*arrays, replace(_NO_WORKSPACE, shape=(sized.workspace_bytes,))]
-            call.start = program.prepare(sized, [layouts[n] for n in call.buffers])
-        return call
-
-    def _size(
-        self, arrays: Sequence[Array], values: Sequence[int]
-    ) -> tuple[dict[int, tuple[int, ...]], Launcher | None, SizedPlan | None]:
-        """Checks a call. Gives the arrays that must be repacked, or else what to launch, if there is any work."""
-        named, repacks = self._named(arrays), {}
+    def _check(self, arrays: list[Array], values: Sequence[int], strides: Strides) -> _CheckedCall:
+        """Checks and sizes a call, and compiles its variant. `arrays` holds the inputs, and perhaps the outputs."""
+        call = _CheckedCall(arrays=arrays)
+        if len(arrays) < len(self._specs):
+            self._lay_out_new_arrays(call, strides)
+        named = self._named(arrays)
         dims = self.signature.check(named)
         if not any(array.size for array in arrays[len(self._inputs) :]):
-            return {}, None, None
+            return call
         for n, (spec, array) in enumerate(zip(self._specs, arrays, strict=True)):
-            if self.target.driver != CPU_DRIVER and (strides := strides_for_gpu(spec, array)) is not None:
-                repacks[n] = strides
+            if self.target.driver != CPU_DRIVER and (steps := strides_for_gpu(spec, array)) is not None:
+                call.repacks[n] = steps
             elif array.buffer_bytes > self.target.max_buffer_bytes:
                 raise self._too_large(spec.label, array.buffer_bytes)
-        if repacks:
-            return repacks, None, None
-        program = self._load(choose_variant(self.variants, dims, named, self.target.alignment), arrays[0].device)
+        if call.repacks:
+            return call
+        variant = choose_variant(self.variants, dims, named, self.target.alignment)
+        call.launcher = launcher = self._load(variant, arrays[0].device)
         bits = {spec.name: value for spec, value in zip(self._by_value, values, strict=True)}
-        sized = program.plan.sized(named, dims, bits, program.processors)
+        call.sized = sized = launcher.plan.sized(named, dims, bits, launcher.processors)
         if sized.workspace_bytes > self.target.max_buffer_bytes:
             raise self._too_large("the workspace", sized.workspace_bytes)
         for launch in sized.launches:
@@ -244,19 +227,39 @@ class Runner:
                 raise ArgumentError(f"these shapes need {launch.blocks} blocks; a launch has fewer than 2^31")
         if self.target.driver == CPU_DRIVER:
             sized.work = self.signature.work(named)
-        return {}, program, sized
+        call.workspace_bytes = sized.workspace_bytes
+        arrays.append(replace(_NO_WORKSPACE, shape=(sized.workspace_bytes,)))
+        call.buffers = [[*named, None].index(buffer.name) for buffer in launcher.plan.buffers]
+        return call
 
-    def _buffers(self, program: Launcher) -> list[int]:
-        positions = {name: n for n, name in enumerate([*(spec.name for spec in self._specs), None])}
-        return [positions[buffer.name] for buffer in program.plan.buffers]
+    def _lay_out_new_arrays(self, call: _CheckedCall, strides: Strides) -> None:
+        """Adds the outputs to `call.arrays`, and replaces each host input that lacks the graph's strides by a copy."""
+
+        def aligned(shape: tuple[int, ...], steps: tuple[int, ...], dtype: str) -> Array:
+            in_bytes = tuple([step * ITEMSIZES[dtype] for step in steps])
+            return Array(WORKSPACE_ALIGNMENT, shape, in_bytes, dtype, device, None, True)  # NumPy cannot view address 0
+
+        symbols, device = self.signature.check_shapes(self._named(call.arrays)), call.arrays[0].device
+        for n, (spec, array) in enumerate(zip(self._inputs, call.arrays, strict=True)):
+            known = dict(symbols.values)
+            if problem := symbols.stride_mismatch(spec, array):
+                if device != HOST:
+                    raise ArgumentError(problem)
+                symbols.values = known
+                call.arrays[n] = aligned(array.shape, symbols.strides(spec), spec.dtype)
+                call.restrides[n] = call.arrays[n].strides
+        for spec in self._specs[len(self._inputs) :]:
+            shape, steps = symbols.shape(spec), symbols.strides(spec) if spec.strides else strides.get(spec.name)
+            call.outputs.append((spec.name, shape, steps, spec.dtype))
+            call.arrays.append(aligned(shape, steps or dense_strides(shape), spec.dtype))
 
     def _too_large(self, name: str, size: int) -> ArgumentError:
         return ArgumentError(
             f"{name} spans {size} bytes; {self.target.name} takes at most {self.target.max_buffer_bytes}"
         )
 
-    def _check_apart(self, arrays: Sequence[Array], spans: Sequence[tuple[int, int]]) -> None:
-        """Each array that is written, against all before it. Their bounds settle nearly every pair."""
+    def _check_disjoint(self, arrays: Sequence[Array], spans: Sequence[tuple[int, int]]) -> None:
+        """Refuses a written array that overlaps an earlier one. Comparing their bounds settles nearly every pair."""
         bounds = [(x.address + low, x.address + high) for x, (low, high) in zip(arrays, spans, strict=True)]
         for n in range(len(self._inputs), len(arrays)):
             low, high = bounds[n]
@@ -281,17 +284,8 @@ class Runner:
             raise ArgumentError("workspace is read-only; it must be writeable")
         if workspace.strides != (1,) and (workspace.span != (0, size) or overlaps_itself(workspace)):
             raise ArgumentError(f"workspace has the strides {workspace.strides}; it must be contiguous")
-        self._check_apart([*arrays, workspace], [*call.spans, (0, size)])
+        self._check_disjoint([*arrays, workspace], [*call.spans, (0, size)])
         return _aligned(workspace, call)
-
-    def _run_repacked(
-        self, arrays: list[Array], values: tuple[int, ...], workspace: object, repacks: Mapping[int, tuple[int, ...]]
-    ) -> None:
-        copies = [copy_with_strides(array, repacks[n]) if n in repacks else array for n, array in enumerate(arrays)]
-        self._run(copies, values, workspace, True)
-        for n in repacks:
-            if self._specs[n].output:
-                arrays[n].view()[...] = copies[n].view()
 
 
 _NO_WORKSPACE = Array(0, (0,), (1,), "u8", HOST, None, True)
@@ -311,8 +305,8 @@ def _with_rank(array: Array, rank: int) -> Array:
     return replace(array, shape=(array.shape + (1,) * rank)[:rank], strides=(array.strides + (0,) * rank)[:rank])
 
 
-def remember(table: dict[object, T], key: object, value: T, limit: int = _REMEMBERED_LAYOUTS) -> T:
-    """A full table starts again. That takes no lock, and a call that is still in use soon comes back."""
+def remember(table: dict[object, T], key: object, value: T, limit: int = _MAX_CACHED_LAYOUTS) -> T:
+    """Inserts into a bounded cache. A full one is cleared, which needs no lock; hot entries soon return."""
     if len(table) >= limit:
         table.clear()
     table[key] = value

@@ -62,14 +62,18 @@ def build_launch(module: ir.Module, target: Target) -> None:
     if table_words := max((builder.table_words for builder in builders.values()), default=0):
         workspace = _with(steps, "muli", _with(steps, "addi", _table_start(steps, workspace), table_words), 4)
     buffers = _bindings(_merged(x for launch in launches for x in launch["bindings"] + launch["unbound"]))
+    with ir.InsertionPoint(module.body):
+        launches = emit_host_function(steps, buffers, launches)
     plan = {"buffers": buffers, "launches": launches, "workspace_bytes": workspace}
     plan |= {"faults": faults} if faults else {}
-    with ir.InsertionPoint(module.body):
-        emit_host_function(steps, buffers, launches)
     attributes = module.operation.attributes
     attributes[PLAN_ATTRIBUTE] = to_attribute(plan | {"arguments": map(asdict, steps.arguments), "steps": steps.steps})
     if target.iree_device:
         attributes["hal.device.targets"] = to_attribute([ir.Attribute.parse(target.iree_device)])
+
+
+def kernel_symbol(number: int) -> str:
+    return f"attncc_kernel_{number}"
 
 
 def _take_calls(module: ir.Module, builders: Mapping[ir.Operation, _KernelPackager], steps: Steps) -> list[CallSite]:
@@ -186,7 +190,7 @@ class _KernelPackager:
             pushed, surplus = steps.words(self.table_start()) + pushed[:room], pushed[room:]
             bound, unbound = _share_bindings({None: False} | bound, target)
             self._add_setups(number, surplus, list(unbound), size)
-        launch = {"symbol": f"attncc_kernel_{number}", "bindings": _bindings(bound), "constants": pushed}
+        launch = {"symbol": kernel_symbol(number), "bindings": _bindings(bound), "constants": pushed}
         launch |= {name: size[name] for name in ("blocks", "threads", "subgroup", "shared_bytes")}
         self.launches.append(launch | {"unbound": _bindings(unbound)})
         executable = Executable(launch, size["attributes"], target)

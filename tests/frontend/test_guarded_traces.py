@@ -1,4 +1,4 @@
-"""For calls with any options, a recording plans what the general path does. No kernel is built or run."""
+"""For calls with any options, a guarded trace plans what the general path does. No kernel is built or run."""
 
 from dataclasses import astuple
 
@@ -19,16 +19,16 @@ class Caught(Exception):
     pass
 
 
-def program_that_takes_everything(built, target, device):
+def launcher_that_takes_everything(built, target, device):
     signature, variant = built
     arguments = [Argument("dim", 32, name) for name in signature.dims]
     arguments += [Argument("value", 64, x.name) for x in signature.tensors if x.by_value]
     arguments += [Argument("stride", 64, x.name, n) for x in signature.in_memory for n in range(len(x.shape))]
     buffers = tuple(Binding(x.output, x.name) for x in signature.in_memory)
-    program = object.__new__(CpuLauncher)
-    program.plan = Plan(buffers, tuple(arguments), (("constant", 64, 0),), (), 0)
-    program.processors, program.variant = 1, variant
-    return program
+    launcher = object.__new__(CpuLauncher)
+    launcher.plan = Plan(buffers, tuple(arguments), (("constant", 64, 0),), (), 0)
+    launcher.processors, launcher.variant = 1, variant
+    return launcher
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def planner_of(monkeypatch):
 
     monkeypatch.setattr(call_cache, "_learn", catch)
     monkeypatch.setattr(Builder, "binary", lambda self, variant: (self.signature, variant))
-    monkeypatch.setattr(attncc.frontend.kernel, "load_launcher", program_that_takes_everything)
+    monkeypatch.setattr(attncc.frontend.kernel, "load_launcher", launcher_that_takes_everything)
     call_cache.clear_call_cache()
     yield planner_of
     _kernel_for.cache_clear()
@@ -57,8 +57,8 @@ def outcome(function, *arguments):
     if found is None:
         return None
     (call,) = found
-    launch = call.program and (call.program.variant, astuple(call.sized))
-    return id(call.signature), call.new, launch, call.places, [astuple(x) for x in call.indexed]
+    launch = call.launcher and (call.launcher.variant, astuple(call.sized))
+    return id(call.signature), call.new, launch, call.spans, [astuple(x) for x in call.indexed]
 
 
 @pytest.mark.parametrize("seed", range(200))

@@ -141,7 +141,7 @@ def test_buffers_past_the_limit_are_handed_to_set_up_kernels(mock):
 def test_a_kernel_that_has_nothing_to_do_is_neither_loaded_nor_launched(mock, case, launched):
     graph = case.graph()
     builder = Builder(graph.to_mlir(), find_target("cuda:sm_90a"))
-    assert len(builder.plan(builder.variants[0]).launches) == launched + 1
+    assert len(builder.plan(builder.variants[0]).launches) == launched
     given = {x.name: torch.zeros(x.shape, dtype=getattr(torch, dtypes.NUMPY[x.dtype].name)) for x in graph.tensors}
     kernel = attncc.compile(graph, "cuda:sm_90a", lazy=True)
     kernel.execute(

@@ -51,7 +51,7 @@ def _from_amd_listing(listing: bytes) -> dict[str, str]:
 
 
 def registers_of(builder: Builder, variant: Variant) -> dict[str, dict[str, str]]:
-    """What to say of each of a GPU's kernels, by symbol. One that no call would launch has no code."""
+    """What to say of each of a GPU's kernels, by symbol."""
     target, symbols = builder.target, [launch.symbol for launch in builder.plan(variant).launches]
     if target.driver == "hip":
         return {Path(name).stem: _from_amd_listing(listing) for name, listing in builder.listings(variant).items()}

@@ -18,6 +18,7 @@ from attncc.dialects.gpu.scheduled import PipelineOp
 from attncc.dialects.graph import GraphOp, shape_of
 from attncc.dialects.graph.nodes import MatmulOp
 from attncc.passes.cpu.codegen.isa import CpuTarget
+from attncc.passes.launch.build_launch import kernel_symbol
 from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import Tiling
 from attncc.passes.tiling.flash.policy import choose_tiling
@@ -132,14 +133,13 @@ def work_of(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> Work
 def explain(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> dict[str, Facts]:
     """Facts by heading. Those about the amount of work need every symbolic dimension in `dims`."""
     target = builder.target
-    # The other launches only store arguments that do not fit among the push constants.
-    launches = {x.symbol: x for x in builder.plan(variant).launches if x.symbol.startswith("attncc_kernel")}.values()
+    launches = {x.symbol: x for x in builder.plan(variant).launches}
     registers = {} if isinstance(target, CpuTarget) else registers_of(builder, variant)
     sections, others = {target.name: _variant_facts(builder, variant)}, []
     with process_lock(ir_context), ir_context():
         module = pipeline.lower(builder.graph_text, target, variant, "scheduled")
-        kernels = tile.KernelOp.all_in(module.operation)
-        for kernel, launch in zip(kernels, launches, strict=True):
+        kernels = {kernel_symbol(n): x for n, x in enumerate(tile.KernelOp.all_in(module.operation))}
+        for kernel, launch in ((x, launches[symbol]) for symbol, x in kernels.items() if symbol in launches):
             if not tile.ProductOp.all_in(kernel.body):
                 others.append(kernel.name)
             elif isinstance(target, CpuTarget):

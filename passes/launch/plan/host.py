@@ -1,4 +1,4 @@
-"""The host function, in IREE's `stream` dialect with explicit memory: no pass of IREE's can add a copy to it.
+"""The host function, in IREE's `stream` dialect with explicit memory, so that no IREE pass can add a copy.
 
 IREE's compiler takes such a module with `--compile-from=stream`.
 """
@@ -30,8 +30,13 @@ def segments(*sizes: int) -> ir.Attribute:
     return ir.DenseI32ArrayAttr.get(list(sizes))
 
 
-def emit_host_function(steps: Steps, buffers: Sequence[dict[str, Any]], launches: Sequence[dict[str, Any]]) -> None:
-    """`@main(buffers..., arguments...)` runs the launches in order, and returns the tensors that it has written."""
+def emit_host_function(
+    steps: Steps, buffers: Sequence[dict[str, Any]], launches: Sequence[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """`@main(buffers..., arguments...)` runs the launches in order, and returns the tensors that it has written.
+
+    Returns the launches that a call can make. The others are dropped here, and IREE then drops their executables.
+    """
     buffer_type = parse_type("!hal.buffer")
     types = [buffer_type] * len(buffers) + [parse_type(f"i{argument.bits}") for argument in steps.arguments]
     outputs = [n for n, buffer in enumerate(buffers) if buffer["written"] and buffer["name"] is not None]
@@ -41,9 +46,10 @@ def emit_host_function(steps: Steps, buffers: Sequence[dict[str, Any]], launches
         given = arguments(block)
         memory = {buffer["name"]: _import(x) for buffer, x in zip(buffers, given, strict=False)}
         values = steps.emit(given[len(buffers) :], _interrupt_address)
-        # A kernel has no buffers when all that it would add is known to be 0.
+        # A kernel has no bindings when everything that it would accumulate is known to be 0.
         launches = [launch for launch in launches if launch["bindings"] and values[launch["blocks"]].constant != 0]
-        # An empty grid is an error on GPUs, and a command buffer has no branches. One for all saves a wait for each.
+        # An empty grid is an error on GPUs, and a command buffer cannot branch. So one buffer holds all the launches
+        # if no grid is empty, which saves waits. Otherwise each run of equal grids is submitted under its own test.
         groups = [(blocks, list(group)) for blocks, group in groupby(launches, operator.itemgetter("blocks"))]
         runs = {blocks: values[blocks].ne(0) for blocks in dict(groups)}
         all_run = reduce(operator.and_, runs.values(), constant(bool(runs), "i1"))
@@ -55,6 +61,7 @@ def emit_host_function(steps: Steps, buffers: Sequence[dict[str, Any]], launches
                 with when(runs[blocks] & ~all_run):
                     _submit(group, values, memory)
         emit("util.return", [given[n] for n in outputs])
+    return launches
 
 
 def _public_function(name: str, takes: Sequence[ir.Type], gives: Sequence[ir.Type]) -> ir.Block:
@@ -67,7 +74,7 @@ def _public_function(name: str, takes: Sequence[ir.Type], gives: Sequence[ir.Typ
 
 
 def _emit_interrupt_setter() -> None:
-    """The flag's address is a global, 0 at first, so that a caller of `@main` need not know of it."""
+    """The Ctrl-C flag's address is a global, initially 0, so that `@main` needs no argument for it."""
     state = {"type": ir.TypeAttr.get(type := parse_type("i64")), "is_mutable": ir.UnitAttr.get(), "initial_value": 0}
     attributes = {"sym_name": _INTERRUPT, "sym_visibility": "private", **state}
     ir.Operation.create("util.global", attributes={name: to_attribute(x) for name, x in attributes.items()})
@@ -81,7 +88,7 @@ def _interrupt_address() -> Val:
 
 
 def _import(buffer: Val) -> tuple[Val, Val]:
-    """A resource and its length."""
+    """A `!hal.buffer` as a stream resource, and its length."""
     (length,) = emit("hal.buffer.length", [buffer], [parse_type("index")])
     encoding, type = ir.TypeAttr.get(tensor_type([-1], "i8")), parse_type("!stream.resource<external>")
     return emit("stream.tensor.import", [buffer, length, length], [type], result_encoding=encoding)[0], length
