@@ -3,18 +3,13 @@
 import itertools
 import random
 from collections import Counter, defaultdict
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from iree.compiler import ir
-from scalar_evaluation import evaluate_op
+from scalar_evaluation import evaluate, unknowns
 
-from attncc.dialects.core.control import operands
-from attncc.dialects.core.types import ir_context
 from attncc.dialects.core.values import constant
 from attncc.dialects.gpu.layouts import CHUNK, SharedLayout, StripLayout, describe_layout, read_layout
-from attncc.dialects.tile import ArgumentOp
 from attncc.passes.gpu.codegen.index_bits import masked_identity, shifted_identity
 from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.target import Tiling
@@ -30,20 +25,6 @@ SHARED = {
     for transposed in (False, True)
 }
 ROWS = 32
-
-
-@contextmanager
-def unknowns(count):
-    with ir_context():
-        module = ir.Module.create()
-        with ir.InsertionPoint(module.body):
-            yield [ArgumentOp.build("dim", "i32", f"x{n}") for n in range(count)]
-
-
-def evaluate(x, known):
-    if x not in known:
-        known[x] = evaluate_op(x.owner, [evaluate(operand, known) for operand in operands(x.owner)])
-    return known[x]
 
 
 @pytest.mark.parametrize("layout", REGISTERS, ids=REGISTERS.get)

@@ -1,10 +1,10 @@
-"""A thread's forms of key positions and masks, against the plain values, for every lane."""
+"""Affine indices and bit masks, against the plain values, for every lane."""
 
 import operator
 
 import numpy as np
 import pytest
-from test_layouts import evaluate, unknowns
+from scalar_evaluation import evaluate, unknowns
 
 from attncc.passes.gpu.codegen.affine_indices import AffineIndex
 from attncc.passes.gpu.codegen.fragments import Fragment
@@ -23,14 +23,14 @@ def test_a_comparison_in_bits(predicate, sign, columns):
     with unknowns(2) as (start, limit):
         known = {start: starts.astype(np.int32), limit: limits.astype(np.int32)}
         bits = AffineIndex(Fragment.of(start), steps).compare_in_bits(predicate, Fragment.of(limit), 2, 8)
-        found = [evaluate(x, known) for x in bits.written_out(lambda word, bit: (word & 1 << bit).ne(0)).flat()]
+        found = [evaluate(x, known) for x in bits.materialise(lambda word, bit: (word & 1 << bit).ne(0)).flat()]
     assert np.array_equal(found, [ORDERS[predicate](starts + step, limits) for step in steps])
 
 
 def test_rows_share_the_entries_of_a_diagonal():
     steps = [0, 1, 8, 9, 16, 17]
     with unknowns(2) as (row, column):
-        entries = AffineIndex(Fragment([[column - row], [column - (row + 8)]]), steps).written_out()
+        entries = AffineIndex(Fragment([[column - row], [column - (row + 8)]]), steps).materialise()
         found = [[int(evaluate(x, {row: np.int32(5), column: np.int32(2)})) for x in xs] for xs in entries.rows]
         assert len(set(entries.flat())) == 8
     assert found == [[2 - 5 - down + step for step in steps] for down in (0, 8)]
