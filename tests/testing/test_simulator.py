@@ -366,7 +366,12 @@ def test_the_models_share_nothing_with_the_code_generator():
         Path(simulator.__file__).parent,
         {"core.errors", "testing.scalar_ops", "dialects.core.op", "dialects.core.types"},
     )
-    for path in set(folder.rglob("*.py")) - {folder / "graph.py"}:
+    models = set(folder.rglob("*.py")) - {folder / "graph.py"}
+    allowed |= {".".join(path.relative_to(folder.parent).with_suffix("").parts) for path in models}
+    for path in models:
         imports = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
-        modules = {f"attncc.{x.names[0].name}" if x.module == "attncc" else x.module or "" for x in imports}
+        modules = {
+            f"{x.module}.{x.names[0].name}" if x.module in ("attncc", "attncc.testing") else x.module or ""
+            for x in imports
+        }
         assert {name.removeprefix("attncc.") for name in modules if name.startswith("attncc")} <= allowed, path
