@@ -46,7 +46,7 @@ MEMREFS = Tiny(
 )  # fmt: skip
 
 # A pipeline of two stages, filled by cp.async.
-RING = ptx(
+PIPELINE = ptx(
     """xor.b32 r8, smem16, 512;
     cp.async.cg.shared.global [smem16], [in16], 16; cp.async.commit_group;
     cp.async.cg.shared.global [smem16+1024], [in16+1024], 16; cp.async.commit_group;
@@ -136,15 +136,15 @@ FAULTS = [
     (MEMREFS, "load %in", "load %out", Kind.RACE, "block 1, thread 0: byte 0 of out is written by block 0"),
     (MEMREFS, "%thread, %c1", "%thread, %block", Kind.ILLEGAL, "divides by zero"),
     (MEMREFS, "arith.divui %thread, %c1 : index", "math.ctlz %x : i32", Kind.UNMODELLED, "the op math.ctlz"),
-    (RING, "wait_group 1", "wait_group 2", Kind.MISSING_WAIT, "written by a cp.async of warp 1"),
-    (RING, "[r8];", "[r8+1024];", Kind.MISSING_WAIT, "written by a cp.async of warp 1"),
-    (RING, "[in16], 16; cp.async.commit_group;", "[in16], 16;", Kind.MISSING_WAIT, "cp.async"),
-    (RING, "bar.sync 1;", "", Kind.RACE, "written by a cp.async of warp 1, with no barrier"),
-    (RING, "cp.async.wait_group 1; bar.sync 1;", "bar.sync 1; cp.async.wait_group 1;", Kind.RACE, "cp.async"),
-    (RING, "bar.sync 2;", "", Kind.RACE, "overwrites .* read by warp 0"),
-    (RING, "[in16+2048]", "[in16+2056]", Kind.MISALIGNED, "global address"),
-    (RING, "[r8];", "[r8+8];", Kind.MISALIGNED, "not a multiple of 16"),
-    (RING, "bar.sync 2;", "fence.proxy.async;", Kind.ILLEGAL, "needs sm_90"),
+    (PIPELINE, "wait_group 1", "wait_group 2", Kind.MISSING_WAIT, "written by a cp.async of warp 1"),
+    (PIPELINE, "[r8];", "[r8+1024];", Kind.MISSING_WAIT, "written by a cp.async of warp 1"),
+    (PIPELINE, "[in16], 16; cp.async.commit_group;", "[in16], 16;", Kind.MISSING_WAIT, "cp.async"),
+    (PIPELINE, "bar.sync 1;", "", Kind.RACE, "written by a cp.async of warp 1, with no barrier"),
+    (PIPELINE, "cp.async.wait_group 1; bar.sync 1;", "bar.sync 1; cp.async.wait_group 1;", Kind.RACE, "cp.async"),
+    (PIPELINE, "bar.sync 2;", "", Kind.RACE, "overwrites .* read by warp 0"),
+    (PIPELINE, "[in16+2048]", "[in16+2056]", Kind.MISALIGNED, "global address"),
+    (PIPELINE, "[r8];", "[r8+8];", Kind.MISALIGNED, "not a multiple of 16"),
+    (PIPELINE, "bar.sync 2;", "fence.proxy.async;", Kind.ILLEGAL, "needs sm_90"),
     (HANDOVER, wait_for("r9"), "", Kind.RACE, "thread 32: reads"),
     (HANDOVER, "@!p bra again;", "", Kind.UNMODELLED, "again:"),
     (HANDOVER, "[r9], 0;", "[r9], 1;", Kind.DEADLOCK, "in phase 1"),
