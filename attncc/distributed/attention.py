@@ -9,10 +9,10 @@ from torch import Tensor
 
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError
-from attncc.torch.autograd import last_derivative, spread, wanted_names
+from attncc.torch.autograd import align_gradients, forbid_second_derivative, wanted_names
 from attncc.torch.dispatch import autocast, check_differentiable, check_tensors
-from attncc.torch.launching import stored
-from attncc.torch.recipes import Options, join, split
+from attncc.torch.launching import dense_gradients
+from attncc.torch.static_args import Options, join, split
 
 from . import rotation
 from .blocks import MAX_TOKENS
@@ -24,34 +24,35 @@ from .settings import resolve_options
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: rotation.RingPlan, recipe: Options, out_dtype: torch.dtype, *inputs: Tensor) -> Any:
+    def forward(
+        ctx: Any, plan: rotation.RingPlan, static_args: Options, out_dtype: torch.dtype, *inputs: Tensor
+    ) -> Any:
         q, k, v, *tensors = inputs
-        out, statistics = rotation.forward(plan, q, k, v, join(recipe, tensors))
+        out, statistics = rotation.forward(plan, q, k, v, join(static_args, tensors))
         if out_dtype.itemsize == 1:  # rounding to fp8 saturates
             out.clamp_(-torch.finfo(out_dtype).max, torch.finfo(out_dtype).max)
         out = out.to(out_dtype)
-        ctx.plan, ctx.recipe, ctx.inputs = plan, recipe, len(inputs)
+        ctx.plan, ctx.static_args, ctx.inputs = plan, static_args, len(inputs)
         ctx.save_for_backward(out, *inputs, *[x for pair in statistics for x in pair])
         ctx.set_materialize_grads(False)
         return out, statistics[0].lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        ring, names = ctx.plan.ring, wanted_names(ctx.recipe, ctx.needs_input_grad[3:])
+        ring, names = ctx.plan.ring, wanted_names(ctx.static_args, ctx.needs_input_grad[3:])
         with ring.deferring_errors():
             out, *saved = ctx.saved_tensors
             inputs, pairs = saved[: ctx.inputs], saved[ctx.inputs :]
             statistics = list(map(rotation.RowStatistics, pairs[::2], pairs[1::2]))
-            d_out, d_lse = stored(d_out), stored(d_lse)
-            d_out = torch.zeros_like(out) if d_out is None else d_out
-            d_out = d_out if d_out.stride(-1) == 1 else d_out.contiguous()  # as after out.sum(); far slower to read
+            d_out, d_lse = dense_gradients(d_out, d_lse, out)
         ring.synchronise("the backward of ring_attention", {})
         q, k, v, *tensors = inputs
         wanted = {name: x for name, x in zip(names, inputs, strict=True) if name}
         with torch.no_grad():
-            options = join(ctx.recipe, tensors)
+            options = join(ctx.static_args, tensors)
             found = rotation.backward(ctx.plan, (d_out, d_lse, q, out), statistics, k, v, options, wanted)
-        return None, None, None, *spread(last_derivative([found[x] for x in wanted], d_out, d_lse, *inputs), names)
+        gradients = forbid_second_derivative([found[x] for x in wanted], d_out, d_lse, *inputs)
+        return None, None, None, *align_gradients(gradients, names)
 
 
 def _check_shards(ring: RankRing, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
@@ -96,14 +97,14 @@ def ring_attention(
         raise ArgumentError(f"the ranks hold {longest} tokens between them; it must be at most {MAX_TOKENS}")
     with ring.deferring_errors():
         settings = resolve_options(q, sum(len_q), sum(len_kv), options)
-        recipe, tensors, _ = split(settings.options)
+        static_args, tensors, _ = split(settings.options)
         needed = [torch.is_grad_enabled() and x.requires_grad for x in (q, k, v, *tensors)]
-        names = [name for name in wanted_names(recipe, needed) if name]
+        names = [name for name in wanted_names(static_args, needed) if name]
         if names:
-            check_differentiable(recipe)
+            check_differentiable(static_args)
         invariants = settings.invariants | {"the need for gradients": names}
     ring.synchronise("ring_attention", invariants)
     steps = steps_of(ring.rank, layout, len_q, len_kv, settings.band or KeyBand())
     plan = rotation.RingPlan(ring, steps, spans_of("q", layout, len_q)[ring.rank], len_kv, settings.band is not None)
-    out, lse = _RingAttention.apply(plan, recipe, settings.out_dtype, q, k, v, *tensors)
+    out, lse = _RingAttention.apply(plan, static_args, settings.out_dtype, q, k, v, *tensors)
     return (out, lse) if settings.return_lse else out

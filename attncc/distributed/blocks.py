@@ -14,7 +14,7 @@ from attncc.frontend.attention import UNROUNDED, results
 from attncc.frontend.backward import gradients
 from attncc.frontend.traced import capture
 from attncc.frontend.tracer import Mod
-from attncc.torch.recipes import Options
+from attncc.torch.static_args import Options
 
 from .schedule import ScoreBlock
 

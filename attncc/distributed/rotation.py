@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attncc.torch.recipes import Options
+from attncc.torch.launching import accumulator_of
+from attncc.torch.static_args import Options
 
 from .blocks import BlockAttention, block_view
 from .layouts import TokenSpan
 from .ring import RankRing
 from .schedule import RingStep
-from .settings import accumulator_of
 
 _HUGE_LSE = 128  # from this magnitude on, the backward kernel may recompute a row's max and sum
 

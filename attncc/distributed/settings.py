@@ -16,7 +16,8 @@ from attncc.frontend.traced import capture
 from attncc.frontend.tracer import trace
 from attncc.testing.reference.formula import standard_slopes
 from attncc.torch.block_masks import lower_block_mask
-from attncc.torch.recipes import PLAIN, Options, join, split
+from attncc.torch.launching import accumulator_of, torch_dtype
+from attncc.torch.static_args import PLAIN, Options, join, split
 
 from .schedule import UNBOUNDED, KeyBand
 
@@ -72,7 +73,7 @@ def resolve_options(q: torch.Tensor, len_q: int, len_kv: int, given: Options) ->
     return RingOptions(
         {name: x for name, x in options.items() if name not in _APPLIED_BY_RING} | _traced(q, options),
         KeyBand(diagonal - reach[0], diagonal + reach[1]) if has_band else None,
-        getattr(torch, dtypes.NUMPY[parsed.out_dtype].name) if parsed.out_dtype else q.dtype,
+        torch_dtype(parsed.out_dtype) if parsed.out_dtype else q.dtype,
         parsed.return_lse,
         invariants | {"window": (left, right) if has_band else None, "align": align},
     )
@@ -130,10 +131,6 @@ def _slopes(alibi: Any, q: torch.Tensor) -> torch.Tensor:
     if alibi is True:
         alibi = torch.tensor(standard_slopes(q.shape[1]), dtype=accumulator_of(q), device=q.device)
     return alibi.expand(q.shape[:2])
-
-
-def accumulator_of(q: torch.Tensor) -> torch.dtype:
-    return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
 def _with_alibi(slopes: torch.Tensor, diagonal: int, softcap: Any, options: Options) -> Any:

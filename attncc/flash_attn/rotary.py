@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from attncc.core.errors import ArgumentError
+from attncc.torch.launching import accumulator_of
 
 from .checks import check_tensor
 from .conventions import FLOATS
@@ -23,8 +24,7 @@ def check_tables(cos: Any, sin: Any, q: torch.Tensor) -> int:
 
 def angles_at(positions: torch.Tensor, cos: Any, sin: Any, q: torch.Tensor) -> list[torch.Tensor]:
     """The tables' rows for `rotated`. They are widened so that a result is rounded only once."""
-    real = torch.float64 if q.dtype == torch.float64 else torch.float32
-    return [table[positions[:, :, None]].to(real) for table in (cos, sin)]
+    return [table[positions[:, :, None]].to(accumulator_of(q)) for table in (cos, sin)]
 
 
 def rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool) -> torch.Tensor:

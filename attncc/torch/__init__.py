@@ -1,4 +1,4 @@
-"""attncc for PyTorch: stand-ins for its own attention functions, and `attncc.attention` with autograd."""
+"""attncc for PyTorch: drop-in replacements for SDPA and FlexAttention, and `attncc.attention` with autograd."""
 
 from .block_masks import create_block_mask
 from .dispatch import attention

@@ -1,4 +1,4 @@
-"""Autograd for eager calls. It goes round the custom op, whose dispatch alone costs as much as a whole call."""
+"""Autograd for eager calls. It bypasses the custom op, whose dispatch alone costs as much as a whole call."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ from attncc.frontend.layouts import ResultLayout
 from attncc.runtime.autograd import forbid_derivative
 
 from . import launching
-from .recipes import Options, gradient_names, join
+from .static_args import Options, gradient_names, join
 
 
-def wanted_names(recipe: Options, needed: Sequence[bool]) -> list[str | None]:
-    """`needed` is for q, k, v and each tensor of the recipe."""
-    return [name if need else None for name, need in zip(gradient_names(recipe, len(needed) - 3), needed, strict=True)]
+def wanted_names(static_args: Options, needed: Sequence[bool]) -> list[str | None]:
+    """The name of each needed gradient, or None. `needed` is for q, k, v and the options' tensors."""
+    return [
+        name if need else None for name, need in zip(gradient_names(static_args, len(needed) - 3), needed, strict=True)
+    ]
 
 
-def spread(gradients: Sequence[Tensor], names: Sequence[str | None]) -> list[Tensor | None]:
+def align_gradients(gradients: Sequence[Tensor], names: Sequence[str | None]) -> list[Tensor | None]:
     remaining = iter(gradients)
     return [next(remaining) if name else None for name in names]
 
@@ -31,21 +33,21 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
     raise GradientError(NO_SECOND_DERIVATIVE)
 
 
-def last_derivative(gradients: Sequence[Tensor], *sources: Tensor | None) -> Sequence[Tensor]:
-    """Under `create_graph`, ties them to all that they depend on. `once_differentiable` would leave them constants."""
+def forbid_second_derivative(gradients: Sequence[Tensor], *sources: Tensor | None) -> Sequence[Tensor]:
+    """Makes differentiating the gradients raise. `once_differentiable` could silently leave them constants."""
     forbid_derivative(NO_SECOND_DERIVATIVE, gradients, sources)
     return gradients
 
 
 class Attention(torch.autograd.Function):
-    """Gives out, lse and perhaps max. The recipe holds the mods as they were traced, and none of their tensors."""
+    """Returns out, lse and perhaps max. `static_args` holds the traced mods, but none of their tensors."""
 
     @staticmethod
     def forward(
-        ctx: Any, recipe: Options, layout: ResultLayout, q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor
+        ctx: Any, static_args: Options, layout: ResultLayout, q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor
     ) -> Any:
-        results = launching.forward(q, k, v, join(recipe, tensors) | {"return_lse": True}, layout)
-        ctx.recipe, ctx.layout = recipe, layout
+        results = launching.forward(q, k, v, join(static_args, tensors) | {"return_lse": True}, layout)
+        ctx.static_args, ctx.layout = static_args, layout
         ctx.save_for_backward(q, k, v, *results[:2], *tensors)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*results[2:])
@@ -53,7 +55,7 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        saved, names = ctx.saved_tensors, wanted_names(ctx.recipe, ctx.needs_input_grad[2:])
-        wanted, options = [name for name in names if name], join(ctx.recipe, saved[5:])
+        saved, names = ctx.saved_tensors, wanted_names(ctx.static_args, ctx.needs_input_grad[2:])
+        wanted, options = [name for name in names if name], join(ctx.static_args, saved[5:])
         gradients = launching.backward(d_out, d_lse, saved[:5], options, ctx.layout, wanted) if wanted else []
-        return None, None, *spread(last_derivative(gradients, d_out, d_lse, *saved), names)
+        return None, None, *align_gradients(forbid_second_derivative(gradients, d_out, d_lse, *saved), names)

@@ -1,4 +1,4 @@
-"""FlexAttention's block masks, and attncc's, as mask mods."""
+"""Lowers block-sparse masks, FlexAttention's and attncc's, to mask mods."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from attncc.frontend.block_masks import BlockMask, ModMask
 from attncc.frontend.closures import Closure, check_closure, closure_of
 from attncc.frontend.numbers import Constant
 
-from .recipes import Options
+from .static_args import Options
 
 MaskMod = Callable[..., Any]
 _ANY_LENGTH = 1 << 30  # the block size of PyTorch's mask that keeps everything
@@ -35,7 +35,7 @@ def _versions(values: Iterable[Any]) -> list[int]:
     return [x._version for x in values if isinstance(x, Tensor) and not x.is_inference()]
 
 
-class _Listing(NamedTuple):
+class _BlockIndices(NamedTuple):
     """PyTorch's mask for a mod, with a copy of its lists, their versions and those of the mod's tensors."""
 
     mask: flex.BlockMask
@@ -45,13 +45,13 @@ class _Listing(NamedTuple):
 
 
 class LazyBlockMask(flex.BlockMask):
-    """A mod and its sizes: a kernel finds the tiles as it runs. PyTorch lists them if anyone asks to see them.
+    """A mask mod and its sizes. The kernel finds the non-empty blocks, so PyTorch's index lists are built on demand.
 
-    Once those lists are edited, it means what any of PyTorch's masks does.
+    Once those lists are edited they take effect, as in any PyTorch `BlockMask`.
     """
 
     from_kv_blocks = flex.BlockMask.from_kv_blocks
-    _listed: _Listing | None = None
+    _listed: _BlockIndices | None = None
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class LazyBlockMask(flex.BlockMask):
         return _versions(lists) != self._listed.versions
 
     def is_unedited(self) -> Tensor | None:
-        """One bool on the device, or None if a list has been replaced."""
+        """Compares the lists with their copies, as one bool on the device. None if a list has been replaced."""
         if self._listed is None or any(name in self.__dict__ for name in _LISTS):
             return None
         pairs = zip(_lists_of(self._listed.mask), self._listed.copies, strict=True)
@@ -106,18 +106,18 @@ class LazyBlockMask(flex.BlockMask):
             return super()._adjust(new_q_len, new_kv_len)
         return self._remade((new_q_len, new_kv_len), self._device)
 
-    def _list(self) -> _Listing:
+    def _list(self) -> _BlockIndices:
         self.check_mod()
         device = self._device if self._device is not None else torch.accelerator.current_accelerator(True) or "cpu"
         arguments = (self.mask_mod, *self.shape, device, self.BLOCK_SIZE)
         if torch.compiler.is_compiling():
             mask = flex.create_block_mask(*arguments, **self._listing)
-            return _Listing(mask, [x.clone() for x in _lists_of(mask)], [0] * len(_lists_of(mask)), [])
+            return _BlockIndices(mask, [x.clone() for x in _lists_of(mask)], [0] * len(_lists_of(mask)), [])
         with torch.inference_mode(False), torch.no_grad():  # so that the lists count their versions
             lists = _lists_of(mask := flex.create_block_mask(*arguments, **self._listing))
-            return _Listing(mask, [x.clone() for x in lists], _versions(lists), self._mod_versions())
+            return _BlockIndices(mask, [x.clone() for x in lists], _versions(lists), self._mod_versions())
 
-    def _is_stale(self, listed: _Listing) -> bool:
+    def _is_stale(self, listed: _BlockIndices) -> bool:
         if torch.compiler.is_compiling() or self._mod_versions() == listed.mod_versions:
             return False
         return not self.may_be_edited()
@@ -181,7 +181,7 @@ def _table(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
 
 
 def _tables(mask: flex.BlockMask, columns: int) -> list[Tensor]:
-    """The partial tiles, and the full ones if it lists any. They are kept for as long as its lists stay the same."""
+    """Dense tables of the partial blocks, and of the full blocks if any. They are cached until the lists change."""
     lists = _lists_of(mask)
     unseen_changes = (
         torch.compiler.is_compiling()

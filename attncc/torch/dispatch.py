@@ -1,4 +1,4 @@
-"""What every function of this package ends in: it settles the options, and picks the thinnest way to the kernel."""
+"""The path that all of `attncc.torch` shares: it normalises the options, and picks the cheapest route to the kernel."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from .autograd import Attention
 from .block_masks import lower_block_mask
 from .dynamo import Subgraph, capture_mod
 from .ops import attention_op
-from .recipes import PLAIN, Options, split, to_text
 from .seeds import draw_seed
+from .static_args import PLAIN, Options, split, to_text
 from .transforms import TransformedAttention
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -54,16 +54,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayo
     if is_dynamo_compiling():
         return _attend_in_dynamo(q, k, v, options, layout)
     is_ordinary = type(q) is type(k) is type(v) is Tensor and not q.is_meta
-    if is_ordinary and not (_is_watched() or _is_any_autocast_enabled() or options.get("dropout")):
-        # The common calls, which have nothing to settle.
-        records = is_grad_enabled()
-        if records and (q.requires_grad or k.requires_grad or v.requires_grad):
+    if is_ordinary and not (_needs_custom_op() or _is_any_autocast_enabled() or options.get("dropout")):
+        # The fast path: common calls have nothing to normalise.
+        grad_enabled = is_grad_enabled()
+        if grad_enabled and (q.requires_grad or k.requires_grad or v.requires_grad):
             if PLAIN.issuperset(map(type, options.values())) and options.keys().isdisjoint(MODS):
                 results = Attention.apply(dict(options), layout, q, k, v)
                 return results if options.get("return_lse") else results[0]
         else:
             for x in options.values():
-                if type(x) not in PLAIN and not _is_constant(x, records):
+                if type(x) not in PLAIN and not _is_constant(x, grad_enabled):
                     break
             else:
                 return launching.forward(q, k, v, options, layout)
@@ -79,7 +79,7 @@ def check_tensors(**named: object) -> None:
 
 
 def check_differentiable(options: Options) -> None:
-    """For options whose mods are traced."""
+    """Raises if the traced score mod has no derivative."""
     if (mod := options.get("score_mod")) is not None and mod.no_backward:
         raise TraceError(mod.no_backward)
 
@@ -91,20 +91,20 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def _is_watched() -> bool:
-    """Whether PyTorch must see the call as an op."""
+def _needs_custom_op() -> bool:
+    """Whether a dispatch mode, forward AD, a functorch transform or the JIT tracer must see the call as an op."""
     has_mode = _len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
     return has_mode or _are_functorch_transforms_active() or _is_tracing()
 
 
-def _is_constant(x: Any, records: bool) -> bool:
+def _is_constant(x: Any, grad_enabled: bool) -> bool:
     if type(x) is tuple:
         return PLAIN.issuperset(map(type, x))
-    return not (records and x.requires_grad) if type(x) in _ORDINARY else type(x) is Mod and not records
+    return not (grad_enabled and x.requires_grad) if type(x) in _ORDINARY else type(x) is Mod and not grad_enabled
 
 
-def _settle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor, str]:
-    """Applies autocast, and leaves in `options` a seed and no block mask but bits. Also gives the mods' float type."""
+def _normalise(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor, str]:
+    """Applies autocast, draws dropout's seed and lowers the block mask. Also returns the mods' float type."""
     check_tensors(q=q, k=k, v=v)
     q, k, v = autocast(q, k, v)
     if options.get("block_mask") is not None:
@@ -118,7 +118,7 @@ def _settle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
-    q, k, v, real = _settle(q, k, v, options)
+    q, k, v, real = _normalise(q, k, v, options)
     # Traced here, outside autograd's function: what PyTorch itself evaluates in a mod, such as t[2], joins its graph.
     for name in MODS:
         if options.get(name) is not None:
@@ -127,7 +127,7 @@ def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: R
 
 
 def _attend_in_dynamo(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
-    q, k, v, real = _settle(q, k, v, options)
+    q, k, v, real = _normalise(q, k, v, options)
     given = {name: x.array if isinstance(x, Captured) else x for name, x in options.items() if x is not None}
     mods, like = {}, q
     for x in (k, given.get("bias")):
@@ -145,31 +145,31 @@ def _attend_in_graph(
     q: Tensor, k: Tensor, v: Tensor, options: Options, mods: Options, real: str, layout: ResultLayout
 ) -> Any:
     options = dict(options)
-    for name, (mod, stand_ins) in mods.items():
+    for name, (mod, placeholders) in mods.items():
         if isinstance(mod, Subgraph):
-            options[name] = trace(name, mod.as_mod(stand_ins), real, q, fold=False)
+            options[name] = trace(name, mod.as_mod(placeholders), real, q, fold=False)
         elif name == "score_mod":  # Dynamo asks only for shapes, and whether there will be a gradient
             options["bias"] = mod if mod.requires_grad else options.get("bias")
     return _run(q, k, v, options, layout)
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
-    recipe, tensors, numbers = split(options)
+    static_args, tensors, numbers = split(options)
     inputs = (q, k, v, *tensors)
-    learning = is_grad_enabled() and any(x.requires_grad for x in inputs)
-    if learning:
+    needs_grad = is_grad_enabled() and any(x.requires_grad for x in inputs)
+    if needs_grad:
         check_differentiable(options)
-    if _is_watched() or q.is_meta or not all(type(x) in _ORDINARY for x in inputs):
+    if _needs_custom_op() or q.is_meta or not all(type(x) in _ORDINARY for x in inputs):
         if any(forward_ad.unpack_dual(x).tangent is not None for x in inputs):
             raise ArgumentError("a tensor has a tangent, but there is no forward-mode derivative; use backward()")
         if layout == "inputs":  # a fake kernel must know the strides
             layout = "bshd" if q.ndim == 4 and q.stride(1) < q.stride(2) else "dense"
         if _are_functorch_transforms_active() and not numbers:
-            results = TransformedAttention.apply(to_text(recipe), layout, *inputs)
+            results = TransformedAttention.apply(to_text(static_args), layout, *inputs)
         else:
-            results = tuple(attention_op(q, k, v, tensors, numbers, to_text(recipe), layout))
-    elif learning:
-        results = Attention.apply(recipe, layout, *inputs)
+            results = tuple(attention_op(q, k, v, tensors, numbers, to_text(static_args), layout))
+    elif needs_grad:
+        results = Attention.apply(static_args, layout, *inputs)
     else:
         return launching.forward(q, k, v, options, layout)
     return results if options.get("return_lse") else results[0]

@@ -1,4 +1,4 @@
-"""Takes a mod through Dynamo, which cannot follow attncc's tracer.
+"""Captures a mod under Dynamo, which cannot follow attncc's tracer.
 
 Dynamo runs the mod on 0-d tensors, and makes a subgraph of it whose inputs are all that the mod closes over. When
 the outer graph is run or lowered, the subgraph's node gives not its result but the subgraph itself, as a mod. That
@@ -25,9 +25,9 @@ class Subgraph:
     module: Callable[..., Sequence[Any]]
     inputs: Sequence[Any]
 
-    def as_mod(self, stand_ins: Sequence[Tensor]) -> Callable[..., Any]:
+    def as_mod(self, placeholders: Sequence[Tensor]) -> Callable[..., Any]:
         def mod(*arguments: Any) -> Any:
-            traced = {id(x): argument for x, argument in zip(stand_ins, arguments, strict=True)}
+            traced = {id(x): argument for x, argument in zip(placeholders, arguments, strict=True)}
             return self.module(*[traced.get(id(x), x) for x in self.inputs])[0]
 
         return mod
@@ -73,19 +73,19 @@ def _call_with_indexing(function: Callable[..., Any], arguments: Sequence[Tensor
 
 
 def capture_mod(name: str, function: Callable[..., Any], real: torch.dtype, like: Tensor) -> tuple[Any, list[Tensor]]:
-    """To Dynamo, the mod's result, or None if it gave up; in the graph, a `Subgraph`. Then the arguments' stand-ins."""
-    stand_ins = [like.new_empty((), dtype=x) for x in [real] * (name == "score_mod") + [torch.int64] * 4]
+    """Returns a `Subgraph` and its placeholders. Dynamo itself sees the mod's result, or None on a graph break."""
+    placeholders = [like.new_empty((), dtype=x) for x in [real] * (name == "score_mod") + [torch.int64] * 4]
     if name == "score_mod" and like.requires_grad:  # else Dynamo drops the backward of an autograd.Function
-        stand_ins[0] = like[None][:0].sum().to(real)
+        placeholders[0] = like[None][:0].sum().to(real)
 
     def body() -> Tensor:
-        arguments = [x.clone() for x in stand_ins]  # which `score += ...` may change
+        arguments = [x.clone() for x in placeholders]  # which `score += ...` may change
         # Entering a mode counts as a side effect, which a subgraph may not have, although it is left again.
         result = _disable_side_effect_safety_checks_for_current_subtracer(_call_with_indexing, function, arguments)
         if isinstance(result, Tensor):
             return result.clone()
         if not isinstance(result, (bool, int, float)):
             torch._dynamo.graph_break(msg=f"under torch.compile, {name} must compute with PyTorch's functions")
-        return stand_ins[0].new_full((), result, dtype=torch.bool if isinstance(result, bool) else real)
+        return placeholders[0].new_full((), result, dtype=torch.bool if isinstance(result, bool) else real)
 
-    return dynamo_bypassing_wrapper(_defer, body), stand_ins
+    return dynamo_bypassing_wrapper(_defer, body), placeholders

@@ -12,7 +12,7 @@ from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 from .dispatch import attend, check_tensors
 from .launching import WITH_MAX
-from .recipes import Options
+from .static_args import Options
 
 
 def flex_attention(

@@ -8,14 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncc.core import dtypes
 from attncc.frontend.attention import results
 from attncc.frontend.backward import gradients
 from attncc.frontend.layouts import ResultLayout
 
-from .recipes import Options
+from .static_args import Options
 
 WITH_MAX = "with max"  # no keyword, since only FlexAttention gives each row's largest score
 _ALL = ("out", "lse", "max")
+
+
+def torch_dtype(dtype: str) -> Any:
+    return getattr(torch, dtypes.NUMPY[dtype].name)
+
+
+def accumulator_of(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
@@ -25,9 +34,16 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLay
     return found["out"] if len(found) == 1 else tuple([found[name] for name in _ALL[: len(found)]])
 
 
-def stored(gradient: Tensor | None) -> Tensor | None:
+def _materialised(gradient: Tensor | None) -> Tensor | None:
     """Autograd may hand over zeros that have no memory, or a negation that it has not yet applied."""
     return None if gradient is None or gradient._is_zerotensor() else gradient.resolve_neg()
+
+
+def dense_gradients(d_out: Tensor | None, d_lse: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor | None]:
+    """`d_out` has a stride of 0 after `out.sum()`. Copying it is far cheaper than a kernel for any strides."""
+    d_out, d_lse = _materialised(d_out), _materialised(d_lse)
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    return d_out if d_out.stride(-1) == 1 else d_out.contiguous(), None if d_lse is None else d_lse.contiguous()
 
 
 def backward(
@@ -40,11 +56,7 @@ def backward(
 ) -> list[Tensor]:
     """`saved` is q, k, v, out and lse. `options` may be changed."""
     q, k, v, out, lse = saved
-    d_out, d_lse = stored(d_out), stored(d_lse)
-    d_out = torch.zeros_like(out) if d_out is None else d_out
-    if d_out.stride(-1) != 1:  # as after out.sum(). The copy is far cheaper than a kernel for any strides
-        d_out = d_out.contiguous()
-    d_lse = None if d_lse is None else d_lse.contiguous()
+    d_out, d_lse = dense_gradients(d_out, d_lse, out)
     # As in PyTorch, repeatable bits must be asked for. A plain False lets a backward use atomics.
     asked = options.get("deterministic") not in (None, "auto", False)
     options["deterministic"] = asked or torch.are_deterministic_algorithms_enabled()

@@ -1,6 +1,7 @@
-"""The custom ops, for whatever looks at a call in place of running it: torch.compile, export and dispatch modes.
+"""The custom ops, for whatever traces a call: torch.compile, export and dispatch modes.
 
-`recipe` is the options as JSON, the mods' code included. It refers to `tensors` and `numbers` by position.
+`static_args` is the options as JSON, the mods' code included. It refers to `tensors` and `numbers` by position.
+The schema calls it `recipe`, and saved exported programs name their arguments.
 """
 
 from __future__ import annotations
@@ -15,18 +16,19 @@ from attncc.core import dtypes
 from attncc.frontend.layouts import ResultLayout
 
 from . import launching
-from .autograd import refuse_second_derivative, spread, wanted_names
-from .recipes import from_text, gradient_names, join
+from .autograd import align_gradients, refuse_second_derivative, wanted_names
+from .static_args import from_text, join
 
 _CALL = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] numbers, str recipe, str layout"
 _RESULTS = "Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse"
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], recipe: str, layout: ResultLayout
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], static_args: str, layout: ResultLayout
 ) -> list[Tensor]:
     """Gives out, lse and perhaps max."""
-    return list(launching.forward(q, k, v, join(from_text(recipe), tensors, numbers) | {"return_lse": True}, layout))
+    options = join(from_text(static_args), tensors, numbers) | {"return_lse": True}
+    return list(launching.forward(q, k, v, options, layout))
 
 
 def _backward(
@@ -35,7 +37,7 @@ def _backward(
     v: Tensor,
     tensors: list[Tensor],
     numbers: list[int],
-    recipe: str,
+    static_args: str,
     layout: ResultLayout,
     out: Tensor,
     lse: Tensor,
@@ -44,7 +46,8 @@ def _backward(
     needed: list[bool],
 ) -> list[Tensor]:
     """Gives the gradient of each of q, k, v and `tensors` that is `needed`."""
-    options, wanted = from_text(recipe), [name for name in wanted_names(from_text(recipe), needed) if name]
+    options = from_text(static_args)
+    wanted = [name for name in wanted_names(options, needed) if name]
     return launching.backward(d_out, d_lse, (q, k, v, out, lse), join(options, tensors, numbers), layout, wanted)
 
 
@@ -60,35 +63,26 @@ def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, layout: Resul
 
 
 def _fake_forward(
-    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], recipe: str, layout: ResultLayout
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], static_args: str, layout: ResultLayout
 ) -> list[Tensor]:
-    options, dtype = from_text(recipe), q.dtype
+    options, dtype = from_text(static_args), q.dtype
     if options.get("out_dtype") is not None:
-        dtype = getattr(torch, dtypes.NUMPY[dtypes.canonical(options["out_dtype"], "out_dtype")].name)
+        dtype = launching.torch_dtype(dtypes.canonical(options["out_dtype"], "out_dtype"))
     rows = q.shape[:3] if q.ndim == 4 else (q.shape[1], q.shape[0])
-    real = torch.float64 if q.dtype == torch.float64 else torch.float32
+    real = launching.accumulator_of(q)
     statistics = [q.new_empty(rows, dtype=real) for _ in range(2 if options.get(launching.WITH_MAX) else 1)]
     return [_empty(q, (*q.shape[:-1], v.shape[-1]), dtype, layout), *statistics]
 
 
-def _fake_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    tensors: list[Tensor],
-    numbers: list[int],
-    recipe: str,
-    layout: ResultLayout,
-    *rest: Any,
-) -> list[Tensor]:
-    inputs = zip((q, k, v, *tensors), wanted_names(from_text(recipe), rest[-1]), strict=True)
+def _fake_backward(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+    _, static_args, layout, *_, needed = rest
+    inputs = zip((q, k, v, *tensors), wanted_names(from_text(static_args), needed), strict=True)
     return [_empty(q, x.shape, x.dtype, layout if n < 3 else "dense") for n, (x, name) in enumerate(inputs) if name]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    q, k, v, tensors, ctx.numbers, ctx.recipe, ctx.layout = inputs
-    names = gradient_names(from_text(ctx.recipe), len(tensors))
-    ctx.names = [name if x.requires_grad else None for name, x in zip(names, (q, k, v, *tensors), strict=True)]
+    q, k, v, tensors, ctx.numbers, ctx.static_args, ctx.layout = inputs
+    ctx.names = wanted_names(from_text(ctx.static_args), [x.requires_grad for x in (q, k, v, *tensors)])
     ctx.save_for_backward(q, k, v, *output[:2], *tensors)
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*output[2:])
@@ -97,8 +91,9 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
 def _differentiate(ctx: Any, given: list[Tensor | None]) -> tuple[Any, ...]:
     q, k, v, out, lse, *tensors = ctx.saved_tensors
     needed = [name is not None for name in ctx.names]
-    call = (q, k, v, tensors, ctx.numbers, ctx.recipe, ctx.layout)
-    dq, dk, dv, *others = spread(backward_op(*call, out, lse, *given[:2], needed) if any(needed) else [], ctx.names)
+    call = (q, k, v, tensors, ctx.numbers, ctx.static_args, ctx.layout)
+    gradients = backward_op(*call, out, lse, *given[:2], needed) if any(needed) else []
+    dq, dk, dv, *others = align_gradients(gradients, ctx.names)
     # PyTorch takes an empty list for one of tensors, and wants a list back.
     return dq, dk, dv, others, None if ctx.numbers else [], None, None
 

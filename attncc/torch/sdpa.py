@@ -14,7 +14,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 
 from .dispatch import attend, check_tensors
-from .recipes import Options
+from .static_args import Options
 
 
 def scaled_dot_product_attention(

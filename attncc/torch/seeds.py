@@ -28,7 +28,7 @@ _random_seed_op.register_fake(lambda like: like.new_empty((), dtype=torch.int64)
 
 
 def _marked_seed(like: Tensor) -> Tensor:
-    """PyTorch expands this op as it differentiates a graph, so the mark reaches an exported program too."""
+    """PyTorch decomposes this op as it differentiates a graph, so the mark reaches an exported program too."""
     seed = _random_seed_op(torch.empty((), device=like.device))  # CSE merges equal ops, but never two of `empty`
     if (mode := get_proxy_mode()) is not None:
         draw = next(x for x in reversed(mode.tracer.graph.nodes) if x.target is torch.ops.attncc.random_seed.default)

@@ -1,4 +1,4 @@
-"""`torch.func`: `grad` and its kin need autograd functions in their own style, and `vmap` a rule for each op."""
+"""`torch.func`: `grad` and `vjp` need autograd functions with `setup_context`, and `vmap` a rule for each op."""
 
 from __future__ import annotations
 
@@ -12,42 +12,43 @@ from torch.utils._pytree import tree_map
 
 from attncc.core.errors import ArgumentError
 
-from .autograd import refuse_second_derivative, spread, wanted_names
+from .autograd import align_gradients, refuse_second_derivative, wanted_names
 from .ops import attention_op, backward_op
-from .recipes import from_text
+from .static_args import from_text
 
 
 class TransformedAttention(torch.autograd.Function):
-    """Takes the op's `recipe` and `layout`, then q, k, v and its `tensors`."""
+    """Takes the op's `static_args` and `layout`, then q, k, v and its `tensors`."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(recipe: str, layout: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(attention_op(*inputs[:3], list(inputs[3:]), [], recipe, layout))
+    def forward(static_args: str, layout: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(attention_op(*inputs[:3], list(inputs[3:]), [], static_args, layout))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.recipe, ctx.layout = inputs[:2]
+        ctx.static_args, ctx.layout = inputs[:2]
         ctx.save_for_backward(*output[:2], *inputs[2:])
         ctx.mark_non_differentiable(*output[2:])
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        names = wanted_names(from_text(ctx.recipe), ctx.needs_input_grad[2:])
+        names = wanted_names(from_text(ctx.static_args), ctx.needs_input_grad[2:])
         needed = "".join("y" if name else "n" for name in names)  # a list would be taken apart
-        found = _Backward.apply(ctx.recipe, ctx.layout, needed, d_out, d_lse, *ctx.saved_tensors) if any(names) else ()
-        return None, None, *spread(found, names)
+        given = (d_out, d_lse, *ctx.saved_tensors)
+        found = _Backward.apply(ctx.static_args, ctx.layout, needed, *given) if any(names) else ()
+        return None, None, *align_gradients(found, names)
 
 
 class _Backward(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(recipe: str, layout: str, needed: str, *given: Tensor) -> tuple[Tensor, ...]:
+    def forward(static_args: str, layout: str, needed: str, *given: Tensor) -> tuple[Tensor, ...]:
         d_out, d_lse, out, lse, q, k, v, *tensors = given
         flags = [x == "y" for x in needed]
-        return tuple(backward_op(q, k, v, tensors, [], recipe, layout, out, lse, d_out, d_lse, flags))
+        return tuple(backward_op(q, k, v, tensors, [], static_args, layout, out, lse, d_out, d_lse, flags))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -57,7 +58,7 @@ class _Backward(torch.autograd.Function):
 
 
 def _call_for_each(op: Callable[..., list[Tensor]], info: Any, axes: Any, *inputs: Any) -> tuple[list[Tensor], Any]:
-    """The mapped axis cannot join the batch, whose index mods and dropout see."""
+    """Loops over the mapped axis. It cannot be folded into the batch, whose index mods and dropout see."""
     if not info.batch_size:
         raise ArgumentError("vmap's axis has size 0; attention is mapped one call at a time, so it needs at least 1")
 

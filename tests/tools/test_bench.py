@@ -159,7 +159,9 @@ def test_the_check_agrees_with_the_reference(case):
     for n, head in enumerate(expected._expected):
         for name, exact in head._exact.items():
             np.testing.assert_allclose(found.exact[name][n].ravel(), exact.ravel(), atol=1e-7)
-            allowed = accuracy.measure(*(x[name][n] for x in (found.exact, found.exact, found._plain, found._bounds)))
+            allowed = accuracy.measure(
+                *(x[name][n] for x in (found.exact, found.exact, found._baseline, found._bounds))
+            )
             assert allowed.allowed == pytest.approx(head.check(head._exact)[name].allowed, rel=0.2, abs=2e-6)
 
 

@@ -1,4 +1,4 @@
-"""A call's options, parted from their tensors: autograd saves those itself, and a custom op takes them as a list."""
+"""Splits a call's options into static arguments and tensors, which autograd saves and a custom op takes as a list."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ PLAIN = frozenset((type(None), bool, int, float, str))
 
 @dataclass(slots=True)
 class Slot:
-    """A position in the list of tensors, or in that of the integers that torch.compile holds as symbols."""
+    """A position in the list of tensors, or in the list of torch.compile's symbolic integers."""
 
     position: int
     is_tensor: bool
@@ -43,7 +43,7 @@ def _as_tensor(name: str, array: Any) -> torch.Tensor:
 
 
 def split(options: Mapping[str, Any]) -> tuple[Options, list[torch.Tensor], list[Any]]:
-    """The recipe, the tensors and the symbolic numbers. A tensor has one slot for each option that uses it."""
+    """Returns the static arguments, tensors and symbolic integers. A tensor has a slot for each option using it."""
     tensors: list[torch.Tensor] = []
     numbers: list[Any] = []
     slots: dict[tuple[str, int], Slot] = {}
@@ -68,30 +68,30 @@ def split(options: Mapping[str, Any]) -> tuple[Options, list[torch.Tensor], list
                 )
         return slots[name, id(x)]
 
-    recipe = {name: x if type(x) in PLAIN else _map(partial(take, name), x) for name, x in options.items()}
-    return recipe, tensors, numbers
+    static_args = {name: x if type(x) in PLAIN else _map(partial(take, name), x) for name, x in options.items()}
+    return static_args, tensors, numbers
 
 
-def join(recipe: Options, tensors: Sequence[torch.Tensor], numbers: Sequence[Any] = ()) -> Options:
+def join(static_args: Options, tensors: Sequence[torch.Tensor], numbers: Sequence[Any] = ()) -> Options:
     def put(x: Any) -> Any:
         return (tensors if x.is_tensor else numbers)[x.position] if type(x) is Slot else x
 
-    return {name: x if type(x) in PLAIN else _map(put, x) for name, x in recipe.items()}
+    return {name: x if type(x) in PLAIN else _map(put, x) for name, x in static_args.items()}
 
 
-def gradient_names(recipe: Options, tensor_count: int) -> list[str | None]:
+def gradient_names(static_args: Options, tensor_count: int) -> list[str | None]:
     """What the backward calls the gradients of q, k, v and each tensor. None where there is none."""
-    sources = {f"d{name}": recipe.get(name) for name in DIFFERENTIABLE}
-    if (mod := recipe.get("score_mod")) is not None:
+    sources = {f"d{name}": static_args.get(name) for name in DIFFERENTIABLE}
+    if (mod := static_args.get("score_mod")) is not None:
         sources |= {f"dcapture{n}": x for n, x in enumerate(mod.trainable)}
     names = {x.position: name for name, x in sources.items() if type(x) is Slot and x.is_tensor}
     return ["dq", "dk", "dv", *map(names.get, range(tensor_count))]
 
 
-def to_text(recipe: Options) -> str:
-    """It holds the mods' code too, so a compiled or exported graph needs nothing else from this process."""
+def to_text(static_args: Options) -> str:
+    """JSON that includes the mods' code, so a compiled or exported graph needs nothing else from this process."""
 
-    def spell(name: str, x: Any) -> Any:
+    def encode(name: str, x: Any) -> Any:
         if type(x) is Slot:
             return {"position": x.position, "is_tensor": x.is_tensor}
         if type(x) is Mod:
@@ -102,7 +102,7 @@ def to_text(recipe: Options) -> str:
             return str(x)
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be a tensor, a number, a string or a PyTorch type")
 
-    items = [f"{json.dumps(name)}: {json.dumps(x, default=partial(spell, name))}" for name, x in recipe.items()]
+    items = [f"{json.dumps(name)}: {json.dumps(x, default=partial(encode, name))}" for name, x in static_args.items()]
     return "{" + ", ".join(items) + "}"
 
 
