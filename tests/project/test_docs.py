@@ -18,6 +18,7 @@ import pytest
 from click.testing import CliRunner
 
 from attncc.compiler.pipeline import PASSES
+from attncc.core.options import KEYWORDS
 from attncc.dialects.core.op import OP_CLASSES
 from attncc.tools.cli import main
 
@@ -84,10 +85,14 @@ def test_the_source_paths_and_ops_exist(page):
     assert set(ops) - {"attn.format_version"} <= set(OP_CLASSES)
 
 
+def names_in_table(page, heading):
+    section = (ROOT / page).read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    first_column = " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
+    return set(re.findall(r"`(.*?)`", first_column))
+
+
 def test_the_table_of_passes_is_complete():
-    table = (ROOT / "docs/internals/architecture.md").read_text().partition("## Passes")[2]
-    first_column = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
-    assert set(re.findall(r"`(.*?)`", first_column)) == set(PASSES)
+    assert names_in_table("docs/internals/architecture.md", "Passes") == set(PASSES)
 
 
 def test_the_readme_lists_every_page():
@@ -103,7 +108,14 @@ def test_the_api_reference_has_the_real_signatures():
     pytest.importorskip("torch")
     for name, parameters in SIGNATURE.findall(API.read_text()):
         written = eval(f"lambda {' '.join(parameters.split())}: None")
-        assert parameters_of(written) == parameters_of(pkgutil.resolve_name(name)), name
+        real = parameters_of(pkgutil.resolve_name(name))
+        if "**options" in parameters:
+            real = [x for x in real if x[0] not in KEYWORDS]
+        assert parameters_of(written) == real, name
+
+
+def test_the_table_of_options_is_complete():
+    assert names_in_table("docs/reference/options.md", "Keywords") == set(KEYWORDS)
 
 
 def test_the_api_reference_leaves_nothing_out():
