@@ -1,4 +1,4 @@
-"""From a module at the kernel level to device code. IREE's compiler runs in a child process: LLVM's errors abort."""
+"""Compiles a kernel-level module to device code with IREE, in a child process, because LLVM aborts on errors."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def compile_binary(text: str, plan: Plan, target: Target) -> Binary:
     """`text` is the module at the kernel level."""
     vmfb, code = _compile(text, plan, target, ["binaries"], _CODE_SUFFIXES)
     for symbol in _symbols(plan):
-        # IREE carries on if it cannot write a file. It drops a kernel that no call would launch.
+        # IREE ignores a failed write of a dump. A dump may be absent only if IREE dropped the kernel as unused.
         dumped = [content for name, content in code.items() if Path(name).stem == symbol]
         if not any(content and content in vmfb for content in dumped) and re.search(rf"{symbol}\b".encode(), vmfb):
             raise CompileError(f"IREE's compiler did not write all of {symbol}; is {tempfile.gettempdir()} full?")
@@ -42,7 +42,7 @@ def compile_binary(text: str, plan: Plan, target: Target) -> Binary:
 
 
 def listings(text: str, plan: Plan, target: Target) -> dict[str, bytes]:
-    """Each kernel's assembly, by file name. Asked for separately, since LLVM generates the code again to print it."""
+    """Each kernel's assembly, by file name. A separate compile, since LLVM generates the code again to print it."""
     return _compile(text, plan, target, ["binaries", "intermediates"], (target.assembly_suffix,))[1]
 
 
@@ -88,9 +88,9 @@ def _compile(
 
 
 def _run(text: str, flags: list[str], folder: str) -> bytes:
-    # It still verifies what it parses. Verifying after each of its own passes too would take a quarter of its time.
+    # IREE still verifies its input. Verifying after each of its passes too would take a quarter of its time.
     command = [find_tool("iree-compile"), "-", "--verify=false", "--mlir-print-op-on-diagnostic=false", *flags]
-    # It pastes the paths of the CPU's linker and of its temporary files into a shell command, unquoted.
+    # IREE pastes the paths of the CPU's linker and of its temporary files into a shell command, unquoted.
     environment = os.environ | {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": shlex.quote(find_tool("iree-lld"))}
     done = subprocess.run(command, input=text.encode(), capture_output=True, cwd=folder, env=environment, check=False)
     if done.returncode:

@@ -1,4 +1,4 @@
-"""What compiled code depends on besides its graph: attncc's own source, IREE, the target and the machine."""
+"""The compile cache's key. It covers the graph, attncc's own source, IREE, the target and the machine."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from iree.compiler.version import VERSION as IREE_VERSION
 from attncc.passes.target import Target
 
 _ROOT = Path(__file__).parents[1]
-# These come before the graph's text, which is in the key, or after the binary.
+# These cannot change a binary: they either write the graph's text, which is in the key, or run after the compile.
 _NOT_THE_COMPILER = {"__init__", "__main__", "accuracy", "api", "bench", "distributed", "flash_attn", "frontend",
                      "interpreter", "random_inputs", "runtime", "simulator", "testing", "tools", "torch",
                      "transformers"}  # fmt: skip
-_STORED_FORMS = ("binary.py", "nodes.py", "plan.py", "scalars.py", "signature.py")  # in runtime/
+_SERIALISED = ("binary.py", "nodes.py", "plan.py", "scalars.py", "signature.py")  # runtime/'s cached types
 
 
 def compiler_sources() -> list[str]:
-    paths = [os.path.join(_ROOT, "runtime", name) for name in _STORED_FORMS]
+    paths = [os.path.join(_ROOT, "runtime", name) for name in _SERIALISED]
     for folder, folders, names in os.walk(_ROOT, followlinks=True):
         left_out = _NOT_THE_COMPILER if folder == str(_ROOT) else ()
         folders[:] = sorted(name for name in folders if name not in left_out and name != "__pycache__")
@@ -42,12 +42,12 @@ SOURCE_DIGEST = _digest_of_source()
 
 
 def source_is_unchanged() -> bool:
-    """Passes are imported when they are first needed. After an upgrade or an edit, the digest may not be theirs."""
+    """False after an upgrade or an edit. Passes are imported lazily, so they may then be newer than the digest."""
     return _digest_of_source() == SOURCE_DIGEST
 
 
 def key_of(graph_text: str, target: Target) -> str:
-    """A function among the target's fields is known by its name and, through the digest, by its source."""
+    """A function in a target's field counts by its name, not its address; the source digest covers its body."""
     described = re.sub(r" at 0x[0-9a-f]+", "", repr([type(target), *(getattr(target, x.name) for x in fields(target))]))
     return digest_of(SOURCE_DIGEST, IREE_VERSION, platform.machine(), described, graph_text)
 

@@ -1,1 +1,1 @@
-"""What all layers share: errors, element types, variants and the version."""
+"""What all layers share: errors, element types, variants, the logger and the version."""

@@ -56,7 +56,7 @@ def spelled(dtype: object) -> str:
 
 
 def canonical(spelling: object, argument: str = "dtype") -> str:
-    """Our name for an element type. `argument` says what a refusal is about."""
+    """Our name for an element type. `argument` is for error messages."""
     known = FROM_NUMPY.get(spelling) if isinstance(spelling, np.dtype) else None
     if name := known or _SPELLINGS.get(text := spelled(spelling)):
         return name

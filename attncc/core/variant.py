@@ -1,4 +1,4 @@
-"""A class of calls that one compiled binary serves. The compiler assumes its facts; the runtime checks them."""
+"""A specialisation of a graph by size range and alignment. The compiler assumes both; the runtime checks them."""
 
 from dataclasses import dataclass
 
@@ -11,8 +11,8 @@ class Variant:
     """`bounds` holds (symbolic dimension, least, greatest); one that is not listed runs from 0 to MAX_DIM.
 
     A tensor named in `aligned` is dense along its last axis. Its address and its other strides, in bytes, are
-    multiples of the target's alignment, and those strides lie in [0, MAX_ALIGNED_STRIDE). An axis of one element
-    has no stride to speak of: it always qualifies, and the kernel is given 0 for it.
+    multiples of the target's alignment, and those strides lie in [0, MAX_ALIGNED_STRIDE). An axis of size 1
+    always qualifies, and the kernel is given the stride 0 for it.
     """
 
     name: str

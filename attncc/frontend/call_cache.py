@@ -1,12 +1,13 @@
-"""Remembers what `attention` and its backward have worked out, so that a warm call only allocates and launches.
+"""The call cache of `attention` and its backward, by which a warm call only allocates and launches.
 
     the call                                            is served by
     has the layouts and options of an earlier one       that one's `WarmCall`
-    differs from earlier ones in sizes or numbers       a recording of the general path, if its guards hold
-    is new                                              the general path, which then plans it on stand-ins
-    needs copies, or has arrays of another library      the general path, on the arrays, every time
+    differs from earlier ones in sizes or scalars       a guarded trace of the general path, if its guards hold
+    is new                                              the general path, which then plans it on fake tensors
+    needs copies, or has arrays of another library      the general path, on the real arrays, every time
 
-No table holds an array, and every value that the general path reads is part of a key or is guarded.
+The general path is the uncached one: parse the options, find the kernel, check and size the call. Every value that it
+reads is part of a key or is guarded, and no table holds an array.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from .options import BY_VALUE, parse_options
 from .traced import Captured
 from .tracer import Mod, trace
 
-MAX_CALLS, MAX_SIGNATURES, MAX_TRACES = 1024, 256, 16  # the last is for one form
+MAX_CALLS, MAX_SIGNATURES, MAX_TRACES = 1024, 256, 16  # the last is for each symbolic signature
 
 
 class BoundKernel(NamedTuple):
@@ -46,7 +47,7 @@ class _Arguments(NamedTuple):
     sources: Sequence[Any]
 
 
-# The general path: from the arrays (q first), the options, the traced mods and a request that may be part of a key.
+# The general path: from the arrays (q first), the options, the traced mods and a hashable request for the outputs.
 Bind: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any], Sequence[Mod], Any], BoundKernel]
 
 _MOD_OPTIONS = dict.fromkeys(("score_mod", "mask_mod", "block_mask")).keys()  # a set with an order
@@ -61,11 +62,11 @@ def clear_call_cache() -> None:
     _TRACES.clear()
 
 
-os.register_at_fork(after_in_child=clear_call_cache)  # they hold programs, which belong to a process
+os.register_at_fork(after_in_child=clear_call_cache)  # they hold launchers, which belong to a process
 
 
 def cached_call(bind: Bind, arrays: tuple[Any, ...], options: Mapping[str, Any], request: Hashable) -> dict[str, Any]:
-    """The outputs of the kernel that `bind` gives, by name."""
+    """Runs the kernel that `bind` gives, and returns its outputs by name."""
     mods: Sequence[Mod] = ()
     sources: Sequence[Any] = ()
     code = None
@@ -77,14 +78,19 @@ def cached_call(bind: Bind, arrays: tuple[Any, ...], options: Mapping[str, Any],
     try:
         for x in (*arrays, *sources, *options.values()):
             READERS[type(x)](x, parts, addresses)
-        repeat = _CALLS.get(key := tuple(parts), _UNKNOWN)
-    except (KeyError, TypeError, ValueError, RuntimeError):  # not ours to judge: the general path does that
-        repeat = None
-    if repeat is None:
+        warm = _CALLS.get(key := tuple(parts), _UNKNOWN)
+    except (
+        KeyError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+    ):  # no key can be made, so the general path runs it or refuses it
+        warm = None
+    if warm is None:
         return _run(bind, _Arguments(arrays, options, mods, sources), request)
-    if repeat is _UNKNOWN:
-        return _learn(bind, _Arguments(arrays, options, mods, sources), request, code, key, addresses)
-    return repeat(addresses)
+    if warm is _UNKNOWN:
+        return _on_miss(bind, _Arguments(arrays, options, mods, sources), request, code, key, addresses)
+    return warm(addresses)
 
 
 def _run(bind: Bind, call: _Arguments, request: Hashable) -> dict[str, Any]:
@@ -92,28 +98,28 @@ def _run(bind: Bind, call: _Arguments, request: Hashable) -> dict[str, Any]:
     return runner.call(inputs, strides)
 
 
-def _learn(
+def _on_miss(
     bind: Bind, call: _Arguments, request: Hashable, code: Hashable, key: Hashable, addresses: list[int]
 ) -> dict[str, Any]:
-    """Every refusal is left to the general path, whose messages show the caller's own values."""
+    """Serves a cache miss, and caches its plan. Errors are left to the general path, which shows the real values."""
     outputs = planned = None
     try:
         planner = _Planner(bind, call, request, code)
-        if (recordings := _TRACES.get(planner.key)) is not None:
-            planned = planner.replay(recordings)
+        if (traces := _TRACES.get(planner.key)) is not None:
+            planned = planner.replay(traces)
     except (NotSymbolic, ArgumentError, ArgumentTypeError):
-        recordings = ()
-    if recordings is None:  # most calls never change their sizes, so the first is not worth recording
+        traces = ()
+    if traces is None:  # most calls never change their sizes, so the first is not worth tracing
         outputs, (planned,) = _run(bind, call, request), planner.plan(planner.numbers)
         remember(_TRACES, planner.key, (), MAX_SIGNATURES)
-    repeat = planned.warm_call(call.arrays[0]) if planned else None
-    outputs = outputs or (repeat(addresses) if repeat else _run(bind, call, request))
-    remember(_CALLS, key, repeat, MAX_CALLS)
+    warm = planned.warm_call(call.arrays[0]) if planned else None
+    outputs = outputs or (warm(addresses) if warm else _run(bind, call, request))
+    remember(_CALLS, key, warm, MAX_CALLS)
     return outputs
 
 
 def _traced(q: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Mod]]:
-    """The other options, and the mods. They are traced on every call, since their constants may have changed."""
+    """Splits off the mods and traces them. That is done on every call, since their constants may have changed."""
     others = {name: x for name, x in options.items() if name not in _MOD_OPTIONS}
     given = {name: x for name in _MOD_OPTIONS if (x := options.get(name)) is not None}
     if "block_mask" not in given and all(type(x) is Mod and x.option == name for name, x in given.items()):
@@ -127,14 +133,14 @@ def _traced(q: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Mo
 
 
 def trace_score_mod(q: Any, options: Mapping[str, Any]) -> Mod:
-    """As `serve` would, which then takes the result in the function's place."""
+    """Traces it as `cached_call` would, which accepts the result in place of the function."""
     asked = options.get("compute_dtype")
     parsed = _DEFAULTS if asked is None else parse_options({"compute_dtype": asked})
     return trace("score_mod", options["score_mod"], parsed.accumulator(describe("q", q).dtype), like=q)
 
 
 def arrays_in(options: Mapping[str, Any]) -> list[Any]:
-    """The options' values, with what a traced score mod or a capture holds in the place of that."""
+    """The options' values. A capture or a traced score mod is replaced by the arrays that it holds."""
     found: list[Any] = []
     for x in options.values():
         if type(x) is Mod:
@@ -153,29 +159,29 @@ def _sources(mods: Sequence[Mod]) -> tuple[list[Any], Hashable]:
 
 
 class _Planner:
-    """Plans one call on stand-ins for its arrays."""
+    """Plans one call on fake tensors, as a function of its sizes and scalars."""
 
     def __init__(self, bind: Bind, call: _Arguments, request: Hashable, code: Hashable) -> None:
         self.bind, self.call, self.request = bind, call, request
-        form = SymbolicSignature()
-        self.forms = [form.of(x) for x in (*call.arrays, *call.sources)]
-        self.forms += [form.of(x, name in BY_VALUE) for name, x in call.options.items()]
-        self.numbers, self.key = form.numbers, (bind, request, code, *call.options, *self.forms)
+        signature = SymbolicSignature()
+        self.parts = [signature.of(x) for x in (*call.arrays, *call.sources)]
+        self.parts += [signature.of(x, name in BY_VALUE) for name, x in call.options.items()]
+        self.numbers, self.key = signature.numbers, (bind, request, code, *call.options, *self.parts)
 
     def plan(self, numbers: Sequence[Any]) -> tuple[PlannedCall | None]:
-        """In a tuple, since a recording gives None where it does not hold."""
+        """Wrapped in a tuple, since a guarded trace returns None when a guard fails."""
         (arrays, options, mods, sources), rest = self.call, iter(numbers)
-        given = [fake_argument(x, rest) for x in self.forms]
+        given = [fake_argument(x, rest) for x in self.parts]
         read = dict(zip(map(id, sources), given[len(arrays) :], strict=False))
         named = dict(zip(options, given[len(arrays) + len(sources) :], strict=True))
-        laid = [mod.reading(lambda source: read[id(source)]) for mod in mods]
-        runner, inputs, strides = self.bind(given[: len(arrays)], named, laid, self.request)
+        faked = [mod.reading(lambda source: read[id(source)]) for mod in mods]
+        runner, inputs, strides = self.bind(given[: len(arrays)], named, faked, self.request)
         return (runner.plan(inputs, strides),)
 
-    def replay(self, recordings: tuple[Callable[..., Any], ...]) -> PlannedCall | None:
-        for recording in recordings:
-            if found := recording(*self.numbers):
+    def replay(self, traces: tuple[Callable[..., Any], ...]) -> PlannedCall | None:
+        for guarded in traces:
+            if found := guarded(*self.numbers):
                 return found[0]
-        recording = trace_with_guards(self.plan, self.numbers)
-        _TRACES[self.key] = (recording, *recordings[: MAX_TRACES - 1])
-        return (recording(*self.numbers) or self.plan(self.numbers))[0]
+        guarded = trace_with_guards(self.plan, self.numbers)
+        _TRACES[self.key] = (guarded, *traces[: MAX_TRACES - 1])
+        return (guarded(*self.numbers) or self.plan(self.numbers))[0]

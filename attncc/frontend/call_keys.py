@@ -1,4 +1,4 @@
-"""What the memo knows a call by: exactly, by a key; and up to its sizes and numbers, by a form."""
+"""Call-cache keys: an exact one, and a symbolic signature, which leaves shapes, strides and scalars open."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .block_masks import ModMask
 
 
 class NotSymbolic(Exception):
-    """The call makes an array of its own: from a tuple of lengths, or to change the byte order."""
+    """No fake tensor can stand for an argument: it is a tuple of lengths, or its byte order must be changed."""
 
 
 def _read_plain(x: Any, parts: list[Any], addresses: list[int]) -> None:
@@ -47,7 +47,7 @@ def _read_torch(x: Any, parts: list[Any], addresses: list[int]) -> None:
 
 
 class _Readers(dict[type, Callable[[Any, list[Any], list[int]], None]]):
-    """Each adds to a key all that the general path can learn from a value of its type."""
+    """By type, a function that appends to the exact key all that the general path can read from a value."""
 
     def __missing__(self, kind: type) -> Callable[[Any, list[Any], list[int]], None]:
         torch = sys.modules.get("torch")
@@ -64,7 +64,7 @@ READERS |= dict.fromkeys((bool, int, float, str, type(None), type), _read_plain)
 
 
 class SymbolicSignature:
-    """Takes a call apart into `numbers`, which may change without a new kernel, and a description of the rest."""
+    """Splits arguments into `numbers`, which may change without a recompile, and a hashable description of the rest."""
 
     def __init__(self) -> None:
         self.numbers: list[Any] = []
@@ -96,9 +96,9 @@ def _traced_already(*indices: Any) -> Any:
     raise AssertionError("a mod is traced once a call")
 
 
-def fake_argument(form: tuple[Any, ...], numbers: Iterator[Any]) -> Any:
-    """The inverse of `SymbolicSignature.of`."""
-    match form:
+def fake_argument(description: tuple[Any, ...], numbers: Iterator[Any]) -> Any:
+    """Rebuilds an argument from `SymbolicSignature.of`'s description, with fake tensors for arrays."""
+    match description:
         case ("number",):
             return next(numbers)
         case "constant", _, x:
@@ -108,4 +108,4 @@ def fake_argument(form: tuple[Any, ...], numbers: Iterator[Any]) -> Any:
         case "array", position, rank, dtype, device:
             address, value, *sizes = [next(numbers) for _ in range(2 + 2 * rank)]
             return FakeTensor(address, tuple(sizes[:rank]), tuple(sizes[rank:]), dtype, device, position, False, value)
-    return tuple(fake_argument(item, numbers) for item in form[1:])
+    return tuple(fake_argument(item, numbers) for item in description[1:])

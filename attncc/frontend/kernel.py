@@ -28,15 +28,15 @@ if TYPE_CHECKING:
     from .graph import Graph
 
 _NO_DERIVATIVE = "a Kernel has no derivative; call attncc.attention, or detach the tensors that the kernel is given"
-_USEFUL_BOUND = 1 << 32  # a larger one comes from sizes that the graph leaves open, not from any real call
+_MAX_PLAUSIBLE_WORKSPACE = 1 << 32  # a larger bound comes from unbounded symbolic sizes, not from a real call
 _PICKLED = "a pickled kernel"
 
 
 class Kernel:
     """A graph compiled for one target. Threads may share it, and a forked child may use it.
 
-    It can be pickled and copied. The copy of a compiled one has its graph, and finds its code in the cache or compiles
-    it. That of a loaded one has the whole file.
+    It can be pickled and copied. A copy of a compiled kernel holds its graph, and takes its code from the cache or
+    compiles it. A copy of a loaded kernel holds the whole file.
     """
 
     def __init__(self, source: Builder | SavedKernel, target: TargetInfo, captured: Mapping[str, Any]) -> None:
@@ -71,7 +71,7 @@ class Kernel:
     def execute(self, tensors: Mapping[int | str, Any], workspace: Any = None) -> None:
         """Takes inputs and outputs by uid or name, laid out as the graph says, and writes the outputs in place.
 
-        `workspace` is a u8 array of `workspace_size` bytes beside them. Without it, one is allocated if needed.
+        `workspace` is a u8 array of `workspace_size` bytes on the same device. Without it, one is allocated if needed.
         """
         self._runner.execute(tensors, workspace)
 
@@ -90,16 +90,14 @@ class Kernel:
                 raise ArgumentError(
                     f"{name} was {size!r}; it must be an integer from {ranges[name][0]} to {ranges[name][1]}"
                 )
-        fixed, processors = (
-            {name: (int(n), int(n)) for name, n in dims.items()},
-            (1, most_processors(self._runner.target)),
-        )
+        fixed = {name: (int(n), int(n)) for name, n in dims.items()}
+        processors = (1, most_processors(self._runner.target))
         size = max(
             source.plan(x).workspace_bound(ranges | {name: (a, b) for name, a, b in x.bounds} | fixed, processors)
             for x in source.variants
             if within(x, dims)
         )
-        if size > _USEFUL_BOUND and (unknown := [name for name in ranges if name not in dims]):
+        if size > _MAX_PLAUSIBLE_WORKSPACE and (unknown := [name for name in ranges if name not in dims]):
             raise ArgumentError(
                 f"the workspace grows with the symbolic dimensions {', '.join(unknown)}; "
                 f"ask kernel.workspace_size_for({unknown[0]}=...), or let execute allocate it"
@@ -141,7 +139,7 @@ class _CompiledKernel(Kernel):
 
 
 class _KernelAtFirstUse(Kernel):
-    """Asking which GPU is here starts its driver, and no driver survives a fork. So loading does not ask."""
+    """A loaded GPU kernel, matched to the device at first use: that starts the driver, which cannot survive a fork."""
 
     def __init__(self, saved: SavedKernel, path: object) -> None:
         self._saved, self._chosen = saved, cache(partial(_kernel_for_this_machine, saved, path))
@@ -161,8 +159,8 @@ class _KernelAtFirstUse(Kernel):
 def load(path: str | os.PathLike[str]) -> Kernel:
     """Reads a `.attn` file. It holds native code, so load only files that you trust.
 
-    One that was built by another IREE, for another CPU or for another GPU of the family that is here, is compiled again
-    from its graph. So is one from a release with known faults, if the compiler is installed.
+    The kernel is recompiled from its graph if it was built by another IREE, for another CPU, or for another GPU of the
+    same vendor. So is a kernel from a release with known bugs, if the compiler is installed.
     """
     return _kernel_of(read_saved(path), path)
 

@@ -1,4 +1,4 @@
-"""New arrays, made by the library that made the caller's and on the same device."""
+"""Allocates outputs and workspaces, with the library and on the device of the caller's arrays."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def copy_with_strides(array: Array, strides: Sequence[int]) -> Array:
 def allocator(
     name: str, like: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: str
 ) -> Callable[[], Any]:
-    """Makes uninitialised tensors beside `like` if that is PyTorch's, or else NumPy arrays. None is dense strides."""
+    """Allocates tensors on the device of `like` if that is PyTorch's, or else NumPy arrays. None is dense strides."""
     if is_torch(like):
         if strides and min(strides) < 0:
             raise ArgumentError(f"{name} has the strides {strides} in the graph; PyTorch has no negative strides")

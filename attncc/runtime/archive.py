@@ -1,4 +1,4 @@
-"""Zip files that vouch for their own bytes: a damaged vmfb can crash the process that loads it."""
+"""Zip files with checksums, which are verified first: a damaged vmfb can crash the process that loads it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .binary import Binary
 from .foreign_files import HEAD_BYTES, kind_of, kind_of_zip
 from .plan import Plan
 
-FORMAT_VERSION = 2  # it only adds to version 1, whose readers would misread launches that share a kernel
+FORMAT_VERSION = 2  # a superset of version 1, whose readers would misread launches that share a kernel
 MANIFEST, GRAPH = "manifest.json", "graph.mlir"
 MAX_BYTES = 1 << 30  # unpacked
 _MAX_MANIFEST_BYTES = 16 << 20
@@ -57,20 +57,20 @@ def write_atomically(path: Path, data: bytes | Mapping[str, bytes]) -> None:
         path.write_bytes(content)
         return
     final = Path(os.path.realpath(path))
-    draft = final.with_name(f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}")
+    temporary = final.with_name(f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if final.exists():
-                shutil.copymode(final, draft)
+                shutil.copymode(final, temporary)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
-        os.replace(draft, final)
+        os.replace(temporary, final)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def pack_archive(name: object, description: Mapping[str, Any], files: Mapping[str, bytes]) -> bytes:
@@ -143,7 +143,7 @@ def _read(path: object, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict[
 
 
 def pack_binary(binary: Binary, folder: str) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Its entry in a manifest, and its files."""
+    """A binary's manifest entry, and its files."""
     files = {f"{folder}/{name}": content for name, content in {"module.vmfb": binary.vmfb, **binary.code}.items()}
     return {"folder": folder, "code": list(binary.code), "plan": asdict(binary.plan)}, files
 

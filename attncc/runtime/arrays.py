@@ -1,4 +1,4 @@
-"""Where a caller's array lies in memory, whichever library made it. Only one of the wrong byte order is copied."""
+"""Describes any library's array by address, shape and strides. Only an array of foreign byte order is copied."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from . import dlpack
 
 HOST = "cpu"
 ITEMSIZES = {name: dtype.itemsize for name, dtype in NUMPY.items()}
-BASE_ALIGNMENT = 16  # of every buffer that a kernel is given; the way on to the first element is an argument
+BASE_ALIGNMENT = 16  # of every buffer that a kernel is given; the offset of the first element is an argument
 LEGACY_STREAM = 1  # CUDA's default stream, in DLPack and in the driver API alike
 # Where NumPy's C interface has PyArray_DATA read an array's address. `x.ctypes.data` takes five times as long.
 _DATA_FIELD, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
@@ -54,7 +54,7 @@ class Array:
         writeable: bool,
         capsule: object = None,
     ) -> None:
-        own = self.__dict__  # a third of the cost of a frozen dataclass's own method, which every call pays
+        own = self.__dict__  # a third of the cost of a frozen dataclass's __init__, on every call's path
         own["address"], own["shape"], own["strides"], own["dtype"] = address, shape, strides, dtype
         own["device"], own["owner"], own["writeable"], own["capsule"] = device, owner, writeable, capsule
 
@@ -86,7 +86,7 @@ class Array:
 
     @property
     def buffer_bytes(self) -> int:
-        """The length of that buffer. Rounding it out to 16 bytes at both ends never crosses into another page."""
+        """The length of a kernel's buffer. Rounding both ends out to 16 bytes never crosses into another page."""
         return -(-(self.offset + self.span[1]) // BASE_ALIGNMENT) * BASE_ALIGNMENT
 
     @property
@@ -131,7 +131,7 @@ def dense_strides(shape: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:
 
 
 def is_torch(x: object) -> bool:
-    """Without importing PyTorch: whoever holds a tensor has done that."""
+    """Without importing PyTorch: if `x` is a tensor, it is imported already."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.Tensor)
 
@@ -151,7 +151,7 @@ def refuse_masked(name: str, x: object) -> None:
 
 
 def describe(name: str, x: object) -> Array:
-    """`x` is a NumPy array, anything with DLPack, or an `Array`. `name` says what a refusal is about."""
+    """`x` is a NumPy array, anything with DLPack, or an `Array`. `name` is for error messages."""
     if isinstance(x, np.ndarray):
         if type(x) is not np.ndarray:
             refuse_masked(name, x)

@@ -1,4 +1,4 @@
-"""What a call with no derivative owes to autograd. PyTorch is not imported: whoever holds a tensor has done that."""
+"""Keeps PyTorch's autograd sound around calls that have no derivative. It never imports PyTorch itself."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from attncc.core.errors import GradientError
 
 
 def tracked(values: Iterable[object]) -> list[Any]:
-    """The tensors among them that autograd follows now, in reverse or in forward mode."""
+    """The tensors among `values` that require grad now, or that carry a forward-mode tangent."""
     if (torch := sys.modules.get("torch")) is None:
         return []
     forward_ad, records = torch.autograd.forward_ad, torch.is_grad_enabled()
@@ -39,14 +39,14 @@ def _refusing_function() -> Any:
 
 
 def forbid_derivative(why: str, results: Collection[Any], sources: Iterable[object]) -> None:
-    """Ties new `results` to their `sources`, so that a derivative through them raises `why` and is not taken for 0."""
-    if results and (followed := tracked(sources)):
+    """Links `results` to `sources` in the autograd graph, so that differentiating raises `why` instead of giving 0."""
+    if results and (needs_grad := tracked(sources)):
         if not all(isinstance(x, sys.modules["torch"].Tensor) for x in results):
             raise GradientError(f"a tensor requires a gradient, but the results are not PyTorch's, and {why}")
-        _refusing_function().apply(why, list(results), *followed)
+        _refusing_function().apply(why, list(results), *needs_grad)
 
 
 def mark_written(values: Iterable[object]) -> None:
-    """Advances the tensors' versions, by which autograd notices that one that it saved has changed."""
+    """Bumps the tensors' version counters, so that autograd notices an in-place write to a saved tensor."""
     if (torch := sys.modules.get("torch")) and (tensors := [x for x in values if isinstance(x, torch.Tensor)]):
         torch.autograd.graph.increment_version(tensors)

@@ -11,7 +11,7 @@ from .cpu_features import has_feature
 from .plan import Plan
 
 CPU_DRIVER = "local-task"
-INTERRUPT_SETTER = "set_interrupt"  # in a CPU's module, beside main: it takes the address of a flag, or 0
+INTERRUPT_SETTER = "set_interrupt"  # a function of a CPU's module, which takes the Ctrl-C flag's address, or 0
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class TargetInfo:
     max_buffer_bytes: int
     machine: str = ""
     cpu_features: tuple[str, ...] = ()
-    subgroup: int = 0  # with the rows, columns and depth of `matrix`: what a Vulkan device must offer
+    subgroup: int = 0  # the subgroup size and the cooperative matrix's (M, N, K) that a Vulkan device must offer
     matrix: tuple[int, ...] = ()
 
     def missing_here(self) -> list[str]:

@@ -1,6 +1,6 @@
-"""Compiled variants, in memory and on disk. Whatever goes wrong with the disk costs a compile and nothing else.
+"""The compile cache, in memory and on disk. A disk error costs a compile and nothing else.
 
-Beside them lie notes: small JSON values that took the compiler to work out.
+It also stores each graph's metadata as JSON (signature and variants), so that a cache hit needs no pass.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from .process import process_lock
 
 MAX_DISK_BYTES = 1 << 30
 MAX_IN_MEMORY = 256
-_LOCK_SECONDS = 120  # after which the holder is taken to be stuck
-_DRAFT_SECONDS = 3600  # after which its writer is taken to have been killed
-_VARIANT, _NOTE = ".variant", ".attncc-note"
+_LOCK_SECONDS = 120  # after this, the lock's holder is assumed to be stuck
+_TEMPORARY_SECONDS = 3600  # after this, a temporary file's writer is assumed to be dead
+_VARIANT, _METADATA = ".variant", ".attncc-note"
 _memory: OrderedDict[str, Binary] = OrderedDict()
 
 
@@ -47,8 +47,8 @@ def entries(suffixes: tuple[str, ...] = (_VARIANT,)) -> list[tuple[Path, os.stat
 
 
 def all_files() -> list[tuple[Path, os.stat_result]]:
-    """Nothing else in the folder is ours, but for the empty files that serve as locks."""
-    return entries((_VARIANT, _NOTE, TEMPORARY_SUFFIX))
+    """The cache's own files, except for its empty lock files. Anything else in the folder is left alone."""
+    return entries((_VARIANT, _METADATA, TEMPORARY_SUFFIX))
 
 
 def clear() -> None:
@@ -76,12 +76,12 @@ def _write(key: str, suffix: str, description: Mapping[str, Any], files: Mapping
 
 
 def find_metadata(key: str) -> Any:
-    return stored[0]["note"] if (stored := _read(key, _NOTE)) else None
+    return stored[0]["note"] if (stored := _read(key, _METADATA)) else None
 
 
-def store_metadata(key: str, note: Any) -> None:
-    _write(key, _NOTE, {"note": note}, {})
-    if key.startswith("0"):  # listing the folder costs more than a note does, and a variant mostly follows
+def store_metadata(key: str, metadata: Any) -> None:
+    _write(key, _METADATA, {"note": metadata}, {})
+    if key.startswith("0"):  # one time in 16: listing the folder is slow, and storing a variant trims too
         _trim()
 
 
@@ -100,7 +100,7 @@ def find(key: str) -> Binary | None:
 def find_or_build(key: str, build: Callable[[], Binary], is_current: Callable[[], bool] = lambda: True) -> Binary:
     """Of the threads and processes that want one key at once, one builds it and the others wait.
 
-    It goes to disk only if the key, once it is built, still `is_current`.
+    The result is written to disk only if `is_current()` still holds after the build.
     """
     if binary := find(key):
         return binary
@@ -130,7 +130,7 @@ def _keep(key: str, binary: Binary) -> Binary:
 
 
 def _trim() -> None:
-    found, abandoned = all_files(), time.time() - _DRAFT_SECONDS
+    found, abandoned = all_files(), time.time() - _TEMPORARY_SECONDS
     excess = sum(status.st_size for _, status in found) - MAX_DISK_BYTES
     for path, status in found:
         if excess > 0 or (path.name.endswith(TEMPORARY_SUFFIX) and status.st_mtime < abandoned):

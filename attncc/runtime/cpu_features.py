@@ -1,4 +1,4 @@
-"""Whether this processor has an extension, as NumPy names them, and AMX_BF16."""
+"""Detects the CPU's instruction set extensions, by NumPy's names, and AMX_BF16."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux, Documen
 
 @cache
 def _may_use_amx() -> bool:
-    """Linux lets a process use the registers once it has asked. A forked child inherits that."""
+    """Asks Linux for permission to use AMX's tile registers. A forked child inherits it."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         if "amx_bf16" in next((line for line in lines if line.startswith("flags")), "").split():
             return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))) == 0

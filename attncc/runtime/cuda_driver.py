@@ -30,7 +30,7 @@ _PROTOTYPES = {
     "cuModuleLoadDataEx": (_OUT, c_char_p, c_uint, _OUT_INT, _OUT),
     "cuModuleGetFunction": (_OUT, c_void_p, c_char_p),
     "cuFuncSetAttribute": (c_void_p, c_int, c_int),
-    "cuLaunchKernelEx": None,  # converting arguments by a prototype would double the cost of a call
+    "cuLaunchKernelEx": None,  # converting arguments through argtypes would double the cost of a call
     "cuStreamSynchronize": (c_void_p,),
 }
 # CUdevice_attribute, CUfunction_attribute and CUjit_option.
@@ -57,7 +57,7 @@ class Driver:
 
     def failure(self, function: str, status: int, detail: str = "") -> DeviceError:
         text = c_char_p()
-        self.library.cuGetErrorName(status, byref(text))  # leaves it null for a code that it does not know
+        self.library.cuGetErrorName(status, byref(text))  # null for an unknown code
         name = text.value.decode() if text.value else f"error {status}"
         return DeviceError(". ".join(filter(None, (f"{function} failed with {name}", _ADVICE.get(name), detail))))
 
@@ -97,7 +97,7 @@ class CudaDevice:
 
     @property
     def best_target(self) -> str:
-        """Newer chips take Ampere's kernels through PTX: sm_80's if they have its 163 KiB of shared memory."""
+        """Newer chips take Ampere's kernels by PTX JIT: sm_80's if they have its 163 KiB of shared memory."""
         if self.capability == (9, 0):
             return "cuda:sm_90a"
         if self.capability < (8, 0):

@@ -16,16 +16,16 @@ from .plan import BufferSpan, Launch, SizedPlan, spans_of
 # CUlaunchConfig: the grid, the block and shared memory; the stream; the attributes and their count.
 _SIZES, _ATTRIBUTES = struct.Struct("<7I4x"), struct.Struct("<QI4x")
 _CONFIGURATION_BYTES = _SIZES.size + 8 + _ATTRIBUTES.size
-# A kernel with this instruction waits by itself for the one before it, and so may be started before that has ended.
+# Programmatic dependent launch (PDL): a kernel with this instruction waits for its predecessor, so may start early.
 PDL_WAIT = b"griddepcontrol.wait"
 # CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, and its value in a union of 64 bytes.
-_EARLY_START_ATTRIBUTE = (ctypes.c_uint64 * 9)(6, 1)
+_PDL_ATTRIBUTE = (ctypes.c_uint64 * 9)(6, 1)
 
 
-class _Block:
+class _LaunchMemory:
     """The memory that the driver reads for one launch: its configuration, then the kernel's parameters.
 
-    A kernel of IREE's takes its bindings' pointers, then its push constants.
+    An IREE kernel takes its bindings' pointers, then its push constants.
     """
 
     def __init__(self, launch: Launch, size: int) -> None:
@@ -39,14 +39,14 @@ class _Block:
 
 
 class _Function:
-    """One launch of a plan. A call takes a block from `free` and puts it back, so threads need no lock."""
+    """One launch of a plan. A call borrows its `_LaunchMemory` from `free`, so threads need no lock."""
 
-    def __init__(self, launch: Launch, buffers: list[int], handle: int | None, starts_early: bool) -> None:
+    def __init__(self, launch: Launch, buffers: list[int], handle: int | None, uses_pdl: bool) -> None:
         self.launch, self.handle, self.buffers = launch, c_void_p(handle), buffers
-        self.attributes = _ATTRIBUTES.pack(*(ctypes.addressof(_EARLY_START_ATTRIBUTE), 1) if starts_early else (0, 0))
+        self.attributes = _ATTRIBUTES.pack(*(ctypes.addressof(_PDL_ATTRIBUTE), 1) if uses_pdl else (0, 0))
         self.constants = struct.Struct(f"<{len(launch.constants)}I")
         self.whole = struct.Struct(f"<{_SIZES.size}sQ{_ATTRIBUTES.size}s{len(buffers)}Q{self.constants.size}s")
-        self.free: list[_Block] = []
+        self.free: list[_LaunchMemory] = []
 
 
 class CudaLauncher:
@@ -64,7 +64,7 @@ class CudaLauncher:
             self._functions[id(x)] = _Function(x, buffers, handle, PDL_WAIT in ptx)
 
     def bind(self, sized: SizedPlan, spans: Sequence[BufferSpan]) -> Callable[..., None]:
-        """The result takes the addresses that `spans` count, and a stream unless that is PyTorch's current one."""
+        """Returns a function of the addresses that `spans` index, and a stream (default: PyTorch's current one)."""
         # An empty array may have no address, so the kernel is given that of another, which it does not touch.
         spare = next(span for span in spans if span[2])
         launches = []
@@ -81,17 +81,17 @@ class CudaLauncher:
                 stream = _torch_stream(index)
             for function, sizes, bound, constants in launches:
                 try:
-                    block = function.free.pop()
+                    scratch = function.free.pop()
                 except IndexError:
-                    block = _Block(function.launch, function.whole.size)
+                    scratch = _LaunchMemory(function.launch, function.whole.size)
                 bases = [addresses[n] - offset for n, offset, _ in bound]
-                function.whole.pack_into(block.memory, 0, sizes, stream, function.attributes, *bases, constants)
-                if not get_context(block.context_pointer) and block.context.value == context:
-                    status = launch_kernel(block.memory, function.handle, block.parameters, None)
-                else:  # another device's is current, or none, as on a new thread
+                function.whole.pack_into(scratch.memory, 0, sizes, stream, function.attributes, *bases, constants)
+                if not get_context(scratch.context_pointer) and scratch.context.value == context:
+                    status = launch_kernel(scratch.memory, function.handle, scratch.parameters, None)
+                else:  # another device's context is current, or none, as on a new thread
                     with device.current():
-                        status = launch_kernel(block.memory, function.handle, block.parameters, None)
-                function.free.append(block)  # the driver has copied it
+                        status = launch_kernel(scratch.memory, function.handle, scratch.parameters, None)
+                function.free.append(scratch)  # the driver has copied it
                 if status:
                     raise device.driver.failure("cuLaunchKernelEx", status)
 
@@ -105,7 +105,7 @@ class CudaLauncher:
             if all(from_torch):
                 launch(addresses)
                 return
-            # Other libraries have ordered their work before the default stream. Which stream they use next is unknown.
+            # DLPack producers made the default stream wait for their work. Their next stream is unknown, so sync.
             stream = _torch_stream(self.device.index) if any(from_torch) else LEGACY_STREAM
             with self.device.current():
                 if stream != LEGACY_STREAM:

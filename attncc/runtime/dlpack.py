@@ -59,7 +59,7 @@ def export(x: Any, stream: int | None) -> tuple[object, DLTensor, bool]:
 
 
 def capsule_of_bytes(address: int, length: int, device_type: int, device_id: int) -> object:
-    """Someone else's memory. The consumer may delete the tensor late and on any thread, so its deleter is C's free."""
+    """A capsule of borrowed memory. Its deleter is C's `free`, since the consumer may call it late, on any thread."""
     libc = ctypes.CDLL(None)
     libc.malloc.restype = c_void_p
     block = libc.malloc(ctypes.sizeof(_DLManagedTensor) + ctypes.sizeof(c_int64))

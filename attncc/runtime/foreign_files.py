@@ -1,4 +1,4 @@
-"""Names the kind of a file that was given in place of another. Only a reader that has failed asks."""
+"""Recognises file formats, so that a failed load can say what kind of file it was given."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _STARTS = {
     rb"(?:.*\n)?module attributes \{attn\.format_version": GRAPH,
     rb"(?:.*\n)?(?:import \w|from [\w.]+ import )": "a Python script, which a command takes as FILE.py",
     rb"(?:.*\n)? *(?:func|util)\.func ": OTHER_MLIR,
-    rb"#loc\d* = loc\(": GRAPH,  # the locations of a large one fill the head
+    rb"#loc\d* = loc\(": GRAPH,  # a large graph's locations fill the whole head
 }
 # By the name of a member.
 _ZIPS = {
@@ -47,7 +47,7 @@ _ZIPS = {
 
 
 def kind_of(head: bytes) -> str | None:
-    """As in "it is ...", from the first bytes of a file. A zip file is told from others only if it is whole."""
+    """As in "it is ...", from the first bytes of a file. The kind of a zip file needs all of its bytes."""
     if head.startswith(b"PK\3\4"):
         with suppress(Exception), zipfile.ZipFile(io.BytesIO(head)) as archive:
             return kind_of_zip(archive)

@@ -22,16 +22,16 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-def run_interruptibly(run: Callable[[int], None], turn: AbstractContextManager[Any]) -> None:
-    """Calls `run` while `turn` is held, with the address of the flag."""
+def run_interruptibly(run: Callable[[int], None], lock: AbstractContextManager[Any]) -> None:
+    """Calls `run` while `lock` is held, with the address of the flag."""
     libc, flag, failures = _libc(), ctypes.c_int32(), list[BaseException]()
-    # The wait for a Python lock could be cut short by a second Ctrl-C.
-    mutex, seize = (ctypes.c_uint64 * 16)(), libc.pthread_mutex_lock
+    # A pthread mutex, because a second Ctrl-C could interrupt the wait for a Python lock.
+    mutex, wait_for_worker = (ctypes.c_uint64 * 16)(), libc.pthread_mutex_lock
     libc.pthread_mutex_init(mutex, None)
     (busy := threading.Lock()).acquire()
 
     def work() -> None:
-        with turn:
+        with lock:
             if libc.pthread_mutex_trylock(mutex) == 0:  # or the caller has given up already
                 try:
                     run(ctypes.addressof(flag))
@@ -46,7 +46,7 @@ def run_interruptibly(run: Callable[[int], None], turn: AbstractContextManager[A
             pass
     except BaseException:
         flag.value = 1
-        seize(mutex)
+        wait_for_worker(mutex)
         raise
     if failures:
         raise failures.pop()

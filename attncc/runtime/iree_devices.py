@@ -1,4 +1,4 @@
-"""IREE's devices: one of each for a process."""
+"""Opens IREE's HAL devices, each once in a process."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def thread_count() -> int:
 @once_per_process
 def open_device(driver_name: str, index: int) -> Any:
     if driver_name == CPU_DRIVER:
-        # IREE's own choice is the physical cores of one NUMA node, pinned, whatever the process is allowed.
+        # IREE's default pins a thread to each physical core of one NUMA node, and ignores the process's affinity.
         rt.flags.parse_flags(
             f"--task_topology_group_count={thread_count()}", f"--task_worker_local_memory={_WORKER_SCRATCH_BYTES}"
         )
@@ -80,7 +80,7 @@ def _vulkan_driver() -> Any:
 
 
 def vulkan_devices() -> list[dict[str, Any]]:
-    """Mesa installs its software device beside the real ones, so that goes last."""
+    """Mesa installs its software device (lavapipe) beside the real ones, so it is sorted last."""
     return sorted(_vulkan_driver().query_available_devices(), key=lambda x: "llvmpipe" in x["name"])
 
 

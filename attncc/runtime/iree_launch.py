@@ -35,10 +35,10 @@ _WRITEABLE = 0x200  # PyBUF_WRITE: IREE imports no read-only buffer, though the 
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-_LONG_WORK = 1 << 30  # multiply-adds for each thread. Less ends too soon for Ctrl-C to be worth a thread's start
-_LONG_BYTES = 1 << 22  # stands in for that where the work is not known
-_NOTHING = describe("nothing", host_array((BASE_ALIGNMENT,), (1,), "u8"))  # stands in for an empty array
-INLINE_WORK = 1 << 22  # multiply-adds. Less is done sooner by the caller than by waking other threads
+_LONG_WORK = 1 << 30  # multiply-adds a thread. A shorter call is not worth starting a thread to catch Ctrl-C
+_LONG_BYTES = 1 << 22  # the same threshold, for calls whose work is unknown
+_PLACEHOLDER = describe("nothing", host_array((BASE_ALIGNMENT,), (1,), "u8"))  # bound in place of an empty array
+INLINE_WORK = 1 << 22  # multiply-adds. Below this, the calling thread is faster than waking the workers
 _Status = ctypes.c_uint32 * 2  # see `Plan.faults`
 _timing: ContextVar[tuple[int, list[float]] | None] = ContextVar("timing", default=None)
 
@@ -47,7 +47,7 @@ _timing: ContextVar[tuple[int, list[float]] | None] = ContextVar("timing", defau
 def timed_without_copies(repeats: int) -> Iterator[list[float]]:
     """Inside, a call that copies host arrays to a GPU runs `repeats` more times there.
 
-    Gives the wall-clock seconds of each run, which include IREE's submitting it and waiting for it.
+    Yields the wall-clock seconds of each run, which include IREE's submitting it and waiting for it.
     """
     seconds: list[float] = []
     token = _timing.set((repeats, seconds))
@@ -58,7 +58,7 @@ def timed_without_copies(repeats: int) -> Iterator[list[float]]:
 
 
 class _IreeModule:
-    """A binary loaded on a device."""
+    """A binary's vmfb, loaded in a VM context on one of IREE's devices."""
 
     def __init__(self, binary: Binary, target: TargetInfo, index: int, driver: str | None = None) -> None:
         self.plan, self.target, self.index = binary.plan, target, index
@@ -110,17 +110,17 @@ class _IreeModule:
 
 @lru_cache(maxsize=1024)
 def _import_host(device: Any, address: int, length: int) -> Any:
-    """The buffer owns nothing, so it serves whichever array lies at this address later."""
+    """Wraps host memory without owning it, so the cached buffer serves any later array at this address."""
     memory = _memory_at(address, length, _WRITEABLE)
     return device.allocator.import_host_allocation(memory, _HOST_MEMORY, rt.BufferUsage.DEFAULT)
 
 
 class CpuLauncher:
-    """Runs in place: on IREE's threads, or on the caller's if there is little to do. The bits are the same."""
+    """Runs in place: on IREE's threads, or on the caller's for a small call. Both give bit-identical results."""
 
     def __init__(self, binary: Binary, target: TargetInfo, index: int) -> None:
         self.plan, self.processors = binary.plan, processor_count(target.driver, index)
-        # Not the binary itself, which holds this program.
+        # A copy of the binary avoids a reference cycle, since the original holds this launcher.
         self._loaded = cache(partial(_IreeModule, replace(binary, loaded={}), target, index))
 
     def _is_long(self, sized: SizedPlan, spans: Sequence[BufferSpan]) -> bool:
@@ -129,9 +129,9 @@ class CpuLauncher:
         return sized.work >= _LONG_WORK * self.processors
 
     def bind(self, sized: SizedPlan, spans: Sequence[BufferSpan]) -> Callable[[Sequence[int]], None]:
-        """The result takes the addresses that `spans` count."""
+        """Returns a function of the addresses that `spans` index."""
         module = self._loaded(INLINE_DRIVER if sized.work < INLINE_WORK or self.processors == 1 else None)
-        device, nothing = module.device, _import_host(module.device, _NOTHING.address, _NOTHING.size)
+        device, nothing = module.device, _import_host(module.device, _PLACEHOLDER.address, _PLACEHOLDER.size)
         invoke = module._invoke_interruptibly if self._is_long(sized, spans) else module._invoke
 
         def launch(addresses: Sequence[int]) -> None:
@@ -184,13 +184,13 @@ class CopyingLauncher(_IreeModule):
         return self.device.allocator.allocate_buffer(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, length)
 
     def _upload(self, array: Array) -> Any:
-        array = array if array.size else _NOTHING
+        array = array if array.size else _PLACEHOLDER
         memory = _memory_at(array.address - array.offset, array.buffer_bytes, _WRITEABLE)
         allocator = self.device.allocator
         return allocator.allocate_buffer_copy(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.device, memory)
 
     def _download(self, buffer: Any, array: Array) -> None:
-        """Through the driver's own memory, as Vulkan imports only whole pages. Gaps in `array` are not written."""
+        """Through a staging buffer, as Vulkan imports only whole pages. Gaps in `array` are not written."""
         usage, length = rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED, array.buffer_bytes
         staging = self.device.allocator.allocate_buffer(_HOST_MEMORY, usage, length)
         semaphore = self.device.create_semaphore(0)
@@ -203,7 +203,7 @@ class CopyingLauncher(_IreeModule):
 
 
 class VulkanLauncher(CopyingLauncher):
-    """A driver need not check a kernel or a buffer against its limits, and may just give wrong results."""
+    """Checks the device's limits itself: past them, a Vulkan driver may silently give wrong results."""
 
     def __init__(self, binary: Binary, target: TargetInfo, index: int) -> None:
         shared_bytes = max((launch.shared_bytes for launch in binary.plan.launches), default=0)

@@ -1,4 +1,4 @@
-"""Which launcher serves a target and the device that the arrays are on."""
+"""Picks and loads the launcher for a target and the arrays' device."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .plan import Plan, SizedPlan
 from .process import process_lock
 from .vulkan_device import find_device
 
-MAX_PROCESSORS = 1024  # stands in for a device that is not here
+MAX_PROCESSORS = 1024  # assumed when the device is not present
 _IN_PLACE = {(CPU_DRIVER, HOST): CpuLauncher, ("cuda", "cuda"): CudaLauncher, ("hip", "rocm"): RocmLauncher}
 
 
@@ -29,9 +29,9 @@ class Launcher(Protocol):
     processors: int
 
     def prepare(self, sized: SizedPlan, layouts: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
-        """`layouts` has an array for each of the plan's buffers. The result runs the plan on any like them.
+        """`layouts` has an array for each of the plan's buffers. Returns a function that runs the plan.
 
-        Those have the same shapes, strides and addresses modulo 16. The result must not keep `layouts` alive.
+        It takes any arrays of the same shapes, strides and addresses modulo 16, and must not keep `layouts` alive.
         """
 
 
@@ -64,7 +64,7 @@ def load_launcher(binary: Binary, target: TargetInfo, device: str) -> Launcher:
 
 
 def most_processors(target: TargetInfo) -> int:
-    """An upper bound on the "processors" argument of any call."""
+    """An upper bound on the "processors" argument of any call: SMs, compute units or CPU threads."""
     try:
         count = cuda_driver.open_driver().device_count if target.driver == "cuda" else 1
         counts = [processor_count(target.driver, index) for index in range(count if target.driver != "hip" else 0)]

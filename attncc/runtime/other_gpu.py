@@ -1,4 +1,4 @@
-"""Whether this machine's GPU, though of a saved kernel's family, cannot run its code."""
+"""Detects a GPU that has a saved kernel's driver (CUDA, HIP or Vulkan) but cannot run its code."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PROPERTIES_BYTES = 4096  # more than a hipDeviceProp_t takes
 
 
 def amd_chip() -> str:
-    """Of device 0. A code object runs only on the very chip that it was built for."""
+    """The gfx name of device 0. A code object runs only on the chip that it was built for."""
     iree_devices.open_device("hip", 0)  # or says what to install
     properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
     iree_devices.call_hip("hipGetDeviceProperties", properties, 0)
@@ -34,7 +34,7 @@ def _refuses(check: Callable[[], None]) -> bool:
 
 
 def other_gpu(target: TargetInfo, binaries: Iterable[Binary]) -> str | None:
-    """The name of that GPU. None if a device suits the kernel, or there is none: a call then says what is missing."""
+    """The unsuitable GPU's name. None if a device suits the kernel, or if there is no device (a call reports that)."""
     try:
         if target.driver == "cuda":
             shared = max((launch.shared_bytes for x in binaries for launch in x.plan.launches), default=0)

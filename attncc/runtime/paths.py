@@ -1,4 +1,4 @@
-"""The paths that users give to `save` and `load`, and those that saved files must not give away."""
+"""Checks the paths given to `save` and `load`, and strips the user's folders from saved source locations."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def names_a_file(name: str) -> bool:
 
 @contextmanager
 def user_file(path: object, use: str) -> Iterator[Path]:
-    """Inside, the system's errors become refusals. `use` is "read" or "written"."""
+    """Inside, an OSError becomes an ArgumentError. `use` is "read" or "written"."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path was {path!r:.60}; it must be a string or a Path")
     if not names_a_file(name := os.fsdecode(path)):

@@ -1,7 +1,7 @@
 """The launch plan: which kernels run, on which buffers, and the arithmetic that sizes them.
 
 The `build-launch` pass writes it. IREE's host function, the direct CUDA launch and the simulator all follow it.
-Its arithmetic is a list of steps `(op, bits, *operands)`, whose operands number earlier steps:
+Its arithmetic is a list of steps `(op, bits, *operands)`, whose operands are indices of earlier steps:
 
     ("argument", 32, 0)   ("constant", 32, 127)   ("addi", 32, 0, 1)      # step 2 is the first argument plus 127
 """
@@ -19,7 +19,7 @@ from .replay import apply
 
 Step: TypeAlias = tuple[Any, ...]
 Range: TypeAlias = tuple[int, int]
-# Where a buffer is: its array's position among a call's addresses, `Array.offset` and `Array.buffer_bytes`.
+# A buffer of one call: its array's index among the call's addresses, `Array.offset` and `Array.buffer_bytes`.
 BufferSpan: TypeAlias = tuple[int, int, int]
 
 # A division by zero divides by one, as in the host function: sizes may be 0 when there is no work.
@@ -36,7 +36,7 @@ _SIGNED: dict[str, Callable[..., int]] = {
     "remsi": lambda a, b: abs(a) % max(abs(b), 1) * (-1 if a < 0 else 1),
     "slt": operator.lt, "sle": operator.le, "sgt": operator.gt, "sge": operator.ge,
 }  # fmt: skip
-# While operands and result stay clear of the sign bit, these take their extremes at the ends of their operands' ranges.
+# These take their extremes at the ends of their operands' ranges, as long as no value reaches the sign bit.
 _MONOTONE = ("addi", "subi", "muli", "divui", "shli", "shrui", "minui", "maxui", "minsi", "maxsi", "extui", "extsi",
              "trunci", "ult", "ule", "ugt", "uge", "slt", "sle", "sgt", "sge")  # fmt: skip
 
@@ -48,7 +48,7 @@ def signed(number: int, bits: int) -> int:
 
 @dataclass(frozen=True)
 class Argument:
-    """A number that the call supplies: see `tile.argument`. A float travels as its bits."""
+    """A number that the call supplies: see `tile.argument`. A float is passed as its bits."""
 
     kind: str
     bits: int
@@ -66,7 +66,7 @@ class Binding:
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel. `blocks` numbers a step; each push constant is (step, word), where word 1 is the high half."""
+    """One kernel launch. `blocks` is the step of its grid size. A push constant is (step, word); word 1 is high."""
 
     symbol: str
     bindings: tuple[Binding, ...]
@@ -75,7 +75,7 @@ class Launch:
     threads: int
     shared_bytes: int
     subgroup: int | None = None
-    unbound: tuple[Binding, ...] = ()  # reached by addresses, which earlier launches have left in the workspace
+    unbound: tuple[Binding, ...] = ()  # past the binding limit: set-up kernels put their addresses in the workspace
 
 
 def spans_of(arrays: Sequence[Array]) -> tuple[BufferSpan, ...]:
@@ -108,10 +108,10 @@ class SizedPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """The host function takes `buffers` and then `arguments`. `workspace_bytes` numbers a step.
+    """The host function takes `buffers` and then `arguments`. `workspace_bytes` is a step's index.
 
-    If there are `faults`, the workspace starts with two i32 that the caller clears. A kernel may leave there the number
-    of a fault, from 1, and the size of the axis that it speaks of.
+    `faults` are messages for out-of-range indices. If there are any, the workspace starts with two i32 that the caller
+    clears. A kernel reports a fault by writing its number there, from 1, and the size of the indexed axis.
     """
 
     buffers: tuple[Binding, ...]
@@ -220,6 +220,6 @@ class Plan:
         corners = [(a, *rest) for a in ranges[0] for rest in ([(b,) for b in ranges[1]] if len(ranges) > 1 else [()])]
         ends = [int((_UNSIGNED | _SIGNED)[op](*corner)) for corner in corners]
         if op in ("addi", "muli") and not crosses_sign and min(ends) < halves[0]:
-            # The ranges allow sizes that no call has all at once. In a call that is accepted, sizes do not overflow.
+            # Clamp the bound: the ranges' extremes may overflow together, but the sizes of an accepted call never do.
             return min(ends), min(max(ends), halves[0] - 1)
         return min(ends), max(ends)

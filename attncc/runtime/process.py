@@ -1,4 +1,4 @@
-"""State that belongs to one process: threads, and with them devices and locks, do not survive a fork."""
+"""Per-process locks and singletons. Threads do not survive a fork, so neither do locks and devices."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def process_lock(name: Hashable) -> threading.RLock:
 
 
 def once_per_process(function: Callable[P, T]) -> Callable[P, T]:
-    """Remembers the result for each tuple of positional arguments. A failure is not remembered."""
+    """Caches the result for each tuple of positional arguments. An exception is not cached."""
     results: dict[tuple[Any, ...], T] = {}
 
     @wraps(function)

@@ -1,4 +1,4 @@
-"""Host arrays that a kernel cannot take as they lie, and the strides that they are copied to."""
+"""Copies host arrays whose strides or alignment a kernel cannot take."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def in_graph_order(spec: TensorSpec, array: Array, strides: tuple[int, ...]) -> 
 
 
 def strides_for_gpu(spec: TensorSpec, array: Array) -> tuple[int, ...] | None:
-    """For an array that cannot go to a GPU as it lies: its elements are misaligned, or its span is mostly gaps."""
+    """The strides to repack to before an upload, if the elements are misaligned or the span is mostly gaps."""
     if array.device != HOST:
         if not array.elements_aligned:
             raise ArgumentError(f"{spec.label} is misaligned; on a GPU, elements must lie at multiples of their size")

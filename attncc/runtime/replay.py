@@ -1,11 +1,11 @@
-"""Records what a function does with its numbers, as straight-line Python that repeats it on other numbers.
+"""Guarded traces: straight-line Python that repeats a function's arithmetic on other numbers, as in TorchDynamo.
 
 Checking and sizing a call is arithmetic on shapes and strides, spread over many small functions. They run once on
-`SymbolicNumber`s. Each look at a value adds a guard to the trace, which therefore holds wherever its guards do:
+`SymbolicNumber`s. Each branch on a value adds a guard to the trace, which is valid wherever its guards hold:
 
     lambda n, d: (n * d, "long") if n > 64 else ...        def replay(v0, v1):
                                                                if not v0 > 64: return None
-    recorded with n = 100                                      v2 = v0 * v1
+    traced with n = 100                                        v2 = v0 * v1
                                                                return (v2, c0)
 """
 
@@ -28,7 +28,7 @@ class _GuardedTrace:
         self._guards: set[str] = set()
 
     def text(self, x: object) -> str:
-        """Only integers are ever written out. Any other constant is known by a name."""
+        """Source text for a value. Only integers are written as literals; other constants are bound to names."""
         if type(x) is SymbolicNumber:
             return x.name
         if type(x) is int:
@@ -73,37 +73,37 @@ def _value(x: object) -> Any:
 def _arithmetic(symbol: str, function: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
     def method(self: SymbolicNumber, other: object) -> SymbolicNumber:
         a, b = (other, self) if reflected else (self, other)
-        recording = self.recording
-        return recording.variable(f"{recording.text(a)} {symbol} {recording.text(b)}", function(_value(a), _value(b)))
+        trace = self.trace
+        return trace.variable(f"{trace.text(a)} {symbol} {trace.text(b)}", function(_value(a), _value(b)))
 
     return method
 
 
 def _comparison(symbol: str, function: Callable[[Any, Any], Any]) -> Any:
     def method(self: SymbolicNumber, other: object) -> bool:
-        condition = f"{self.name} {symbol} {self.recording.text(other)}"
-        return self.recording.guard(condition, bool(function(self.value, _value(other))))
+        condition = f"{self.name} {symbol} {self.trace.text(other)}"
+        return self.trace.guard(condition, bool(function(self.value, _value(other))))
 
     return method
 
 
-def _pinning(function: Callable[..., Any]) -> Any:
-    """For a use that shows the whole value: the recording then holds for that value alone."""
+def _specialising(function: Callable[..., Any]) -> Any:
+    """For a use that exposes the whole value: the trace is then specialised to that value."""
 
     def method(self: SymbolicNumber, *arguments: object) -> Any:
-        self.recording.guard(f"{self.name} == {self.recording.text(self.value)}", True)
+        self.trace.guard(f"{self.name} == {self.trace.text(self.value)}", True)
         return function(self.value, *arguments)
 
     return method
 
 
 class SymbolicNumber:
-    """Passes for a number. It is no subclass of one, so that nothing can read its value unrecorded."""
+    """Acts as a number. It does not subclass one, so nothing can read its value without leaving a guard."""
 
-    __slots__ = ("name", "recording", "value")
+    __slots__ = ("name", "trace", "value")
 
-    def __init__(self, recording: _GuardedTrace, name: str, value: Any) -> None:
-        self.recording, self.name, self.value = recording, name, value
+    def __init__(self, trace: _GuardedTrace, name: str, value: Any) -> None:
+        self.trace, self.name, self.value = trace, name, value
 
     __add__, __radd__ = _arithmetic("+", operator.add), _arithmetic("+", operator.add, True)
     __sub__, __rsub__ = _arithmetic("-", operator.sub), _arithmetic("-", operator.sub, True)
@@ -114,31 +114,31 @@ class SymbolicNumber:
     __eq__, __ne__ = _comparison("==", operator.eq), _comparison("!=", operator.ne)
     __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
     __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
-    __index__, __hash__ = _pinning(operator.index), _pinning(hash)
-    __repr__, __format__ = _pinning(repr), _pinning(format)
+    __index__, __hash__ = _specialising(operator.index), _specialising(hash)
+    __repr__, __format__ = _specialising(repr), _specialising(format)
 
     def __neg__(self) -> SymbolicNumber:
-        return self.recording.variable(f"-{self.name}", -self.value)
+        return self.trace.variable(f"-{self.name}", -self.value)
 
     def __abs__(self) -> Any:
         return apply(abs, self)
 
     def __bool__(self) -> bool:
-        return self.recording.guard(self.name, bool(self.value))
+        return self.trace.guard(self.name, bool(self.value))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """What `isinstance` asks for."""
-        self.recording.guard(f"type({self.name}) is {self.recording.text(type(self.value))}", True)
+        self.trace.guard(f"type({self.name}) is {self.trace.text(type(self.value))}", True)
         return type(self.value)
 
 
 def apply(function: Callable[..., T], *arguments: Any) -> T:
-    """Calls a pure function. A recording repeats the call, and so needs no guard for what happens inside it."""
+    """Calls a pure function. A trace records the call itself, and so needs no guards for its branches."""
     for x in arguments:
         if type(x) is SymbolicNumber:
-            call = f"{x.recording.text(function)}({', '.join(map(x.recording.text, arguments))})"
-            result: Any = x.recording.variable(call, function(*map(_value, arguments)))
+            call = f"{x.trace.text(function)}({', '.join(map(x.trace.text, arguments))})"
+            result: Any = x.trace.variable(call, function(*map(_value, arguments)))
             return result
     return function(*arguments)
 
@@ -148,11 +148,11 @@ def trace_with_guards(function: Callable[[Sequence[Any]], T], numbers: Sequence[
 
     `function` must depend on nothing else that changes. Its result may hold numbers in tuples and dataclasses.
     """
-    recording = _GuardedTrace()
-    given = [SymbolicNumber(recording, f"v{n}", number) for n, number in enumerate(numbers)]
+    trace = _GuardedTrace()
+    given = [SymbolicNumber(trace, f"v{n}", number) for n, number in enumerate(numbers)]
     result = function(given)
-    lines = [*recording.lines, f"return {recording.rebuilt(result) or recording.text(result)}"]
-    namespace: dict[str, Any] = dict(recording.constants)
+    lines = [*trace.lines, f"return {trace.rebuilt(result) or trace.text(result)}"]
+    namespace: dict[str, Any] = dict(trace.constants)
     exec("\n    ".join([f"def replay({', '.join(x.name for x in given)}):", *lines]), namespace)
     replay: Callable[..., T | None] = namespace.pop("replay")  # no cycle, so it is freed as soon as it is dropped
     return replay

@@ -34,7 +34,7 @@ from .paths import without_folders
 from .plan import Plan
 from .signature import Signature
 
-_FAULTY_RELEASES = ("0.1.0",)  # whose code can give wrong numbers that a later one gets right
+_BUGGY_RELEASES = ("0.1.0",)  # their kernels can give wrong results that later releases fix
 _SEQUENCES = ("cpu_features", "matrix")  # the fields of a target that JSON makes lists of
 
 
@@ -43,7 +43,7 @@ def variant_from_json(data: Mapping[str, Any]) -> Variant:
 
 
 def to_copy(captures: Mapping[str, Any]) -> dict[str, Any]:
-    """A parameter stays itself, so that a model's copy captures its own. PyTorch copies no tensor with a history."""
+    """Detaches non-leaf tensors, which PyTorch cannot copy. Parameters stay, so a copied model captures its own."""
     return {name: x.detach() if is_torch(x) and not x.is_leaf else x for name, x in captures.items()}
 
 
@@ -51,7 +51,7 @@ _annotations = cache(get_type_hints)
 
 
 def _conforms(value: Any, annotation: Any) -> bool:
-    """For what a manifest holds: dataclasses, tuples, unions and plain values."""
+    """Type-checks what a manifest holds: dataclasses, tuples, unions and plain values."""
     parts = get_args(annotation)
     if isinstance(annotation, UnionType):
         return any(_conforms(value, part) for part in parts)
@@ -86,7 +86,7 @@ class SavedKernel:
         return self.binaries[variant]
 
     def why_stale(self) -> str | None:
-        """Why the binaries cannot run here, though the graph could."""
+        """Why the binaries cannot run here and must be rebuilt from the graph, or None."""
         if self.iree_version != IREE_VERSION:
             return f"was built by IREE {self.iree_version}, and this is IREE {IREE_VERSION}"
         missing = self.target.missing_here()
@@ -94,7 +94,7 @@ class SavedKernel:
 
     @property
     def has_known_bugs(self) -> bool:
-        return self.attncc_version in _FAULTY_RELEASES
+        return self.attncc_version in _BUGGY_RELEASES
 
     def write(self, path: Path) -> None:
         write_atomically(path, self.to_bytes(path))

@@ -1,4 +1,4 @@
-"""What a graph demands of a call. Kernels check no bounds, so all of it is checked before a launch."""
+"""A graph's signature: the types, shapes and strides of a call. Kernels check no bounds, so the host checks these."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from .overlap import overlaps_itself
 from .plan import signed
 
 Dim: TypeAlias = int | str
-_FEW_ROWS = 8
+_KEY_LOAD_COST = 8
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """`strides` count elements, and are free when None. `options` names those that this tensor gives a value to.
+    """`strides` count elements, and are free when None. `options` names the options whose value this tensor is.
 
-    `largest` bounds such a value if it is a scale, a factor or a cap, and the reciprocal of a cap.
+    `largest` bounds that value if it is a scale, an fp8 factor or a softcap, and bounds a softcap's reciprocal too.
     """
 
     name: str
@@ -63,7 +63,7 @@ class Symbols:
         return tuple(self.values[size] if isinstance(size, str) else size for size in spec.shape)
 
     def strides(self, spec: TensorSpec) -> tuple[int, ...]:
-        """In elements, for a new array. A symbol without a value steps over all that the other axes span."""
+        """In elements, for a new array. An unbound symbolic stride becomes the extent of the other axes."""
         shape = self.shape(spec)
         if spec.strides is None:
             return dense_strides(shape)
@@ -75,7 +75,7 @@ class Symbols:
         return tuple(self.values[stride] if isinstance(stride, str) else stride for stride in spec.strides)
 
     def stride_mismatch(self, spec: TensorSpec, array: Array) -> str | None:
-        """An axis of one element, and an empty array, have no stride to speak of."""
+        """The error message, if any. Strides of empty arrays and of axes of size 1 are ignored."""
         if spec.strides is None or not array.size:
             return None
         for axis, (declared, size, stride) in enumerate(zip(spec.strides, array.shape, array.strides, strict=True)):
@@ -114,7 +114,7 @@ class Signature:
         )
 
     def shapes(self, arrays: Mapping[str, Array]) -> dict[str, Shape]:
-        """Of the arrays, and of the results that pass from node to node."""
+        """The shapes of the arrays, and of the intermediate results between nodes."""
         declared = ((spec.name, spec.shape) for spec in self.tensors)
         return with_results({name: array.shape for name, array in arrays.items()}, declared, self.nodes, self.results)
 
@@ -172,7 +172,7 @@ class Signature:
         return symbols
 
     def check_indices(self, arrays: Mapping[str, Array], read: Callable[[str], Any], values: Sequence[int]) -> None:
-        """Lengths and page numbers change from call to call, so nothing about them is remembered.
+        """Lengths and page numbers change from call to call, so this check is never cached.
 
         `values` are the bits of the by-value tensors.
         """
@@ -189,13 +189,13 @@ class Signature:
                 node.check_values(shapes, read_any)
 
     def work(self, arrays: Mapping[str, Array]) -> float:
-        """Of a call, in multiply-adds. Reading a key takes about as long as `_FEW_ROWS` queries' work on it."""
+        """A call's cost in multiply-adds. Loading a key costs about as much as `_KEY_LOAD_COST` queries' work on it."""
         if self.results:
             return math.inf
         shapes, total = self.shapes(arrays), 0
         for node in self.nodes:
             batch, heads, queries, keys = node.sizes(shapes)
-            total += batch * heads * (queries + _FEW_ROWS) * keys * (shapes[node.q][-1] + shapes[node.v][-1])
+            total += batch * heads * (queries + _KEY_LOAD_COST) * keys * (shapes[node.q][-1] + shapes[node.v][-1])
         return total
 
     def check(self, arrays: Mapping[str, Array]) -> dict[str, int]:
@@ -219,7 +219,7 @@ class Signature:
 def choose_variant(
     variants: Sequence[Variant], dims: Mapping[str, int], arrays: Mapping[str, Array], alignment: int
 ) -> Variant:
-    """The first whose facts hold."""
+    """The first variant whose size bounds and alignment the call meets."""
     aligned = {name for name, array in arrays.items() if _is_aligned(array, alignment)}
     for variant in variants:
         if aligned.issuperset(variant.aligned) and within(variant, dims):
@@ -228,7 +228,7 @@ def choose_variant(
 
 
 def within(variant: Variant, dims: Mapping[str, int]) -> bool:
-    """Whether the variant serves those dimensions that are given."""
+    """Whether the given dimensions lie within the variant's bounds."""
     return all(low <= dims.get(name, low) <= high for name, low, high in variant.bounds)
 
 

@@ -1,4 +1,4 @@
-"""What the Vulkan device can do, asked of the loader. Offsets and numbers are those of vulkan_core.h on 64 bits."""
+"""Queries the Vulkan device's limits and features. Offsets and enums are those of vulkan_core.h on 64 bits."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .iree_devices import open_device, vulkan_devices
 from .process import once_per_process
 
 Shape = tuple[int, int, int]
-QUAD = 4  # lanes: the least subgroup that any kernel runs on
+QUAD = 4  # lanes: the smallest subgroup that any kernel runs on
 KEEPS_SUBNORMAL_F16 = 4464  # SPIR-V's capability DenormPreserve, which is asked for only for f16
 
 _LOADER = "vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1"
@@ -51,8 +51,8 @@ def _spell(shape: Iterable[int]) -> str:
 @dataclass(frozen=True)
 class VulkanDevice:
     name: str
-    subgroups: tuple[int, ...]  # the sizes that a kernel can have, if it can shuffle
-    matrices: tuple[Shape, ...]  # products of f16 that are summed in f32
+    subgroups: tuple[int, ...]  # the subgroup sizes on offer; empty without subgroup shuffles
+    matrices: tuple[Shape, ...]  # cooperative matrix shapes with f16 operands and an f32 accumulator
     shared_bytes: int
     max_threads: int
     max_buffer_bytes: int
@@ -87,7 +87,7 @@ class VulkanDevice:
 
 
 def _capabilities(shader: bytes) -> Iterator[int]:
-    """They come first, after a header of five words."""
+    """A SPIR-V module's capabilities. They come first, after a header of five words."""
     at = 20
     while _word(shader, at) == _OP_CAPABILITY:
         yield _word(shader, at + 4)
@@ -99,7 +99,7 @@ def _word(data: Any, offset: int) -> int:
 
 
 def _chain(*kinds: tuple[int, int]) -> dict[tuple[int, int], Any]:
-    """Empty structures, each pointing to the next."""
+    """Zeroed structures, linked by pNext."""
     buffers = [ctypes.create_string_buffer(size) for _, size in kinds]
     for (type, _), buffer, following in zip(kinds, buffers, [*map(ctypes.addressof, buffers[1:]), 0], strict=True):
         struct.pack_into("IP", buffer, 0, type, following)
@@ -172,6 +172,6 @@ def _describe(found: dict[tuple[int, int], Any], matrices: tuple[Shape, ...]) ->
         shared_bytes=_word(properties, 528),
         max_threads=_word(properties, 544),
         max_buffer_bytes=_word(properties, 340),
-        max_bindings=min(_word(properties, at) for at in (388, 404, 420)),  # by stage, of all kinds, by set
+        max_bindings=min(_word(properties, at) for at in (388, 404, 420)),  # per stage, all resources, per set
         lacks=tuple(n for n, (_, kind, offset) in _CAPABILITIES.items() if not _word(found[kind], offset)),
     )

@@ -1,4 +1,4 @@
-"""What ties one thread's program to its launch.
+"""The launch dialect: a lowered kernel's buffers, grid size and host-computed values.
 
 Once a kernel's tiles are lowered, its body is upstream ops, `tile.argument`, and the ops here. The `build-launch`
 pass replaces those with IREE's bindings and push constants, and derives the launch plan from them.
@@ -30,7 +30,7 @@ class BufferOp(Op):
 
 
 class PrecomputedOp(Op):
-    """`source`, which depends only on arguments. The host computes it, and passes it as it does those."""
+    """`source`, which depends only on arguments. The host computes it, and passes it as one more argument."""
 
     NAME, PURE = "launch.precomputed", True
     source = Operand()
@@ -50,7 +50,7 @@ class ShapeOp(Op):
     NAME, RESULTS = "launch.shape", 0
     blocks, workspace_bytes = Operand(), Operand()
     threads = Attr[int](int, 1)
-    subgroup = Attr[int | None](int, None)  # lanes that run in step; none on a CPU
+    subgroup = Attr[int | None](int, None)  # the warp size; none on a CPU
     shared_bytes = Attr[int](int, 0)
     function_attributes = Attr[dict[str, Any]](dict, {})
 
@@ -60,6 +60,6 @@ class ShapeOp(Op):
 
 
 def join_atomically(kind: str, pointer: Val, term: Val) -> None:
-    """`llvm.atomicrmw` for a "sum" or a "max", ordered with nothing else: only a later kernel reads the result."""
+    """An atomic "sum" or "max". Relaxed ordering is enough, since only a later kernel reads the result."""
     operation, monotonic = {"sum": 1, "max": 7}[kind], 2  # in LLVM's enums
     emit("llvm.atomicrmw", [pointer, term], [term.type], bin_op=operation, ordering=monotonic)

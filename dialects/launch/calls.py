@@ -1,4 +1,4 @@
-"""One kernel that serves several launches, and the arguments that only the launch plan knows of."""
+"""Ops that launch one kernel several times with different tensors, and arguments that the launch plan supplies."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ class ParametersOp(Op):
 
 
 class CallOp(Op):
-    """Launches the earlier kernel that is named `kernel`, with `tensors` in the places of the kernel's `replaced`.
+    """Launches the earlier kernel that is named `kernel`, with `tensors` in place of the tensors in `replaced`.
 
-    The host computes its block. A kernel that has calls is launched by them alone.
+    The host evaluates its region, which gives the parameters. A kernel that has calls is launched only by them.
     """
 
     NAME, RESULTS = "launch.call", 0

@@ -1,4 +1,4 @@
-"""Turns lowered kernels into IREE executables, a host function and a launch plan.
+"""build-launch: turns lowered kernels into IREE executables, a host function and a launch plan.
 
 Before:  tile.kernel { %n = tile.argument dim; %q = launch.buffer q; launch.shape(blocks(%n), bytes); ... }
 After:   module attributes {attn.launch_plan = ...} {
@@ -7,9 +7,9 @@ After:   module attributes {attn.launch_plan = ...} {
 
 A kernel that has `launch.call`s is built once, and dispatched for each of them.
 
-Nothing is uploaded for a call. When a kernel's arguments outnumber the push constants, or its buffers the bindings,
-set-up kernels of one thread write the surplus numbers and addresses into a table in the workspace, behind all that
-the kernels themselves keep there.
+A call uploads nothing, so a CUDA graph can capture it. If a kernel has more arguments than push constants (CUDA's
+kernel parameters), or more buffers than bindings, one-thread set-up kernels write the surplus values and addresses
+into a spill table at the end of the workspace.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ def kernel_symbol(number: int) -> str:
 
 
 def _take_calls(module: ir.Module, builders: Mapping[ir.Operation, _KernelPackager], steps: Steps) -> list[CallSite]:
-    """In order. A kernel that no `launch.call` names is launched where it stands."""
+    """The call sites in order, with their ops erased. A kernel that no `launch.call` names is its own call site."""
     called, earlier, calls = {op.kernel for op in CallOp.all_in(module.operation)}, dict[str, _KernelPackager](), []
     for operation in ops_of(module.body):
         if builder := builders.get(operation):
@@ -115,7 +115,7 @@ def _bindings(written: Written) -> list[dict[str, Any]]:
 
 
 def _take_shape(kernel: KernelOp, steps: Steps) -> dict[str, Any]:
-    """Moves the kernel's `launch.shape`, and all that only it needs, into the plan."""
+    """Moves the kernel's `launch.shape`, and the arithmetic that only it uses, into the plan."""
     for operation in walk(kernel.operation):
         if operation.name in OP_CLASSES and not any(kind.match(operation) for kind in _LOWERED):
             raise error_at(operation, "is not lowered yet; build-launch takes one thread's program")
@@ -139,7 +139,7 @@ def _take_shape(kernel: KernelOp, steps: Steps) -> dict[str, Any]:
 
 
 def _take_arguments(kernel: KernelOp, steps: Steps) -> list[tuple[Op, list[Word]]]:
-    """The ops whose values the launch passes, with their words. What only the host needs leaves the kernel."""
+    """The ops whose values the launch passes, with their words. Arithmetic that moves to the host is erased."""
     known = dict[Val, int]()
     words = {op.result: steps.words(steps.record(op.source, known)) for op in PrecomputedOp.all_in(kernel.body)}
     for x in words:
@@ -167,7 +167,7 @@ def _allocated_shared_bytes(kernel: KernelOp) -> int:
 
 
 class _KernelPackager:
-    """One kernel's executables, and its launches in steps of their own."""
+    """Builds one kernel's executables, and its launch template, which has `Steps` of its own."""
 
     def __init__(self, number: int, kernel: KernelOp, target: Target) -> None:
         self.number, self.kernel, self.target, self.steps = number, kernel, target, Steps()
@@ -188,7 +188,7 @@ class _KernelPackager:
         if len(pushed) > target.max_constants or len(bound) > target.max_bindings:
             room = target.max_constants - 2
             pushed, surplus = steps.words(self.table_start()) + pushed[:room], pushed[room:]
-            bound, unbound = _share_bindings({None: False} | bound, target)
+            bound, unbound = _split_bindings({None: False} | bound, target)
             self._add_setups(number, surplus, list(unbound), size)
         launch = {"symbol": kernel_symbol(number), "bindings": _bindings(bound), "constants": pushed}
         launch |= {name: size[name] for name in ("blocks", "threads", "subgroup", "shared_bytes")}
@@ -217,13 +217,13 @@ class _KernelPackager:
                     _reach_by_address(buffer, _join([from_table(position), from_table(position + 1)], "i64"), target)
 
     def _add_setups(self, number: int, words: list[Word], names: list[str | None], size: dict[str, Any]) -> None:
-        """The table holds the words, then two for each address. It is filled only if the kernel that reads it runs."""
+        """Adds kernels to fill the spill table: `words`, then two words an address. They run only if it is read."""
         self.table_words = len(words) + 2 * len(names)
         room, bindings = self.target.max_constants - 2, self.target.max_bindings - 1
-        for turn in range(max(-(-len(words) // room), -(-len(names) // bindings))):
-            own_words, own_names = words[turn * room :][:room], names[turn * bindings :][:bindings]
+        for part in range(max(-(-len(words) // room), -(-len(names) // bindings))):
+            own_words, own_names = words[part * room :][:room], names[part * bindings :][:bindings]
             launch = {
-                "symbol": f"attncc_setup_{number}_{turn}",
+                "symbol": f"attncc_setup_{number}_{part}",
                 "bindings": _bindings(dict.fromkeys(own_names, False) | {None: True}),
                 "constants": [*self.steps.words(self.table_start()), *own_words],
                 "blocks": self.steps.add("minui", 32, size["blocks"], self.steps.add("constant", 32, 1)),
@@ -236,15 +236,15 @@ class _KernelPackager:
             executable = Executable(launch, {}, self.target)
             with ir.InsertionPoint.at_block_begin(executable.body):
                 table, start = _table_entry(executable, 0)
-                entries = {turn * room + n: executable.push_constant(2 + n) for n in range(len(own_words))}
-                for n, name in enumerate(own_names, turn * bindings):
+                entries = {part * room + n: executable.push_constant(2 + n) for n in range(len(own_words))}
+                for n, name in enumerate(own_names, part * bindings):
                     address = RawMemory.of(executable.buffer(name, parse_type(_TABLE_TYPE)), "i64").base
                     entries |= {len(words) + 2 * n + half: (address >> 32 * half).to("i32") for half in (0, 1)}
                 for position, word in entries.items():
                     emit("memref.store", [word, table, start + position])
 
 
-def _share_bindings(written: Written, target: Target) -> tuple[Written, Written]:
+def _split_bindings(written: Written, target: Target) -> tuple[Written, Written]:
     """The buffers that a kernel binds, and those that it reaches by address. The workspace comes first in `written`."""
     if len(written) > target.max_bindings and not target.has_addresses:
         names = ", ".join("the workspace" if name is None else name for name in written)
@@ -257,7 +257,7 @@ def _share_bindings(written: Written, target: Target) -> tuple[Written, Written]
 
 
 def _reach_by_address(buffer: BufferOp, address: Val, target: Target) -> None:
-    """GPU code asks a buffer only for its address. For other uses, LLVM's descriptor of a memref is filled in."""
+    """Replaces an unbound buffer. GPU code only takes its address; other uses get an LLVM memref descriptor."""
     for user in buffer.result.users:
         if user.name == "memref.extract_aligned_pointer_as_index":
             replace(user, [address.to("index")])

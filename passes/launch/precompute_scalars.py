@@ -42,8 +42,8 @@ def precompute_scalars(module: ir.Module, target: Target) -> None:
 class _HostValues:
     def __init__(self, kernel: KernelOp) -> None:
         steps, known = Steps(), dict[Val, int]()
-        self.numbers: dict[Val, int] = {}  # of all that the host can compute; equal values have one number
-        self.needed: list[Val] = []  # those of them that device code uses
+        self.numbers: dict[Val, int] = {}  # value numbers of all that the host can compute
+        self.needed: list[Val] = []  # the ones that device code uses
         self.needed_in_loops: list[Val] = []
         for operation in walk(kernel.body):
             inputs = operands(operation)
@@ -56,7 +56,7 @@ class _HostValues:
                 self.numbers[Val(operation.result)] = steps.record(Val(operation.result), known)
             elif not ShapeOp.match(operation):
                 self.needed += (used := [x for x in inputs if x in self.numbers])
-                self.needed_in_loops += used * _is_looped(operation)
+                self.needed_in_loops += used * _is_in_loop(operation)
         others = {op.name: op.result for op in ArgumentOp.all_in(kernel.body) if op.result not in self.numbers}
         self.other_words = sum(map(_words, others.values()))
 
@@ -73,12 +73,12 @@ class _HostValues:
         return supplied
 
     def _is_worth_it(self, x: Val) -> bool:
-        """An i64 is, if it is a stride. An offset is added to a pointer, and that sum holds registers anyway."""
+        """Precompute an i32, or an i64 stride. An i64 offset is added to a pointer, which holds registers anyway."""
         is_stride = any(user.name == "arith.muli" and Val(user.result) not in self.numbers for user in x.users)
         return not ArgumentOp.match(x.owner) and (x.element == "i32" or is_stride)
 
     def within(self, most_words: int) -> list[Val]:
-        """The values to precompute. Wide ones are given up first."""
+        """The values to precompute. Past `most_words` of parameters, 64-bit ones are dropped first."""
         held = self._supplied(self.needed_in_loops, _holds_a_register)
         chosen = sorted((n for n, x in held.items() if self._is_worth_it(x)), key=lambda n: _words(held[n]))
 
@@ -91,8 +91,8 @@ class _HostValues:
         return [x for x, number in self.numbers.items() if number in chosen]
 
 
-def _is_looped(operation: ir.Operation) -> bool:
-    return operation.name == "scf.for" or (not KernelOp.match(operation) and _is_looped(operation.parent))
+def _is_in_loop(operation: ir.Operation) -> bool:
+    return operation.name == "scf.for" or (not KernelOp.match(operation) and _is_in_loop(operation.parent))
 
 
 def _words(x: Val) -> int:
@@ -100,5 +100,5 @@ def _words(x: Val) -> int:
 
 
 def _holds_a_register(x: Val) -> bool:
-    """A flag or a widened value is made again from its operands at no cost."""
+    """False for an i1 or a widened value, which ptxas rematerialises for free."""
     return x.element == "i32" or (x.element == "i64" and getattr(x.owner, "name", "") not in _WIDENINGS)

@@ -41,7 +41,7 @@ def planner_of(monkeypatch):
             call()
         return caught.value.args[0]
 
-    monkeypatch.setattr(call_cache, "_learn", catch)
+    monkeypatch.setattr(call_cache, "_on_miss", catch)
     monkeypatch.setattr(Builder, "binary", lambda self, variant: (self.signature, variant))
     monkeypatch.setattr(attncc.frontend.kernel, "load_launcher", launcher_that_takes_everything)
     call_cache.clear_call_cache()

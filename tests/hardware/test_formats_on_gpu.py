@@ -11,7 +11,7 @@ from attncc.runtime import saved
 
 @pytest.fixture(autouse=True)
 def stored_code(monkeypatch):
-    monkeypatch.setattr(saved, "_FAULTY_RELEASES", ())
+    monkeypatch.setattr(saved, "_BUGGY_RELEASES", ())
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])

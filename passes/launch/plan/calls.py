@@ -1,4 +1,4 @@
-"""From a kernel's launches, in its own terms, to those of one call of it in the plan."""
+"""Instantiates a kernel's launches for each call site, with that site's tensors and parameters."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ WHOLE_WORKSPACE = Argument("workspace", 64)  # the most bytes that any kernel ne
 
 @dataclass(frozen=True)
 class LaunchTemplate:
-    """`blocks`, `workspace_bytes` and the launches number `steps`."""
+    """A kernel's launches, in its own tensor names. `blocks`, `workspace_bytes` and `launches` index `steps`."""
 
     steps: Steps
     blocks: int
@@ -43,9 +43,9 @@ class CallSite:
                 for x in results(inner):
                     steps.record(x, recorded)
             self._known = {Argument("parameter", 64, str(n)): recorded[x] for n, x in enumerate(call.parameters)}
-        self._adopt = steps.adopter(template.steps, self._supply)
-        self._adopt(template.blocks)
-        self.workspace_bytes = self._adopt(template.workspace_bytes)
+        self._import = steps.importer(template.steps, self._supply)
+        self._import(template.blocks)
+        self.workspace_bytes = self._import(template.workspace_bytes)
 
     def _supply(self, argument: Argument) -> int:
         if argument in self._known:
@@ -67,5 +67,5 @@ class CallSite:
             key: [x | {"name": self._names.get(x["name"], x["name"])} for x in launch[key]]
             for key in ("bindings", "unbound")
         }
-        constants = [(self._adopt(step), word) for step, word in launch["constants"]]
-        return launch | buffers | {"blocks": self._adopt(launch["blocks"]), "constants": constants}
+        constants = [(self._import(step), word) for step, word in launch["constants"]]
+        return launch | buffers | {"blocks": self._import(launch["blocks"]), "constants": constants}

@@ -1,4 +1,4 @@
-"""One kernel as an executable of IREE's, which compiles its function as it is written."""
+"""Wraps one kernel as a `hal.executable.source`, which IREE compiles without its own codegen pipeline."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from attncc.runtime.plan import Argument
 
 T = TypeVar("T")
 Word: TypeAlias = tuple[int, int]  # a step, and 0 for its low 32 bits or 1 for its high ones
-INTERRUPT_STEP = ("constant", 64, 0, "interrupt")  # only the host function ever gives it another value
+INTERRUPT_STEP = ("constant", 64, 0, "interrupt")  # the Ctrl-C flag's address: 0, except in the host function
 
 _BINARY = ("addi", "subi", "muli", "divui", "remui", "minsi", "maxsi", "minui", "maxui", "andi", "ori", "xori", "shli",
            "shrui", "shrsi", "divsi", "remsi")  # fmt: skip
@@ -47,17 +47,17 @@ class Steps:
     def argument(self, op: ArgumentOp) -> int:
         return self.supplied(Argument(op.kind, max(BITS[op.result.element], 32), op.name, op.axis))
 
-    def adopter(self, other: Steps, supply: Callable[[Argument], int]) -> Callable[[int], int]:
-        """The result gives the step here for one of `other`, as `supply` does for its arguments."""
+    def importer(self, other: Steps, supply: Callable[[Argument], int]) -> Callable[[int], int]:
+        """Returns a function that copies a step of `other` into these steps. `supply` maps its arguments."""
 
         @cache
-        def adopt(step: int) -> int:
+        def imported(step: int) -> int:
             op, bits, *inputs = other.steps[step]
             if op == "argument":
                 return supply(other.arguments[inputs[0]])
-            return self.add(op, bits, *(inputs if op == "constant" else map(adopt, inputs)))
+            return self.add(op, bits, *(inputs if op == "constant" else map(imported, inputs)))
 
-        return adopt
+        return imported
 
     def words(self, step: int) -> list[Word]:
         return [(step, word) for word in range(self.steps[step][1] // 32)]
