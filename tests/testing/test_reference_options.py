@@ -104,7 +104,8 @@ def by_loops(case):
                 amax_s = max([amax_s, *weights])
                 weights *= draws(n["seed"], n["offset"], b, h, i, j) >= round(n["dropout"] * 65536)
                 weights *= (read("dropout_mask", 1, b, h, i, j) != 0) * n["dropout_scale"] / (1 - n["dropout"])
-                out[row] = weights * n["scale_s"] @ v * n["descale_s"] * n["descale_v"]
+                seen = np.where(np.reshape(keep, (-1, 1)), v, 0)  # keys outside every window may hold NaN
+                out[row] = weights * n["scale_s"] @ seen * n["descale_s"] * n["descale_v"]
     found = {name: a.T if q.ndim == 3 else a for name, a in found.items()}
     return found | {"o": out * n["scale_o"], "amax_s": [amax_s], "amax_o": [np.abs(out).max()]}
 
