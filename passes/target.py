@@ -89,6 +89,10 @@ class Tiling(Workarounds, Algorithm, TileSizes):
             part.__post_init__(self)
 
 
+def multistage(block_m: int, block_n: int, warps: int, stages: int = 2, block_dv: int = 256, rs: bool = True) -> Tiling:
+    return Tiling(block_m, block_n, block_dv, warps, stages, lhs_in_registers=rs)
+
+
 @dataclass(frozen=True)
 class TileRule:
     """A tiling, and the largest problem that it is meant for. The first rule of a target that fits is taken."""

@@ -17,7 +17,6 @@ from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, Target
 from attncc.passes.tiling.flash.output_buffers import bound_behind
 from attncc.passes.tiling.flash.policy import choose_tiling
-from attncc.passes.tiling.unfused.nodes import check_types
 
 Bounds = tuple[tuple[str, int, int], ...]
 _MAIN = ("o", "d_o", "dq", "dk", "dv")  # beside q, k and v: inputs and outputs whose last axis is a head
@@ -28,9 +27,10 @@ def enumerate_variants(graph: GraphOp, target: Target) -> list[Variant]:
     nodes = FlashOp.all_in(graph.body)
     for node in nodes:
         choose_tiling(node, target, *greatest_sizes(node)[2:])
-    others = ArrayOp.all_in(graph.body)
+    others, takes = ArrayOp.all_in(graph.body), f"{target.name} takes {', '.join(target.elements)}"
     for other in others:
-        check_types(other, target)
+        for x in (*operands(other.operation), other.result):
+            other.require(not x.is_float or x.element in target.elements, f"has a tensor of type {x.element}; {takes}")
     alignments, variants = _alignments(nodes, others, target), []
     for bounds in _shape_classes(nodes[0], target) if nodes else [()]:
         sizes = "".join(f"-to{greatest}" if greatest < MAX_DIM else "-long" for _, _, greatest in bounds)
@@ -54,9 +54,8 @@ def _shape_classes(node: FlashOp, target: Target) -> list[Bounds]:
         if isinstance(size, int):
             return [(size, size)]
         limits = {FEW_QUERIES, *(rule.queries for rule in target.rules)} if size == len_q else set()
-        limits |= (
-            {SHORT_KEYS, *(rule.keys for rule in target.rules + target.backward_rules)} if size == len_kv else set()
-        )
+        if size == len_kv:
+            limits |= {SHORT_KEYS, *(rule.keys for rule in target.rules + target.backward_rules)}
         tops = sorted(limits | {MAX_DIM})
         return list(zip([0] + [top + 1 for top in tops], tops, strict=False))[::-1]
 

@@ -12,7 +12,7 @@ from iree.compiler import ir
 from attncc.dialects import graph
 from attncc.dialects.core.op import error_at
 from attncc.dialects.flash import CheckReadsOp, FlashBackwardOp, FlashOp
-from attncc.dialects.graph.nodes import ArrayOp
+from attncc.dialects.graph.nodes import MatmulOp, PointwiseOp, SoftmaxOp
 from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import Target
 
@@ -27,8 +27,9 @@ from .flash.sequence_checks import check_sequences
 from .flash.serial_backward import SerialBackward, suits_one_core
 from .flash.tensors import Kernels
 from .unfused.composite import Composite
-from .unfused.nodes import build_unfused
-from .unfused.pointwise import build_copy
+from .unfused.matmul import build_matmul
+from .unfused.pointwise import build_copy, build_pointwise
+from .unfused.softmax import build_softmax
 
 
 def tile_flash(module: ir.Module, target: Target) -> None:
@@ -40,12 +41,17 @@ def tile_flash(module: ir.Module, target: Target) -> None:
             kernels.status()
         for node in graph.NodeOp.all_in(source.body):
             with node.operation.location:
-                if isinstance(node, CheckReadsOp):
-                    check_reads(kernels, node)
-                elif isinstance(node, FlashOp):
-                    _build_attention(kernels, node)
-                elif isinstance(node, ArrayOp):
-                    build_unfused(kernels, node)
+                match node:
+                    case CheckReadsOp():
+                        check_reads(kernels, node)
+                    case FlashOp():
+                        _build_attention(kernels, node)
+                    case MatmulOp():
+                        build_matmul(kernels, node)
+                    case SoftmaxOp():
+                        build_softmax(kernels, node)
+                    case PointwiseOp():
+                        build_pointwise(kernels, node)
         for output in graph.OutputOp.all_in(source.body):
             buffer = bound_behind(output.source)
             if buffer is None or buffer.name != output.name:

@@ -1,4 +1,4 @@
-"""Softmaxes whose running maximum lags behind the scores, in the tile interpreter."""
+"""Conditional rescaling and other softmaxes with a stale row max, in the tile interpreter."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ def run(case, outputs=("o", "lse")):
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 @pytest.mark.parametrize("slope", [0.02, 0.085, 0.5, -0.5])
-def test_scores_that_climb_or_fall_from_tile_to_tile(dtype, slope):
+def test_scores_that_rise_or_fall_from_tile_to_tile(dtype, slope):
     case = plain_case(*SHAPES, dtype)
     case.add("bias", (slope * np.arange(700, dtype=np.float32))[None])
     run(case)
@@ -40,5 +40,5 @@ def test_a_single_visible_key_gives_its_value_exactly(softcap):
 
 
 @pytest.mark.parametrize("softcap", [None, 0.8])
-def test_the_true_maximum_is_kept_when_it_is_asked_for(softcap):
+def test_the_exact_row_max_is_kept_when_it_is_asked_for(softcap):
     run(plain_case(*SHAPES, "bf16", softcap=softcap), outputs=("o", "max", "sum_exp"))

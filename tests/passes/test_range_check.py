@@ -35,7 +35,7 @@ def test_without_the_check_the_simulator_shows_hoppers_coarse_sums(monkeypatch):
 
 @pytest.mark.parametrize("name", ["cancelling", "mod-by-head"])
 @pytest.mark.sampled(1)
-def test_large_scores_in_split_keys_are_right_on_hopper(name):
+def test_large_scores_with_split_kv_are_right_on_hopper(name):
     graph, inputs = large_scores(name, 2, 1, 520, d_v=32)
     assert passes(graph, HOPPER, inputs)
 

@@ -1,4 +1,4 @@
-"""Hopper's softmax, which looks for a maximum only when weights come out too large. A warp decides for its own rows."""
+"""Hopper's speculative softmax: a warp computes its rows' max only when their row sums come out too large."""
 
 from dataclasses import replace
 
@@ -23,7 +23,7 @@ ALWAYS_SEARCHING = replace(
 def test_accuracy(name, dtype):
     case = biased(name, dtype)
     case.assert_right(interpret(case.graph(), HOPPER, case.arrays))
-    case.arrays["bias"] = case.arrays["bias"][:, ::-1].copy()  # a bias is walked from the last key
+    case.arrays["bias"] = case.arrays["bias"][:, ::-1].copy()  # a bias is visited from the last key
     case.assert_right(interpret(case.graph(), HOPPER, case.arrays))
 
 
@@ -36,8 +36,8 @@ def test_a_weight_that_stands_out_is_exact_in_fp8():
 
 @pytest.mark.parametrize("name", [name for name in BIASES if name != "hidden-at-first"])
 @pytest.mark.sampled(3)
-def test_the_bits_are_those_of_a_softmax_that_always_searches(name):
-    """So a row's bits do not depend on whether a neighbour has made its warp search."""
+def test_the_bits_are_those_of_a_softmax_that_always_computes_the_row_max(name):
+    """So a row's bits do not depend on whether a neighbour has made its warp redo a block."""
     case = in_the_products(name, deterministic=True)
     found, expected = (simulate(case.graph(), x, case.arrays)["o"] for x in (HOPPER, ALWAYS_SEARCHING))
     assert np.array_equal(found, expected)
@@ -52,7 +52,7 @@ def two_tiles_of_fp8(**options):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_late_weight_that_stands_out_is_exact_in_fp8(order):
-    """Against a maximum that lagged it would be rounded, and put the whole row off by several percent."""
+    """Against a stale row max it would be rounded, and put the whole row off by several percent."""
     case, key = two_tiles_of_fp8(scale=0.001), np.arange(256)[::order]
     case.add("bias", np.where(key < 17, 0, np.where(key == 200, 2.83, -np.inf)).astype(np.float32)[None])
     case.assert_right(interpret(case.graph(), HOPPER, case.arrays))
@@ -84,5 +84,5 @@ def test_a_nan_stays_in_its_row_and_hides_no_overflow(dtype):
     ],
     ids=["square", "tall", "wide", "window", "lengths", "block-sparse"],
 )
-def test_a_walk_from_the_diagonal_visits_every_tile_once(case):
+def test_starting_on_the_diagonal_visits_every_tile_once(case):
     case.assert_right(interpret(case.graph(), HOPPER, case.arrays))

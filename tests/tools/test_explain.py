@@ -38,7 +38,7 @@ def test_the_capped_graph_spills_nothing(target):
     assert 64 < int(found["registers"].split()[0]) <= 512
 
 
-def test_the_roofline_and_rings_of_the_capped_graph(monkeypatch):
+def test_the_roofline_and_pipelines_of_the_capped_graph(monkeypatch):
     monkeypatch.setattr(registers, "find_ptxas", lambda: None)
     found = facts(FULL_SIZE, "--target", "cuda:sm_90a")
     assert "pip install nvidia-cuda-nvcc" in found["registers, spills"]
@@ -116,7 +116,7 @@ def test_what_cannot_be_known_is_said():
 
 @pytest.mark.parametrize("target", ["cuda:sm_90a", "rocm:gfx942"])
 @pytest.mark.sampled(1)
-def test_a_merge_that_is_never_launched_has_no_code_to_describe(tmp_path, target):
+def test_a_combine_that_is_never_launched_has_no_code_to_describe(tmp_path, target):
     g = attncc.Graph(io_dtype="f16")
     q, k = g.tensor("q", (64, 64, 1, 64)), g.tensor("k", (64, 64, 600, 64))
     g.output(g.sdpa(q, k, k).o, "o")

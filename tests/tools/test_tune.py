@@ -75,7 +75,7 @@ def tune_causal(monkeypatch, tmp_path):
 
     monkeypatch.setattr(workers, "Worker", Here)
     monkeypatch.setattr(search, "neighbours", lambda tiling, schedule: [FAST, SLOW, IMPOSSIBLE])
-    monkeypatch.setattr(trials, "benchmark", benchmark)
+    monkeypatch.setattr(trials, "time_candidates", benchmark)
     graph_of(causal=True).save(tmp_path / "g.mlir")
     return partial(tune, str(tmp_path / "g.mlir"), "--target", "cpu", "--dim", "S=150", "--jobs", "1")
 
@@ -103,7 +103,7 @@ def test_a_search_that_is_interrupted_has_reported_the_rows_that_ended(monkeypat
             raise KeyboardInterrupt
         return [100]
 
-    monkeypatch.setattr(trials, "benchmark", benchmark)
+    monkeypatch.setattr(trials, "time_candidates", benchmark)
     done = tune("--suite", "grid", "--target", "cpu", "--jobs", "1")
     assert done.exit_code == 1
     assert "forward f32 D24 band (1 timed)" in done.output

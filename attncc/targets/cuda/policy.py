@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, TileRule, Tiling
+from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, TileRule, Tiling, multistage
 
 
 def _hopper(block_m: int, block_n: int, rs: bool = True, stages: int = 2) -> Tiling:
@@ -77,23 +77,19 @@ HOPPER_BACKWARD_RULES = (  # the dQ kernel's, and then the dKdV kernel's
 )
 
 
-def _multistage(m: int, n: int, warps: int, stages: int = 2, block_dv: int = 256, rs: bool = False) -> Tiling:
-    return Tiling(m, n, block_dv, warps, stages, lhs_in_registers=rs)
-
-
 _MMA_SYNC_RULES = (
-    TileRule(_multistage(16, 32, 1, rs=True), queries=16, keys=SHORT_KEYS, head=128, itemsize=2),
-    TileRule(_multistage(64, 64, 4, rs=True), queries=FEW_QUERIES, head=128, itemsize=2),
-    TileRule(_multistage(128, 64, 4, rs=True), head=64, itemsize=2, mod_tiles=False),
-    TileRule(_multistage(128, 64, 4), head=128, itemsize=2, mod_tiles=False),
-    TileRule(_multistage(128, 64, 8, rs=True), head=128, itemsize=2),
-    TileRule(_multistage(64, 32, 4), head=256, itemsize=2),
-    TileRule(_multistage(64, 16, 4), head=576, itemsize=2),
-    TileRule(_multistage(32, 16, 2), head=576, itemsize=2),
-    TileRule(_multistage(64, 32, 4), head=128, itemsize=4),
-    TileRule(_multistage(64, 16, 4, block_dv=128), head=256, itemsize=4),
-    TileRule(_multistage(32, 16, 2, block_dv=128), head=256, itemsize=4),
-    TileRule(_multistage(16, 16, 1, stages=1, block_dv=128), head=576, itemsize=4),
+    TileRule(multistage(16, 32, 1), queries=16, keys=SHORT_KEYS, head=128, itemsize=2),
+    TileRule(multistage(64, 64, 4), queries=FEW_QUERIES, head=128, itemsize=2),
+    TileRule(multistage(128, 64, 4), head=64, itemsize=2, mod_tiles=False),
+    TileRule(multistage(128, 64, 4, rs=False), head=128, itemsize=2, mod_tiles=False),
+    TileRule(multistage(128, 64, 8), head=128, itemsize=2),
+    TileRule(multistage(64, 32, 4, rs=False), head=256, itemsize=2),
+    TileRule(multistage(64, 16, 4, rs=False), head=576, itemsize=2),
+    TileRule(multistage(32, 16, 2, rs=False), head=576, itemsize=2),
+    TileRule(multistage(64, 32, 4, rs=False), head=128, itemsize=4),
+    TileRule(multistage(64, 16, 4, block_dv=128, rs=False), head=256, itemsize=4),
+    TileRule(multistage(32, 16, 2, block_dv=128, rs=False), head=256, itemsize=4),
+    TileRule(multistage(16, 16, 1, stages=1, block_dv=128, rs=False), head=576, itemsize=4),
 )
 
 

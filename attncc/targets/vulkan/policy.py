@@ -4,48 +4,44 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from attncc.passes.target import FEW_QUERIES, TileRule, Tiling
+from attncc.passes.target import FEW_QUERIES, TileRule, multistage
 
 SHORT = 64  # keys
 PLAIN_THREADS = 128  # every device allows that many, and every subgroup size divides it
-
-
-def _tiling(block_m: int, block_n: int, warps: int, stages: int = 2, block_dv: int = 256, rs: bool = True) -> Tiling:
-    return Tiling(block_m, block_n, block_dv, warps, stages, lhs_in_registers=rs)
 
 
 # Both are keyed by the cooperative matrix's M. With M = 16 a lane has about 256 registers; with Intel's 8, it has 128.
 SUBGROUPS = {16: (32,), 8: (8, 16)}
 MATRIX_RULES = {
     16: (
-        TileRule(_tiling(32, 32, 2), queries=16, keys=SHORT, head=128, itemsize=2),
-        TileRule(_tiling(64, 32, 4), queries=FEW_QUERIES, head=64, itemsize=2),
-        TileRule(_tiling(128, 32, 4), head=64, itemsize=2),
-        TileRule(_tiling(64, 32, 4), head=128, itemsize=2),
-        TileRule(_tiling(64, 32, 4, stages=1), head=128, itemsize=2),
-        TileRule(_tiling(64, 16, 4), head=256, itemsize=2),
-        TileRule(_tiling(64, 16, 4, stages=1, block_dv=128), head=576, itemsize=2),
+        TileRule(multistage(32, 32, 2), queries=16, keys=SHORT, head=128, itemsize=2),
+        TileRule(multistage(64, 32, 4), queries=FEW_QUERIES, head=64, itemsize=2),
+        TileRule(multistage(128, 32, 4), head=64, itemsize=2),
+        TileRule(multistage(64, 32, 4), head=128, itemsize=2),
+        TileRule(multistage(64, 32, 4, stages=1), head=128, itemsize=2),
+        TileRule(multistage(64, 16, 4), head=256, itemsize=2),
+        TileRule(multistage(64, 16, 4, stages=1, block_dv=128), head=576, itemsize=2),
     ),
     8: (
-        TileRule(_tiling(8, 16, 1, stages=1, block_dv=64, rs=False), queries=8, keys=SHORT, head=128, itemsize=2),
-        TileRule(_tiling(32, 16, 4, block_dv=64, rs=False), queries=FEW_QUERIES, head=128, itemsize=2),
-        TileRule(_tiling(128, 32, 16, block_dv=64, rs=False), head=64, itemsize=2),
-        TileRule(_tiling(128, 16, 16, block_dv=64, rs=False), head=128, itemsize=2),
-        TileRule(_tiling(32, 16, 4, block_dv=64, rs=False), head=128, itemsize=2),
-        TileRule(_tiling(64, 16, 8, stages=1, block_dv=64, rs=False), head=256, itemsize=2),
-        TileRule(_tiling(32, 16, 4, stages=1, block_dv=64, rs=False), head=256, itemsize=2),
-        TileRule(_tiling(32, 16, 4, stages=1, block_dv=64, rs=False), head=576, itemsize=2),
-        TileRule(_tiling(8, 16, 1, stages=1, block_dv=64, rs=False), head=576, itemsize=2),
+        TileRule(multistage(8, 16, 1, stages=1, block_dv=64, rs=False), queries=8, keys=SHORT, head=128, itemsize=2),
+        TileRule(multistage(32, 16, 4, block_dv=64, rs=False), queries=FEW_QUERIES, head=128, itemsize=2),
+        TileRule(multistage(128, 32, 16, block_dv=64, rs=False), head=64, itemsize=2),
+        TileRule(multistage(128, 16, 16, block_dv=64, rs=False), head=128, itemsize=2),
+        TileRule(multistage(32, 16, 4, block_dv=64, rs=False), head=128, itemsize=2),
+        TileRule(multistage(64, 16, 8, stages=1, block_dv=64, rs=False), head=256, itemsize=2),
+        TileRule(multistage(32, 16, 4, stages=1, block_dv=64, rs=False), head=256, itemsize=2),
+        TileRule(multistage(32, 16, 4, stages=1, block_dv=64, rs=False), head=576, itemsize=2),
+        TileRule(multistage(8, 16, 1, stages=1, block_dv=64, rs=False), head=576, itemsize=2),
     ),
 }
 
 # For f32 FMAs. Four lanes share a row, so a block covers 32 rows at once; `plain_rules` fills in the warps.
 _PLAIN_RULES = (
-    TileRule(_tiling(32, 32, 1, stages=1, rs=False), queries=32, head=64, itemsize=4),
-    TileRule(_tiling(64, 16, 1, stages=1, rs=False), head=64, itemsize=4),
-    TileRule(_tiling(32, 16, 1, stages=1), head=128, itemsize=4),
-    TileRule(_tiling(32, 16, 1, stages=1, block_dv=128), head=256, itemsize=4),
-    TileRule(_tiling(32, 8, 1, stages=1, block_dv=192), head=576, itemsize=4),
+    TileRule(multistage(32, 32, 1, stages=1, rs=False), queries=32, head=64, itemsize=4),
+    TileRule(multistage(64, 16, 1, stages=1, rs=False), head=64, itemsize=4),
+    TileRule(multistage(32, 16, 1, stages=1), head=128, itemsize=4),
+    TileRule(multistage(32, 16, 1, stages=1, block_dv=128), head=256, itemsize=4),
+    TileRule(multistage(32, 8, 1, stages=1, block_dv=192), head=576, itemsize=4),
 )
 
 

@@ -42,9 +42,8 @@ class Problem:
             node = next(node for node in NodeOp.all_in(module.operation) if isinstance(node, SdpaOp))
             queries = node.score_shape[2]
             few = self.dims.get(queries, FEW_QUERIES + 1) if isinstance(queries, str) else queries
-            return replace(
-                self, structure=structure, few_queries=few <= FEW_QUERIES and not isinstance(node, SdpaBackwardOp)
-            )
+            few_queries = few <= FEW_QUERIES and not isinstance(node, SdpaBackwardOp)
+            return replace(self, structure=structure, few_queries=few_queries)
 
     def target_with(self, changes: Changes) -> Target:
         """The target is a copy, so no tuned config applies to it."""

@@ -64,10 +64,8 @@ class HillClimb:
 
     def best_config(self) -> TunedConfig:
         problem = next(iter(self.gains))
-        where = problem.target, device_of(find_target(problem.target))
-        return TunedConfig(
-            *where, problem.structure, problem.few_queries, self.changes(self.best), self.gain(self.best)
-        )
+        where = problem.target, device_of(find_target(problem.target)), problem.structure, problem.few_queries
+        return TunedConfig(*where, self.changes(self.best), self.gain(self.best))
 
 
 def _attempt(worker: Caller, function: Callable[..., Any], problem: Problem, changes: Changes) -> Any:

@@ -24,7 +24,7 @@ module @both {
 
 // -----
 
-// A step can magnify any error, so there is nothing to measure.
+// A step function can magnify any error, so there is nothing to measure.
 // CHECK-LABEL: module @only_wide {
 // CHECK-NOT: name = "measure
 // CHECK: "tile.matmul"({{.*}}xf16>)

@@ -27,8 +27,8 @@ module @speculative {
 
 // -----
 
-// Beside a special function the search is hidden, so every step makes it.
-// The sums are rescaled only if some row's maximum has moved, and a row's weights are added up after the loop.
+// A special function hides the row max's latency, so every step computes it.
+// O is rescaled only if some row max has grown far, and the partial row sums are added up after the loop.
 // CHECK-LABEL: module @conditional_rescale {
 // CHECK: scf.for
 // CHECK: "tile.reduce"({{.*}}) {kind = "max"}
@@ -38,7 +38,7 @@ module @speculative {
 // CHECK: arith.mulf
 // CHECK: "tile.matmul"(%{{[0-9]+}}, %{{[0-9]+}}, %[[O]])
 // CHECK: "tile.reduce"({{.*}}) {kind = "sum"} : (tensor<128x8xf32>) -> tensor<128x1xf32>
-// CHECK: speculative_softmax = false, {{.*}}late_pv_wait = true
+// CHECK: late_pv_wait = true, {{.*}}speculative_softmax = false
 !x = tensor<1x1x256x128xf16>
 module @conditional_rescale {
   "attn.graph"() ({
@@ -54,7 +54,7 @@ module @conditional_rescale {
 
 // -----
 
-// Under a tight cap, only a row's first visible tile is searched for a maximum, and nothing is rescaled.
+// Under a tight softcap, only a row's first visible tile computes a row max, and nothing is rescaled.
 // CHECK-LABEL: module @tight_cap {
 // CHECK: scf.for {{.*}}, %[[O:arg[0-9]+]] = %{{[0-9]+}}) ->
 // CHECK: %[[UNSET:[0-9]+]] = "tile.any"
@@ -81,7 +81,7 @@ module @tight_cap {
 
 // -----
 
-// The true maximum is an output, so every step follows it.
+// The exact row max is an output, so every step updates it.
 // CHECK-LABEL: module @true_maximum {
 // CHECK: scf.for
 // CHECK-NOT: scf.if

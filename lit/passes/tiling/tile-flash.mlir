@@ -1,6 +1,6 @@
 // RUN: not attncc opt %s --passes tile-flash --target cuda:sm_80 --split-input-file | FileCheck %s
 
-// The weights go from one product to the next within a step, and the graph is gone.
+// P goes from one matmul to the next within a step, and the graph is gone.
 // CHECK-LABEL: module @online_softmax {
 // CHECK: "tile.grid"
 // CHECK: %[[Q:[a-z0-9_-]+]] = "tile.load"
@@ -148,7 +148,7 @@ module @shapes {
 
 // -----
 
-// A read at i and j is a box.
+// A read at i and j is a tile load.
 // CHECK-LABEL: module @box {
 // CHECK: %[[T:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "t"
 // CHECK: "tile.load"(%[[T]], {{.*}}) {axes = [0, 1]}
@@ -189,7 +189,7 @@ module @gather {
 
 // -----
 
-// A long mask that is no band has its tiles classed and listed first.
+// A long non-band mask gets block-sparse indices first.
 // CHECK-LABEL: module @tile_lists {
 // CHECK: "tile.total"
 // CHECK: "tile.put"
@@ -240,7 +240,7 @@ module @no_lists_for_a_band {
 
 // -----
 
-// Few queries leave their sums in the workspace, and a second kernel writes o. A lone split writes it itself.
+// Split-KV stores partial results in the workspace, and a combine kernel writes o. A single split writes it itself.
 // CHECK-LABEL: module @split_keys {
 // CHECK: %[[O:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "o"
 // CHECK: "tile.workspace"
@@ -284,7 +284,7 @@ module @deterministic {
 
 // -----
 
-// Four query heads share a tile, through a view in which no two rows are neighbours.
+// Pack GQA: four query heads share a tile, through a view in which no two rows are neighbours.
 // CHECK-LABEL: module @packed_heads {
 // CHECK: %[[X:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "x"
 // CHECK: %[[VIEW:[a-z0-9_-]+]] = "tile.view"(%[[X]])

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from attncc.dialects import tile
 from attncc.dialects.core.control import loop, when
@@ -20,8 +21,8 @@ from attncc.dialects.flash import AccumulateOp, FlashBackwardOp
 from attncc.dialects.graph import shape_of
 from attncc.passes.target import Tiling
 
-from .block_sparse import BlockSparseIndices, range_iterator
-from .derivatives import BackwardStep, Derivatives, factors_of, product_factor
+from .block_sparse import BlockSparseIndices
+from .derivatives import BackwardStep, Derivatives, out_scale_of, product_factor
 from .epilogue import store
 from .inlining import Term
 from .node import Program, TiledNode, filled, paired, round_up
@@ -58,25 +59,19 @@ class Backward:
             with kernels.kernel("sinks", kernels.target.plain_tiling) as kernel:
                 self.stats.sum_sinks(kernel, self.stats.sink_terms)
         self.scattered = [name for name in self.results if name not in (*RIGHT_OPERANDS, "dsinks")]
-        self.float_sums = {
-            name: FloatSum(kernels, self.results[name]) for name in self.scattered if self.dkdv_tiling.atomic_dq
-        }
+        atomic = self.scattered if self.dkdv_tiling.atomic_dq else []
+        self.float_sums = {name: FloatSum(kernels, self.results[name]) for name in atomic}
+
+    def _sparse(self, tiling: Tiling) -> BlockSparseIndices | None:
+        return BlockSparseIndices(self.kernels, self.flash, tiling) if tiling.block_sparse else None
 
     def build(self) -> None:
-        outputs = [name for name in ("dv", "dk") if name in self.results]
+        outputs: list[str] = [name for name in ("dv", "dk") if name in self.results]
         if outputs:
-            sparse = (
-                BlockSparseIndices(self.kernels, self.flash, self.dkdv_tiling)
-                if self.dkdv_tiling.block_sparse
-                else None
-            )
-            scheduler = scheduler_for(self.kernels, sparse)
+            scheduler = scheduler_for(self.kernels, sparse := self._sparse(self.dkdv_tiling))
             same_heads = shape_of(self.flash.k)[1] == shape_of(self.flash.v)[1]
-            together = (
-                same_heads
-                and sum(self._split(name, self.dkdv_tiling)[1] for name in outputs) <= self.dkdv_tiling.block_dv
-            )
-            for group in [outputs] if together else [[name] for name in outputs]:
+            fit = sum(self._split(name, self.dkdv_tiling)[1] for name in outputs) <= self.dkdv_tiling.block_dv
+            for group in [outputs] if same_heads and fit else [[name] for name in outputs]:
                 tiling = self.dkdv_tiling
                 if tiling.atomic_dq and "dk" not in group:  # without V and dS, it has room for another stage
                     tiling = replace(tiling, atomic_dq=False, stages=max(tiling.stages, 2), ping_pong=True)
@@ -112,49 +107,25 @@ class Backward:
             lhs = where(small, 0.0, lhs)
         return matmul(self.flash, lhs.to(derivatives.operand), rhs, total)
 
-    def _steps(
-        self,
-        derivatives: Derivatives,
-        sparse: BlockSparseIndices | None,
-        place: Sequence[Val],
-        state: list[Val],
-        visit: Callable[[BackwardStep, list[Val]], list[Val]],
-    ) -> list[Val]:
-        iterator = sparse.iterator(derivatives.program, *place) if sparse else range_iterator(derivatives.program)
-
-        def step(number: Val, state: list[Val]) -> list[Val]:
-            column_tile, is_full = iterator.tile_at(number)
-            return visit(derivatives.at(column_tile * derivatives.count, is_full), state)
-
-        return loop(iterator.start, iterator.stop, 1, state, step)
-
     def _store(self, output: str, program: Program, total: Val, column: Val | None = None) -> None:
-        total = total * (factors_of(program)[1] if output == "dv" else product_factor(program))
+        total = total * (out_scale_of(program) if output == "dv" else product_factor(program))
         if program.node.blocks.side.variable:
-            total = where(_is_real(program), total, 0.0)
+            total = where(program.block.real_rows(program.node.kernel.tiling.block_m), total, 0.0)
         kernel, paged = program.node.kernel, self.paged.get(output)
         memory = kernel.buffer(paged.unpaged, written=True) if paged else kernel.output(self.results[output])
         store(program, memory, total, constant(0) if column is None else column)
 
     def _dkdv_kernel(
-        self,
-        kernel: KernelBuilder,
-        outputs: Sequence[str],
-        sparse: BlockSparseIndices | None,
-        scheduler: TileScheduler | None,
+        self, kernel: KernelBuilder, outputs: list[str], sparse: BlockSparseIndices | None, order: TileScheduler | None
     ) -> None:
         """A program takes a block of keys of one KV head through each query head of its GQA group."""
         node, source = TiledNode(self.flash, kernel, kernel.tiling), outputs[0].removeprefix("d")
-        blocks, parts, group_size = (
-            node.blocks,
-            self._split(outputs[0], self.dkdv_tiling)[0],
-            node.rows.group_size(source),
-        )
+        blocks, parts, group_size = node.blocks, self._split(outputs[0], kernel.tiling)[0], node.rows.group_size(source)
         heads, uneven = kernel.size(shape_of(getattr(self.flash, source))[1]), self._is_uneven(node)
         with kernel.grid(blocks.batches * heads * blocks.per_head * parts, run=2 if uneven else None) as number:
             block, part, head, batch = split_number(number, blocks.per_head, parts, heads)
             block = paired(number, blocks.per_head, dkdv=True) if uneven else block
-            block = scheduler.block_at(kernel, number, batch, head * group_size, block) if scheduler else block
+            block = order.block_at(kernel, number, batch, head * group_size, block) if order else block
             widths = [self._split(output, self.dkdv_tiling)[1] for output in outputs]
             column = part * widths[0]
 
@@ -168,29 +139,19 @@ class Backward:
                         return self._atomic_dq_step(derivatives, step, pairs)
                     return [self._add_product(output, derivatives, step, column, total) for output, total in pairs]
 
-                return self._steps(derivatives, sparse, (batch, block), totals, visit)
+                return derivatives.main_loop(sparse, totals, visit)
 
             zeros = [filled(0.0, self.real, self.dkdv_tiling.block_m, width) for width in widths]
-            totals = (
-                query_head(constant(0), zeros)
-                if group_size.constant == 1
-                else loop(0, group_size, 1, zeros, query_head)
-            )
-            for output, total in zip(outputs, totals, strict=True):
+            for output, total in zip(outputs, over_gqa_group(group_size, zeros, query_head), strict=True):
                 self._store(output, node.program(batch, head, block), total, column)
 
-    def _atomic_dq_step(
-        self, derivatives: Derivatives, step: BackwardStep, totals: Sequence[tuple[str, Val]]
-    ) -> list[Val]:
+    def _atomic_dq_step(self, derivatives: Derivatives, step: BackwardStep, totals: list[tuple[str, Val]]) -> list[Val]:
         """Adds to dV, dK and dQ. S and dP are consumed before these matmuls start, which frees their registers."""
         program, kernel, k = derivatives.program, derivatives.program.node.kernel, derivatives.own["k"]
         for term in self._terms(derivatives, step):
             self.float_sums[term.output].add(kernel, term.value, term.indices)
         dp = step.dp_minus_delta()
-        step, d_s = (
-            replace(step, dp_minus_delta=lambda: dp),
-            (step.ds_factor * dp).to(derivatives.operand),
-        )
+        step, d_s = replace(step, dp_minus_delta=lambda: dp), (step.ds_factor * dp).to(derivatives.operand)
         # dK's matmul hides dQ's atomics. But it reads a tile of Q, which a pipeline of one stage must release early.
         early = len(totals) - (kernel.tiling.stages > 1)
         sums = [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[:early]]
@@ -213,34 +174,27 @@ class Backward:
     def _build_dq_kernel(self, scattered: Sequence[str]) -> None:
         """The dQ kernel also measures the terms of scattered gradients. A second one adds them."""
         kernels, tiling, wants_dq = self.kernels, self.dq_tiling, "dq" in self.results
-        sparse = BlockSparseIndices(kernels, self.flash, tiling) if tiling.block_sparse else None
-        scheduler = scheduler_for(kernels, sparse)
+        scheduler = scheduler_for(kernels, sparse := self._sparse(tiling))
         parts, width = self._split("dq", tiling) if wants_dq else (1, 0)
 
         def count(kernel: KernelBuilder) -> Val:
             return TiledNode(self.flash, kernel, tiling).blocks.count * parts
 
         counts = [*self.flash.score_shape, len(AccumulateOp.all_in(self.flash.operation))]
-        sums = {
-            name: ScatteredSum(
-                kernels, self.results[name], Reduction(kernels, "sum", self.real, count, tiling.block_m), counts
-            )
-            for name in scattered
-        }
-        with self._query_programs("backward_dq", parts, scheduler) as (derivatives, place, part, number):
+        magnitudes = partial(Reduction, kernels, "sum", self.real, count, tiling.block_m)
+        sums = {name: ScatteredSum(kernels, self.results[name], magnitudes(), counts) for name in scattered}
+        with self._query_programs("backward_dq", parts, scheduler) as (derivatives, part, number):
             program, column = derivatives.program, part * width
 
             def measure(step: BackwardStep, state: list[Val]) -> list[Val]:
                 sizes = dict(zip(scattered, state, strict=False))
                 for term in self._terms(derivatives, step):
                     sizes[term.output] += sums[term.output].measure(program.node.kernel, term.value, term.indices)
-                return [
-                    *sizes.values(),
-                    *(self._add_product("dq", derivatives, step, column, x) for x in state[len(sizes) :]),
-                ]
+                dq = [self._add_product("dq", derivatives, step, column, x) for x in state[len(sizes) :]]
+                return [*sizes.values(), *dq]
 
             zeros = [filled(0.0, self.real, tiling.block_m, n) for n in [1] * len(sums) + [width] * wants_dq]
-            state = self._steps(derivatives, sparse, place, zeros, measure)
+            state = derivatives.main_loop(sparse, zeros, measure)
             for total, size in zip(sums.values(), state, strict=False):
                 total.magnitudes.record(program.node.kernel, number, size)
             if wants_dq:
@@ -253,22 +207,22 @@ class Backward:
     ) -> None:
         for total in sums.values():
             total.prepare()
-        with self._query_programs("backward_reads", 1, scheduler) as (derivatives, place, _, _):
+        with self._query_programs("backward_reads", 1, scheduler) as (derivatives, _, _):
 
             def add(step: BackwardStep, state: list[Val]) -> list[Val]:
                 for term in self._terms(derivatives, step):
                     sums[term.output].add(derivatives.program.node.kernel, term.value, term.indices)
                 return state
 
-            self._steps(derivatives, sparse, place, [], add)
+            derivatives.main_loop(sparse, [], add)
         for total in sums.values():
             total.finish()
 
     @contextmanager
     def _query_programs(
         self, name: str, parts: int, scheduler: TileScheduler | None
-    ) -> Iterator[tuple[Derivatives, tuple[Val, Val], Val, Val]]:
-        """Inside a new kernel's grid: a program's tiles, its batch and block, its part of the columns, its number."""
+    ) -> Iterator[tuple[Derivatives, Val, Val]]:
+        """Inside a new kernel's grid: a program's tiles, its part of the columns, its number."""
         with self.kernels.kernel(name, self.dq_tiling) as kernel:
             node = TiledNode(self.flash, kernel, self.dq_tiling)
             blocks, uneven = node.blocks, self._is_uneven(node)
@@ -277,17 +231,15 @@ class Backward:
                 block = paired(number, blocks.per_head) if uneven else block
                 block = scheduler.block_at(kernel, number, batch, head, block) if scheduler else block
                 derivatives = Derivatives(self.flash, node.program(batch, head, block), self.stats, needs_dp=True)
-                yield derivatives, (batch, block), part, number
+                yield derivatives, part, number
 
     def _terms(self, derivatives: Derivatives, step: BackwardStep) -> list[Term]:
         """The step's contributions to the tensors that the score reads. A masked score gives 0, even times NaN."""
-        seed = step.dp_minus_delta() * derivatives.factor
+        seed, block = step.dp_minus_delta() * derivatives.factor, derivatives.program.block
         # In a dKdV kernel, P is already 0 in padded rows.
-        is_real = constant(True, "i1") if derivatives.dkdv else _is_real(derivatives.program)
+        is_real = constant(True, "i1") if derivatives.dkdv else block.real_rows(self.dq_tiling.block_m)
         return [replace(term, value=where(is_real & term.value.ne(0.0), term.value * seed, 0.0)) for term in step.terms]
 
 
-def _is_real(program: Program) -> Val:
-    return (
-        program.block.first_row + tile.IotaOp.build(0, program.node.kernel.tiling.block_m) < program.block.span.length
-    )
+def over_gqa_group(size: Val, zeros: list[Val], query_head: Callable[[Val, list[Val]], list[Val]]) -> list[Val]:
+    return query_head(constant(0), zeros) if size.constant == 1 else loop(0, size, 1, zeros, query_head)

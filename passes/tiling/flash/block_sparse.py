@@ -11,7 +11,7 @@ are classified together as one cell.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from attncc.dialects import tile
@@ -43,13 +43,13 @@ class KvIterator:
     def outwards_from(self, first: Val) -> KvIterator:
         """The same tiles: from the step `first`, or the last, down to the start, and then up to the stop."""
         top = minimum(first, self.stop - 1)
-        return KvIterator(
-            self.start, self.stop, lambda step: self.tile_at(where(step <= top, top - (step - self.start), step))
-        )
+        return replace(self, tile_at=lambda step: self.tile_at(where(step <= top, top - (step - self.start), step)))
 
 
-def range_iterator(program: Program) -> KvIterator:
-    """Without block-sparse indices: every tile in the range that the block can see."""
+def kv_iterator(program: Program, sparse: BlockSparseIndices | None = None) -> KvIterator:
+    """Over the block's non-empty tiles, or without `sparse`, over the whole range that it can see."""
+    if sparse:
+        return sparse.iterator(program)
     count = program.node.tiling.block_n
 
     def tile_at(step: Val) -> tuple[Val, Val]:
@@ -144,10 +144,8 @@ class BlockSparseIndices:
                 inside = where((columns.all >= first_column) & (columns.all <= last_column), one, 0.0)
                 return [fma(where(program.on_tile(mask, rows, columns), one, 0.0), inside, sums[0])]
 
-            start, nothing = (
-                first_column // sizes.block_n * sizes.block_n,
-                filled(0.0, "f32", sizes.block_m, sizes.block_n),
-            )
+            start = first_column // sizes.block_n * sizes.block_n
+            nothing = filled(0.0, "f32", sizes.block_m, sizes.block_n)
             kept = tile.ReduceOp.build("sum", loop(start, last_column + 1, sizes.block_n, [nothing], across)[0])
             hidden = (last_column + 1 - first_column).to("f32") - kept
             return [x + where(wanted, more, 0.0) for x, more in zip(counts, (kept, hidden), strict=True)]
@@ -167,9 +165,8 @@ class BlockSparseIndices:
 
             def append(cell: Val, state: list[Val]) -> list[Val]:
                 entries, tiles, cost = state
-                found = reduce(
-                    Val.__or__, (tile.GatherOp.build(classes, [batch, head, block, cell, n]) for n in strips)
-                )
+                by_strip = (tile.GatherOp.build(classes, [batch, head, block, cell, n]) for n in strips)
+                found = reduce(Val.__or__, by_strip)
                 first, stop = cells.tiles(cell)
                 with when(visible := (found & KEEPS).ne(0)):
                     tile.PutOp.create([first * 2 + found.eq(KEEPS).to("i32"), lists, batch, head, block, entries + 1])
@@ -180,9 +177,10 @@ class BlockSparseIndices:
             tile.PutOp.create([cost << cells.shift, kernel.buffer(self.costs, written=True), batch, head, block])
             tile.PutOp.create([tiles, lists, batch, head, block, constant(0)])
 
-    def iterator(self, program: Program, batch: Val, block: Val) -> KvIterator:
+    def iterator(self, program: Program) -> KvIterator:
         """Only the last cell of a list can be short, so a step's cell and its place in that follow from a shift."""
         lists, shift = program.node.kernel.buffer(self.lists), self._cells(program).shift
+        batch, block = program.block.place
         row = [batch if self.by_batch else constant(0), program.block.heads if self.by_head else constant(0), block]
 
         def tile_at(step: Val) -> tuple[Val, Val]:

@@ -24,6 +24,7 @@ from .tensors import KernelBuilder
 class Block:
     """One program's rows."""
 
+    place: tuple[Val, Val]  # its batch and number in the grid
     b: Val
     heads: Val  # the head, or with pack GQA the group of heads
     span: Span
@@ -33,6 +34,9 @@ class Block:
     first: Val  # position in the sequence
     last: Val  # never less than the first
     is_real: Val  # whether any row is within the sequence's length
+
+    def real_rows(self, count: int) -> Val:
+        return self.first_row + tile.IotaOp.build(0, count) < self.span.length
 
 
 class Blocks:
@@ -72,7 +76,7 @@ class Blocks:
         last = minimum((first_row + (self.rows - 1)) // group, span.length - 1)
         is_real = first < span.length if side.variable else constant(True, "i1")
         last = maximum(last, first) if side.variable else last
-        return Block(b, heads, span, stored, first_row, heads * group, first, last, is_real)
+        return Block((batch, number), b, heads, span, stored, first_row, heads * group, first, last, is_real)
 
     def first_block(self, sequence: Val) -> Val:
         return self.side.start_of(sequence) * self.group // self.rows + sequence

@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from attncc.dialects.core.control import branch
+from attncc.dialects.core.control import branch, loop
 from attncc.dialects.core.values import Val, apply, broadcast, constant, fma, where
 from attncc.dialects.flash import FlashBackwardOp
 
+from .block_sparse import BlockSparseIndices, kv_iterator
 from .inlining import Positions, Term
 from .node import Program, round_up
 from .preprocess import LseAndDelta
@@ -33,16 +34,18 @@ class BackwardStep:
     operands: dict[str, Val]  # the tiles that were loaded for the columns
 
 
-def factors_of(program: Program) -> tuple[Val, Val]:
-    """The scales that a step leaves out of dS and of P. All heads share both."""
-    flash, one = program.flash, constant(1.0, program.flash.accumulator)
-    factor = program.hooks.of_head(flash.factor)[0] if flash.factor is not None else one
-    return factor, Val.__mul__(*program.hooks.of_head(flash.out_scales)) if flash.out_scales is not None else one
+Visit = Callable[[BackwardStep, list[Val]], list[Val]]
+
+
+def out_scale_of(program: Program) -> Val:
+    """The scale that a step leaves out of P. All heads share it."""
+    hook = program.flash.out_scales
+    return constant(1.0, program.flash.accumulator) if hook is None else Val.__mul__(*program.hooks.of_head(hook))
 
 
 def product_factor(program: Program) -> Val:
     """The scale that the epilogue applies to dQ and dK."""
-    factor, slope = factors_of(program)[0], getattr(program.flash, "gradient_scale", None)
+    factor, slope = program.factor(), getattr(program.flash, "gradient_scale", None)
     return factor if slope is None else factor * program.hooks.of_head(slope)[0]
 
 
@@ -55,7 +58,7 @@ class Derivatives:
         self.flash, self.program, self.stats, self.dkdv = flash, program, stats, node.tiling.dkdv
         self.operand, self.count = operand_of(flash, node.kernel.target), node.tiling.block_n
         self.rows = Positions.starting_at(block.first_row, 0, node.tiling.block_m)
-        self.factor, self.out_scale = factors_of(program)
+        self.factor, self.out_scale = program.factor(), out_scale_of(program)
         self.has_large_rows = stats.has_large_rows(node.kernel, *stats.origin(program, constant(0), 1)[:2])
         # In such a head, the usual FMA only subtracts the row max, and a second one scales (see renormalise.py).
         sign, scale = sign_and_scale(self.factor)
@@ -74,11 +77,16 @@ class Derivatives:
         return round_up(size, self.program.node.kernel.target.head_multiple)
 
     def load(self, name: str, first: Val, column: Val, columns: int) -> Val:
-        program, block = self.program, self.program.block
-        box = program.node.columns.load(
-            name, block.b, block.heads, program.columns, first, column, (self.count, columns)
-        )
-        return box.to(self.operand)
+        return self.program.load(name, first, column, columns).to(self.operand)
+
+    def main_loop(self, sparse: BlockSparseIndices | None, state: list[Val], visit: Visit) -> list[Val]:
+        iterator = kv_iterator(self.program, sparse)
+
+        def step(number: Val, state: list[Val]) -> list[Val]:
+            n_block, is_full = iterator.tile_at(number)
+            return visit(self.at(n_block * self.count, is_full), state)
+
+        return loop(iterator.start, iterator.stop, 1, state, step)
 
     def at(self, first: Val, is_full: Val) -> BackwardStep:
         """For the columns from `first`. `is_full` says that the mask keeps the whole tile."""

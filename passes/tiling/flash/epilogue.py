@@ -62,9 +62,8 @@ def write_outputs(program: Program, acc: Accumulators, amax: dict[str, Reduction
     if "amax_s" in amax:
         amax["amax_s"].record(node.kernel, number, unless_padding(max_p, 0.0, always=True))
     if acc.o is not None:
-        pre_scale, scale = (
-            hooks.of_head(flash.out_scales) if flash.out_scales is not None else [constant(1.0, real)] * 2
-        )
+        scales = flash.out_scales
+        pre_scale, scale = [constant(1.0, real)] * 2 if scales is None else hooks.of_head(scales)
         o = unless_padding(acc.o * (max_p * (pre_scale / acc.p_scale)), 0.0, always="amax_o" in amax)
         if "amax_o" in amax:
             amax["amax_o"].record(node.kernel, number, largest_in_rows(apply("math.absf", o)))

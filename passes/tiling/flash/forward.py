@@ -24,7 +24,7 @@ from attncc.dialects.flash import FlashOp
 from attncc.passes.support.hooks import depends_on
 from attncc.passes.target import Tiling
 
-from .block_sparse import BlockSparseIndices, KvIterator, range_iterator
+from .block_sparse import BlockSparseIndices, KvIterator, kv_iterator
 from .epilogue import Accumulators, write_outputs
 from .inlining import Positions
 from .node import Program, TiledNode, filled, paired, round_up
@@ -82,21 +82,17 @@ class Forward:
         """Neighbouring programs take the query blocks of one head, and then the next head: they share k and v."""
         node, parts = TiledNode(self.flash, kernel, self.tiling), self._parts(self.columns)
         queries, splits = node.blocks, self.splits.count(kernel) if self.splits else 1
-        uneven = self.flash.mask is not None and not queries.side.packed and not self.splits
+        uneven = self.flash.mask is not None and not queries.side.packed and not self.splits  # pair short with long
         with kernel.grid(queries.count * parts * splits, run=2 if uneven else None) as number:
-            block, part, split, heads, batch = split_number(
-                number, queries.per_head, parts, splits, queries.head_groups
-            )
+            block, part, split, heads, b = split_number(number, queries.per_head, parts, splits, queries.head_groups)
             block = paired(number, queries.per_head) if uneven else block
-            block = self.scheduler.block_at(kernel, number, batch, heads, block) if self.scheduler else block
-            program = node.program(batch, heads, block)
-            iterator = self.sparse.iterator(program, batch, block) if self.sparse else range_iterator(program)
-            tiles = program.column_tiles()
+            block = self.scheduler.block_at(kernel, number, b, heads, block) if self.scheduler else block
+            program = node.program(b, heads, block)
+            iterator, tiles = kv_iterator(program, self.sparse), program.column_tiles()
             if self.splits:
                 tiles = self.splits.share(kernel, split, *tiles)
-                iterator = KvIterator(
-                    *self.splits.share(kernel, split, iterator.start, iterator.stop), iterator.tile_at
-                )
+                start, stop = self.splits.share(kernel, split, iterator.start, iterator.stop)
+                iterator = replace(iterator, start=start, stop=stop)
             elif self.tiling.speculative_softmax and depends_on(self.flash, "score", "j"):
                 # Start on the diagonal: a positional bias such as ALiBi peaks there, so the row max then stays put.
                 iterator = iterator.outwards_from(iterator.stop - 1 if self.sparse else program.diagonal_tile())
@@ -125,14 +121,14 @@ class Forward:
 
         def step(number: Val, state: list[Val]) -> list[Val]:
             n_block, is_full = iterator.tile_at(number)
-            keys = Positions.starting_at(n_block * tiling.block_n, 1, tiling.block_n)
+            keys = Positions.starting_at(first := n_block * tiling.block_n, 1, tiling.block_n)
             s = scores.at(keys, is_full)  # [block_m, block_n]
             p, rescale, *updated = softmax_step(s, *state[: len(statistics)])
             if not self.d_v:  # only the LSE or other statistics are wanted
                 return updated
             if flash.dropout_keep is not None:
                 p = where(scores.hooks.on_tile(flash.dropout_keep, scores.queries, keys), p, 0.0)
-            o, v = rescale(state[-1]), scores.load("v", keys, column, self.columns)
+            o, v = rescale(state[-1]), program.load("v", first, column, self.columns).to(scores.operand)
             return [*updated, matmul(flash, p.to(scores.operand), v, o)]  # O = alpha O + P V
 
         o = [filled(0.0, dtype, tiling.block_m, self.columns)] if self.d_v else []

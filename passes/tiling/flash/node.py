@@ -68,24 +68,27 @@ class Program:
         self.node, self.flash, self.block = node, node.flash, block
         self.columns = node.columns.side.span(block.b)
         # For hooks that give scalars. GQA is packed only where those do not depend on the head.
-        self.hooks = Hooks(
-            node.flash, node.kernel, block.b, block.first_head, self._in_order(block.span.length, self.columns.length)
-        )
+        lengths = self.queries_first(block.span.length, self.columns.length)
+        self.hooks = Hooks(node.flash, node.kernel, block.b, block.first_head, lengths)
 
-    def _in_order(self, of_rows: T, of_columns: T) -> tuple[T, T]:
-        """Queries first, as hooks take them."""
+    def queries_first(self, of_rows: T, of_columns: T) -> tuple[T, T]:
+        """The order in which hooks take them."""
         return (of_columns, of_rows) if self.node.tiling.dkdv else (of_rows, of_columns)
 
     def on_tile(
-        self,
-        hook: ir.Block,
-        rows: Positions,
-        columns: Positions,
-        *scores: Val,
-        hooks: Hooks | None = None,
-        terms: list[Term] | None = None,
+        self, hook: ir.Block, rows: Positions, columns: Positions, *scores: Val, terms: list[Term] | None = None
     ) -> Val:
-        return (hooks or self.hooks).on_tile(hook, *self._in_order(rows, columns), *scores, terms=terms)
+        return self.hooks.on_tile(hook, *self.queries_first(rows, columns), *scores, terms=terms)
+
+    def factor(self) -> Val:
+        """The score's last multiplication: the softmax scale, or a softcap."""
+        hook = self.flash.factor
+        return constant(1.0, self.flash.accumulator) if hook is None else self.hooks.of_head(hook)[0]
+
+    def load(self, name: str, first: Val, column: Val, width: int) -> Val:
+        """A step's tile of k or v (in a dKdV kernel, of q or d_o), from the position `first`."""
+        block, shape = self.block, (self.node.tiling.block_n, width)
+        return self.node.columns.load(name, block.b, block.first_head, self.columns, first, column, shape)
 
     def positions(self) -> tuple[Hooks, Val]:
         """The hooks with each row's own head, and each row's position."""
@@ -125,5 +128,5 @@ class Program:
         """Runs the hook `is_full` or `non_empty` on the block's rows and those columns."""
         if (block := getattr(self.flash, hook)) is None:
             return constant(otherwise, "i1")
-        queries, keys = self._in_order((self.block.first, self.block.last), (first_column, last_column))
+        queries, keys = self.queries_first((self.block.first, self.block.last), (first_column, last_column))
         return self.hooks.of_head(block, *queries, *keys)[0]

@@ -63,12 +63,10 @@ class LseAndDelta:
         Programs run in reverse, so that the main kernel starts on what is still in L2, and so does the one after it.
         """
         node, rows = TiledNode(self.flash, kernel, self.blocking), kernel.tiling.block_m
-        pieces = self.blocking.block_m // rows
-        with kernel.grid(count := node.blocks.count * pieces) as number:
-            piece, index, h, batch = split_number(
-                count - 1 - number, pieces, node.blocks.per_head, node.blocks.head_groups
-            )
-            block = node.blocks.block(batch, h, index)
+        blocks, pieces = node.blocks, self.blocking.block_m // rows
+        with kernel.grid(count := blocks.count * pieces) as number:
+            piece, index, h, batch = split_number(count - 1 - number, pieces, blocks.per_head, blocks.head_groups)
+            block = blocks.block(batch, h, index)
             program = Program(node, replace(block, first_row=block.first_row + piece * rows))
             yield program, [batch, h, index * self.blocking.block_m + piece * rows]
 
@@ -110,8 +108,7 @@ class LseAndDelta:
 
     def lse_of(self, program: Program, rows: int) -> Val:
         """The lse of the program's first `rows` rows; -inf for padding."""
-        is_real = program.block.first_row + tile.IotaOp.build(0, rows) < program.block.span.length
-        return where(is_real, self._like_lse("lse", program, rows), -math.inf)
+        return where(program.block.real_rows(rows), self._like_lse("lse", program, rows), -math.inf)
 
     def is_large(self, lse: Val) -> Val:
         size = apply("math.absf", lse)
@@ -164,9 +161,8 @@ class LseAndDelta:
 
             (sums,) = loop(0, batches, 1, [filled(0.0, self.flash.accumulator, rows, columns)], add_batch)
             total, zero = tile.TotalOp.build("sum", tile.ReduceOp.build("sum", sums)), constant(0)
-            tile.PutOp.create(
-                [total.to(result.element), result, *([h] if len(result.shape) == 1 else [zero, h, zero, zero])]
-            )
+            index = [h] if len(result.shape) == 1 else [zero, h, zero, zero]
+            tile.PutOp.create([total.to(result.element), result, *index])
 
     def origin(self, program: Program, first: Val, count: int) -> list[Val]:
         """Where `count` queries from `first` lie in the buffers."""
@@ -175,9 +171,8 @@ class LseAndDelta:
             queries = TiledNode(self.flash, kernel, self.blocking).blocks
         batch = constant(0) if queries.side.packed else block.b
         if queries.side.packed:  # an idle block may lie past the end
-            first = minimum(
-                queries.first_block(block.b) * queries.rows + first, queries.per_head * queries.rows - count
-            )
+            start = queries.first_block(block.b) * queries.rows
+            first = minimum(start + first, queries.per_head * queries.rows - count)
         return [batch, block.heads, first]
 
     def load(self, buffer: Buffer, program: Program, first: Val, count: int) -> Val:

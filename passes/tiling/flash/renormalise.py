@@ -16,7 +16,7 @@ from attncc.dialects.core.values import Val, apply, ceil_div, constant, maximum,
 from attncc.dialects.flash import FlashBackwardOp
 from attncc.passes.target import Tiling
 
-from .block_sparse import range_iterator
+from .block_sparse import kv_iterator
 from .derivatives import product_factor
 from .inlining import Positions
 from .node import Program, TiledNode, filled
@@ -48,7 +48,7 @@ def _row_statistics(scores: Scores) -> list[Val]:
     A row's scores may all be small because terms cancel. Q K^T at masked positions shows how large those are.
     """
     program, flash, tiling = scores.program, scores.flash, scores.program.node.tiling
-    iterator, softmax = range_iterator(program), OnlineSoftmax(scores.scale, fused=False)
+    iterator, softmax = kv_iterator(program), OnlineSoftmax(scores.scale, fused=False)
     assert isinstance(flash, FlashBackwardOp) and flash.gradient is not None
     gradient = flash.gradient
 

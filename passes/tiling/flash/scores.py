@@ -70,14 +70,12 @@ class Scores:
 
     def __init__(self, program: Program) -> None:
         node, flash, block = program.node, program.flash, program.block
-        self.program, self.flash, self.block_n = program, flash, node.tiling.block_n
+        self.program, self.flash = program, flash
         self.operand = operand_of(flash, node.kernel.target)
         self.d_qk = round_up(flash.q.shape[-1], node.kernel.target.head_multiple)
         self.hooks, queries = program.positions()
         self.queries = Positions(queries, None if node.tiling.pack_gqa else block.first)
-        self.factor = (
-            program.hooks.of_head(flash.factor)[0] if flash.factor is not None else constant(1.0, flash.accumulator)
-        )
+        self.factor = program.factor()
         self.sign, self.scale = sign_and_scale(self.factor)
         box = node.blocks.box(node.kernel.input(flash.q), block, constant(0))
         self.q = tile.LoadOp.build(*box, (node.tiling.block_m, self.d_qk)).to(self.operand)
@@ -88,17 +86,10 @@ class Scores:
         capped = getattr(yielded(self.flash.score)[0].owner, "name", "") == "math.tanh"
         return abs(self.factor.constant) if capped and self.factor.constant is not None else math.inf
 
-    def load(self, name: str, keys: Positions, column: Val, columns: int) -> Val:
-        """A tile of k or v, as a matmul takes it."""
-        program, block = self.program, self.program.block
-        assert keys.first is not None
-        box = program.node.columns.load(
-            name, block.b, block.first_head, program.columns, keys.first, column, (self.block_n, columns)
-        )
-        return box.to(self.operand)
-
     def product(self, keys: Positions) -> Val:
-        return matmul(self.flash, self.q, self.load("k", keys, constant(0), self.d_qk), transposed=True)
+        assert keys.first is not None
+        k = self.program.load("k", keys.first, constant(0), self.d_qk).to(self.operand)
+        return matmul(self.flash, self.q, k, transposed=True)
 
     def at(self, keys: Positions, is_full: Val) -> Val:
         """`is_full` says that the mask keeps the whole tile."""
@@ -128,7 +119,7 @@ def apply_mask(program: Program, hooks: Hooks, rows: Positions, columns: Positio
         for indices, length in limits:
             keep &= indices < length
         if program.flash.mask is not None:
-            keep &= program.on_tile(program.flash.mask, rows, columns, hooks=hooks)
+            keep &= hooks.on_tile(program.flash.mask, *program.queries_first(rows, columns))
         return [where(keep, s, -math.inf)]
 
     return branch(~is_full, masked, lambda: [s])[0]

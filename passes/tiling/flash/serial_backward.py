@@ -12,13 +12,13 @@ from functools import partial
 
 from attncc.core.options import LENGTHS, PAGE_TABLES
 from attncc.dialects import tile
-from attncc.dialects.core.control import loop, repeat, when
+from attncc.dialects.core.control import repeat, when
 from attncc.dialects.core.values import Val, constant, minimum, where
 from attncc.dialects.flash import FlashBackwardOp
 from attncc.dialects.graph import shape_of
 from attncc.passes.target import Target, Tiling
 
-from .backward import Backward
+from .backward import Backward, over_gqa_group
 from .block_sparse import BlockSparseIndices
 from .derivatives import BackwardStep, Derivatives, product_factor
 from .node import TiledNode, filled, round_up
@@ -52,10 +52,10 @@ class SerialBackward(Backward):
         self.ds_tile = kernels.allocate(
             self.real, lambda k: [self._workers(k), *map(k.size, (tiling.block_n, tiling.block_m))]
         )
-        sparse = BlockSparseIndices(kernels, self.flash, tiling) if tiling.block_sparse else None
+        sparse = self._sparse(tiling)
         with kernels.kernel("backward_dkdv", tiling) as kernel:
             self._dkdv_kernel_serial(kernel, sparse)
-        sparse = BlockSparseIndices(kernels, self.flash, self.dq_tiling) if self.dq_tiling.block_sparse else None
+        sparse = self._sparse(self.dq_tiling)
         with kernels.kernel("backward_dq", self.dq_tiling) as kernel:
             self._dq_kernel(kernel, sparse)
 
@@ -92,9 +92,8 @@ class SerialBackward(Backward):
                 repeat(0, group_size, 1, lambda n: repeat(0, queries, shape[1], partial(visit, n)))
 
             def clear(n: Val, first: Val) -> None:
-                tile.StoreOp.create(
-                    [filled(0.0, self.real, *shape), sums, worker, n, first, constant(0)], axes=_TRANSPOSED
-                )
+                zeros = filled(0.0, self.real, *shape)
+                tile.StoreOp.create([zeros, sums, worker, n, first, constant(0)], axes=_TRANSPOSED)
 
             def finish(n: Val, first: Val) -> None:
                 dq, factor = kernel.output(self.results["dq"]), product_factor(node.program(batch, head, start))
@@ -130,16 +129,11 @@ class SerialBackward(Backward):
                     self._add_to_dq(kernel, k_t, d_s, [worker, n, step.first, constant(0)])
                 return [dv, dk]
 
-            derivatives = Derivatives(
-                flash, node.program(batch, head * group_size + n, block), self.stats, needs_dp=True
-            )
-            return self._steps(derivatives, sparse, (batch, block), totals, visit)
+            program = node.program(batch, head * group_size + n, block)
+            return Derivatives(flash, program, self.stats, needs_dp=True).main_loop(sparse, totals, visit)
 
         zeros = [filled(0.0, self.real, rows, x.shape[-1]) for x in (flash.v, flash.k)]
-        totals = (
-            query_head(constant(0), zeros) if group_size.constant == 1 else loop(0, group_size, 1, zeros, query_head)
-        )
-        for output, total in zip(("dv", "dk"), totals, strict=True):
+        for output, total in zip(("dv", "dk"), over_gqa_group(group_size, zeros, query_head), strict=True):
             self._store(output, node.program(batch, head, block), total)
 
     def _add_to_dq(self, kernel: KernelBuilder, k_t: Val, d_s: Val, origin: list[Val]) -> None:
@@ -161,5 +155,5 @@ class SerialBackward(Backward):
                 return [self._add_product("dq", derivatives, step, first, totals[0])]
 
             zeros = filled(0.0, self.real, self.dq_tiling.block_m, self.flash.q.shape[-1])
-            (total,) = self._steps(derivatives, sparse, (batch, block), [zeros], visit)
+            (total,) = derivatives.main_loop(sparse, [zeros], visit)
             self._store("dq", derivatives.program, total)

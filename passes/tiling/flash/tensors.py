@@ -20,6 +20,7 @@ from attncc.runtime.arrays import BASE_ALIGNMENT
 from .output_buffers import output_buffer_of
 
 BUFFER_ALIGNMENT = 16  # bytes: of the workspace, and of each buffer in it
+Sizes = Callable[["KernelBuilder"], Sequence[Val]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +31,7 @@ class Buffer:
     """
 
     element: str
-    shape: Callable[[KernelBuilder], Sequence[Val]]
+    shape: Sizes
     padded: bool = False
     fragment_order: bool = False
 
@@ -68,9 +69,7 @@ class Kernels:
         yield
         self.condition = None
 
-    def allocate(
-        self, element: str, shape: Callable[[KernelBuilder], Sequence[Val]], fragment_order: bool = False
-    ) -> Buffer:
+    def allocate(self, element: str, shape: Sizes, fragment_order: bool = False) -> Buffer:
         self.buffers.append(Buffer(element, shape, fragment_order=fragment_order))
         return self.buffers[-1]
 
@@ -237,7 +236,7 @@ class KernelBuilder:
 
 
 @lru_cache(maxsize=1024)
-def _sizes_of(shape: tuple[graph.Dim, ...]) -> Callable[[KernelBuilder], Sequence[Val]]:
+def _sizes_of(shape: tuple[graph.Dim, ...]) -> Sizes:
     """Equal shapes get the same function, by which `offset_of` recognises equal buffers."""
     return lambda kernel: [kernel.size(size) for size in shape]
 

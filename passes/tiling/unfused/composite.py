@@ -7,6 +7,7 @@ So here too P stays unnormalised, and the epilogue divides by the row sum.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from attncc.dialects import tile
 from attncc.dialects.core.control import loop, repeat
@@ -61,9 +62,7 @@ class Composite(Forward):
 
     def _write_weights(self, kernel: KernelBuilder, program: Program) -> None:
         flash, count, weights = self.flash, kernel.tiling.block_n, self.weights
-        rows = Rows(
-            lambda first: _load(program, self.scores, first), program.columns.length, flash.accumulator, kernel.tiling
-        )
+        rows = Rows(partial(_load, program, self.scores), program.columns.length, flash.accumulator, kernel.tiling)
         store(program, kernel.buffer(self.row_maxima, written=True), rows.m)
         store(program, kernel.buffer(self.row_sums, written=True), rows.row_sum)
         if weights is None:
@@ -81,14 +80,13 @@ class Composite(Forward):
         repeat(0, program.node.columns.side.storage, count, step)
 
     def _main_loop(self, program: Program, iterator: KvIterator, column: Val, row_sum: Val) -> Accumulators:
-        flash, block, count, weights = self.flash, program.block, self.tiling.block_n, self.weights
+        flash, count, weights = self.flash, self.tiling.block_n, self.weights
 
         def step(number: Val, state: list[Val]) -> list[Val]:
             assert weights is not None
             first = number * count
-            p, sides = (_load(program, weights, first) * self.p_scale).to(self.operand), (count, self.columns)
-            v = program.node.columns.load("v", block.b, block.first_head, program.columns, first, column, sides)
-            return [matmul(flash, p, v.to(self.operand), *state)]
+            p = (_load(program, weights, first) * self.p_scale).to(self.operand)
+            return [matmul(flash, p, program.load("v", first, column, self.columns).to(self.operand), *state)]
 
         o = None
         if weights is not None:
