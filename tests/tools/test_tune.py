@@ -31,7 +31,7 @@ from attncc.tools.tuning import search, trials  # noqa: E402
 CPU = find_target("cpu")
 DEFAULT = CPU.tiling_for(1000, 1000, 24, 4)
 FAST, SLOW = (replace(DEFAULT, block_n=keys) for keys in (48, 16))
-IMPOSSIBLE = replace(DEFAULT, dkdv=True)
+IMPOSSIBLE = replace(DEFAULT, partial_sums=7)  # it does not divide block_n
 
 
 @pytest.fixture(autouse=True)
