@@ -27,13 +27,13 @@ module @causal_range {
 // -----
 
 // A band needs no `non_empty`.
-// CHECK-LABEL: module @causal_covers {
+// CHECK-LABEL: module @causal_is_full {
 // CHECK: ^bb0(%{{arg[0-9]+}}: i64, %{{arg[0-9]+}}: i64, %[[FIRST_I:arg[0-9]+]]: i64, %[[LAST_I:arg[0-9]+]]: i64, %[[FIRST_J:arg[0-9]+]]: i64, %[[LAST_J:arg[0-9]+]]: i64):
 // CHECK: %[[ALL:[a-z0-9_-]+]] = arith.cmpi sle, %[[LAST_J]], %[[FIRST_I]]
 // CHECK: "attn.yield"(%[[ALL]])
 // CHECK-NOT: ^bb0
 // CHECK: banded = true
-module @causal_covers {
+module @causal_is_full {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>
     %o = "attn.flash"(%x, %x, %x) ({

@@ -107,13 +107,13 @@ module @capture {
 
 // -----
 
-// A read that is not watched gets no share, so it may go through an op with no derivative.
-// CHECK-LABEL: module @unwatched {
+// A plain attn.read gets no gradient, so it may go through an op with no derivative.
+// CHECK-LABEL: module @plain_read {
 // CHECK: ^bb0(%[[S:[a-z0-9_-]+]]: f64, %[[SEED:[a-z0-9_-]+]]: f64,
 // CHECK-NEXT: "attn.yield"(%[[SEED]])
 !x = tensor<1x1x128x32xf16>
 !lse = tensor<1x1x128xf32>
-module @unwatched {
+module @plain_read {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 1, 128, 32]} : () -> !x
     %lse = "attn.tensor"() {name = "lse", shape = [1, 1, 128]} : () -> !lse

@@ -178,7 +178,7 @@ module @sinks {
 
 // -----
 
-// A weight stays if its 16 bits reach p * 65536, and the output gains 1 / (1 - p).
+// A weight stays if its 16 bits reach p * 65536, and the output is scaled by 1 / (1 - p).
 // CHECK-LABEL: module @dropout {
 // CHECK: %[[LIMIT:[a-z0-9_-]+]] = arith.constant 49152 : i32
 // CHECK: %[[KEEP:[a-z0-9_-]+]] = arith.cmpi sge, {{.*}}, %[[LIMIT]]
