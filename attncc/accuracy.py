@@ -4,8 +4,8 @@ Each block of 16 rows of an output is judged alone, against float64. It may have
 baseline has there, plus 1e-5 of its largest value. The baseline can be lucky, in a block of few values or where terms
 cancel, so a block may instead have the error that rounding alone can cause, which `attncc.testing.rounding` bounds.
 
-NaN and infinities must be where float64 has them, or where it overflows the output's type. An amax may be as far off as
-the values that it is the largest of.
+NaN and infinities must be where float64 has them, or where its allowance reaches past the output's type.
+An amax may be as far off as the values that it is the largest of.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from attncc.core import dtypes
@@ -113,8 +114,11 @@ def _allowances(exact: Array, baseline: Array, bounds: Array | None, estimates: 
 
 @np.errstate(all="ignore")
 def _measure(found: Array, exact: Array, allowed: Array) -> Accuracy:
-    if (infinite := np.isinf(found)).any():
-        exact = np.where(infinite & (found == round_to(exact, found.dtype)), found.astype(np.float64), exact)
+    if (overflowed := np.isinf(found) & np.isfinite(exact)).any():  # it stands for the nearest value that overflows
+        info = ml_dtypes.finfo(found.dtype)
+        least = float(info.max) * (1 + float(info.eps) / 4)
+        nearest = np.where(found > 0, np.maximum(exact, least), np.minimum(exact, -least))
+        found = np.where(overflowed, nearest, found.astype(np.float64))
     found = found.astype(np.float64)
     in_place = np.where(np.isfinite(exact), np.isfinite(found), (found == exact) | (np.isnan(found) & np.isnan(exact)))
     if not in_place.all():

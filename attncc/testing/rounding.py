@@ -8,6 +8,7 @@ With weights (0.5, 0.5) in bf16 and values (3, -3), the output is 0, and its bou
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from attncc.dialects.graph import FILL_LIMIT
 
 # P is scaled by the largest power of two of its fp8 type. Weights are at most 1, and most would otherwise round to 0.
 P_SCALES = {"f8e4m3": 2.0**8, "f8e5m2": 2.0**15}
-_APPROXIMATION = 2.0**-16  # relative error of NVIDIA's tanh.approx, which tests/hardware measures
+TANH_ERROR = 2.0**-16  # relative error of NVIDIA's tanh.approx, which tests/hardware measures
 _RSS_FACTOR = 3
 _DOT_ROUNDOFFS = 4  # of |a| |b|: a sum in any order stays within that, as do three tf32 products
 _NEGLIGIBLE_WEIGHT = {"f32": 2.0**-110, "f64": 2.0**-1000}  # near the end of the range, exp may flush to 0
@@ -33,7 +34,8 @@ def unit_roundoff(dtype: str) -> float:
 
 def _underflow(dtype: str) -> float:
     """The error of a value too small for the type."""
-    return float(ml_dtypes.finfo(dtypes.NUMPY["f32" if dtype == "tf32" else dtype]).smallest_subnormal) / 2
+    least = float(ml_dtypes.finfo(dtypes.NUMPY["f32" if dtype == "tf32" else dtype]).smallest_subnormal)
+    return least / 2 or least  # float64 cannot hold half of its own
 
 
 def stored(xp: ModuleType, exact: Any, error: Any, dtype: str) -> Any:
@@ -58,11 +60,14 @@ class ErrorSum(NamedTuple):
 
     @property
     def bound(self) -> Any:
-        return self.total.clip(max=_RSS_FACTOR * self.squares**0.5)
+        return self.total.clip(max=_RSS_FACTOR * (self.squares + sys.float_info.min) ** 0.5)  # squares underflow
 
 
 class Softmax(NamedTuple):
-    """Some rows of attention. `scores` are what the softmax takes, and `keep` is each weight's factor after it."""
+    """Some rows of attention. `scores` are what the softmax takes, and `keep` is each weight's factor after it.
+
+    `cap_errors` are how far the scores move when the softcap's tanh is off, for a mod may enlarge or cancel its result.
+    """
 
     q: Any
     k: Any
@@ -71,6 +76,7 @@ class Softmax(NamedTuple):
     scores: Any
     weights: Any
     keep: Any = 1.0
+    cap_errors: Any = 0.0
 
 
 class ForwardErrors(NamedTuple):
@@ -124,16 +130,17 @@ class Rounding:
         """The errors of scores, weights and lse. A weight near 1 hardly moves: the row's sum moves with it."""
         xp = self.xp
         norms = (_norms(x.q) * abs(x.scale)) * _norms(x.k).swapaxes(-1, -2)
-        absorbs = (
-            abs(x.scores) * unit_roundoff(self.accumulator) > norms + 1
-        )  # a mask value so large that it absorbs qk
+        absorbs = abs(x.scores) * unit_roundoff(self.accumulator) > norms + 1  # a mask value so large that qk is lost
         scores = xp.where(x.weights > 0, self.dot(norms + 1, xp.where(absorbs, 0, x.scores)), 0)
-        if self.approximates and unit_roundoff(self.operand) > _APPROXIMATION:
-            scores = scores + xp.where((x.weights > 0) & (x.scores > FILL_LIMIT), abs(x.scores) * _APPROXIMATION, 0)
+        shares = x.weights * scores
+        lse = ErrorSum(shares.sum(-1)[..., None], (shares * shares).sum(-1)[..., None]).bound
+        if self.approximates and unit_roundoff(self.operand) > TANH_ERROR:
+            errors = (abs(x.scores) * TANH_ERROR).clip(min=x.cap_errors)
+            errors = xp.where((x.weights > 0) & (x.scores > FILL_LIMIT), errors, 0)
+            scores, lse = scores + errors, lse + (x.weights * errors).sum(-1)[..., None]  # near scores err alike
         weight_errors = (xp.minimum(x.weights, abs(1 - x.weights)) * xp.expm1(scores.clip(max=700))).clip(max=1)
         weight_errors = weight_errors + x.weights.clip(max=_NEGLIGIBLE_WEIGHT[self.accumulator])
-        shares = x.weights * scores
-        return scores, weight_errors, ErrorSum(shares.sum(-1)[..., None], (shares * shares).sum(-1)[..., None]).bound
+        return scores, weight_errors, lse
 
     def forward(self, x: Softmax, out: Any) -> ForwardErrors:
         """Every weight may be inexact, even 1: a kernel rounds P before normalising, against a possibly stale row max.

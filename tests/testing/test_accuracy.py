@@ -13,6 +13,7 @@ from attncc.bench.benchmark import random_inputs
 from attncc.bench.cases import Case
 from attncc.bench.check import Check
 from attncc.interpreter import interpret
+from attncc.testing.rounding import ErrorSum
 from attncc.tools.tuning.trials import agrees
 
 LENGTH = 512
@@ -166,3 +167,16 @@ def test_sound_kernels_pass_in_many_blocks_of_few_values(target, dtype, keys, si
     forward.arrays["q"] *= gain
     for case in (forward, backward_of(forward)):
         case.assert_right(interpret(case.graph(), target, case.arrays))
+
+
+@pytest.mark.parametrize(
+    ("exact", "baseline", "passes"),
+    [(65515, 65504, True), (70000, np.inf, True), (65000, 64992, False), (-70000, -np.inf, False)],
+)
+def test_an_infinity_stands_for_the_nearest_value_that_overflows(exact, baseline, passes):
+    found, bounds = np.float16([[np.inf]]), np.zeros((1, 1))
+    assert measure(found, np.float64([[exact]]), np.float16([[baseline]]), bounds).passes == passes
+
+
+def test_errors_too_small_to_square_keep_their_bound():
+    assert ErrorSum.of_product(np.full((1, 2), 1e-310), np.ones((2, 1))).bound == 2e-310

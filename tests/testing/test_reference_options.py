@@ -83,19 +83,17 @@ def by_loops(case):
         sink = x["sinks"].ravel()[h] if "sinks" in x else -np.inf
         for i in np.arange(length("q", b)):
             row, p = place("q", b, h, i), i + (len(j) - length("q", b)) * n["align"]
-            s = (
-                k @ q[row] * n["descale_q"] * n["descale_k"] * n["scale"]
-                + read("bias", 0, b, h, i, j)
-                - slope * abs(p - j)
-            )
+            bias = read("bias", 0, b, h, i, j)
+            s = biased = k @ q[row] * n["descale_q"] * n["descale_k"] * n["scale"] + bias - slope * abs(p - j)
             s = n["softcap"] * np.tanh(s / n["softcap"]) if n["softcap"] else s
             s = x["score_mod"](s, b, h, i, j) if "score_mod" in x else s
+            s = np.where(bias < -8192, biased, s)
             keep = read("mask", True, b, h, i, j) & (x["mask_mod"](b, h, i, j) if "mask_mod" in x else True)
             keep &= ((n["left"] < 0) | (p - n["left"] <= j)) & ((n["right"] < 0) | (j <= p + n["right"]))
             keep &= (j <= p) | (not x.get("causal"))
             keep &= read("block_mask", 255, b, h, i // 128, j // 1024) >> (j // 128 % 8) & 1 == 1
             if isinstance(mask := x.get("block_mask"), attncc.BlockMask):
-                keep &= mask.mask_mod(b if mask.sizes[0] else 0, 0, i, j)
+                keep &= mask.mask_mod(b, h, i, j)
             s = np.where(keep, s, -np.inf)
             if (highest := max([sink, *s])) > -np.inf:
                 total = np.exp(s - highest).sum() + math.exp(sink - highest)
@@ -104,8 +102,8 @@ def by_loops(case):
                 amax_s = max([amax_s, *weights])
                 weights *= draws(n["seed"], n["offset"], b, h, i, j) >= round(n["dropout"] * 65536)
                 weights *= (read("dropout_mask", 1, b, h, i, j) != 0) * n["dropout_scale"] / (1 - n["dropout"])
-                seen = np.where(np.reshape(keep, (-1, 1)), v, 0)  # keys outside every window may hold NaN
-                out[row] = weights * n["scale_s"] @ seen * n["descale_s"] * n["descale_v"]
+                seen = s > -np.inf  # values that no query sees may be NaN
+                out[row] = weights[seen] * n["scale_s"] @ v[seen] * n["descale_s"] * n["descale_v"]
     found = {name: a.T if q.ndim == 3 else a for name, a in found.items()}
     return found | {"o": out * n["scale_o"], "amax_s": [amax_s], "amax_o": [np.abs(out).max()]}
 

@@ -11,7 +11,7 @@ from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.values import Val
 from attncc.dialects.graph import SdpaOp
 from attncc.dialects.graph.backward import SdpaBackwardOp
-from attncc.testing.rounding import ErrorSum, Rounding, Softmax, stored, unit_roundoff
+from attncc.testing.rounding import TANH_ERROR, ErrorSum, Rounding, Softmax, stored, unit_roundoff
 from attncc.testing.scalar_ops import Array
 
 from .derivatives import Share
@@ -32,6 +32,13 @@ class BoundedFormula(Formula):
         super().__init__(node, tensors, arithmetic)
         self.rounding, self.out_error = rounding_of(node), np.zeros_like(self.out)
         self.errors = {name: np.zeros_like(self.statistics[name]) for name in ("lse", "max", "amax_s")}
+
+    def _cap_errors(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> Array | float:
+        if not (self.numbers["softcap"] and (mod := self.mods.get("score_mod"))):
+            return 0.0
+        capped = self._capped(self._biased(s, b, h, i, j, p)[0])
+        errors = np.abs(mod(capped * (1 + TANH_ERROR), b, h, i, j) - mod(capped, b, h, i, j))
+        return np.nan_to_num(errors, posinf=0)
 
     def _observe(self, block: tuple[slice, ...], softmax: Softmax) -> None:
         def part(x: Array) -> Array:

@@ -136,10 +136,12 @@ class Formula:
         numbers, real, p_scale = self.numbers, self.arithmetic.real, self.arithmetic.p_scale
         b, h, i, j = np.ogrid[batches, heads, rows, : k.shape[2]]
         q = self.arithmetic.operand(part(self.given["q"]).astype(real))
-        s = q @ k.swapaxes(2, 3)
+        s = products = q @ k.swapaxes(2, 3)
+        cap_errors: Any = 0.0
         if s.size:
             p = i + (k.shape[2] - self.queries.lengths[batches.start]) * (numbers["align"] == "bottom_right")
-            s = np.where(self._visible(b, h, i, j, p), self._scores(s, b, h, i, j, p), -np.inf)
+            s = np.where(self._visible(b, h, i, j, p), self._scores(products, b, h, i, j, p), -np.inf)
+            cap_errors = self._cap_errors(products, b, h, i, j, p)
         sink = self.given["sinks"].ravel().astype(real)[h] if "sinks" in self.given else real.type(-np.inf)
         row_max = np.maximum(s.max(axis=3, keepdims=True, initial=-np.inf), sink)
         empty = row_max == -np.inf
@@ -156,10 +158,13 @@ class Formula:
         rounded = self.arithmetic.operand(weights * keep * p_scale)
         part(self.out)[...] = np.where(masked, 0, rounded @ v * (factor / p_scale))
         scale = numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
-        self._observe((batches, heads, rows), Softmax(q, k, v, scale, s, weights, keep * factor))
+        self._observe((batches, heads, rows), Softmax(q, k, v, scale, s, weights, keep * factor, cap_errors))
 
     def _observe(self, block: tuple[slice, ...], softmax: Softmax) -> None:
         """Lets a subclass see each block once its results are stored."""
+
+    def _cap_errors(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> Array | float:
+        return 0.0
 
     def _scores(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> Array:
         biased, filled = self._biased(s, b, h, i, j, p)
