@@ -19,6 +19,7 @@ from attncc.dialects.core.types import from_attribute
 from attncc.passes.launch.build_launch import PLAN_ATTRIBUTE
 from attncc.passes.target import Target
 from attncc.runtime.binary import Binary
+from attncc.runtime.json_fields import from_json
 from attncc.runtime.plan import Plan
 
 _CODE_SUFFIXES = (".ptx", ".hsaco", ".spv", ".so")
@@ -27,7 +28,7 @@ _MESSAGE_LIMIT = 3000
 
 def plan_of(module: ir.Module) -> Plan:
     """The launch plan of a module that has been through `build-launch`."""
-    return Plan.from_json(from_attribute(module.operation.attributes[PLAN_ATTRIBUTE]))
+    return from_json(Plan, from_attribute(module.operation.attributes[PLAN_ATTRIBUTE]))
 
 
 def compile_binary(text: str, plan: Plan, target: Target) -> Binary:

@@ -23,15 +23,17 @@ from attncc.dialects.module import parse, to_text, verify
 from attncc.passes.target import Target
 from attncc.runtime import cache
 from attncc.runtime.binary import Binary, TargetInfo
+from attncc.runtime.json_fields import from_json
 from attncc.runtime.plan import Plan
 from attncc.runtime.process import process_lock
-from attncc.runtime.saved import variant_from_json
 from attncc.runtime.signature import Signature
 
 from .cache_key import digest_of, key_of, source_is_unchanged
 from .diagnostics import RECENT, Compile, dump, why_not_cached
 from .signature import signature_of
 from .tuned_configs import tuned
+
+_Metadata = tuple[Signature, tuple[Variant, ...]]
 
 
 def target_info(target: Target, has_bf16: bool = True) -> TargetInfo:
@@ -58,22 +60,20 @@ class Builder:
             self.target = tuned(target, module)
             self._plain_text = to_text(module)
             self._key = key_of(self._plain_text, self.target)
-            self.signature, self.variants = self._cached_metadata() or self._derive_metadata(module)
+            stored = cache.find_metadata(self._key)
+            metadata: _Metadata = from_json(_Metadata, stored) if stored else self._derive_metadata(module)
+        self.signature, self.variants = metadata
         self._plans: dict[Variant, Plan] = {}
         self._binaries: dict[Variant, Binary] = {}  # so that a live kernel never compiles twice, whatever is evicted
 
-    def _cached_metadata(self) -> tuple[Signature, list[Variant]] | None:
-        data = cache.find_metadata(self._key)
-        return (Signature.from_json(data["signature"]), [*map(variant_from_json, data["variants"])]) if data else None
-
-    def _derive_metadata(self, module: ir.Module) -> tuple[Signature, list[Variant]]:
+    def _derive_metadata(self, module: ir.Module) -> _Metadata:
         from . import pipeline
 
         verify(module)
         (graph,) = GraphOp.all_in(module.operation)
-        signature, variants = signature_of(graph), pipeline.variants_of(self.graph_text, self.target)
+        signature, variants = signature_of(graph), tuple(pipeline.variants_of(self.graph_text, self.target))
         if source_is_unchanged():
-            cache.store_metadata(self._key, {"signature": asdict(signature), "variants": list(map(asdict, variants))})
+            cache.store_metadata(self._key, [asdict(signature), list(map(asdict, variants))])
         return signature, variants
 
     def text(self, variant: Variant, level: str, on_level: Callable[[str, ir.Module], None] | None = None) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import platform
 import re
 from dataclasses import fields
@@ -14,28 +13,19 @@ from iree.compiler.version import VERSION as IREE_VERSION
 from attncc.passes.target import Target
 
 _ROOT = Path(__file__).parents[1]
-# These cannot change a binary: they either write the graph's text, which is in the key, or run after the compile.
-_NOT_THE_COMPILER = {"__init__", "__main__", "accuracy", "api", "bench", "distributed", "flash_attn", "frontend",
-                     "interpreter", "random_inputs", "runtime", "simulator", "testing", "tools", "torch",
-                     "transformers"}  # fmt: skip
-_SERIALISED = ("binary.py", "nodes.py", "plan.py", "scalars.py", "signature.py")  # runtime/'s cached types
+# The compiler and the layers below it, with the runtime's types that the cache stores. The layers above only write the
+# graph's text, which is in the key.
+_COMPILER = ("compiler", "targets", "passes", "dialects", "core")
+_SERIALISED = ("binary.py", "nodes.py", "plan.py", "scalars.py", "signature.py")
 
 
-def compiler_sources() -> list[str]:
-    paths = [os.path.join(_ROOT, "runtime", name) for name in _SERIALISED]
-    for folder, folders, names in os.walk(_ROOT, followlinks=True):
-        left_out = _NOT_THE_COMPILER if folder == str(_ROOT) else ()
-        folders[:] = sorted(name for name in folders if name not in left_out and name != "__pycache__")
-        paths += [os.path.join(folder, x) for x in sorted(names) if x.endswith(".py") and x[:-3] not in left_out]
-    return paths
+def compiler_sources() -> list[Path]:
+    paths = [path for package in _COMPILER for path in sorted((_ROOT / package).rglob("*.py"))]
+    return paths + [_ROOT / "runtime" / name for name in _SERIALISED]
 
 
 def _digest_of_source() -> str:
-    digest = hashlib.sha256()
-    for path in compiler_sources():
-        with open(path, "rb") as file:
-            digest.update(file.read())
-    return digest.hexdigest()
+    return hashlib.sha256(b"".join(map(Path.read_bytes, compiler_sources()))).hexdigest()
 
 
 SOURCE_DIGEST = _digest_of_source()

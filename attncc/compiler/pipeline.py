@@ -39,6 +39,7 @@ from attncc.passes.tiling.tile_flash import tile_flash
 from .specialisation import assume, enumerate_variants
 
 Pass = Callable[[ir.Module, Target], None]
+OnLevel = Callable[[str, ir.Module], None] | None
 
 # Every target runs every pass. A pass that does not apply to the target leaves the module unchanged.
 _LEVELS: dict[str, tuple[Pass, ...]] = {
@@ -103,13 +104,7 @@ def variants_of(graph_text: str, target: Target) -> list[Variant]:
         return enumerate_variants(graph, target)
 
 
-def lower(
-    graph_text: str,
-    target: Target,
-    variant: Variant,
-    level: str,
-    on_level: Callable[[str, ir.Module], None] | None = None,
-) -> ir.Module:
+def lower(graph_text: str, target: Target, variant: Variant, level: str, on_level: OnLevel = None) -> ir.Module:
     """The graph lowered to `level`. `on_level` sees each level on the way. Call it inside `ir_context()`."""
     module, graph = _parse_graph(graph_text)
     for reached, names in LEVELS.items():

@@ -21,6 +21,7 @@ from attncc.core.errors import FormatError
 
 from .binary import Binary
 from .foreign_files import HEAD_BYTES, kind_of, kind_of_zip
+from .json_fields import from_json
 from .plan import Plan
 
 FORMAT_VERSION = 2  # a superset of version 1, whose readers would misread launches that share a kernel
@@ -150,4 +151,4 @@ def pack_binary(binary: Binary, folder: str) -> tuple[dict[str, Any], dict[str, 
 
 def unpack_binary(entry: Mapping[str, Any], files: Mapping[str, bytes]) -> Binary:
     code = {name: files[f"{entry['folder']}/{name}"] for name in entry["code"]}
-    return Binary.of(Plan.from_json(entry["plan"]), files[f"{entry['folder']}/module.vmfb"], code)
+    return Binary.of(from_json(Plan, entry["plan"]), files[f"{entry['folder']}/module.vmfb"], code)

@@ -121,23 +121,6 @@ class Plan:
     workspace_bytes: int
     faults: tuple[str, ...] = ()
 
-    @staticmethod
-    def from_json(data: Mapping[str, Any]) -> Plan:
-        """The inverse of `dataclasses.asdict`, and the reader of the module attribute."""
-
-        def launch(fields: Mapping[str, Any]) -> Launch:
-            buffers = {key: tuple(Binding(**binding) for binding in fields[key]) for key in ("bindings", "unbound")}
-            return Launch(**{**fields, **buffers, "constants": tuple(map(tuple, fields["constants"]))})
-
-        return Plan(
-            tuple(Binding(**binding) for binding in data["buffers"]),
-            tuple(Argument(**argument) for argument in data["arguments"]),
-            tuple(map(tuple, data["steps"])),
-            tuple(map(launch, data["launches"])),
-            data["workspace_bytes"],
-            tuple(data.get("faults", ())),
-        )
-
     def sized(
         self, arrays: Mapping[str, Array], dims: Mapping[str, int], values: Mapping[str, int], processors: int
     ) -> SizedPlan:

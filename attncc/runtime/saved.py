@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, is_dataclass
-from functools import cache
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 import numpy as np
 from iree.runtime.version import VERSION as IREE_VERSION
@@ -18,51 +16,20 @@ from attncc.core.errors import ArgumentError, FormatError
 from attncc.core.variant import Variant
 from attncc.core.version import VERSION
 
-from .archive import (
-    DAMAGE,
-    GRAPH,
-    pack_archive,
-    pack_binary,
-    read_archive,
-    unpack_archive,
-    unpack_binary,
-    write_atomically,
-)
+from . import archive
 from .arrays import HOST, describe, is_torch
 from .binary import Binary, TargetInfo
+from .json_fields import from_json
 from .paths import without_folders
 from .plan import Plan
 from .signature import Signature
 
 _BUGGY_RELEASES = ("0.1.0",)  # their kernels can give wrong results that later releases fix
-_SEQUENCES = ("cpu_features", "matrix")  # the fields of a target that JSON makes lists of
-
-
-def variant_from_json(data: Mapping[str, Any]) -> Variant:
-    return Variant(data["name"], tuple(map(tuple, data["bounds"])), tuple(data["aligned"]))
 
 
 def to_copy(captures: Mapping[str, Any]) -> dict[str, Any]:
     """Detaches non-leaf tensors, which PyTorch cannot copy. Parameters stay, so a copied model captures its own."""
     return {name: x.detach() if is_torch(x) and not x.is_leaf else x for name, x in captures.items()}
-
-
-_annotations = cache(get_type_hints)
-
-
-def _conforms(value: Any, annotation: Any) -> bool:
-    """Type-checks what a manifest holds: dataclasses, tuples, unions and plain values."""
-    parts = get_args(annotation)
-    if isinstance(annotation, UnionType):
-        return any(_conforms(value, part) for part in parts)
-    if parts:
-        if type(value) is not tuple:
-            return False
-        parts = parts[:1] * len(value) if parts[-1] is ... else parts
-        return len(parts) == len(value) and all(map(_conforms, value, parts))
-    if isinstance(annotation, type) and is_dataclass(annotation):
-        return all(_conforms(getattr(value, name), x) for name, x in _annotations(annotation).items())
-    return annotation is Any or type(value) is annotation
 
 
 @dataclass(frozen=True)
@@ -97,13 +64,13 @@ class SavedKernel:
         return self.attncc_version in _BUGGY_RELEASES
 
     def write(self, path: Path) -> None:
-        write_atomically(path, self.to_bytes(path))
+        archive.write_atomically(path, self.to_bytes(path))
 
     def to_bytes(self, label: object) -> bytes:
         """`label` stands for the file in messages."""
-        files, variants, captured = {GRAPH: without_folders(self.graph_text).encode()}, [], []
+        files, variants, captured = {archive.GRAPH: without_folders(self.graph_text).encode()}, [], []
         for number, (variant, binary) in enumerate(self.binaries.items()):
-            entry, parts = pack_binary(binary, f"variants/{number}")
+            entry, parts = archive.pack_binary(binary, f"variants/{number}")
             variants.append(asdict(variant) | entry)
             files |= parts
         for number, (name, x) in enumerate(self.captured.items()):
@@ -117,32 +84,32 @@ class SavedKernel:
         description: dict[str, Any] = {"attncc_version": self.attncc_version, "iree_version": self.iree_version}
         description |= {"target": asdict(self.target)}
         contents = {"signature": asdict(self.signature), "variants": variants, "captured": captured}
-        return pack_archive(label, description | contents, files)
+        return archive.pack_archive(label, description | contents, files)
 
     @staticmethod
     def read(path: Path) -> SavedKernel:
-        return SavedKernel._of(path, *read_archive(path))
+        return SavedKernel._of(path, *archive.read_archive(path))
 
     @staticmethod
     def from_bytes(label: object, data: bytes) -> SavedKernel:
-        return SavedKernel._of(label, *unpack_archive(label, io.BytesIO(data)))
+        return SavedKernel._of(label, *archive.unpack_archive(label, io.BytesIO(data)))
 
     @staticmethod
     def _of(path: object, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> SavedKernel:
         try:
-            target = TargetInfo(**manifest["target"] | {x: tuple(manifest["target"][x]) for x in _SEQUENCES})
-            binaries = {variant_from_json(x): unpack_binary(x, files) for x in manifest["variants"]}
+            target = from_json(TargetInfo, manifest["target"])
+            binaries = {
+                from_json(Variant, {key: x[key] for key in Variant.__annotations__}): archive.unpack_binary(x, files)
+                for x in manifest["variants"]
+            }
             captured = {
                 x["name"]: np.frombuffer(files[x["file"]], NUMPY[x["dtype"]]).reshape(x["shape"])
                 for x in manifest["captured"]
             }
-            signature = Signature.from_json(manifest["signature"])
-            for part in (target, signature, *binaries, *(binary.plan for binary in binaries.values())):
-                if not _conforms(part, type(part)):
-                    raise TypeError(f"a field of its {type(part).__name__} has another type")
+            signature = from_json(Signature, manifest["signature"])
             if not binaries or target.alignment not in (1, 2, 4, 8, 16):
                 raise ValueError(f"it has {len(binaries)} variants, aligned to {target.alignment} bytes")
             versions = manifest["iree_version"], manifest["attncc_version"]
-            return SavedKernel(files[GRAPH].decode(), target, signature, binaries, captured, *versions)
-        except DAMAGE as error:
+            return SavedKernel(files[archive.GRAPH].decode(), target, signature, binaries, captured, *versions)
+        except archive.DAMAGE as error:
             raise FormatError(f"{path} is not a kernel saved by attncc: its manifest is wrong ({error!r})") from None

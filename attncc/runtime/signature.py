@@ -101,18 +101,6 @@ class Signature:
     bounds: tuple[tuple[str, int, int], ...] = ()
     results: Results = ()
 
-    @staticmethod
-    def from_json(data: Mapping[str, Any]) -> Signature:
-        def fields(item: Mapping[str, Any]) -> dict[str, Any]:
-            return {key: tuple(value) if isinstance(value, list) else value for key, value in item.items()}
-
-        return Signature(
-            tuple(TensorSpec(**fields(item)) for item in data["tensors"]),
-            tuple(NodeSpec(**fields(item)) for item in data["nodes"]),
-            tuple(map(tuple, data["bounds"])),
-            tuple((name, tuple(shape)) for name, shape in data["results"]),
-        )
-
     def shapes(self, arrays: Mapping[str, Array]) -> dict[str, Shape]:
         """The shapes of the arrays, and of the intermediate results between nodes."""
         declared = ((spec.name, spec.shape) for spec in self.tensors)
@@ -137,6 +125,11 @@ class Signature:
 
     def check_shapes(self, arrays: Mapping[str, Array]) -> Symbols:
         """`arrays` holds the inputs, and perhaps the outputs. Checks all but strides and addresses."""
+
+        def mismatch(declared: Dim, size: int, source: str) -> str:
+            low, high = self.dims[declared] if isinstance(declared, str) else (0, MAX_DIM)
+            return symbols.mismatch(declared, size, source) or ("" if low <= size <= high else f"from {low} to {high}")
+
         symbols, first = Symbols(), next(iter(arrays))
         for spec in self.in_memory:
             if (array := arrays.get(spec.name)) is None:
@@ -151,24 +144,17 @@ class Signature:
             if len(array.shape) != len(spec.shape):
                 raise ArgumentError(f"{spec.label} has shape {array.shape}; it must be {spec.shape}")
             for axis, (declared, size) in enumerate(zip(spec.shape, array.shape, strict=True)):
-                low, high = self.dims[declared] if isinstance(declared, str) else (0, MAX_DIM)
-                wanted = symbols.mismatch(declared, size, spec.name)
-                if wanted or not low <= size <= high:
+                if wanted := mismatch(declared, size, spec.name):
                     raise ArgumentError(
                         f"{spec.label} has shape {array.shape}, but the graph's is {spec.shape}: "
-                        f"the size of axis {axis} must be {wanted or f'from {low} to {high}'}"
+                        f"the size of axis {axis} must be {wanted}"
                     )
         shapes = self.shapes(arrays)
         for node in self.nodes:
             scores = node.check_shapes(shapes)
             for name, declared, size in zip(("B", "Hq", "Sq", "Skv"), node.scores, scores, strict=True):
-                low, high = self.dims[declared] if isinstance(declared, str) else (0, MAX_DIM)
-                wanted = symbols.mismatch(declared, size, "the scores")
-                if wanted or not low <= size <= high:
-                    raise ArgumentError(
-                        f"{node.q} and {node.k} give scores of shape {scores}: "
-                        f"{name} must be {wanted or f'from {low} to {high}'}"
-                    )
+                if wanted := mismatch(declared, size, "the scores"):
+                    raise ArgumentError(f"{node.q} and {node.k} give scores of shape {scores}: {name} must be {wanted}")
         return symbols
 
     def check_indices(self, arrays: Mapping[str, Array], read: Callable[[str], Any], values: Sequence[int]) -> None:

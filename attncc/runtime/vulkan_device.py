@@ -118,7 +118,8 @@ def find_device() -> VulkanDevice:
         raise DeviceError(f"vkCreateInstance failed with Vulkan's error {status}")
     try:
         wanted = vulkan_devices()[0]["path"].removeprefix("GPU-").replace("-", "")
-        for handle in (ctypes.c_void_p(x) for (x,) in struct.iter_unpack("P", _list_devices(loader, instance))):
+        handles = _enumerate(loader.vkEnumeratePhysicalDevices, bytes(8), instance)
+        for handle in (ctypes.c_void_p(x) for (x,) in struct.iter_unpack("P", handles)):
             found = _chain(_PROPERTIES, _PROPERTIES_1_1, _SIZE_CONTROL, _FLOAT_CONTROLS)
             loader.vkGetPhysicalDeviceProperties2(handle, found[_PROPERTIES])
             if found[_PROPERTIES_1_1][16:32].hex() == wanted:
@@ -130,33 +131,23 @@ def find_device() -> VulkanDevice:
         loader.vkDestroyInstance(instance, None)
 
 
-def _list_devices(loader: ctypes.CDLL, instance: ctypes.c_void_p) -> bytes:
-    count = ctypes.c_uint32()
-    loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), None)
-    handles = (ctypes.c_void_p * count.value)()
-    loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
-    return bytes(handles)
-
-
-def _has_matrices(loader: ctypes.CDLL, handle: ctypes.c_void_p) -> bool:
-    count = ctypes.c_uint32()
-    loader.vkEnumerateDeviceExtensionProperties(handle, None, ctypes.byref(count), None)
-    names = ctypes.create_string_buffer(260 * count.value)
-    loader.vkEnumerateDeviceExtensionProperties(handle, None, ctypes.byref(count), names)
-    return b"VK_KHR_cooperative_matrix\0" in names.raw
+def _enumerate(function: Any, element: bytes, *arguments: object) -> bytes:
+    """Vulkan's two-call idiom: ask for the count, then fill that many copies of `element`."""
+    function(*arguments, ctypes.byref(count := ctypes.c_uint32()), None)
+    function(*arguments, ctypes.byref(count), elements := ctypes.create_string_buffer(element * count.value))
+    return elements.raw[:-1]
 
 
 def _matrices(loader: ctypes.CDLL, instance: ctypes.c_void_p, handle: ctypes.c_void_p) -> tuple[Shape, ...]:
-    if not _has_matrices(loader, handle):
+    extensions = _enumerate(loader.vkEnumerateDeviceExtensionProperties, bytes(260), handle, None)
+    if b"VK_KHR_cooperative_matrix\0" not in extensions:
         return ()
     loader.vkGetInstanceProcAddr.restype = ctypes.c_void_p
     address = loader.vkGetInstanceProcAddr(instance, b"vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
-    query, count = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(address), ctypes.c_uint32()
-    query(handle, ctypes.byref(count), None)
-    rows = ctypes.create_string_buffer(_chain(_MATRIX)[_MATRIX].raw * count.value)
-    query(handle, ctypes.byref(count), rows)
+    query = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(address)
+    rows = _enumerate(query, _chain(_MATRIX)[_MATRIX].raw, handle)
     wanted = [_F16, _F16, _F32, _F32, False, _SUBGROUP_SCOPE]  # A, B, C, the result, saturation, scope
-    return tuple((m, n, k) for m, n, k, *kind in struct.iter_unpack("16x9I4x", rows.raw[:-1]) if kind == wanted)
+    return tuple((m, n, k) for m, n, k, *kind in struct.iter_unpack("16x9I4x", rows) if kind == wanted)
 
 
 def _describe(found: dict[tuple[int, int], Any], matrices: tuple[Shape, ...]) -> VulkanDevice:

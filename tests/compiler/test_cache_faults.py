@@ -253,7 +253,7 @@ def test_ctrl_c_ends_the_command_and_keeps_the_old_file(tmp_path):
 
 @pytest.mark.parametrize(
     "write",
-    [GRAPH.save, attncc.load(FORMATS / "1/forward.cpu.attn").save, lambda path: write_file(path, bytes(1000))],
+    [GRAPH.save, attncc.load(FORMATS / "2/forward.cpu.attn").save, lambda path: write_file(path, bytes(1000))],
     ids=["graph", "kernel", "command"],
 )
 def test_a_file_is_replaced_whole_or_not_at_all(write, tmp_path):
@@ -288,8 +288,8 @@ list(map(attncc.targets.find_target, {TARGET_NAMES}))
 print(*(x.__file__ for name, x in sys.modules.items() if name.startswith("attncc.")), sep="\\n")
 """
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    left_out = set(imported.splitlines()) - set(cache_key.compiler_sources())
-    assert {Path(path).parent.name for path in left_out} == {"runtime", "tuning"}  # which acts through the target
+    left_out = set(imported.splitlines()) - set(map(str, cache_key.compiler_sources()))
+    assert {Path(path).parent.name for path in left_out} == {"runtime"}
 
 
 def test_nothing_is_stored_once_the_source_has_changed(compiles, monkeypatch):
@@ -298,7 +298,10 @@ def test_nothing_is_stored_once_the_source_has_changed(compiles, monkeypatch):
     assert not cache.all_files()
 
 
-def test_a_note_gives_back_what_was_worked_out():
+def test_cached_metadata_is_what_the_passes_derived(monkeypatch):
     for path in FORMATS.glob("1/*.mlir"):
-        first, again = (attncc.compile(case_of(path)[0], lazy=True)._source for _ in range(2))
-        assert (again.signature, again.variants) == (first.signature, first.variants) == again._recall_outline()
+        first = attncc.compile(case_of(path)[0], lazy=True)._source
+        with monkeypatch.context() as patch:
+            patch.delattr(type(first), "_derive_metadata")
+            again = attncc.compile(case_of(path)[0], lazy=True)._source
+        assert (again.signature, again.variants) == (first.signature, first.variants)
