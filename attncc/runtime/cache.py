@@ -76,11 +76,11 @@ def _write(key: str, suffix: str, description: Mapping[str, Any], files: Mapping
 
 
 def find_metadata(key: str) -> Any:
-    return stored[0]["note"] if (stored := _read(key, _METADATA)) else None
+    return stored[0]["metadata"] if (stored := _read(key, _METADATA)) else None
 
 
 def store_metadata(key: str, metadata: Any) -> None:
-    _write(key, _METADATA, {"note": metadata}, {})
+    _write(key, _METADATA, {"metadata": metadata}, {})
     if key.startswith("0"):  # one time in 16: listing the folder is slow, and storing a variant trims too
         _trim()
 

@@ -89,9 +89,9 @@ def test_messages_point_at_the_users_line(script):
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90a", "rocm:gfx942", "vulkan:generic"])
 @pytest.mark.sampled(2)
 def test_nothing_that_is_emitted_names_a_folder(target, script):
-    for stage in (None, "graph", "tile", "scheduled", "kernel", "asm", "vmfb"):
+    for level in (None, "graph", "tile", "scheduled", "kernel", "asm", "vmfb"):
         arguments = ["compile", str(script), "--target", target, "-o", str(path := script.with_name("out"))]
-        done = CliRunner().invoke(main, arguments + ["--emit", stage] * bool(stage), catch_exceptions=False)
+        done = CliRunner().invoke(main, arguments + ["--emit", level] * bool(level), catch_exceptions=False)
         assert done.exit_code == 0, done.output
         assert_names_no_folder(path.read_bytes())
 

@@ -1,4 +1,4 @@
-"""A remembered call is the general path's, bit for bit, and nothing in it is stale."""
+"""A cached call is the general path's, bit for bit, and nothing in it is stale."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-/* A stand-in for libcuda, with two devices. It runs nothing: it enforces the driver API's rules and logs each launch,
+/* A mock for libcuda, with two devices. It runs nothing: it enforces the driver API's rules and logs each launch,
  * reading the parameters by the types that the PTX declares. */
 #include <stdint.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-"""The direct CUDA launch of real PTX, against a stand-in for the driver. Host memory poses as the device's."""
+"""The direct CUDA launch of real PTX, against a mock for the driver. Host memory poses as the device's."""
 
 import ctypes
 import shutil
@@ -34,7 +34,7 @@ DIMS = {"B": 2, "Hq": 4, "Hk": 4, "Sq": 300, "Skv": 300}
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     if not shutil.which("cc"):
-        pytest.skip("building the stand-in for libcuda needs a C compiler")
+        pytest.skip("building the mock for libcuda needs a C compiler")
     path = tmp_path_factory.mktemp("cuda") / "mock.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", path, Path(__file__).with_name("mock_cuda.c")], check=True)
     return path
@@ -150,7 +150,7 @@ def test_a_kernel_that_has_nothing_to_do_is_neither_loaded_nor_launched(mock, ca
     assert len(taken(mock["log"])) == launched
 
 
-def test_a_remembered_call_launches_what_the_general_path_does(mock, monkeypatch, request):
+def test_a_cached_call_launches_what_the_general_path_does(mock, monkeypatch, request):
     monkeypatch.setattr("attncc.runtime.arrays._torch_device", lambda device: "cuda:1")
     monkeypatch.setattr("attncc.runtime.cache.find_or_build", lambda *given: fresh(find_or_build(*given)))
     monkeypatch.setattr(torch, "empty_strided", cache(torch.empty_strided))  # so that both have the same outputs
@@ -167,7 +167,7 @@ def test_a_remembered_call_launches_what_the_general_path_does(mock, monkeypatch
 
 
 def test_a_kernel_that_waits_for_the_one_before_it_is_started_early(mock):
-    """The stand-in refuses a launch whose attributes do not suit its PTX."""
+    """The mock refuses a launch whose attributes do not suit its PTX."""
     builder, variant, binary = built("cuda:sm_80")
     code = {name: ptx + b"// griddepcontrol.wait" for name, ptx in binary.code.items()}
     info, binaries = target_info(builder.target), {variant: replace(fresh(binary), code=code)}

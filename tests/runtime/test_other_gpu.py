@@ -1,4 +1,4 @@
-"""A kernel that was saved for another GPU of the family is rebuilt, or refused by name. The drivers are stand-ins."""
+"""A kernel that was saved for another GPU of the family is rebuilt, or refused by name. The drivers are mocks."""
 
 import sys
 from dataclasses import replace

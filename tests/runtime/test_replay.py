@@ -1,4 +1,4 @@
-"""A recording gives what its function would, or nothing."""
+"""A guarded trace gives what its function would, or nothing."""
 
 import math
 from dataclasses import dataclass
