@@ -13,10 +13,10 @@ from iree.compiler.version import VERSION as IREE_VERSION
 from attncc.passes.target import Target
 
 _ROOT = Path(__file__).parents[1]
-# The compiler and the layers below it, with the runtime's types that the cache stores. The layers above only write the
-# graph's text, which is in the key.
+# The compiler and the layers below it, with the runtime files that define a cache entry. The layers above only write
+# the graph's text, which is in the key.
 _COMPILER = ("compiler", "targets", "passes", "dialects", "core")
-_SERIALISED = ("binary.py", "nodes.py", "plan.py", "scalars.py", "signature.py")
+_SERIALISED = ("archive.py", "binary.py", "cache.py", "nodes.py", "plan.py", "scalars.py", "signature.py")
 
 
 def compiler_sources() -> list[Path]:
