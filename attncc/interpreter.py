@@ -117,7 +117,7 @@ def _row_runs(
     if not isinstance(memory, _ArrayView):
         yield 0, _inside(op, op.axes, memory, origin, shape)
         return
-    run = math.gcd(shape[0], memory.op.run or shape[0])
+    run = math.gcd(shape[0], memory.op.contig_rows or shape[0])
     for first in range(0, shape[0], run):
         left, *indices = memory.locate(*(x + np.int32(first * (axis == op.axes[0])) for axis, x in enumerate(origin)))
         rows = max(min(int(left), run), 0)
@@ -169,16 +169,16 @@ class _Interpreter:
             return self._grid(grid)
         if store := tile.StoreOp.match(operation):
             return lambda value, memory, *origin: _store(_row_runs(store, memory, origin, value.shape), value)
-        if add := tile.AddOp.match(operation):
+        if add := tile.AtomicAddOp.match(operation):
             return lambda value, memory, *origin: _add(add, _inside(add, add.axes, memory, origin, value.shape), value)
-        if put := tile.PutOp.match(operation):
+        if put := tile.StoreScalarOp.match(operation):
             axes = (tile.NO_AXIS, tile.NO_AXIS)
             return lambda x, memory, *at: _store([(0, _inside(put, axes, memory, at, (1, 1)))], np.full((1, 1), x))
         if scatter := tile.ScatterOp.match(operation):
             return lambda terms, memory, *indices: _scatter(scatter, terms, memory, indices)
         if view := tile.ViewOp.match(operation):
             locate = self.block(view.locate)
-            return lambda memory, *window: [_ArrayView(view, memory, locate)]
+            return lambda memory, *row_range: [_ArrayView(view, memory, locate)]
         if tile.WorkspaceOp.match(operation):
             return lambda size: []
         function = self._function(operation)
@@ -225,7 +225,7 @@ class _Interpreter:
         if reduce := tile.ReduceOp.match(operation):
             combine = np.add if reduce.kind == "sum" else np.fmax
             return lambda x: combine.reduce(x.reshape(shape[0], -1, shape[1]), axis=1)
-        if total := tile.TotalOp.match(operation):
+        if total := tile.ReduceAllOp.match(operation):
             return np.sum if total.kind == "sum" else partial(np.fmax.reduce, axis=None)
         if tile.IotaOp.match(operation):
             return lambda: np.arange(max(shape), dtype=dtype).reshape(shape)

@@ -41,7 +41,7 @@ class FlashOp(AttentionOp):
     non_empty   takes the same, and is false only if the mask hides that whole block
     out_scales  are the factors of the output before and after `amax_o` is taken
 
-    Its extra inputs say where sequences lie (ADDRESSING). `spanning` names tensors that have an element for every
+    Its extra inputs say where sequences lie (ADDRESSING). `in_bounds` names tensors that have an element for every
     query and key within the lengths. With `banded` (causal, sliding window), only the edges of `key_range` are masked.
 
     `window` is there if some keys may lie outside the window of every query, and so must not be loaded. It holds the
@@ -58,7 +58,7 @@ class FlashOp(AttentionOp):
     sink = OptionalRegion()
     dropout_keep = OptionalRegion()
     out_scales = OptionalRegion()
-    spanning = Attr[tuple[str, ...]](tuple, (), items=(str,))
+    in_bounds = Attr[tuple[str, ...]](tuple, (), items=(str,))
     banded = Attr[bool](bool, False)
     window = Attr[tuple[int | str, ...]](tuple, (), items=(int, str))
 

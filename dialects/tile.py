@@ -132,28 +132,33 @@ class ViewOp(Op):
 
     `locate` takes the indices of one element of the view. It yields the number of rows from that one to the view's end,
     and then the element's indices in `tensor`, which are in range even when no row is left.
-    Columns run along the tensor's axes[1]. Within each aligned group of `run` rows (a page, say), or everywhere if
-    there is no `run`, rows run along its axes[0]. So a box needs one `locate` for each group.
+    Columns lie along the tensor's axes[1]. Within each aligned group of `contig_rows` rows (a page, say), or everywhere
+    without it, rows lie along its axes[0]. So a box needs one `locate` for each group.
 
     `first` is the axis of the view whose index names the first valid row; a load gives zeros for earlier rows. That row
-    is 0, or is before the view's end. `window`, if given, holds that row and the end. They are then the same for all
-    boxes, and between them the view's rows are the tensor's own.
+    is 0, or is before the view's end. `row_range`, if given, holds that row and the end. They are then the same for
+    all boxes, and between them the view's rows are the tensor's own.
     """
 
     NAME, PURE = "tile.view", True
     tensor = Operand()
-    window = Operands()
+    row_range = Operands()
     locate = Region()
     axes = Attr[tuple[int, ...]](tuple, items=(int,))
-    run = Attr[int | None](int, None)
+    contig_rows = Attr[int | None](int, None)
     first = Attr[int | None](int, None)
 
     @classmethod
     def build(
-        cls, tensor: Val, rank: int, locate: Callable[..., Sequence[Val]], window: Sequence[Val] = (), **attributes: Any
+        cls,
+        tensor: Val,
+        rank: int,
+        locate: Callable[..., Sequence[Val]],
+        row_range: Sequence[Val] = (),
+        **attributes: Any,
     ) -> Val:
         type = make_type(TypeInfo("memref", tensor.element, (-1,) * rank))
-        view = cls.create([tensor, *window], [type], **attributes)
+        view = cls.create([tensor, *row_range], [type], **attributes)
         with ir.InsertionPoint(block := view.add_block("locate", [parse_type("i32")] * rank)):
             YieldOp.create(locate(*arguments(block)))
         return view.result
@@ -168,9 +173,9 @@ class ViewOp(Op):
         self.require(gives, f"must yield an i32 count of rows and {rank} indices")
         fits = len(self.axes) == 2 and 0 <= self.axes[0] < rank and NO_AXIS <= self.axes[1] < rank
         self.require(fits, f"axes is {self.axes}; it must name the tensor's axis of rows and of columns")
-        self.require(self.run is None or self.run.bit_count() == 1, f"run is {self.run}; it must be a power of two")
+        self.require((rows := self.contig_rows) is None or rows.bit_count() == 1, f"contig_rows is {rows}, not 2^n")
         self.require(self.first in (None, *range(len(takes))), f"first is {self.first}; it must be an axis of the view")
-        self.require(list(map(is_index, self.window)) in ([], [True] * 2), "its window must be two i32")
+        self.require(list(map(is_index, self.row_range)) in ([], [True] * 2), "its row_range must be two i32")
 
 
 class YieldOp(Op):
@@ -187,7 +192,7 @@ def storage_behind(tensor: Val) -> TensorOp | None:
 class GridOp(Op):
     """Runs its body once for each program number below `count`, in any order or at once.
 
-    Programs with nearby numbers read the same data. Each aligned group of `run` programs costs about the same.
+    Programs with nearby numbers read the same data. A CTA takes `per_cta` consecutive ones, to balance load.
     No program runs unless the `conditions` hold. Unlike `count`, they may be read from memory.
     """
 
@@ -195,7 +200,7 @@ class GridOp(Op):
     count = Operand()
     conditions = Operands()
     body = Region()
-    run = Attr[int](int, 1)
+    per_cta = Attr[int](int, 1)
 
     @property
     def program(self) -> Val:
@@ -257,10 +262,10 @@ class StoreOp(BoxOp):
         self.require(uniform, "stores only a constant to a tensor in fragment order")
 
 
-class AddOp(BoxOp):
+class AtomicAddOp(BoxOp):
     """Atomically adds the result of the dQ MMA to a whole box, in any order."""
 
-    NAME, RESULTS = "tile.add", 0
+    NAME, RESULTS = "tile.atomic_add", 0
     tile, tensor = Operand(), Operand()
     origin = Operands()
 
@@ -271,10 +276,10 @@ class AddOp(BoxOp):
         self.require(fits, "adds only to a tile.tensor that is marked as written and in fragment order")
 
 
-class PutOp(Op):
+class StoreScalarOp(Op):
     """Writes one scalar, at indices that are in range."""
 
-    NAME, RESULTS = "tile.put", 0
+    NAME, RESULTS = "tile.store_scalar", 0
     value, tensor = Operand(), Operand()
     indices = Operands()
 
@@ -365,14 +370,14 @@ class BroadcastOp(Op):
         self.require(fits, f"cannot repeat {source.type} to fill {result.type}")
 
 
-class ProductOp(Op):
+class MatmulBase(Op):
     """`lhs @ rhs`, or `lhs @ rhs.T` when `transposed`, added to the accumulator if there is one.
 
     `rhs` always comes straight from memory, since every row needs all of it. The operands may have different float
     types, which the result's type holds exactly. They may first be rounded to `precision`, if that is set. K Q^T in the
     dKdV kernel must have the same bits as Q K^T elsewhere: the backward subtracts one's row max from the other.
 
-    With `transposed_lhs` it is `lhs.T @ rhs`: the dKdV kernel's dQ MMA, whose result only `tile.add` may use.
+    With `transposed_lhs` it is `lhs.T @ rhs`: the dKdV kernel's dQ MMA, whose result only `tile.atomic_add` may use.
     """
 
     lhs, rhs = Operand(), Operand()
@@ -397,13 +402,13 @@ class ProductOp(Op):
         self.require([x.type for x in self.addends] in ([], [result.type]), "the accumulator must match the result")
 
 
-class MatmulOp(ProductOp):
+class MatmulOp(MatmulBase):
     NAME, PURE = "tile.matmul", True
 
     def verify(self) -> None:
         super().verify()
-        added = not self.transposed_lhs or all(map(AddOp.match, self.result.users))
-        self.require(added, "with transposed_lhs, only tile.add may use its result")
+        added = not self.transposed_lhs or all(map(AtomicAddOp.match, self.result.users))
+        self.require(added, "with transposed_lhs, only tile.atomic_add may use its result")
 
 
 class ReduceOp(Op):
@@ -430,10 +435,10 @@ class ReduceOp(Op):
         self.require(self.result.info == expected, f"must give {make_type(expected)}")
 
 
-class TotalOp(Op):
+class ReduceAllOp(Op):
     """Reduces a [rows, 1] tile to a scalar sum or maximum. There is no cross-warp step, so it needs a single warp."""
 
-    NAME, PURE = "tile.total", True
+    NAME, PURE = "tile.reduce_all", True
     source = Operand()
     kind = Attr[str](str)
 

@@ -14,7 +14,7 @@ FEW_QUERIES, SHORT_KEYS = 64, 512
 
 
 class Schedule(Enum):
-    SERIAL = "serial"  # each op runs where it stands
+    SERIAL = "serial"  # no software pipelining: ops run in program order
     MULTISTAGE = "multistage"  # all threads copy ahead into pipeline stages in shared memory, and all compute
     SPECIALISED = "warp-specialised"  # a producer warpgroup copies with TMA; consumers run asynchronous matmuls
 
@@ -72,7 +72,7 @@ class Algorithm:
 class Workarounds:
     """For stalls that come from ptxas or the memory system, not from the algorithm."""
 
-    late_pv_wait: bool = False  # wait for PV at the end of a step; ptxas would hoist that wait above the exponentials
+    late_pv_wait: bool = False  # a scheduling barrier stops ptxas from hoisting PV's wait above the softmax's exp2
     tma_row_vectors: bool = False  # TMA also fetches LSE and delta, for steps too short to hide a plain load
     epilogue_bytes: int = 0  # shared memory per warp for the epilogue, which coalesces the stores of fragments
 
@@ -103,11 +103,11 @@ class TileRule:
     head: int = 1024  # the larger of d_qk and d_v; MLA has 576
     itemsize: int = 8  # of the matmuls' operands
     needs_mask: bool = False  # it is only for nodes with a mask, along whose edge large tiles waste work
-    mod_tiles: bool = True  # false if it leaves no registers for a bias, or a mod that reads an element for each score
+    bias_room: bool = True  # it leaves registers for a bias tile: any tensor that a mod reads for each score
 
-    def fits(self, queries: int, keys: int, head: int, itemsize: int, mod_tiles: bool, masked: bool = False) -> bool:
+    def fits(self, queries: int, keys: int, head: int, itemsize: int, bias_tile: bool, masked: bool = False) -> bool:
         small = queries <= self.queries and keys <= self.keys and head <= self.head and itemsize <= self.itemsize
-        return small and (self.mod_tiles or not mod_tiles) and (masked or not self.needs_mask)
+        return small and (self.bias_room or not bias_tile) and (masked or not self.needs_mask)
 
     @property
     def shared_bytes(self) -> int:
@@ -129,7 +129,7 @@ class Target:
     backward_rules: tuple[TileRule, ...] = ()  # where none fits, a backward's tiling follows from `rules`
     head_multiple: int = 1  # tiles pad the head dimension with zeros to a multiple of this
     flushes_f16: bool = False  # its matmuls take 16-bit subnormals for zero, which in f16 is every P below 2^-14
-    coarse_operands: tuple[str, ...] = ()  # its matmuls sum these in fewer bits than f32 has
+    coarse_operands: tuple[str, ...] = ()  # operand types whose MMA accumulates below f32 precision (Hopper fp8)
     parallel_programs: int = 128  # enough to keep the device busy; a constant, so that no result depends on the device
     plain_tiling: Tiling = Tiling(32, 32)  # of kernels without matmuls; it has one warp
     combine_tiling: Tiling | None = None  # in its place, for split-KV's combine kernel, which has few rows
@@ -144,7 +144,7 @@ class Target:
     max_constants: int = 64
     precomputes_scalars: bool = False  # on the host, for a dKdV kernel, which is short of uniform registers
     max_buffer_bytes: int = 2**48  # what its indices reach: 2**31 - 16 where they are 32 bits wide, as in SPIR-V
-    pins_subgroup: bool = True  # else a launch's subgroup is only the least that its kernel runs on
+    pins_subgroup: bool = True  # the executable requires its subgroup size; if false, that size is a minimum
     # How IREE is told about the device: flags for its compiler, or else the module's `hal.device.targets` attribute.
     iree_flags: tuple[str, ...] = ()
     iree_device: str | None = field(default=None, repr=False)
@@ -178,7 +178,7 @@ class Target:
         return "f32" if self.flushes_f16 and operand in ("f16", "bf16") else None
 
     def tiling_for(
-        self, queries: int, keys: int, head: int, itemsize: int, mod_tiles: bool = False, masked: bool = False
+        self, queries: int, keys: int, head: int, itemsize: int, bias_tile: bool = False, masked: bool = False
     ) -> Tiling | None:
-        fitting = (rule for rule in self.rules if rule.fits(queries, keys, head, itemsize, mod_tiles, masked))
+        fitting = (rule for rule in self.rules if rule.fits(queries, keys, head, itemsize, bias_tile, masked))
         return next((rule.tiling for rule in fitting), None)

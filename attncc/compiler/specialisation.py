@@ -87,10 +87,10 @@ def _alignments(nodes: list[FlashOp], others: list[ArrayOp], target: Target) -> 
     multiplied = [x for node in others if isinstance(node, MatmulOp) for x in _matrices(node)]
     swept = [x for node in others if isinstance(node, SoftmaxOp | PointwiseOp) for x in _matrices(node)]
     main = candidates([x for node in nodes for x in _main_tensors(node)] + multiplied)
-    mod_tiles = candidates([x for node in nodes for x in _mod_tile_tensors(node)] + swept)
-    always = [bound for bound in main + mod_tiles if target.alignment == 1 and _has_static_strides(bound)]
+    bias_tiles = candidates([x for node in nodes for x in _bias_tile_tensors(node)] + swept)
+    always = [bound for bound in main + bias_tiles if target.alignment == 1 and _has_static_strides(bound)]
     classes: dict[tuple[str, ...], str] = {}
-    for name, group in (("aligned", main + mod_tiles), ("qkv-aligned", main + always), ("strided", always)):
+    for name, group in (("aligned", main + bias_tiles), ("qkv-aligned", main + always), ("strided", always)):
         classes.setdefault(tuple(sorted({bound.name for bound in group})), name if group else "strided")
     return classes
 
@@ -104,7 +104,7 @@ def _matrices(node: ArrayOp) -> list[Val]:
     return [x for x in (*operands(node.operation), node.result) if len(x.shape) >= 2 and x.shape[-1] != 1]
 
 
-def _mod_tile_tensors(node: FlashOp) -> list[Val]:
+def _bias_tile_tensors(node: FlashOp) -> list[Val]:
     """Inputs that are read a tile at a time, with the keys along their last axis."""
     found = []
     for mod in (node.score, node.mask, node.dropout_keep):

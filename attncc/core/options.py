@@ -68,7 +68,7 @@ class Limits(NamedTuple):
 @dataclass(frozen=True)
 class Option:
     kind: GivenAs
-    hook: str = ""  # of `attn.flash`, which it is lowered into; "" if it only modifies others, or is no scalar code
+    hook: str = ""  # the `attn.flash` region that it lowers into; "" if it has none (align, seed, lengths, dtypes)
     check: Callable[[str, Any], Any] | None = None  # from a Python value to its canonical form; None: tensors only
     attribute: type | None = None  # the type of the `attn.sdpa` attribute that holds that form
     default: Any = None

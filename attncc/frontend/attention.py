@@ -103,7 +103,7 @@ def _add_scalars(call: CallInputs, options: ParsedOptions, has_window: bool, rea
         checked_scalar(name, getattr(options, name))
     if options.causal or has_window:
         call.add_scalar("left", options.left, "i32")
-        call.add_scalar("right", 0 if options.causal else options.right, "i32")  # no bound is tighter than causality
+        call.add_scalar("right", 0 if options.causal else options.right, "i32")  # causal is a right window of 0
     if options.causal or has_window or options.alibi is not False:
         call.add_scalar("align", options.align, "i32")
     if options.dropout:

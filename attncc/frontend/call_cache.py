@@ -47,7 +47,7 @@ class _Arguments(NamedTuple):
     sources: Sequence[Any]
 
 
-# The general path: from the arrays (q first), the options, the traced mods and a hashable request for the outputs.
+# The uncached (slow) path: maps arrays (q first), options, traced mods and the requested outputs to a kernel.
 Bind: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any], Sequence[Mod], Any], BoundKernel]
 
 _MOD_OPTIONS = dict.fromkeys(("score_mod", "mask_mod", "block_mask")).keys()  # a set with an order

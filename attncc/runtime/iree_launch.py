@@ -35,7 +35,7 @@ _WRITEABLE = 0x200  # PyBUF_WRITE: IREE imports no read-only buffer, though the 
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-_LONG_WORK = 1 << 30  # multiply-adds a thread. A shorter call is not worth starting a thread to catch Ctrl-C
+_LONG_WORK = 1 << 30  # multiply-adds per CPU thread; below this, a call runs without Ctrl-C handling
 _LONG_BYTES = 1 << 22  # the same threshold, for calls whose work is unknown
 _PLACEHOLDER = describe("nothing", host_array((BASE_ALIGNMENT,), (1,), "u8"))  # bound in place of an empty array
 INLINE_WORK = 1 << 22  # multiply-adds. Below this, the calling thread is faster than waking the workers

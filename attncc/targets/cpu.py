@@ -40,10 +40,10 @@ _AMX_RULES = (
         for rule in _RULES
         if rule.queries < MAX_DIM and (rule.head, rule.itemsize) == (256, 4)
     ),
-    TileRule(Tiling(128, 128), head=256, itemsize=2, mod_tiles=False),
+    TileRule(Tiling(128, 128), head=256, itemsize=2, bias_room=False),
 )
 _AMX_BACKWARD_RULES = tuple(
-    TileRule(tiling, head=head, itemsize=2, mod_tiles=False)
+    TileRule(tiling, head=head, itemsize=2, bias_room=False)
     for head, keys in ((128, 128), (256, 64))
     for tiling in (Tiling(64, keys), Tiling(keys, 128, dkdv=True))
 )

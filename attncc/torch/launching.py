@@ -15,7 +15,7 @@ from attncc.frontend.layouts import ResultLayout
 
 from .static_args import Options
 
-WITH_MAX = "with max"  # no keyword, since only FlexAttention gives each row's largest score
+WITH_MAX = "with max"  # a private options key: also return the row max, which only FlexAttention exposes
 _ALL = ("out", "lse", "max")
 
 

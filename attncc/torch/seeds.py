@@ -20,7 +20,7 @@ def _random_seed(like: Tensor) -> Tensor:
     return torch.randint(2**62, (), device=like.device)
 
 
-# An op of its own, because Inductor replaces randint by ops that have lost the mark.
+# A custom op, because Inductor's rewrite of randint drops the node's `recompute` (CheckpointPolicy) metadata.
 _random_seed_op = torch.library.custom_op(
     "attncc::random_seed", _random_seed, mutates_args=(), schema=_SCHEMA, tags=(torch.Tag.nondeterministic_seeded,)
 )

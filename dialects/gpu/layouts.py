@@ -56,7 +56,7 @@ class RegisterLayout:
         return [n for n in range(size) if n % period < atom and not n % period & reached]
 
     @property
-    def run(self) -> int:
+    def vec(self) -> int:
         """How many contiguous columns a lane holds."""
         return min(self.lane_bits(1).values(), default=self.columns)
 

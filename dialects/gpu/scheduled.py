@@ -14,7 +14,7 @@ from iree.compiler import ir
 from attncc.dialects.core.op import Attr, Op, Operand, Operands, Region, ops_of
 from attncc.dialects.core.types import TypeInfo, itemsize, make_type, tensor_type
 from attncc.dialects.core.values import Val
-from attncc.dialects.tile import BoxOp, KernelOp, ProductOp, is_index, is_tile, storage_behind
+from attncc.dialects.tile import BoxOp, KernelOp, MatmulBase, is_index, is_tile, storage_behind
 
 from .layouts import MatrixLayout, RegisterLayout, SharedLayout, read_layout
 
@@ -218,7 +218,7 @@ class BarrierOp(ScheduledOp):
     NAME, RESULTS = "sched.barrier", 0
 
 
-class StartMatmulOp(ScheduledOp, ProductOp):
+class StartMatmulOp(ScheduledOp, MatmulBase):
     """An asynchronous `tile.matmul` (wgmma). Only `sched.wait_matmul` may use its result."""
 
     NAME = "sched.start_matmul"

@@ -86,7 +86,7 @@ class SdpaOp(AttentionOp):
             if block is not None:
                 verify_mod(self, name, block)
 
-    def spanning(self, least: Callable[[Dim], int]) -> list[Val]:
+    def in_bounds(self, least: Callable[[Dim], int]) -> list[Val]:
         """The score-shaped tensors whose query and key axes are each statically 1, or known to span the scores.
 
         A symbol that only this tensor has may be 1 at run time, unless its `least` value rules that out. rng_dump reads

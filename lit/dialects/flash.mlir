@@ -8,7 +8,7 @@
 // CHECK-NEXT: arith.cmpi sle, %[[J]], %[[I]]
 // CHECK: %[[KEYS:[a-z0-9_-]+]] = "attn.length"(%arg0) {axis = 3 : i64}
 // CHECK-NEXT: "attn.yield"(%arg2, %[[KEYS]])
-// CHECK: {banded = true, inputs = ["seq_len_kv"], outputs = ["o"], spanning = ["x"]}
+// CHECK: {banded = true, inputs = ["seq_len_kv"], outputs = ["o"], in_bounds = ["x"]}
 module @round_trip {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>
@@ -24,7 +24,7 @@ module @round_trip {
     ^bb0(%b: i64, %h: i64, %i0: i64, %i1: i64):
       %keys = "attn.length"(%b) {axis = 3} : (i64) -> i64
       "attn.yield"(%i0, %keys) : (i64, i64) -> ()
-    }, {}, {}, {}, {}, {}, {}) {outputs = ["o"], inputs = ["seq_len_kv"], banded = true, spanning = ["x"]}
+    }, {}, {}, {}, {}, {}, {}) {outputs = ["o"], inputs = ["seq_len_kv"], banded = true, in_bounds = ["x"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1xi32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()

@@ -281,10 +281,10 @@ func.func @counted_flags(%t: tensor<8x1xi1>) {
 // CHECK: %[[X:[a-z0-9_-]+]] = "tile.tensor"
 // CHECK: %[[VIEW:[a-z0-9_-]+]] = "tile.view"(%[[X]])
 // CHECK: "tile.yield"
-// CHECK-NEXT: {axes = [0, 1], run = 16 : i64}
+// CHECK-NEXT: {axes = [0, 1], contig_rows = 16 : i64}
 // CHECK: %[[ROWS:[a-z0-9_-]+]] = "tile.load"(%[[VIEW]],
-// CHECK: %[[TOTAL:[a-z0-9_-]+]] = "tile.total"(%[[ROWS]]) {kind = "max"}
-// CHECK: "tile.put"(%[[TOTAL]], %[[X]],
+// CHECK: %[[TOTAL:[a-z0-9_-]+]] = "tile.reduce_all"(%[[ROWS]]) {kind = "max"}
+// CHECK: "tile.store_scalar"(%[[TOTAL]], %[[X]],
 // CHECK: "tile.workspace"
 module @views_round_trip {
   func.func @f(%o: i64, %n: i32) {
@@ -292,10 +292,10 @@ module @views_round_trip {
     %view = "tile.view"(%x) ({
     ^bb0(%row: i32, %column: i32):
       "tile.yield"(%n, %row, %column) : (i32, i32, i32) -> ()
-    }) {axes = [0, 1], run = 16} : (memref<?x?xf32>) -> memref<?x?xf32>
+    }) {axes = [0, 1], contig_rows = 16} : (memref<?x?xf32>) -> memref<?x?xf32>
     %rows = "tile.load"(%view, %n, %n) {axes = [0, -1]} : (memref<?x?xf32>, i32, i32) -> tensor<8x1xf32>
-    %v = "tile.total"(%rows) {kind = "max"} : (tensor<8x1xf32>) -> f32
-    "tile.put"(%v, %x, %n, %n) : (f32, memref<?x?xf32>, i32, i32) -> ()
+    %v = "tile.reduce_all"(%rows) {kind = "max"} : (tensor<8x1xf32>) -> f32
+    "tile.store_scalar"(%v, %x, %n, %n) : (f32, memref<?x?xf32>, i32, i32) -> ()
     "tile.workspace"(%o) : (i64) -> ()
     return
   }
@@ -318,7 +318,7 @@ func.func @f(%n: i32) {
   %view = "tile.view"(%n) ({
   ^bb0(%row: i32, %column: i32):
     "tile.yield"(%n, %row, %column) : (i32, i32, i32) -> ()
-  }) {axes = [0, 1], run = 16} : (i32) -> memref<?x?xf32>
+  }) {axes = [0, 1], contig_rows = 16} : (i32) -> memref<?x?xf32>
   return
 }
 
@@ -331,7 +331,7 @@ func.func @f(%o: i64, %n: i32) {
   %view = "tile.view"(%x) ({
   ^bb0(%row: i32):
     "tile.yield"(%n, %row, %row) : (i32, i32, i32) -> ()
-  }) {axes = [0, 1], run = 16} : (memref<?x?xf32>) -> memref<?x?xf32>
+  }) {axes = [0, 1], contig_rows = 16} : (memref<?x?xf32>) -> memref<?x?xf32>
   return
 }
 
@@ -344,7 +344,7 @@ func.func @f(%o: i64, %n: i32) {
   %view = "tile.view"(%x) ({
   ^bb0(%row: i32, %column: i32):
     "tile.yield"(%row, %column) : (i32, i32) -> ()
-  }) {axes = [0, 1], run = 16} : (memref<?x?xf32>) -> memref<?x?xf32>
+  }) {axes = [0, 1], contig_rows = 16} : (memref<?x?xf32>) -> memref<?x?xf32>
   return
 }
 
@@ -377,7 +377,7 @@ func.func @f(%o: i64, %n: i32) {
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.view: its window must be two i32
+// CHECK-SAME: tile.view: its row_range must be two i32
 func.func @f(%o: i64, %n: i32) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x"} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
   %view = "tile.view"(%x, %n) ({
@@ -390,76 +390,76 @@ func.func @f(%o: i64, %n: i32) {
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.view: run is 12; it must be a power of two
+// CHECK-SAME: tile.view: contig_rows is 12, not 2^n
 func.func @f(%o: i64, %n: i32) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x"} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
   %view = "tile.view"(%x) ({
   ^bb0(%row: i32, %column: i32):
     "tile.yield"(%n, %row, %column) : (i32, i32, i32) -> ()
-  }) {axes = [0, 1], run = 12} : (memref<?x?xf32>) -> memref<?x?xf32>
+  }) {axes = [0, 1], contig_rows = 12} : (memref<?x?xf32>) -> memref<?x?xf32>
   return
 }
 
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.put: needs a tile.tensor that is marked as written
+// CHECK-SAME: tile.store_scalar: needs a tile.tensor that is marked as written
 func.func @f(%o: i64, %n: i32, %v: f32) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x"} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
-  "tile.put"(%v, %x, %n, %n) : (f32, memref<?x?xf32>, i32, i32) -> ()
+  "tile.store_scalar"(%v, %x, %n, %n) : (f32, memref<?x?xf32>, i32, i32) -> ()
   return
 }
 
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.put: needs 2 indices of i32
+// CHECK-SAME: tile.store_scalar: needs 2 indices of i32
 func.func @f(%o: i64, %n: i32, %v: f32) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
-  "tile.put"(%v, %x, %n) : (f32, memref<?x?xf32>, i32) -> ()
+  "tile.store_scalar"(%v, %x, %n) : (f32, memref<?x?xf32>, i32) -> ()
   return
 }
 
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.put: writes one f32
+// CHECK-SAME: tile.store_scalar: writes one f32
 func.func @f(%o: i64, %n: i32) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
-  "tile.put"(%n, %x, %n, %n) : (i32, memref<?x?xf32>, i32, i32) -> ()
+  "tile.store_scalar"(%n, %x, %n, %n) : (i32, memref<?x?xf32>, i32, i32) -> ()
   return
 }
 
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.total: kind is 'min'; it must be
+// CHECK-SAME: tile.reduce_all: kind is 'min'; it must be
 func.func @f(%rows: tensor<8x1xf32>) {
-  %0 = "tile.total"(%rows) {kind = "min"} : (tensor<8x1xf32>) -> f32
+  %0 = "tile.reduce_all"(%rows) {kind = "min"} : (tensor<8x1xf32>) -> f32
   return
 }
 
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.total: takes a [rows, 1] float tile
+// CHECK-SAME: tile.reduce_all: takes a [rows, 1] float tile
 func.func @f(%square: tensor<8x8xf32>) {
-  %0 = "tile.total"(%square) {kind = "sum"} : (tensor<8x8xf32>) -> f32
+  %0 = "tile.reduce_all"(%square) {kind = "sum"} : (tensor<8x8xf32>) -> f32
   return
 }
 
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.total: gives one f32
+// CHECK-SAME: tile.reduce_all: gives one f32
 func.func @f(%rows: tensor<8x1xf32>) {
-  %0 = "tile.total"(%rows) {kind = "sum"} : (tensor<8x1xf32>) -> f64
+  %0 = "tile.reduce_all"(%rows) {kind = "sum"} : (tensor<8x1xf32>) -> f64
   return
 }
 
 // -----
 
-// CHECK: tile.matmul: with transposed_lhs, only tile.add may use its result
+// CHECK: tile.matmul: with transposed_lhs, only tile.atomic_add may use its result
 func.func @crossed_rows_have_no_owner(%t: tensor<8x4xf32>) {
   %0 = "tile.matmul"(%t, %t) {transposed_lhs = true} : (tensor<8x4xf32>, tensor<8x4xf32>) -> tensor<4x4xf32>
   %1 = arith.negf %0 : tensor<4x4xf32>
@@ -476,10 +476,10 @@ func.func @crossed_and_transposed(%t: tensor<8x8xf32>) {
 
 // -----
 
-// CHECK: tile.add: adds only to a tile.tensor that is marked as written and in fragment order
+// CHECK: tile.atomic_add: adds only to a tile.tensor that is marked as written and in fragment order
 func.func @add_in_plain_order(%at: i64, %n: i32, %t: tensor<8x8xf32>) {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
-  "tile.add"(%t, %x, %n, %n) {axes = [0, 1]} : (tensor<8x8xf32>, memref<?x?xf32>, i32, i32) -> ()
+  "tile.atomic_add"(%t, %x, %n, %n) {axes = [0, 1]} : (tensor<8x8xf32>, memref<?x?xf32>, i32, i32) -> ()
   return
 }
 

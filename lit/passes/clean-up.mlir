@@ -143,7 +143,7 @@ module @read {
 // CHECK-LABEL: module @read_of_what_is_written {
 // CHECK: scf.for
 // CHECK: "tile.gather"
-// CHECK: "tile.put"
+// CHECK: "tile.store_scalar"
 // CHECK: "tile.gather"
 module @read_of_what_is_written {
   func.func @f(%n: i32, %x: i32) -> i32 {
@@ -152,7 +152,7 @@ module @read_of_what_is_written {
     %r = scf.for %step = %n to %n step %n iter_args(%sum = %x) -> i32 : i32 {
       %e = "tile.gather"(%t, %n) : (memref<?xi32>, i32) -> i32
       %next = arith.addi %sum, %e : i32
-      "tile.put"(%next, %t, %n) : (i32, memref<?xi32>, i32) -> ()
+      "tile.store_scalar"(%next, %t, %n) : (i32, memref<?xi32>, i32) -> ()
       %again = "tile.gather"(%t, %n) : (memref<?xi32>, i32) -> i32
       scf.yield %again : i32
     }

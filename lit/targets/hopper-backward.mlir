@@ -11,7 +11,7 @@
 // TILE: scf.for
 // TILE: %[[DQ:[0-9]+]] = "tile.matmul"(%[[DS:[0-9]+]], %{{[0-9]+}}) {transposed_lhs = true}
 // TILE-NEXT: "tile.matmul"(%[[DS]],
-// TILE: "tile.add"(%[[DQ]], %[[SUMS]],
+// TILE: "tile.atomic_add"(%[[DQ]], %[[SUMS]],
 // TILE: name = "backward_dkdv2", tiling = {atomic_dq = true
 // TILE-NOT: "tile.matmul"
 // TILE: name = "finish_dq3"
@@ -26,7 +26,7 @@
 // SCHEDULED-NEXT: "sched.release"({{.*}}) {fenced = true}
 // SCHEDULED-NEXT: "sched.release"({{.*}}) {fenced = true}
 // SCHEDULED: %[[DQ:[0-9]+]] = "sched.wait_matmul"(%[[STARTED]]) {pending = 1 : i64}
-// SCHEDULED: "tile.add"(%[[DQ]],
+// SCHEDULED: "tile.atomic_add"(%[[DQ]],
 // SCHEDULED-NEXT: "sched.wait_matmul"({{.*}}) {pending = 0 : i64}
 // SCHEDULED: dq = {across = 2 : i64, down = 1 : i64, space = "dq"}
 

@@ -47,7 +47,7 @@ def _assign(grid: GridOp, target: CpuTarget, row_major: bool) -> None:
     grid.require(not grid.conditions, "takes no conditions on a CPU")
     lifetimes, uses_amx = Lifetimes(grid.body, row_major), amx.is_used(grid, target.isa, row_major)
     with ir.InsertionPoint(grid.operation), grid.operation.location:
-        assigned = GridOp.create([grid.count], run=grid.run)
+        assigned = GridOp.create([grid.count], per_cta=grid.per_cta)
     body = assigned.add_block("body", [grid.program.type])
     assigner = _Assigner(lifetimes, body, uses_amx)
     assigner.bind([grid.program], arguments(body))
@@ -122,7 +122,9 @@ class _Assigner(Copier):
         copier = Copier({x: self[x] for x in operands(load.operation)})
         copier.copy([load.operation, *conversions])
         view = ViewOp.match(load.tensor.owner)
-        by_scalars = not stays_narrow and not conversions and not (view and is_scattered(view.run, tile.shape[0]))
+        by_scalars = (
+            not stays_narrow and not conversions and not (view and is_scattered(view.contig_rows, tile.shape[0]))
+        )
         if has_dense_rows(load) if self.lifetimes.row_major else by_scalars:
             return copier[tile]
         buffer = self._new_buffer(tile, row_major=True)

@@ -26,11 +26,11 @@ from attncc.dialects.tile import (
     KernelOp,
     LoadOp,
     MatmulOp,
-    PutOp,
+    ReduceAllOp,
     ScatterOp,
     StoreOp,
+    StoreScalarOp,
     TensorOp,
-    TotalOp,
     ViewOp,
     WorkspaceOp,
 )
@@ -96,7 +96,7 @@ class _Vectorizer(Copier):
             program.tensors[tensor.result] = self._tensor(tensor)
         elif view := ViewOp.match(operation):
             program.views[view.result] = CpuView(
-                program.tensors[view.tensor], view.axes, view.run, partial(self.inline, view.locate), view.first
+                program.tensors[view.tensor], view.axes, view.contig_rows, partial(self.inline, view.locate), view.first
             )
         elif workspace := WorkspaceOp.match(operation):
             self.workspace_bytes = self[workspace.size]
@@ -123,13 +123,13 @@ class _Vectorizer(Copier):
             self._write(write)
         elif store := StoreOp.match(operation):
             self._store(store)
-        elif put := PutOp.match(operation):
+        elif put := StoreScalarOp.match(operation):
             memory = program.tensors[put.tensor]
             memory.store(self[put.value], memory.address(self.each(put.indices)))
         elif scattered := ScatterOp.match(operation):
             scattered.require(not self.row_major, "needs rows along the lanes; the tiling is row_major")
             scatter(program, scattered)
-        elif total := TotalOp.match(operation):
+        elif total := ReduceAllOp.match(operation):
             total.require(ScratchReadOp.match(total.source.owner) is not None, UNSCHEDULED)
             rows = [program.scratch_of(total.source).load(row, 0) for row in range(total.source.shape[ROWS])]
             return [reduce(maximum if total.kind == "max" else Val.__add__, rows)]

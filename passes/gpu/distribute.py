@@ -107,7 +107,9 @@ class _Distributor(Walker):
             self.run(ops_of(op.locate)[:-1])
             return self.scalars(yielded(op.locate))
 
-        return GlobalView(self.lowered[op.tensor], op.axes, op.run, locate, op.first, self.scalars(op.window))
+        return GlobalView(
+            self.lowered[op.tensor], op.axes, op.contig_rows, locate, op.first, self.scalars(op.row_range)
+        )
 
     @_lower_op.register
     def _(self, op: tile.WorkspaceOp) -> None:
@@ -115,7 +117,7 @@ class _Distributor(Walker):
 
     @_lower_op.register
     def _(self, op: tile.GridOp) -> None:
-        """A grid-stride loop over groups of `op.run` programs. With enough blocks, each runs a single program."""
+        """A grid-stride loop over groups of `op.per_cta` programs. With enough blocks, each runs a single program."""
         thread, count, cursors = self.thread, self.scalar(op.count), self.cursors_in(op.operation)
         for condition in self.scalars(op.conditions):
             count = where(condition, count, 0)
@@ -126,13 +128,15 @@ class _Distributor(Walker):
             self.run(ops_of(op.body))
             return self.flatten([], cursors)
 
-        run = where(count > thread.blocks, op.run, 1) if op.run > 1 else constant(1)
+        per_cta = where(count > thread.blocks, op.per_cta, 1) if op.per_cta > 1 else constant(1)
 
         def several(first: Val, state: list[Val]) -> list[Val]:
-            return loop(first, minimum(first + run, count), 1, state, program, unroll=False)
+            return loop(first, minimum(first + per_cta, count), 1, state, program, unroll=False)
 
-        body, state = several if op.run > 1 else program, self.flatten([], cursors)
-        self.unflatten([], cursors, loop(thread.block * run, count, thread.blocks * run, state, body, unroll=False))
+        body, state = several if op.per_cta > 1 else program, self.flatten([], cursors)
+        self.unflatten(
+            [], cursors, loop(thread.block * per_cta, count, thread.blocks * per_cta, state, body, unroll=False)
+        )
 
     @_lower_op.register
     def _(self, op: tile.IotaOp) -> Fragment | AffineIndex:
@@ -153,7 +157,7 @@ class _Distributor(Walker):
         return Fragment([[reduce(Val.__add__, row[n::per_lane]) for n in range(per_lane)] for row in rows])
 
     @_lower_op.register
-    def _(self, op: tile.TotalOp) -> Fragment:
+    def _(self, op: tile.ReduceAllOp) -> Fragment:
         op.require(self.layout.warps == 1, f"needs a kernel of one warp; this has {self.layout.warps}")
         return Fragment.of(self._reduce(op.kind, self.whole(op.source).flat(), axis=0))
 
@@ -184,7 +188,7 @@ class _Distributor(Walker):
             self._box(op, op.tile, layout).store(values)
 
     @_lower_op.register
-    def _(self, op: tile.AddOp) -> None:
+    def _(self, op: tile.AtomicAddOp) -> None:
         self.thread.add_dq(self.lowered[op.tensor], self.scalars(op.origin), self.lowered[op.tile], op.tile.shape)
 
     def _box(self, op: tile.LoadOp | tile.StoreOp, like: Val, layout: RegisterLayout | None = None) -> ThreadBox:
@@ -192,7 +196,7 @@ class _Distributor(Walker):
         return ThreadBox(self.thread, layout or self.layout, boxes, self.scalars(op.origin), like.shape)
 
     @_lower_op.register
-    def _(self, op: tile.PutOp) -> None:
+    def _(self, op: tile.StoreScalarOp) -> None:
         tensor = self.lowered[op.tensor]
         value = self.scalar(op.value).to(access_of(tensor.element, 1)[0])
         with when(self.thread.id.eq(0)):
@@ -207,7 +211,7 @@ class _Distributor(Walker):
         return gather(self, op)
 
     @_lower_op.register
-    def _(self, op: tile.ProductOp) -> Fragment:
+    def _(self, op: tile.MatmulBase) -> Fragment:
         lhs = self.lowered[op.lhs] if isinstance(self.lowered[op.lhs], SharedTile) else self.whole(op.lhs)
         if isinstance(lhs, Fragment) and is_fp8(op.lhs.element) and not is_rounded_operand(op.lhs):
             lhs = each(self.thread.as_operand, lhs)

@@ -61,7 +61,7 @@ class _Bounds:
             spans = self.ranges.at_run_time([b, h, Interval(first_i, last_i), Interval(first_j, last_j)])
             return as_val(getattr(spans[self.keep], end), "i1")
 
-        # A block cannot be erased, so the test is first tried on an op that can.
+        # The bindings cannot erase an MLIR block, so build the hook on a scratch op first to see if it is constant.
         trial = copy_without_hooks(self.flash)
         add_hook(trial, name, test)
         decides = yielded(getattr(trial, name))[0].constant != useless

@@ -105,7 +105,7 @@ def _match(last: MatmulOp, target: Target) -> _Attention | None:
     if (
         len(heads) < 2
         or not {operand, real} <= set(target.elements)
-        or target.tiling_for(MAX_DIM, MAX_DIM, max(heads), size, mod_tiles=True) is None
+        or target.tiling_for(MAX_DIM, MAX_DIM, max(heads), size, bias_tile=True) is None
         or len({x for x, _ in scores.leaves}) - 1 > target.max_bindings - OWN_BINDINGS
         or code > MAX_MOD_OPS // 2
     ):

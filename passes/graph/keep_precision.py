@@ -135,7 +135,7 @@ class Precision:
             is_source = ReadOp.match(operation) or WIDE in operation.attributes
             if x.element == "f64" and x not in self.on_score and (is_source or wide.intersection(_inputs(operation))):
                 wide.add(x)
-        # In s + t[i] - t[j], the first sum would lose the score.
+        # Keep s + t[i] - t[j] in f64: with a large f64 t, an f32 s + t[i] would absorb s before t[j] cancels.
         data = set(wide)
         for x, operation in self.ops.items():
             if x in self.on_score and operation.name in _SUMS and data.intersection(operands(operation)):

@@ -82,31 +82,31 @@ class _Lowering:
         sdpa = self.sdpa
         operands = (*ADDRESSING, *sdpa.window, *SAVED)
         kept = {name: x for name, x in self.tensors.items() if name in operands or f"d{name}" in outputs}
-        spanning = sdpa.spanning(lambda size: GraphOp(sdpa.operation.parent).range_of(size)[0])
+        in_bounds = sdpa.in_bounds(lambda size: GraphOp(sdpa.operation.parent).range_of(size)[0])
         with ir.InsertionPoint(sdpa.operation), sdpa.operation.location:
             flash = (FlashBackwardOp if self.is_backward else FlashOp).create(
                 [sdpa.q, sdpa.k, sdpa.v, *kept.values()],
                 [result.type for result in outputs.values()],
                 inputs=tuple(kept) or None,
                 outputs=tuple(outputs),
-                spanning=[source.name for x in spanning if (source := TensorOp.match(x.owner))] or None,
+                in_bounds=[source.name for x in in_bounds if (source := TensorOp.match(x.owner))] or None,
                 window=sdpa.window or None,
                 **{name: getattr(sdpa, name) for name in ("name", "compute_dtype", "mma_dtype", "implementation")},
                 deterministic=sdpa.deterministic or None,
                 unordered=(isinstance(sdpa, SdpaBackwardOp) and sdpa.unordered) or None,
             )
         add_hook(flash, "score", self._score)
-        if self._fills("mask"):
+        if self._needs_hook("mask"):
             add_hook(flash, "mask", self._mask)
-        if self._fills("sink") or (self.unchecked and not self.is_backward):
+        if self._needs_hook("sink") or (self.unchecked and not self.is_backward):
             add_hook(flash, "sink", self._sink)
-        if self._fills("dropout_keep"):
+        if self._needs_hook("dropout_keep"):
             add_hook(flash, "dropout_keep", self._dropout_keep)
-        if self._fills("out_scales") or sdpa.dropout or (self.unchecked and self.is_backward):
+        if self._needs_hook("out_scales") or sdpa.dropout or (self.unchecked and self.is_backward):
             add_hook(flash, "out_scales", self._out_scales)
         return flash
 
-    def _fills(self, hook: str) -> bool:
+    def _needs_hook(self, hook: str) -> bool:
         """Whether the node has an option that is lowered into this hook."""
         for name in (name for name, option in OPTIONS.items() if option.hook == hook):
             x, default = getattr(self.sdpa, name, None), OPTIONS[name].default
@@ -139,7 +139,7 @@ class _Lowering:
             bias = (_grad_read(bias, "dbias") if "dbias" in self.wanted else bias).to("f64")
             s = s + bias
         if self.sdpa.alibi or "alibi" in self.tensors:
-            # Clamped, by less than any real call could notice, so that the distance fits in 32 bits.
+            # The diagonal offset is clamped to just under +-2^30, so that the ALiBi distance fits in an i32.
             position = i + maximum(minimum(self._diagonal(b), MAX_DIM - 2 * MAX_TILE), 2 * MAX_TILE - MAX_DIM)
             s = s - self._alibi_slope(b, h) * apply("math.absf", (position - j).to("f64"))
         modified = self._softcap_and_score_mod(s, b, h, i, j)

@@ -37,7 +37,7 @@ def simplify_scores(module: ir.Module, target: Target) -> None:
 def _simplify(flash: FlashOp) -> None:
     block = flash.score
     *body, end = ops_of(block)
-    # A backward applies the factor to sums over heads, and has no derivative by what is in it.
+    # The backward scales dK after the GQA sum, so the factor may not depend on b, h or a tensor that requires grad.
     shared = [] if not isinstance(flash, FlashBackwardOp) else arguments(block)[1:3]
     folder = _Folder(block, [*shared, *(read.result for read in GradReadOp.all_in(block))])
     with ir.InsertionPoint(end), end.location:

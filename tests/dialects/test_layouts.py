@@ -38,7 +38,7 @@ def test_each_element_in_registers_has_one_holder(layout):
     held = Counter((top + row, left + column) for top, left in zip(*starts, strict=True) for row, column in own)
     assert held == Counter(np.ndindex(shape))
     assert layout.fits(shape) and layout.fits((1, 1)) and not layout.fits((shape[0] + layout.rows, shape[1]))
-    assert layout.offsets(1, shape[1])[: layout.run] == list(range(layout.run))
+    assert layout.offsets(1, shape[1])[: layout.vec] == list(range(layout.vec))
     assert read_layout(describe_layout(layout)) == layout
 
 

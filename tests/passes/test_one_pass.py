@@ -14,7 +14,7 @@ HOPPER = "cuda:sm_90a"
 
 def adds_atomically(graph):
     builder = Builder(graph.to_mlir(), find_target(HOPPER))
-    return '"tile.add"' in builder.text(builder.variants[0], "tile")
+    return '"tile.atomic_add"' in builder.text(builder.variants[0], "tile")
 
 
 @pytest.mark.parametrize("name", ONE_PASS)

@@ -53,11 +53,11 @@ class Program:
                 **attributes,
             )
 
-    def view(self, tensor, rank, locate, run):
+    def view(self, tensor, rank, locate, contig_rows):
         """Of the last two axes."""
         axes = len(tensor.shape) - 2, len(tensor.shape) - 1
         with ir.InsertionPoint(self._grid.operation):
-            return tile.ViewOp.build(tensor, rank, locate, axes=axes, run=run)
+            return tile.ViewOp.build(tensor, rank, locate, axes=axes, contig_rows=contig_rows)
 
     def interpret(self):
         run_module(self.module, self.arrays, {})

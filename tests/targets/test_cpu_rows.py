@@ -50,12 +50,12 @@ def test_products_of_every_type_with_rows_missing_on_both_sides(isa):
 
 
 @layouts
-@pytest.mark.parametrize("run", [1, 16, None])
+@pytest.mark.parametrize("contig_rows", [1, 16, None])
 @pytest.mark.sampled(2)
-def test_views_give_zeros_when_no_rows_are_left(row_major, run):
+def test_views_give_zeros_when_no_rows_are_left(row_major, contig_rows):
     """A loop takes two boxes of 32 rows, for each of several lengths."""
-    lengths, page = np.array([-3, 0, 1, 31, 32, 37, 64], np.int32), run or 64
-    pool, a = integers((64 // page, page, 20), "bf16" if run == 16 else "f32"), integers((3, 20))
+    lengths, page = np.array([-3, 0, 1, 31, 32, 37, 64], np.int32), contig_rows or 64
+    pool, a = integers((64 // page, page, 20), "bf16" if contig_rows == 16 else "f32"), integers((3, 20))
     table = fenced(np.arange(len(pool), dtype=np.int32)[::-1], 1)
     out, copied = np.ones((len(lengths), 3, 20), np.float32), np.ones((len(lengths), 32, 20), pool.dtype)
     with program(row_major=row_major) as kernel:
@@ -65,7 +65,7 @@ def test_views_give_zeros_when_no_rows_are_left(row_major, run):
             def locate(length, row, column):
                 return [length - row, tile.GatherOp.build(pages, [minimum(row, 63) // page]), row % page, column]
 
-            view = kernel.view(kernel.tensor(pool, alignment=1), 3, locate, run)
+            view = kernel.view(kernel.tensor(pool, alignment=1), 3, locate, contig_rows)
             lhs = load(kernel.tensor(a), (0, 0), (0, 1), (4, 20))
 
             def step(n, state):
@@ -110,6 +110,6 @@ def test_totals_count_the_rows_that_no_store_writes(row_major):
             store(sums, kernel.tensor(first, written=True), (0, 0), (0, 1))
             memory = kernel.tensor(out, written=True)
             for n, kind in enumerate(("sum", "max")):
-                tile.PutOp.create([tile.TotalOp.build(kind, sums), memory, *indices(n)])
+                tile.StoreScalarOp.create([tile.ReduceAllOp.build(kind, sums), memory, *indices(n)])
         kernel.run(HOST)
     assert [first[0, 0], *out] == [a[0].sum(), a.sum(), a.sum(1).max()]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from attncc.dialects import tile
 from attncc.dialects.gpu.layouts import DqLayout, RegisterLayout, SharedLayout, TransposedVLayout
-from attncc.passes.gpu.codegen.fragments import is_fp8, is_packed
+from attncc.passes.gpu.codegen.fragments import is_fp8, is_sub_word
 from attncc.passes.gpu.codegen.target import ELEMENTS, FP8
 from attncc.passes.gpu.codegen.thread import CodegenTarget, Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
@@ -25,7 +25,7 @@ KIB = 1024
 class CudaTarget(CodegenTarget):
     def schedule_for(self, operand: str) -> Schedule:
         """wgmma cannot transpose a tf32 operand, so f32 uses `mma.sync` on every chip."""
-        return self.schedule if is_packed(operand) else Schedule.MULTISTAGE
+        return self.schedule if is_sub_word(operand) else Schedule.MULTISTAGE
 
     def register_layout(self, tiling: Tiling, operand: str) -> RegisterLayout:
         # PTX ISA, the accumulator of mma.m16n8k16. wgmma's is four of these, stacked along the rows.

@@ -11,7 +11,7 @@ from iree.compiler import ir
 from attncc.dialects import tile
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, apply, constant, where
-from attncc.passes.gpu.codegen.fragments import Fragment, is_packed, per_entry
+from attncc.passes.gpu.codegen.fragments import Fragment, is_sub_word, per_entry
 from attncc.passes.gpu.codegen.memory import GlobalMemory, Memory, Pipeline, RawMemory, SharedTile
 from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.support.maths import EXPANSIONS, ROUNDINGS
@@ -66,7 +66,7 @@ class AmpereThread(Thread):
 
     def merge_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
         """Lane 4r + t starts at row r and column 2t, so its sum n belongs to the diagonal n + 2t - r."""
-        if not all(x.element == "f32" for x in sums.values()) or self.layout.run != 2:
+        if not all(x.element == "f32" for x in sums.values()) or self.layout.vec != 2:
             return sums
         r, t, zero = self.lane // 4, self.lane % 4, constant(0.0, "f32")
 
@@ -91,7 +91,7 @@ class AmpereThread(Thread):
         if x.element == "f32":
             if name == "math.exp2":  # good to 2 ulp
                 return ptx.unary("ex2.approx.ftz.f32", x)
-            if is_packed(self.operand):  # their error is below that of rounding P to 16 bits
+            if is_sub_word(self.operand):  # their error is below that of rounding P to 16 bits
                 if name == "math.exp":
                     return ptx.unary("ex2.approx.ftz.f32", x * math.log2(math.e))
                 if name == "math.tanh":
@@ -156,7 +156,7 @@ class AmpereThread(Thread):
     def _slice(self, source: SharedTile, column: int) -> list[list[Val]]:
         """For each of this thread's rows, its two entries of one MMA's k-slice: 16 columns, or 8 of f32."""
         pipeline, rows = source.pipeline, self.layout.offsets(0, source.pipeline.shape[0])
-        if not is_packed(pipeline.element):
+        if not is_sub_word(pipeline.element):
             at = source.indexer(self.start(0), self.start(1))
             return [pipeline.memory.load(at(row, column), "f32", 2) for row in rows]
         at = source.indexer(self.warp * 16 + self.lane % 16, self.lane // 16 * 8)
@@ -164,12 +164,12 @@ class AmpereThread(Thread):
         return [block[half::2] for block in blocks for half in (0, 1)]
 
     def matmul(
-        self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
+        self, op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:
         """Each piece of the right operand is loaded once, and serves all of this warp's 16-row blocks."""
         rows, columns = (len(self.layout.offsets(axis, size)) for axis, size in enumerate(op.result.shape))
         sums = [list(row) for row in (addend or Fragment.of(constant(0.0, "f32"))).expanded(rows, columns).rows]
-        packed = is_packed(rhs.pipeline.element)
+        packed = is_sub_word(rhs.pipeline.element)
         depth = 16 if packed else 8
         for step in range(op.lhs.shape[1] // depth):
             if isinstance(lhs, SharedTile):
@@ -195,7 +195,7 @@ class AmpereThread(Thread):
         """The two registers of the B fragment for each 8 columns of the result, at k = `first`."""
         pipeline, lane = rhs.pipeline, self.lane
         columns = pipeline.shape[0 if transposed else 1]
-        if is_packed(pipeline.element):
+        if is_sub_word(pipeline.element):
             at = rhs.indexer(*((lane // 16 * 8 + lane % 8, lane & 8) if transposed else (lane % 16, lane // 16 * 8)))
             for column in range(0, columns, 16):
                 offset = at(column, first) if transposed else at(first, column)

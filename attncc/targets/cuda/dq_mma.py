@@ -45,7 +45,7 @@ def _part(thread: Thread, shape: Sequence[int]) -> tuple[Val, Val, int]:
     return group // layout.across * 64, group % layout.across * columns, columns
 
 
-def start(thread: Thread, op: tile.ProductOp, lhs: Fragment, rhs: SharedTile, ds_buffer: Val) -> Fragment:
+def start(thread: Thread, op: tile.MatmulBase, lhs: Fragment, rhs: SharedTile, ds_buffer: Val) -> Fragment:
     """Each warpgroup has waited for its previous dQ MMA before the first barrier, so `ds_buffer` is free after it."""
     (rows, width), lane, zero = op.lhs.shape, thread.lane, constant(0)
     op.require((rows, width) == (thread.tiling.block_m, thread.tiling.block_n), "lhs must be a whole tile of scores")

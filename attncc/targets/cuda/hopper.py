@@ -66,8 +66,8 @@ class HopperThread(AmpereThread):
         # Q, and under split-KV also K and V, are read once, so they should not evict reused tiles from L2.
         self.read_once = {n for n, op in enumerate(pipelines) if self.tiling.split_kv or not _is_used_in_loop(op)}
         self.ping_pong = bool(scheduled.PingPongWaitOp.all_in(kernel.body))
-        self.ds_offset = self.shared_bytes
-        barriers_at = self.ds_offset + target.scratch_bytes(self.tiling, self.operand)
+        self.scratch_offset = self.shared_bytes
+        barriers_at = self.scratch_offset + target.scratch_bytes(self.tiling, self.operand)
         self.shared_bytes = barriers_at + ALIGNMENT_BYTES + BARRIER_BYTES
         self._shared = RawMemory(self.shared_base() + (ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES)
         self.barriers = self.shared_base() + barriers_at
@@ -129,7 +129,7 @@ class HopperThread(AmpereThread):
                     for kind, count in arrivals.items():
                         ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", self._barrier(pipeline, stage, kind))
                 if pipeline in by_tma and tma.is_resized(pipeline):
-                    RawMemory(self._map_rows_at(pipeline)).store(constant(0), [constant(pipeline.boxes.run)])
+                    RawMemory(self._map_rows_at(pipeline)).store(constant(0), [constant(pipeline.boxes.contig_rows)])
             ptx.asm("fence.mbarrier_init.release.cluster;")
         self.await_earlier_kernels()
         for n, pipeline in enumerate(by_tma):
@@ -194,7 +194,7 @@ class HopperThread(AmpereThread):
     def _resize_map(self, pipeline: Pipeline, count: Val, rows: Val) -> None:
         word = RawMemory(self._map_rows_at(pipeline))
         with when(word.load(constant(0), "i32")[0].ne(rows)):
-            for stage in range(pipeline.stages):  # drain the copies; two extra rounds keep the parity and the sign
+            for stage in range(pipeline.stages):  # wait on tiles count - stages .. count - 1 (+ 2 * stages: >= 0)
                 self._wait(pipeline, count + (pipeline.stages + stage), self._copy_barrier(pipeline))
             tma.resize_map(self._map(pipeline), rows)
             word.store(constant(0), [rows])
@@ -214,12 +214,12 @@ class HopperThread(AmpereThread):
         return ptx.asm(text, *values, gives=["i32"], pure=True)[0]
 
     def matmul(
-        self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
+        self, op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:
         op.require(isinstance(op, scheduled.StartMatmulOp), "must be split into start and wait by pipeline-matmuls")
         if op.transposed_lhs:
             assert isinstance(lhs, Fragment)
-            return dq_mma.start(self, op, lhs, rhs, self.shared_base() + self.ds_offset)
+            return dq_mma.start(self, op, lhs, rhs, self.shared_base() + self.scratch_offset)
         if addend is not None and is_fp8(op.lhs.element):
             return wgmma.add_in_parts(op, lhs, rhs, addend, self.warp // 4)
         return wgmma.start(op, lhs, rhs, addend, self.warp // 4)
@@ -231,7 +231,7 @@ class HopperThread(AmpereThread):
         dq_mma.add(self, tensor, origin, part, shape, self._epilogue_buffer())
 
     def _epilogue_buffer(self) -> Val:
-        first = self.ds_offset + dq_mma.ds_bytes(self.tiling)
+        first = self.scratch_offset + dq_mma.ds_bytes(self.tiling)
         return self.shared_base() + self.warp * self.tiling.epilogue_bytes + first
 
     def epilogue_layout(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:

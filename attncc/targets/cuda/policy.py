@@ -26,22 +26,22 @@ def _hopper_fp8(block_m: int, block_n: int, stages: int) -> Tiling:
 
 
 # With heads of 64, the softmax outlasts the matmuls, and it takes three or four warpgroups to hide its latency.
-_small_heads = partial(TileRule, head=64, itemsize=2, mod_tiles=False)
+_small_heads = partial(TileRule, head=64, itemsize=2, bias_room=False)
 HOPPER_RULES = (
     TileRule(_hopper_fp8(64, 64, 2), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=1),
     TileRule(_hopper_fp8(64, 128, 4), queries=FEW_QUERIES, head=128, itemsize=1),
     TileRule(_hopper_fp8(64, 64, 4), queries=FEW_QUERIES, head=256, itemsize=1),
     TileRule(_hopper_fp8(64, 64, 2), queries=FEW_QUERIES, head=576, itemsize=1),
-    TileRule(_hopper_fp8(192, 128, 3), head=128, itemsize=1, mod_tiles=False),
+    TileRule(_hopper_fp8(192, 128, 3), head=128, itemsize=1, bias_room=False),
     TileRule(_hopper_fp8(128, 128, 3), head=128, itemsize=1),
-    TileRule(_hopper_fp8(128, 128, 2), head=256, itemsize=1, mod_tiles=False),
+    TileRule(_hopper_fp8(128, 128, 2), head=256, itemsize=1, bias_room=False),
     TileRule(_hopper_fp8(128, 64, 2), head=576, itemsize=1),
     TileRule(_hopper(64, 64), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=2),
     TileRule(_hopper(64, 128), queries=FEW_QUERIES, head=128, itemsize=2),
     _small_heads(_speculative(64, 64, rs=False, blocks=3), keys=1024, needs_mask=True),
     _small_heads(_speculative(256, 64, rs=False, stages=4), keys=2048),
     _small_heads(_speculative(192, 128, rs=False)),
-    TileRule(_speculative(128, 128), head=128, itemsize=2, mod_tiles=False),
+    TileRule(_speculative(128, 128), head=128, itemsize=2, bias_room=False),
     TileRule(replace(_hopper(128, 128), speculative_softmax=True), head=128, itemsize=2),
     TileRule(_hopper(64, 64, rs=False), queries=FEW_QUERIES, head=256, itemsize=2),
     TileRule(_hopper(128, 64, rs=False), head=256, itemsize=2),
@@ -56,23 +56,23 @@ _SMALL_HEADS, _LARGE_HEADS = replace(_SHORT_STEPS, block_n=128, stages=2), repla
 _LARGE_NO_MODS = replace(_LARGE_HEADS, tma_row_vectors=True)
 _ATOMIC_DQ = replace(_SHORT_STEPS, atomic_dq=True, stages=2, epilogue_bytes=4096)
 HOPPER_BACKWARD_RULES = (  # the dQ kernel's, and then the dKdV kernel's
-    TileRule(_hopper(128, 128, rs=False), head=128, itemsize=2, mod_tiles=False),
+    TileRule(_hopper(128, 128, rs=False), head=128, itemsize=2, bias_room=False),
     TileRule(_hopper(128, 64, rs=False), head=128, itemsize=2),
     TileRule(_hopper(128, 32, rs=False, stages=3), head=256, itemsize=2),
     # With few keys, clearing and converting the dQ accumulator costs more than a dQ kernel.
-    TileRule(_SMALL_HEADS, keys=256, head=64, itemsize=2, mod_tiles=False),
-    TileRule(replace(_ATOMIC_DQ, block_n=128), head=64, itemsize=2, mod_tiles=False),
-    TileRule(_SMALL_HEADS, head=64, itemsize=2, mod_tiles=False),
-    TileRule(_SHORT_STEPS, keys=1024, head=128, itemsize=2, mod_tiles=False),
+    TileRule(_SMALL_HEADS, keys=256, head=64, itemsize=2, bias_room=False),
+    TileRule(replace(_ATOMIC_DQ, block_n=128), head=64, itemsize=2, bias_room=False),
+    TileRule(_SMALL_HEADS, head=64, itemsize=2, bias_room=False),
+    TileRule(_SHORT_STEPS, keys=1024, head=128, itemsize=2, bias_room=False),
     TileRule(_DKDV, keys=256, head=128, itemsize=2),
     TileRule(_ATOMIC_DQ, head=128, itemsize=2),
-    TileRule(_SHORT_STEPS, head=128, itemsize=2, mod_tiles=False),
+    TileRule(_SHORT_STEPS, head=128, itemsize=2, bias_room=False),
     TileRule(_DKDV, head=128, itemsize=2),
-    TileRule(_LARGE_NO_MODS, keys=SHORT_KEYS, head=256, itemsize=2, mod_tiles=False),
-    TileRule(_LARGE_NO_MODS, keys=1024, head=256, itemsize=2, needs_mask=True, mod_tiles=False),
+    TileRule(_LARGE_NO_MODS, keys=SHORT_KEYS, head=256, itemsize=2, bias_room=False),
+    TileRule(_LARGE_NO_MODS, keys=1024, head=256, itemsize=2, needs_mask=True, bias_room=False),
     TileRule(_LARGE_HEADS, keys=SHORT_KEYS, head=256, itemsize=2),
     TileRule(replace(_ATOMIC_DQ, stages=1, epilogue_bytes=0), head=256, itemsize=2),
-    TileRule(_LARGE_NO_MODS, head=256, itemsize=2, mod_tiles=False),
+    TileRule(_LARGE_NO_MODS, head=256, itemsize=2, bias_room=False),
     TileRule(_LARGE_HEADS, head=256, itemsize=2),
 )
 
@@ -80,8 +80,8 @@ HOPPER_BACKWARD_RULES = (  # the dQ kernel's, and then the dKdV kernel's
 _MMA_SYNC_RULES = (
     TileRule(multistage(16, 32, 1), queries=16, keys=SHORT_KEYS, head=128, itemsize=2),
     TileRule(multistage(64, 64, 4), queries=FEW_QUERIES, head=128, itemsize=2),
-    TileRule(multistage(128, 64, 4), head=64, itemsize=2, mod_tiles=False),
-    TileRule(multistage(128, 64, 4, rs=False), head=128, itemsize=2, mod_tiles=False),
+    TileRule(multistage(128, 64, 4), head=64, itemsize=2, bias_room=False),
+    TileRule(multistage(128, 64, 4, rs=False), head=128, itemsize=2, bias_room=False),
     TileRule(multistage(128, 64, 8), head=128, itemsize=2),
     TileRule(multistage(64, 32, 4, rs=False), head=256, itemsize=2),
     TileRule(multistage(64, 16, 4, rs=False), head=576, itemsize=2),

@@ -7,7 +7,7 @@ view's map has a row axis just one box long, and a box with n valid rows starts 
 arbitrary byte offset, modulo 2^64, to address the box. Moving the map's base to before the tensor faults on an H100.
 
 A box whose first n rows must not be read starts at row -n. If the view also ends within that box, the row axis must be
-as short as the view, so the producer resizes the map for such a short sequence. A view that is only a window on its
+as short as the view, so the producer resizes the map for such a short sequence. A view that is only a row range of its
 tensor needs none of this: its map has just those rows.
 """
 
@@ -34,7 +34,7 @@ _OFFSET_SHIFTS, _OFFSET_SIZE = (4, 34), 1 << 30  # of the two offset axes: log2 
 
 def _is_offset(pipeline: Pipeline) -> bool:
     """Whether boxes are addressed through the two offset axes."""
-    return pipeline.boxes.view is not None and not pipeline.boxes.view.window
+    return pipeline.boxes.view is not None and not pipeline.boxes.view.row_range
 
 
 def is_resized(pipeline: Pipeline) -> bool:
@@ -50,7 +50,7 @@ def _axes(pipeline: Pipeline) -> list[int]:
 
 def can_fill(pipeline: Pipeline) -> bool:
     """Whether TMA can do the copy. Each page is a separate box, which must start at a multiple of 8 rows (swizzle)."""
-    aligned = pipeline.boxes.run % 8 == 0 or pipeline.shape[0] == 1
+    aligned = pipeline.boxes.contig_rows % 8 == 0 or pipeline.shape[0] == 1
     return pipeline.copies_whole_chunks and len(_axes(pipeline)) <= MAX_RANK and aligned
 
 
@@ -59,11 +59,11 @@ def build_map(pipeline: Pipeline, scratch: Val, lane: Val) -> None:
     boxes, tensor, axes, size = pipeline.boxes, pipeline.boxes.tensor, _axes(pipeline), itemsize(pipeline.element)
     sizes, strides = [maximum(tensor.sizes[axis], 1) for axis in axes], [tensor.strides[axis] for axis in axes]
     address = base_of(tensor.memory) + tensor.offset
-    if boxes.view and boxes.view.window:
-        first, stop = boxes.view.window
+    if boxes.view and boxes.view.row_range:
+        first, stop = boxes.view.row_range
         sizes[1], address = maximum(stop - first, 1), address + first.to("i64") * strides[1]
     elif boxes.view:
-        sizes[1:] = map(constant, (boxes.run, _OFFSET_SIZE, _OFFSET_SIZE))
+        sizes[1:] = map(constant, (boxes.contig_rows, _OFFSET_SIZE, _OFFSET_SIZE))
         strides += [constant(1 << shift, "i64") for shift in _OFFSET_SHIFTS]
 
     def replace(field: str, value: Val | int, ordinal: int | None = None) -> None:
@@ -81,7 +81,7 @@ def build_map(pipeline: Pipeline, scratch: Val, lane: Val) -> None:
         replace("rank", len(sizes) - 1)
         replace("elemtype", _UNSIGNED_TYPES[size])
         replace("swizzle_mode", _SWIZZLES[pipeline.layout.row_bytes] if pipeline.layout.swizzled else 0)
-        box = [pipeline.layout.row_bytes // size, boxes.run] + [1] * (len(sizes) - 2)
+        box = [pipeline.layout.row_bytes // size, boxes.contig_rows] + [1] * (len(sizes) - 2)
         for ordinal, stride in enumerate(strides):
             replace("global_dim", sizes[ordinal], ordinal)
             replace("box_dim", box[ordinal], ordinal)
@@ -105,9 +105,9 @@ def rows_of_map(pipeline: Pipeline, origin: Sequence[Val]) -> Val:
     """The size that the map's row axis must have for this tile. It is the same for all tiles of a sequence."""
     boxes = pipeline.boxes
     if not is_resized(pipeline) or (skipped := boxes.skipped(origin)) is None:
-        return constant(boxes.run)
+        return constant(boxes.contig_rows)
     rows = boxes.locate(origin)[0][0] - skipped
-    return where(skipped + origin[boxes.row_axis] > 0, minimum(rows, boxes.run), boxes.run)
+    return where(skipped + origin[boxes.row_axis] > 0, minimum(rows, boxes.contig_rows), boxes.contig_rows)
 
 
 def resize_map(address: Val, rows: Val) -> None:
@@ -120,13 +120,13 @@ def resize_map(address: Val, rows: Val) -> None:
 def coordinates_of(pipeline: Pipeline, origin: Sequence[Val], map_rows: Val) -> list[list[Val]]:
     """The TMA coordinates of each box of a tile: one box per page, or else one in all."""
     boxes, found, skipped = pipeline.boxes, [], pipeline.boxes.skipped(origin)
-    for first in range(0, pipeline.shape[0], boxes.run):
+    for first in range(0, pipeline.shape[0], boxes.contig_rows):
         (rows_left, _), indices = boxes.locate(origin, first)
         found.append([indices[axis] for axis in _axes(pipeline)])
-        if boxes.view and boxes.view.window:
-            found[-1][1] = origin[boxes.row_axis] + first - boxes.view.window[0]
+        if boxes.view and boxes.view.row_range:
+            found[-1][1] = origin[boxes.row_axis] + first - boxes.view.row_range[0]
         elif boxes.view:
-            start_row = map_rows - maximum(minimum(rows_left, boxes.run), 0)
+            start_row = map_rows - maximum(minimum(rows_left, boxes.contig_rows), 0)
             start_row = start_row if skipped is None else where(skipped > first, first - skipped, start_row)
             start = {boxes.axes[0]: indices[boxes.axes[0]] - start_row, boxes.axes[1]: constant(0)}
             offset = boxes.tensor.at([start.get(axis, x) for axis, x in enumerate(indices)]) - boxes.tensor.offset
@@ -143,6 +143,6 @@ def start_copy(to: SharedTile, tensor_map: Val, boxes: Sequence[Sequence[Val]], 
     hint, policy = (".L2::cache_hint", f", {_EVICT_FIRST:#x}") if read_once else ("", "")
     for n, (first_column, *others) in enumerate(boxes):
         for column in range(0, columns, pipeline.layout.row_bytes // size):
-            box = address_of(to) + pipeline.layout.offset(rows, n * pipeline.boxes.run, column * size)
+            box = address_of(to) + pipeline.layout.offset(rows, n * pipeline.boxes.contig_rows, column * size)
             operands = box, tensor_map, barrier, first_column + column, *others
             ptx.asm(f"{copy}{hint} [$0], [$1, {ptx.vector(3, rank)}], [$2]{policy};", *operands)

@@ -15,7 +15,7 @@ from . import ptx
 from .ampere import a_operand, address_of
 from .v_transpose import is_transposed
 
-DEPTH_BYTES = 32  # of each row of the left operand, in one instruction
+DEPTH_BYTES = 32  # wgmma's K extent in bytes: k16 for 16-bit types, k32 for fp8
 PART = 64  # output columns per wgmma in two-level fp8 accumulation
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
 
@@ -51,7 +51,7 @@ def _address_field(source: SharedTile, first_row: Val | int = 0) -> Val:
 
 
 def start(
-    op: tile.ProductOp,
+    op: tile.MatmulBase,
     lhs: Fragment | SharedTile,
     rhs: SharedTile,
     addend: Fragment | None,
@@ -105,7 +105,7 @@ def start_dq(
 
 
 def add_in_parts(
-    op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment, group: Val
+    op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment, group: Val
 ) -> Fragment:
     """Two-level accumulation: fp8 wgmma keeps only 14 bits of a sum, so the addend is added in f32 after the wait."""
     columns, upper, lower = range(op.result.shape[1]), list[Val](), list[Val]()

@@ -53,6 +53,6 @@ class FnuzThread(Fp8Thread):
         return super().round_operand([x * 0.5 for x in values], element)
 
     def matmul(
-        self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
+        self, op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:
         return each(lambda x: x * 4.0, super().matmul(op, lhs, rhs, addend and times(addend, 0.25)))

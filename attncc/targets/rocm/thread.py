@@ -13,7 +13,7 @@ from attncc.dialects import tile
 from attncc.dialects.core.types import parse_type, vector_type
 from attncc.dialects.core.values import Val, apply, constant, emit, fma, pack, unpack, where
 from attncc.passes.gpu.codegen.fma_matmul import fma_matmul
-from attncc.passes.gpu.codegen.fragments import Fragment, in_groups, is_packed
+from attncc.passes.gpu.codegen.fragments import Fragment, in_groups, is_sub_word
 from attncc.passes.gpu.codegen.memory import SharedTile
 from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.gpu.codegen.thread import Thread
@@ -66,7 +66,7 @@ class RocmThread(Thread):
         if x.element == "f32":
             if name == "math.exp2":  # good to 1 ulp; LLVM's own wraps it in a rescaling for subnormal results
                 return apply("rocdl.exp2", x)
-            if is_packed(self.operand):  # their error is below that of rounding P to 16 bits
+            if is_sub_word(self.operand):  # their error is below that of rounding P to 16 bits
                 if name == "math.exp":
                     return apply("rocdl.exp2", x * LOG2_E)
                 if name == "math.tanh":
@@ -83,7 +83,7 @@ class RocmThread(Thread):
         return emit("llvm.bitcast", [pair], [parse_type("i32")])[0]
 
     def matmul(
-        self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
+        self, op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:
         """Each piece of the right operand is loaded once, and serves all of this lane's queries."""
         if (unit := self.unit) is None:
@@ -115,11 +115,11 @@ class RocmThread(Thread):
     def _load(self, source: SharedTile, start: Val, line: int, depth: int, by_rows: bool = True) -> list[Val]:
         """The operands for one atom's k-slice, from row (or column) `start + line` of a tile in LDS."""
         assert self.unit is not None
-        run = self.unit.run
+        vec = self.unit.vec
         first, chunks = (constant(0), self.unit.groups) if self.unit.whole_depth else (self.start(1), 1)
         at = source.indexer(start, first) if by_rows else source.indexer(first, start)
-        offsets = [at(line, k) if by_rows else at(k, line) for k in range(depth, depth + chunks * run, run)]
-        element = "i32" if is_packed(self.operand) else "f32"
+        offsets = [at(line, k) if by_rows else at(k, line) for k in range(depth, depth + chunks * vec, vec)]
+        element = "i32" if is_sub_word(self.operand) else "f32"
         return self._operands([word for offset in offsets for word in source.pipeline.memory.load(offset, element, 4)])
 
     def _from_registers(self, words: Sequence[Val]) -> list[Val]:
@@ -132,7 +132,7 @@ class RocmThread(Thread):
 
     def _operands(self, words: Sequence[Val]) -> list[Val]:
         assert self.unit is not None
-        if not is_packed(self.operand):
+        if not is_sub_word(self.operand):
             return list(words)
         type = vector_type(2 * self.unit.operand_words, self.operand)
         return [emit("llvm.bitcast", [pack(part)], [type])[0] for part in in_groups(words, self.unit.operand_words)]

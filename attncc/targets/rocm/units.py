@@ -33,7 +33,7 @@ class MatrixCore:
         return self.wave // self.size
 
     @property
-    def run(self) -> int:
+    def vec(self) -> int:
         return CHUNK // self.itemsize
 
     @property
@@ -48,14 +48,14 @@ class MatrixCore:
 
     def layout(self, warps: int) -> RegisterLayout:
         rows = [(1 << bit, 0) for bit in range(self.size.bit_length() - 1)]
-        columns = [(0, self.run << bit) for bit in range(self.groups.bit_length() - 1)]
-        return RegisterLayout(self.size, self.run * self.groups, lane=(*rows, *columns), warps=warps)
+        columns = [(0, self.vec << bit) for bit in range(self.groups.bit_length() - 1)]
+        return RegisterLayout(self.size, self.vec * self.groups, lane=(*rows, *columns), warps=warps)
 
     def column_of(self, row: Index) -> Index:
         """The column of our product that a row of A stands for, counted from the instruction's first."""
         group, per_lane = row // self.interleave % self.groups, row // (self.interleave * self.groups) * self.interleave
         per_lane += row % self.interleave
-        return (per_lane // self.run * self.groups + group) * self.run + per_lane % self.run
+        return (per_lane // self.vec * self.groups + group) * self.vec + per_lane % self.vec
 
 
 MFMA_F32 = MatrixCore("amdgpu.mfma", 16, 4, wave=64, interleave=4, itemsize=4)

@@ -45,9 +45,9 @@ class VulkanTarget(CodegenTarget):
             across = self.subgroup // unit.rows
             lane = [(step, 0) for step in _powers(unit.rows)] + [(0, RUN * step) for step in _powers(across)]
             return RegisterLayout(unit.rows, RUN * across, tuple(lane), tiling.warps)
-        rows, run = self.subgroup // QUAD, min(tiling.block_n // QUAD, 4)
-        lane = [(0, run * step) for step in _powers(QUAD)] + [(step, 0) for step in _powers(rows)]
-        return RegisterLayout(rows, run * QUAD, tuple(lane), tiling.warps)
+        rows, vec = self.subgroup // QUAD, min(tiling.block_n // QUAD, 4)
+        lane = [(0, vec * step) for step in _powers(QUAD)] + [(step, 0) for step in _powers(rows)]
+        return RegisterLayout(rows, vec * QUAD, tuple(lane), tiling.warps)
 
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
         """A cooperative matrix is loaded from rows at a constant stride, so there can be no swizzle."""

@@ -80,7 +80,7 @@ class CooperativeThread(ShaderThread):
         return emit("gpu.subgroup_mma_elementwise", inputs, [self.sum_type], opType=kind)[0]
 
     def matmul(
-        self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
+        self, op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:
         """Each matrix of the right operand is loaded once, and serves all of this subgroup's rows."""
         unit, depth = self.unit, op.lhs.shape[1]

@@ -13,7 +13,7 @@ from attncc.dialects.core.values import Val, apply, emit, pack, unpack, where
 from attncc.dialects.gpu import scheduled
 from attncc.dialects.gpu.layouts import CHUNK
 from attncc.passes.gpu.codegen.fma_matmul import fma_matmul
-from attncc.passes.gpu.codegen.fragments import Fragment, is_packed
+from attncc.passes.gpu.codegen.fragments import Fragment, is_sub_word
 from attncc.passes.gpu.codegen.memory import GlobalMemory, Memory, SharedTile
 from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.gpu.codegen.thread import Thread, launch_index
@@ -55,7 +55,7 @@ class ShaderThread(Thread):
                 return _exp2(x)
             if name == "math.powf":  # many devices have no f64
                 return maths.powf(inputs[0], x, wide="f32")
-            if name == "math.tanh" and is_packed(self.operand):  # its error is below that of rounding P
+            if name == "math.tanh" and is_sub_word(self.operand):  # its error is below that of rounding P
                 return self._quick_tanh(x)
         if expansion := maths.EXPANSIONS.get(name):
             return expansion(*inputs)
@@ -90,6 +90,6 @@ class ShaderThread(Thread):
         return unpack(emit("vector.bitcast", [pack([word])], [vector_type(2, "f16")])[0].to("f32"))
 
     def matmul(
-        self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
+        self, op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:
         return fma_matmul(self, op, lhs, rhs, addend)

@@ -56,7 +56,7 @@ def _variant_facts(builder: Builder, variant: Variant) -> Facts:
 
 
 def _tile_facts(kernel: tile.KernelOp) -> Facts:
-    tiling, operand = Tiling(**kernel.tiling), tile.ProductOp.all_in(kernel.body)[0].rhs.element
+    tiling, operand = Tiling(**kernel.tiling), tile.MatmulBase.all_in(kernel.body)[0].rhs.element
     rows, columns = ("keys", "queries") if tiling.dkdv else ("queries", "keys")
     if kernel.name.startswith("matmul"):
         rows, columns = "rows", "terms"
@@ -140,7 +140,7 @@ def explain(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> dict
         module = pipeline.lower(builder.graph_text, target, variant, "scheduled")
         kernels = {kernel_symbol(n): x for n, x in enumerate(tile.KernelOp.all_in(module.operation))}
         for kernel, launch in ((x, launches[symbol]) for symbol, x in kernels.items() if symbol in launches):
-            if not tile.ProductOp.all_in(kernel.body):
+            if not tile.MatmulBase.all_in(kernel.body):
                 others.append(kernel.name)
             elif isinstance(target, CpuTarget):
                 sections[f"kernel {kernel.name}"] = _tile_facts(kernel) | _cpu_facts(kernel, target)

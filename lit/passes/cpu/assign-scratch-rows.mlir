@@ -79,7 +79,7 @@
     %left = arith.subi %n, %row : i32
     %place = arith.xori %row, %n : i32
     "tile.yield"(%left, %place, %column) : (i32, i32, i32) -> ()
-  }) {axes = [0, 1], run = 1} : (memref<?x16xf32>) -> memref<?x?xf32>
+  }) {axes = [0, 1], contig_rows = 1} : (memref<?x16xf32>) -> memref<?x?xf32>
   "tile.grid"(%n) ({
   ^bb0(%program: i32):
     %a = "tile.load"(%x, %z, %z) {axes = [0, 1]} : (memref<?x16xf32>, i32, i32) -> tensor<1x16xf32>
@@ -105,7 +105,7 @@
     %left = arith.subi %n, %row : i32
     %place = arith.xori %row, %n : i32
     "tile.yield"(%left, %place, %column) : (i32, i32, i32) -> ()
-  }) {axes = [0, 1], run = 8} : (memref<?x16xf32>) -> memref<?x?xf32>
+  }) {axes = [0, 1], contig_rows = 8} : (memref<?x16xf32>) -> memref<?x?xf32>
   "tile.grid"(%n) ({
   ^bb0(%program: i32):
     %a = "tile.load"(%x, %z, %z) {axes = [0, 1]} : (memref<?x16xf32>, i32, i32) -> tensor<1x16xf32>
@@ -130,7 +130,7 @@
     %left = arith.subi %n, %row : i32
     %place = arith.xori %row, %n : i32
     "tile.yield"(%left, %place, %column) : (i32, i32, i32) -> ()
-  }) {axes = [0, 1], run = 16} : (memref<?x16xf32>) -> memref<?x?xf32>
+  }) {axes = [0, 1], contig_rows = 16} : (memref<?x16xf32>) -> memref<?x?xf32>
   "tile.grid"(%n) ({
   ^bb0(%program: i32):
     %a = "tile.load"(%x, %z, %z) {axes = [0, 1]} : (memref<?x16xf32>, i32, i32) -> tensor<1x16xf32>

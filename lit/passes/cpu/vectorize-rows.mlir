@@ -38,8 +38,8 @@
     %b = math.exp2 %a : tensor<2x16xf32>
     "tile.store"(%b, %x, %program, %z) {axes = [0, 1]} : (tensor<2x16xf32>, memref<?x16xf32>, i32, i32) -> ()
     %sums = "tile.reduce"(%a) {kind = "sum"} : (tensor<2x16xf32>) -> tensor<2x1xf32>
-    %most = "tile.total"(%sums) {kind = "max"} : (tensor<2x1xf32>) -> f32
-    "tile.put"(%most, %x, %z, %z) : (f32, memref<?x16xf32>, i32, i32) -> ()
+    %most = "tile.reduce_all"(%sums) {kind = "max"} : (tensor<2x1xf32>) -> f32
+    "tile.store_scalar"(%most, %x, %z, %z) : (f32, memref<?x16xf32>, i32, i32) -> ()
   }) : (i32) -> ()
 }) {name = "a_total_needs_all_rows", tiling = {row_major = true}} : () -> ()
 
@@ -61,8 +61,8 @@
   ^bb0(%program: i32):
     %a = "tile.load"(%x, %z, %z) {axes = [0, 1]} : (memref<?x16xf32>, i32, i32) -> tensor<2x16xf32>
     %sums = "tile.reduce"(%a) {kind = "sum"} : (tensor<2x16xf32>) -> tensor<2x1xf32>
-    %most = "tile.total"(%sums) {kind = "max"} : (tensor<2x1xf32>) -> f32
-    "tile.put"(%most, %x, %z, %z) : (f32, memref<?x16xf32>, i32, i32) -> ()
+    %most = "tile.reduce_all"(%sums) {kind = "max"} : (tensor<2x1xf32>) -> f32
+    "tile.store_scalar"(%most, %x, %z, %z) : (f32, memref<?x16xf32>, i32, i32) -> ()
   }) : (i32) -> ()
 }) {name = "total_is_a_scalar_that_put_writes"} : () -> ()
 
@@ -131,7 +131,7 @@
     %left = arith.subi %n, %row : i32
     %place = arith.xori %row, %n : i32
     "tile.yield"(%left, %place, %column) : (i32, i32, i32) -> ()
-  }) {axes = [0, 1], run = 4} : (memref<?x16xf32>) -> memref<?x?xf32>
+  }) {axes = [0, 1], contig_rows = 4} : (memref<?x16xf32>) -> memref<?x?xf32>
   "tile.grid"(%n) ({
   ^bb0(%program: i32):
     %a = "tile.load"(%x, %z, %z) {axes = [0, 1]} : (memref<?x16xf32>, i32, i32) -> tensor<1x16xf32>

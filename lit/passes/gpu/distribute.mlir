@@ -106,7 +106,7 @@ module @total {
     ^bb0(%program: i32):
       %i = "tile.iota"() {axis = 0} : () -> tensor<16x1xi32, "registers">
       %rows = arith.sitofp %i : tensor<16x1xi32, "registers"> to tensor<16x1xf32, "registers">
-      %r = "tile.total"(%rows) {kind = "sum"} : (tensor<16x1xf32, "registers">) -> f32
+      %r = "tile.reduce_all"(%rows) {kind = "sum"} : (tensor<16x1xf32, "registers">) -> f32
     }) : (i32) -> ()
   }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
@@ -150,7 +150,7 @@ module @put {
     %t = "tile.tensor"(%at, %n, %at) {written = true} : (i64, i32, i64) -> memref<?xi32>
     "tile.grid"(%n) ({
     ^bb0(%program: i32):
-      "tile.put"(%program, %t, %n) : (i32, memref<?xi32>, i32) -> ()
+      "tile.store_scalar"(%program, %t, %n) : (i32, memref<?xi32>, i32) -> ()
     }) : (i32) -> ()
   }) {name = "k", tiling = {block_m = 16, block_n = 64, warps = 1, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
       layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 1},
@@ -229,7 +229,7 @@ module @workspace {
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.total: needs a kernel of one warp; this has 4
+// CHECK-SAME: tile.reduce_all: needs a kernel of one warp; this has 4
 "tile.kernel"() ({
   %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
   %at = "tile.argument"() {kind = "offset", name = "x"} : () -> i64
@@ -238,7 +238,7 @@ module @workspace {
   ^bb0(%program: i32):
     %m_0 = arith.constant 0.0 : f32
     %m = "tile.broadcast"(%m_0) : (f32) -> tensor<64x1xf32, "registers">
-    %r = "tile.total"(%m) {kind = "sum"} : (tensor<64x1xf32, "registers">) -> f32
+    %r = "tile.reduce_all"(%m) {kind = "sum"} : (tensor<64x1xf32, "registers">) -> f32
   }) : (i32) -> ()
 }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "multistage", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},

@@ -185,7 +185,7 @@ module @other_schedule {
   ^bb0(%program: i32):
     %m_0 = arith.constant 0.0 : f32
     %m = "tile.broadcast"(%m_0) : (f32) -> tensor<64x1xf32, "registers">
-    %total = "tile.total"(%m) {kind = "max"} : (tensor<64x1xf32, "registers">) -> f32
+    %total = "tile.reduce_all"(%m) {kind = "max"} : (tensor<64x1xf32, "registers">) -> f32
     %row = arith.fptosi %total : f32 to i32
     "sched.fill"(%pipeline, %row, %n) : (memref<2x64x64xf16>, i32, i32) -> ()
     %k = "sched.acquire"(%pipeline) : (memref<2x64x64xf16>) -> tensor<64x64xf16, "shared">

@@ -52,7 +52,7 @@ module @order {
 // CHECK-LABEL: module @broadcast {
 // CHECK: ^bb0(%[[S:arg[0-9]+]]: f64, %[[B:arg[0-9]+]]: i64, %[[H:arg[0-9]+]]: i64, %[[I:arg[0-9]+]]: i64, %[[J:arg[0-9]+]]: i64):
 // CHECK: "attn.read"(%{{[0-9]+}}, %[[H]], %c0_i64{{[_0-9]*}}, %[[J]])
-// CHECK: spanning = ["bias"]
+// CHECK: in_bounds = ["bias"]
 module @broadcast {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>

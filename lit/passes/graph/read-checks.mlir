@@ -12,7 +12,7 @@
 // CHECK-SAME: sizes = ["N"]
 // CPU-LABEL: module @any_size {
 // CPU: name = "forward
-// CPU: "tile.put"
+// CPU: "tile.store_scalar"
 // CPU: faults = ["mask_mod indexes axis 0 of t out of range"], name = "check_reads
 // GPU-LABEL: module @any_size {
 // GPU: name = "forward

@@ -17,7 +17,7 @@
   %from = "tile.tensor"(%offset) {name = "x"} : (i64) -> memref<f32>
   %to = "tile.tensor"(%place) {written = true} : (i64) -> memref<f32>
   %value = "tile.gather"(%from) : (memref<f32>) -> f32
-  "tile.put"(%value, %to) : (f32, memref<f32>) -> ()
+  "tile.store_scalar"(%value, %to) : (f32, memref<f32>) -> ()
 }) {name = "copy0"} : () -> ()
 "tile.kernel"() ({
   %offset = "tile.argument"() {kind = "offset", name = "y"} : () -> i64
@@ -25,7 +25,7 @@
   %place = arith.constant 16 : i64
   %to = "tile.tensor"(%place) {written = true} : (i64) -> memref<f32>
   %value = "tile.gather"(%from) : (memref<f32>) -> f32
-  "tile.put"(%value, %to) : (f32, memref<f32>) -> ()
+  "tile.store_scalar"(%value, %to) : (f32, memref<f32>) -> ()
 }) {name = "copy1"} : () -> ()
 
 // -----
@@ -41,13 +41,13 @@
   %place = arith.constant 0 : i64
   %to = "tile.tensor"(%place) {written = true} : (i64) -> memref<f32>
   %value = arith.constant 0.0 : f32
-  "tile.put"(%value, %to) : (f32, memref<f32>) -> ()
+  "tile.store_scalar"(%value, %to) : (f32, memref<f32>) -> ()
 }) {name = "fill0"} : () -> ()
 "tile.kernel"() ({
   %place = arith.constant 0 : i64
   %to = "tile.tensor"(%place) {written = true} : (i64) -> memref<f32>
   %value = arith.constant -0.0 : f32
-  "tile.put"(%value, %to) : (f32, memref<f32>) -> ()
+  "tile.store_scalar"(%value, %to) : (f32, memref<f32>) -> ()
 }) {name = "fill1"} : () -> ()
 
 // -----

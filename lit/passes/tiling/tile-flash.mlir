@@ -191,10 +191,10 @@ module @gather {
 
 // A long non-band mask gets block-sparse indices first.
 // CHECK-LABEL: module @tile_lists {
-// CHECK: "tile.total"
-// CHECK: "tile.put"
+// CHECK: "tile.reduce_all"
+// CHECK: "tile.store_scalar"
 // CHECK: name = "classify0"
-// CHECK: "tile.put"
+// CHECK: "tile.store_scalar"
 // CHECK: name = "list1"
 // CHECK: %[[LISTS:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) : ({{.*}}) -> memref<{{.*}}xi32>
 // CHECK: %[[COUNT:[a-z0-9_-]+]] = "tile.gather"(%[[LISTS]],
@@ -220,7 +220,7 @@ module @tile_lists {
 // -----
 
 // CHECK-LABEL: module @no_lists_for_a_band {
-// CHECK-NOT: "tile.put"
+// CHECK-NOT: "tile.store_scalar"
 // CHECK: name = "forward0"
 module @no_lists_for_a_band {
   "attn.graph"() ({
@@ -288,7 +288,7 @@ module @deterministic {
 // CHECK-LABEL: module @packed_heads {
 // CHECK: %[[X:[a-z0-9_-]+]] = "tile.tensor"({{.*}}) {name = "x"
 // CHECK: %[[VIEW:[a-z0-9_-]+]] = "tile.view"(%[[X]])
-// CHECK: run = 1 :
+// CHECK: contig_rows = 1 :
 // CHECK: "tile.load"(%[[VIEW]],
 // CHECK: pack_gqa = true
 module @packed_heads {
@@ -359,7 +359,7 @@ module @lengths {
 // CHECK: %[[BELOW:[a-z0-9_-]+]] = arith.minsi %[[READ]], %c9_i32
 // CHECK: %[[PAGE:[a-z0-9_-]+]] = arith.maxsi %[[BELOW]], %c0_i32
 // CHECK: "tile.yield"(%{{[0-9]+}}, %[[PAGE]],
-// CHECK-NEXT: run = 16 :
+// CHECK-NEXT: contig_rows = 16 :
 module @pages {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 2, 256, 32]} : () -> tensor<1x2x256x32xf16>

@@ -19,10 +19,10 @@ from attncc.dialects.tile import (
     IotaOp,
     LoadOp,
     MatmulOp,
+    ReduceAllOp,
     ReduceOp,
     StoreOp,
     TensorOp,
-    TotalOp,
     ViewOp,
 )
 from attncc.passes.support.rewriting import reapply
@@ -105,7 +105,7 @@ class Lifetimes:
         sites = {self.position[operation]}
         if operation.name == "scf.yield":
             self.materialised.update(lane_operands(operation))
-        elif total := TotalOp.match(operation):
+        elif total := ReduceAllOp.match(operation):
             self.materialised.add(total.source)
         elif store := StoreOp.match(operation):
             if not self.row_major and adds_in_place(store):

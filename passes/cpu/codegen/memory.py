@@ -127,20 +127,20 @@ class CpuView:
 
     tensor: CpuTensor
     axes: Sequence[int]
-    run: int | None
+    contig_rows: int | None
     locate: Callable[[Sequence[Val]], Sequence[Val]]
     first: int | None = None
 
 
-def is_scattered(run: int | None, rows: int) -> bool:
-    """Whether a box of a view can span pages of `run` rows, so that its rows have no single stride."""
-    return run is not None and run % rows != 0
+def is_scattered(contig_rows: int | None, rows: int) -> bool:
+    """Whether a box of a view can span pages of `contig_rows` rows, so that its rows have no single stride."""
+    return contig_rows is not None and contig_rows % rows != 0
 
 
 class CpuBox:
     """The part of a tile's box that lies inside its tensor. A loop may move the box along the axes in `moving`."""
 
-    run: int | None = None  # if set, the row stride holds only within pages of this many rows
+    contig_rows: int | None = None  # if set, the row stride holds only within pages of this many rows
 
     def __init__(
         self, tensor: CpuTensor, origin: Sequence[Val], axes: Sequence[int], shape: Sequence[int], moving: Sequence[int]
@@ -189,20 +189,20 @@ class CpuViewBox(CpuBox):
     """A box of a view, whose rows run along the view's axis `row_axis`. It starts at a multiple of its height."""
 
     def __init__(self, view: CpuView, origin: Sequence[Val], row_axis: int, shape: Sequence[int], moves: bool) -> None:
-        self.view, self.origin, self.row_axis, self.run = view, origin, row_axis, view.run
+        self.view, self.origin, self.row_axis, self.contig_rows = view, origin, row_axis, view.contig_rows
         rows_left, *indices = view.locate(origin)
         super().__init__(view.tensor, indices, view.axes, shape, view.axes[:1] if moves else ())
         self.extents = maximum(minimum(rows_left, shape[ROWS]), 0).to("index"), self.extents[COLUMNS]
         if view.first is not None:
             self.skipped = minimum(maximum(origin[view.first] - origin[row_axis], 0).to("index"), self.extents[ROWS])
-        self.scattered = is_scattered(view.run, shape[ROWS])
+        self.scattered = is_scattered(view.contig_rows, shape[ROWS])
         if self.scattered and self.vector_side == ROWS:
             self.is_dense = constant(False, "i1")
         # The bytes from an element to the same one of the next box, if all elements agree.
         self.to_next = self.row_start(shape[ROWS]) - self.start if moves and not self.scattered else None
 
     def row_start(self, row: Like) -> Val:
-        if self.run is None:
+        if self.contig_rows is None:
             return super().row_start(row)
         step = as_val(row, "index").to("i32")
         _, *indices = self.view.locate([x + step if axis == self.row_axis else x for axis, x in enumerate(self.origin)])

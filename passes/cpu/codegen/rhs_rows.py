@@ -70,7 +70,7 @@ class _TensorRows:
     def __init__(self, box: CpuBox, conversions: Sequence[ir.Operation], table: Scratch, multiple: int) -> None:
         self.box, self.conversions, self.table, self.count = box, conversions, table, box.extents[ROWS]
         self.first, self.itemsize, rows = box.skipped, itemsize(box.tensor.element), box.shape[ROWS]
-        run = math.gcd(box.run or rows, rows, 16)
+        run = math.gcd(box.contig_rows or rows, rows, 16)
         steps = iota_from(constant(0, "i64"), run) * box.strides[ROWS].to("i64")
 
         def locate(row: Val) -> None:

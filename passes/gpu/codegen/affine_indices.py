@@ -74,15 +74,15 @@ class AffineIndex:
         steps = Fragment([[constant(step) for step in self.steps]])
         return each(lambda step, x: compare(predicate, step, x), steps, self._limits(other))
 
-    def compare_in_bits(self, predicate: str, other: Fragment, run: int, period: int) -> BitMask:
-        """`compare` as a bit mask, for <, <=, > and >=. The steps, 32 at most, come `run` in each `period`."""
+    def compare_in_bits(self, predicate: str, other: Fragment, vec: int, period: int) -> BitMask:
+        """`compare` as a bit mask, for <, <=, > and >=. The steps, 32 at most, come `vec` in each `period`."""
         falls, count = self.steps[-1] < 0, len(self.steps)
         below, strict = predicate.startswith("sl") != falls, predicate.endswith("t")
 
         def word(limit: Val) -> Val:
             limit = maximum(minimum(limit, period * WORD), -period * WORD)
             stop = maximum((-limit if falls else limit) + int(below != strict), 0)
-            first = stop // period * run + minimum(stop % period, run)  # how many |steps| are below `stop`
+            first = stop // period * vec + minimum(stop % period, vec)  # how many |steps| are below `stop`
             rest = where(first < WORD, constant(-1) << (first & WORD - 1), 0)
             return ~rest if below else rest
 

@@ -32,7 +32,7 @@ class ThreadBox:
         self.skipped = boxes.skipped(origin)
         # The vector width, in elements: a lane's contiguous columns, if they cannot straddle the tensor's end.
         self.columns = int(self.tensor.sizes[-1].constant or 1) if boxes.dense and shape[1] > 1 else 1
-        self.run = math.gcd(self.columns, layout.run, 16 // itemsize(self.tensor.element))
+        self.vec = math.gcd(self.columns, layout.vec, 16 // itemsize(self.tensor.element))
 
     def _inside(self, side: int, offset: int) -> Val:
         """Whether this thread's row or column at `offset` lies within the tensor."""
@@ -52,7 +52,7 @@ class ThreadBox:
 
     def _load(self, fast: bool) -> Fragment:
         """Out-of-range elements are loaded from a clamped index, and then zeroed."""
-        element, run = self.tensor.element, self.run
+        element, vec = self.tensor.element, self.vec
 
         def side(n: int, width: int) -> list[tuple[Val, Val]]:
             offsets = self.offsets[n][::width]
@@ -64,9 +64,9 @@ class ThreadBox:
             return [(x.to("i64") * self.stride if n else self.row_at(x), inside) for x, inside in places]
 
         def access(at: Val) -> list[Val]:
-            return self.tensor.memory.load(at, *access_of(element, run))
+            return self.tensor.memory.load(at, *access_of(element, vec))
 
-        columns = side(1, run)
+        columns = side(1, vec)
         rows = [
             [where(within & inside, x, 0) for step, inside in columns for x in access(down + step)]
             for down, within in side(0, 1)
@@ -75,8 +75,8 @@ class ThreadBox:
 
     def store(self, tile: Fragment) -> None:
         self.starts = [x if x.constant is not None else self.thread.opaque(x) for x in self.starts]
-        part, count = access_of(self.tensor.element, self.run)
-        columns = self.offsets[1][:: self.run]
+        part, count = access_of(self.tensor.element, self.vec)
+        columns = self.offsets[1][:: self.vec]
         runs = [in_groups(out_of_entries(row, part), count)[: len(columns)] for row in tile.rows]
         if self._can_swap_runs():
             runs, columns = self._swap_runs(runs, columns)
@@ -92,16 +92,16 @@ class ThreadBox:
 
     def _can_swap_runs(self) -> bool:
         layout = self.layout
-        short = self.run == layout.run < layout.columns and self.run * itemsize(self.tensor.element) == 4
+        short = self.vec == layout.vec < layout.columns and self.vec * itemsize(self.tensor.element) == 4
         return short and self.columns % (2 * layout.columns) == 0 and self.shape[1] % (2 * layout.columns) == 0
 
     def _swap_runs(
         self, runs: list[list[Sequence[Val]]], columns: list[int]
     ) -> tuple[list[list[Sequence[Val]]], list[int]]:
         """Neighbouring lanes swap a word, so that each stores 8 bytes and a row's lanes fill 32-byte sectors."""
-        bit = next(bit for bit, step in self.layout.lane_bits(1).items() if step == self.run)
+        bit = next(bit for bit, step in self.layout.lane_bits(1).items() if step == self.vec)
         odd = (self.thread.lane & bit).ne(0)
-        self.starts[1] += where(odd, columns[1] - self.run, 0)
+        self.starts[1] += where(odd, columns[1] - self.vec, 0)
 
         def swap(left: Val, right: Val) -> Sequence[Val]:
             got = self.thread.shuffle_xor(where(odd, left, right), bit)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from attncc.dialects.core.values import Val
 from attncc.passes.support.narrow_floats import round_to_odd
 
-from .fragments import in_groups, is_fp8, is_packed, per_entry
+from .fragments import in_groups, is_fp8, is_sub_word, per_entry
 from .thread import Thread
 
 
@@ -21,9 +21,9 @@ def convert(
         if result == "f16":
             return [pair for word in row for pair in thread.fp8_to_f16(word, source)][: -(-count // 2)]
         row = [x for word in row for x in thread.widen_fp8(word, source)][:count]
-    elif is_packed(source):
+    elif is_sub_word(source):
         row = [x for word in row for x in thread.widen(word, source)][:count]
-    if not is_packed(result):
+    if not is_sub_word(result):
         return [x.to(result) for x in row]
     size, singles = per_entry(result), [round_to_odd(x) if x.element == "f64" else x for x in row]
     groups = in_groups(singles + singles[-1:] * (-len(row) % size), size)

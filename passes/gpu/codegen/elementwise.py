@@ -31,7 +31,7 @@ MIRRORED = {"slt": "sgt", "sle": "sge", "sgt": "slt", "sge": "sle", "eq": "eq", 
 
 
 def is_rounded_operand(x: Val) -> bool:
-    return x.owner is not None and x.owner.name == "arith.truncf" and all(map(tile.ProductOp.match, x.users))
+    return x.owner is not None and x.owner.name == "arith.truncf" and all(map(tile.MatmulBase.match, x.users))
 
 
 def elementwise(walker: Walker, operation: ir.Operation) -> Lowered:
@@ -102,9 +102,9 @@ def _on_affine(walker: Walker, operation: ir.Operation, inputs: Sequence[Val]) -
             return AffineIndex(each(Val.__sub__, other, affine.start), [-step for step in affine.steps])
         case "arith.cmpi" if (predicate := predicate_of(operation)) in MIRRORED:
             predicate, layout = predicate if is_affine[0] else MIRRORED[predicate], walker.layout
-            regular = layout.run << len(layout.lane_bits(1)) == layout.columns and len(affine.steps) <= WORD
+            regular = layout.vec << len(layout.lane_bits(1)) == layout.columns and len(affine.steps) <= WORD
             if walker.thread.tests_bits and regular and predicate.startswith("s") and len(affine.steps) > 8:
-                return affine.compare_in_bits(predicate, other, layout.run, layout.columns)
+                return affine.compare_in_bits(predicate, other, layout.vec, layout.columns)
             return affine.compare(predicate, other)
     return None
 

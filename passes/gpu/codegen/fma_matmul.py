@@ -24,7 +24,7 @@ Rows = Sequence[Sequence[Val]]
 
 
 def fma_matmul(
-    thread: Thread, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
+    thread: Thread, op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
 ) -> Fragment:
     """Has the meaning of `Thread.matmul`. The operands are f32, f16 or bf16."""
     product = _FmaMatmul(thread, op, rhs)
@@ -34,7 +34,7 @@ def fma_matmul(
 
 
 class _FmaMatmul:
-    def __init__(self, thread: Thread, op: tile.ProductOp, rhs: SharedTile) -> None:
+    def __init__(self, thread: Thread, op: tile.MatmulBase, rhs: SharedTile) -> None:
         self.thread, self.layout, self.op, self.rhs = thread, thread.layout, op, rhs
         self.rows, self.columns = (self.layout.offsets(axis, size) for axis, size in enumerate(op.result.shape))
         self.depth = op.lhs.shape[1]
@@ -66,7 +66,7 @@ class _FmaMatmul:
                 flipped = source ^ thread.lane & sum(bits)
                 left = [[self._exchange(x, flipped) for x in row[: len(depths)]] for row in rows]
                 start = first + layout.start(1, thread.lane ^ flipped, thread.warp)
-                return self._add(sums, left, start, depths, layout.run)
+                return self._add(sums, left, start, depths, layout.vec)
 
             sums = loop(0, 1 << len(bits), 1, state[:count], partner, unroll=False)
             # Registers cannot be indexed dynamically, so the next atom's are shifted to the front.
@@ -80,27 +80,27 @@ class _FmaMatmul:
         operands, mode = [x, flipped, constant(self.thread.target.subgroup)], "#gpu.shuffle_mode<xor>"
         return emit("gpu.shuffle", operands, [x.type, parse_type("i1")], mode=ir.Attribute.parse(mode))[0]
 
-    def _add(self, sums: list[Val], left: Rows, first: Val, depths: Sequence[int], run: int) -> list[Val]:
-        """Adds the terms at k = `first` + `depths`, which are contiguous in groups of `run`."""
+    def _add(self, sums: list[Val], left: Rows, first: Val, depths: Sequence[int], vec: int) -> list[Val]:
+        """Adds the terms at k = `first` + `depths`, which are contiguous in groups of `vec`."""
         start = self.thread.start(1)
         if self.op.transposed:
-            right = self._read(self.rhs, (start, first), self.columns, depths, run)
+            right = self._read(self.rhs, (start, first), self.columns, depths, vec)
         else:
-            right = list(zip(*self._read(self.rhs, (first, start), depths, self.columns, self.layout.run), strict=True))
+            right = list(zip(*self._read(self.rhs, (first, start), depths, self.columns, self.layout.vec), strict=True))
         pairs = [(row, column) for row in left for column in right]
         for n in range(len(depths)):
             sums = [fma(row[n], column[n], total) for (row, column), total in zip(pairs, sums, strict=True)]
         return sums
 
     def _read(
-        self, source: SharedTile, start: tuple[Val, Val], rows: Sequence[int], columns: Sequence[int], run: int
+        self, source: SharedTile, start: tuple[Val, Val], rows: Sequence[int], columns: Sequence[int], vec: int
     ) -> Rows:
-        """Loads `rows` x `columns`, relative to `start`, as f32. Columns are contiguous in groups of `run`."""
+        """Loads `rows` x `columns`, relative to `start`, as f32. Columns are contiguous in groups of `vec`."""
         memory, element, at = source.pipeline.memory, source.pipeline.element, source.indexer(*start)
-        run = min(run, CHUNK // itemsize(element))
+        vec = min(vec, CHUNK // itemsize(element))
 
         def load(offset: Val) -> list[Val]:
-            entries = into_entries(memory.load(offset, *access_of(element, run)), element)
-            return convert(self.thread, entries, element, "f32", run)
+            entries = into_entries(memory.load(offset, *access_of(element, vec)), element)
+            return convert(self.thread, entries, element, "f32", vec)
 
-        return [[x for column in columns[::run] for x in load(at(row, column))] for row in rows]
+        return [[x for column in columns[::vec] for x in load(at(row, column))] for row in rows]

@@ -16,7 +16,7 @@ def per_entry(element: str) -> int:
     return max(32 // FLOAT_BITS.get(element, 32), 1)
 
 
-def is_packed(element: str) -> bool:
+def is_sub_word(element: str) -> bool:
     return per_entry(element) > 1
 
 
@@ -24,11 +24,11 @@ def is_fp8(element: str) -> bool:
     return FLOAT_BITS.get(element) == 8
 
 
-def access_of(element: str, run: int) -> tuple[str, int]:
-    """The type and the count with which one access moves `run` neighbouring elements."""
-    if not is_packed(element):
-        return element, run
-    bits = run * BITS[element]
+def access_of(element: str, vec: int) -> tuple[str, int]:
+    """The type and the count with which one access moves `vec` neighbouring elements."""
+    if not is_sub_word(element):
+        return element, vec
+    bits = vec * BITS[element]
     return f"i{min(bits, 32)}", max(bits // 32, 1)
 
 
@@ -93,7 +93,7 @@ def zero_extend(x: Val) -> Val:
 
 def into_entries(parts: Sequence[Val], element: str) -> list[Val]:
     """Packs loaded values into a row of a fragment. An incomplete last word repeats the last value."""
-    if not is_packed(element) or (bits := BITS[parts[0].element]) == 32:
+    if not is_sub_word(element) or (bits := BITS[parts[0].element]) == 32:
         return list(parts)
     words = []
     for group in in_groups([zero_extend(part) for part in parts], 32 // bits):

@@ -80,10 +80,10 @@ class GlobalView:
 
     tensor: GlobalTensor
     axes: tuple[int, ...]
-    run: int | None
+    contig_rows: int | None
     locate: Callable[[Sequence[Val]], Sequence[Val]]
     first: int | None = None
-    window: Sequence[Val] = ()
+    row_range: Sequence[Val] = ()
 
 
 class Boxes:
@@ -93,8 +93,10 @@ class Boxes:
         self.view, self.row_axis = source if isinstance(source, GlobalView) else None, axes[0]
         self.tensor = source.tensor if isinstance(source, GlobalView) else source
         self.axes = self.view.axes if self.view else tuple(axes)
-        self.run = math.gcd(rows, self.view.run or rows) if self.view else rows  # rows at a constant stride
-        self.evenly_strided = self.run == rows
+        self.contig_rows = (
+            math.gcd(rows, self.view.contig_rows or rows) if self.view else rows
+        )  # rows at a constant stride
+        self.evenly_strided = self.contig_rows == rows
         self.strides = [constant(0, "i64") if axis == NO_AXIS else self.tensor.strides[axis] for axis in self.axes]
         self.dense = self.tensor.aligned and self.axes[1] == len(self.tensor.sizes) - 1
 

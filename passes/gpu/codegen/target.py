@@ -67,11 +67,11 @@ class GpuTarget(Target):
         return 0
 
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
-        """`transposed` is false for an MN-major right operand (V in PV), and true for any other tile."""
+        """`transposed` means K-major (Q, K, a bias). It is false only for an MN-major B operand (V in PV)."""
         return SharedLayout.widest_swizzle(columns * itemsize(element))
 
 
 def operand_of(kernel: tile.KernelOp) -> str:
     """The element type that the kernel's matmuls take."""
-    products = tile.ProductOp.all_in(kernel.body)
+    products = tile.MatmulBase.all_in(kernel.body)
     return products[0].rhs.element if products else "f32"

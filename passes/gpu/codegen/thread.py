@@ -103,10 +103,10 @@ class Thread:
     def read_at(self, pipeline: Pipeline, at: Callable[[int, int], Val]) -> Fragment:
         """`at(rows, columns)` gives the offset of an element relative to this thread's first."""
         layout = self.layout
-        columns, run = layout.offsets(1, pipeline.shape[1]), min(layout.run, 16 // itemsize(pipeline.element))
-        memory, access = pipeline.memory, access_of(pipeline.element, run)
+        columns, vec = layout.offsets(1, pipeline.shape[1]), min(layout.vec, 16 // itemsize(pipeline.element))
+        memory, access = pipeline.memory, access_of(pipeline.element, vec)
         offsets = layout.offsets(0, pipeline.shape[0])
-        rows = [[x for column in columns[::run] for x in memory.load(at(row, column), *access)] for row in offsets]
+        rows = [[x for column in columns[::vec] for x in memory.load(at(row, column), *access)] for row in offsets]
         return Fragment([into_entries(row, pipeline.element) for row in rows])
 
     def read_transposed(self, source: SharedTile) -> Fragment:
@@ -196,7 +196,7 @@ class Thread:
         return reduce(Val.__or__, (narrow_bits(x, element) << 8 * n for n, x in enumerate(values)))
 
     def as_operand(self, word: Val) -> Val:
-        """Converts four fp8 to the MMA's encoding. A target that overrides this keeps only operands in shared."""
+        """Converts four fp8 to the MMA's encoding. If overridden, fp8 in shared memory has that encoding too."""
         return word
 
     def round_operand(self, values: Sequence[Val], element: str) -> Val:
@@ -217,9 +217,9 @@ class Thread:
         return unpack(emit("vector.bitcast", [halves * 256.0], [vector_type(2, "i32")])[0])
 
     def matmul(
-        self, op: tile.ProductOp, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
+        self, op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:
-        """The product. For a `sched.start_matmul`, what `wait_matmul` is to be given."""
+        """Returns lhs @ rhs + addend; for `sched.start_matmul`, the in-flight accumulator that `wait_matmul` takes."""
         raise NotImplementedError
 
     # Only for a target with a `MatrixLayout`. Each entry of such a tile's `Fragment` is one cooperative matrix.
@@ -231,7 +231,7 @@ class Thread:
     def out_of_matrices(self, matrices: Fragment) -> Fragment:
         raise NotImplementedError
 
-    # Only for warp-specialised targets. `count` is the pipeline's cursor: how many tiles came before this one.
+    # Only for warp-specialised targets. `count`, the tiles before this one, gives its stage and phase.
 
     def warp_partitions(self, pipelines: Sequence[Pipeline], producer: Emitter, consumer: Emitter) -> None:
         raise NotImplementedError

@@ -187,7 +187,7 @@ class ReadChecks:
                 [flash.q, flash.k, flash.v, *given.values()],
                 inputs=tuple(given),
                 outputs=(),
-                spanning=flash.spanning or None,
+                in_bounds=flash.in_bounds or None,
                 compute_dtype=flash.compute_dtype,
                 mma_dtype=flash.mma_dtype,
                 faults=tuple(axis.message for axis in self.axes),

@@ -109,7 +109,7 @@ class Backward:
 
     def _store(self, output: str, program: Program, total: Val, column: Val | None = None) -> None:
         total = total * (out_scale_of(program) if output == "dv" else product_factor(program))
-        if program.node.blocks.side.variable:
+        if program.node.blocks.seqlen.variable:
             total = where(program.block.real_rows(program.node.kernel.tiling.block_m), total, 0.0)
         kernel, paged = program.node.kernel, self.paged.get(output)
         memory = kernel.buffer(paged.unpaged, written=True) if paged else kernel.output(self.results[output])
@@ -122,7 +122,7 @@ class Backward:
         node, source = TiledNode(self.flash, kernel, kernel.tiling), outputs[0].removeprefix("d")
         blocks, parts, group_size = node.blocks, self._split(outputs[0], kernel.tiling)[0], node.rows.group_size(source)
         heads, uneven = kernel.size(shape_of(getattr(self.flash, source))[1]), self._is_uneven(node)
-        with kernel.grid(blocks.batches * heads * blocks.per_head * parts, run=2 if uneven else None) as number:
+        with kernel.grid(blocks.batches * heads * blocks.per_head * parts, per_cta=2 if uneven else None) as number:
             block, part, head, batch = split_number(number, blocks.per_head, parts, heads)
             block = paired(number, blocks.per_head, dkdv=True) if uneven else block
             block = order.block_at(kernel, number, batch, head * group_size, block) if order else block
@@ -160,7 +160,7 @@ class Backward:
         sums += [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[early:]]
         assert self.stats.dq_accum is not None
         origin = [*self.stats.origin(program, step.first, derivatives.count), constant(0)]
-        tile.AddOp.create([dq, kernel.buffer(self.stats.dq_accum, written=True), *origin], axes=(2, 3))
+        tile.AtomicAddOp.create([dq, kernel.buffer(self.stats.dq_accum, written=True), *origin], axes=(2, 3))
         return sums
 
     def _finish_dq(self, kernel: KernelBuilder, sums: Buffer) -> None:
@@ -169,7 +169,7 @@ class Backward:
             self._store("dq", program, tile.LoadOp.build(kernel.buffer(sums), [*origin, constant(0)], (2, 3), shape))
 
     def _is_uneven(self, node: TiledNode) -> bool:
-        return self.flash.mask is not None and not node.blocks.side.packed
+        return self.flash.mask is not None and not node.blocks.seqlen.packed
 
     def _build_dq_kernel(self, scattered: Sequence[str]) -> None:
         """The dQ kernel also measures the terms of scattered gradients. A second one adds them."""
@@ -226,7 +226,7 @@ class Backward:
         with self.kernels.kernel(name, self.dq_tiling) as kernel:
             node = TiledNode(self.flash, kernel, self.dq_tiling)
             blocks, uneven = node.blocks, self._is_uneven(node)
-            with kernel.grid(blocks.count * parts, run=2 if uneven else None) as number:
+            with kernel.grid(blocks.count * parts, per_cta=2 if uneven else None) as number:
                 block, part, head, batch = split_number(number, blocks.per_head, parts, blocks.head_groups)
                 block = paired(number, blocks.per_head) if uneven else block
                 block = scheduler.block_at(kernel, number, batch, head, block) if scheduler else block
@@ -237,8 +237,10 @@ class Backward:
         """The step's contributions to the tensors that the score reads. A masked score gives 0, even times NaN."""
         seed, block = step.dp_minus_delta() * derivatives.factor, derivatives.program.block
         # In a dKdV kernel, P is already 0 in padded rows.
-        is_real = constant(True, "i1") if derivatives.dkdv else block.real_rows(self.dq_tiling.block_m)
-        return [replace(term, value=where(is_real & term.value.ne(0.0), term.value * seed, 0.0)) for term in step.terms]
+        in_bounds = constant(True, "i1") if derivatives.dkdv else block.real_rows(self.dq_tiling.block_m)
+        return [
+            replace(term, value=where(in_bounds & term.value.ne(0.0), term.value * seed, 0.0)) for term in step.terms
+        ]
 
 
 def over_gqa_group(size: Val, zeros: list[Val], query_head: Callable[[Val, list[Val]], list[Val]]) -> list[Val]:

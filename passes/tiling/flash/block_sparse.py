@@ -91,7 +91,7 @@ class BlockSparseIndices:
 
     def _shape(self, kernel: KernelBuilder) -> list[Val]:
         node = TiledNode(self.flash, kernel, self.tiling)
-        blocks, cells = node.blocks, minimum(ceil_div(node.columns.side.storage, self.tiling.block_n), MAX_CELLS)
+        blocks, cells = node.blocks, minimum(ceil_div(node.columns.seqlen.storage, self.tiling.block_n), MAX_CELLS)
         batches = blocks.batches if self.by_batch else minimum(blocks.batches, 1)
         heads = blocks.head_groups if self.by_head else minimum(blocks.head_groups, 1)
         return [batches, heads, blocks.per_head, cells + 1]
@@ -124,7 +124,7 @@ class BlockSparseIndices:
                     lambda: [self._evaluate(program, strip, strips, first, last)],
                     lambda: [where(is_full, KEEPS, HIDES)],
                 )
-                tile.PutOp.create([found, classes, batch, head, block, cell, strip])
+                tile.StoreScalarOp.create([found, classes, batch, head, block, cell, strip])
 
             repeat(way, cells.count, ways, classify)
 
@@ -152,7 +152,7 @@ class BlockSparseIndices:
 
         start = (block.first // sizes.block_m + strip) * sizes.block_m
         counts = loop(start, block.last + 1, strips * sizes.block_m, [zeros, zeros], down)
-        kept, hidden = (tile.TotalOp.build("sum", count) > 0.0 for count in counts)
+        kept, hidden = (tile.ReduceAllOp.build("sum", count) > 0.0 for count in counts)
         return where(kept, KEEPS, 0) | where(hidden, HIDES, 0)
 
     def _list(self, kernel: KernelBuilder) -> None:
@@ -169,13 +169,17 @@ class BlockSparseIndices:
                 found = reduce(Val.__or__, by_strip)
                 first, stop = cells.tiles(cell)
                 with when(visible := (found & KEEPS).ne(0)):
-                    tile.PutOp.create([first * 2 + found.eq(KEEPS).to("i32"), lists, batch, head, block, entries + 1])
+                    tile.StoreScalarOp.create(
+                        [first * 2 + found.eq(KEEPS).to("i32"), lists, batch, head, block, entries + 1]
+                    )
                 cost += where(visible, where(found.eq(KEEPS), 2, 3), 0)  # a mask adds about half to a tile's time
                 return [entries + visible.to("i32"), tiles + where(visible, stop - first, 0), cost]
 
             _, tiles, cost = loop(0, cells.count, 1, [constant(0)] * 3, append)
-            tile.PutOp.create([cost << cells.shift, kernel.buffer(self.costs, written=True), batch, head, block])
-            tile.PutOp.create([tiles, lists, batch, head, block, constant(0)])
+            tile.StoreScalarOp.create(
+                [cost << cells.shift, kernel.buffer(self.costs, written=True), batch, head, block]
+            )
+            tile.StoreScalarOp.create([tiles, lists, batch, head, block, constant(0)])
 
     def iterator(self, program: Program) -> KvIterator:
         """Only the last cell of a list can be short, so a step's cell and its place in that follow from a shift."""

@@ -16,7 +16,7 @@ from attncc.dialects.core.control import loop
 from attncc.dialects.core.values import Val, ceil_div, constant, maximum, minimum, where
 from attncc.dialects.flash import FlashOp
 
-from .sequences import Side, SideTensors, Span
+from .sequences import SeqlenInfo, SideTensors, Span
 from .tensors import KernelBuilder
 
 
@@ -28,12 +28,12 @@ class Block:
     b: Val
     heads: Val  # the head, or with pack GQA the group of heads
     span: Span
-    stored: Val  # positions that this sequence has in the outputs, padding included
+    stored: Val  # the sequence's padded length: how many output rows it owns
     first_row: Val
     first_head: Val
     first: Val  # position in the sequence
     last: Val  # never less than the first
-    is_real: Val  # whether any row is within the sequence's length
+    in_bounds: Val  # whether any row is within the sequence's length
 
     def real_rows(self, count: int) -> Val:
         return self.first_row + tile.IotaOp.build(0, count) < self.span.length
@@ -42,8 +42,8 @@ class Block:
 class Blocks:
     """Blocks are numbered within each of `batches` (1 when sequences are packed) and `head_groups`."""
 
-    def __init__(self, flash: FlashOp, kernel: KernelBuilder, rows: int, pack_gqa: bool, side: str = "q") -> None:
-        self.kernel, self.rows, self.pack_gqa, self.side = kernel, rows, pack_gqa, Side(flash, side, kernel)
+    def __init__(self, flash: FlashOp, kernel: KernelBuilder, rows: int, pack_gqa: bool, seqlen: str = "q") -> None:
+        self.kernel, self.rows, self.pack_gqa, self.seqlen = kernel, rows, pack_gqa, SeqlenInfo(flash, seqlen, kernel)
         self.sequences, heads = map(kernel.size, flash.score_shape[:2])
         self.group = constant(1)
         if pack_gqa:
@@ -51,35 +51,35 @@ class Blocks:
             fewer = maximum(minimum(by_k, by_v), 1)
             self.group = where((maximum(by_k, by_v) % fewer).eq(0), fewer, 1)
         self.head_groups = heads // self.group
-        if self.side.packed:
-            blocks = self.side.storage * self.group // rows + self.sequences + 1
-            self.batches, self.per_head = constant(1), where(self.side.storage > 0, blocks, 0)
+        if self.seqlen.packed:
+            blocks = self.seqlen.storage * self.group // rows + self.sequences + 1
+            self.batches, self.per_head = constant(1), where(self.seqlen.storage > 0, blocks, 0)
         else:
-            self.batches, self.per_head = self.sequences, ceil_div(self.side.storage * self.group, rows)
+            self.batches, self.per_head = self.sequences, ceil_div(self.seqlen.storage * self.group, rows)
 
     @property
     def count(self) -> Val:
         return self.batches * self.head_groups * self.per_head
 
     def block(self, batch: Val, heads: Val, number: Val) -> Block:
-        side, group = self.side, self.group
-        if side.packed:
+        seqlen, group = self.seqlen, self.group
+        if seqlen.packed:
             found = self._sequence_of(number)
-            b, start = maximum(minimum(found, self.sequences - 1), 0), side.start_of(found)
-            stop = maximum(side.start_of(minimum(found + 1, self.sequences)), start)
+            b, start = maximum(minimum(found, self.sequences - 1), 0), seqlen.start_of(found)
+            stop = maximum(seqlen.start_of(minimum(found + 1, self.sequences)), start)
             span = Span(start, stop - start)
-            stored = where(found < self.sequences, span.length, side.storage - start)
+            stored = where(found < self.sequences, span.length, seqlen.storage - start)
             first_row = maximum(number - self.first_block(found), 0) * self.rows
         else:
-            b, span, stored, first_row = batch, side.span(batch), side.storage, number * self.rows
+            b, span, stored, first_row = batch, seqlen.span(batch), seqlen.storage, number * self.rows
         first = first_row // group
         last = minimum((first_row + (self.rows - 1)) // group, span.length - 1)
-        is_real = first < span.length if side.variable else constant(True, "i1")
-        last = maximum(last, first) if side.variable else last
-        return Block((batch, number), b, heads, span, stored, first_row, heads * group, first, last, is_real)
+        in_bounds = first < span.length if seqlen.variable else constant(True, "i1")
+        last = maximum(last, first) if seqlen.variable else last
+        return Block((batch, number), b, heads, span, stored, first_row, heads * group, first, last, in_bounds)
 
     def first_block(self, sequence: Val) -> Val:
-        return self.side.start_of(sequence) * self.group // self.rows + sequence
+        return self.seqlen.start_of(sequence) * self.group // self.rows + sequence
 
     def _sequence_of(self, number: Val) -> Val:
         """The last sequence that starts at or before a block."""
@@ -98,31 +98,33 @@ class Blocks:
         `layer` indexes an extra leading axis, such as the KV split.
         """
         before, after = ([] if x is None else [x] for x in (layer, column))
-        if not (self.side.packed or self.pack_gqa):
+        if not (self.seqlen.packed or self.pack_gqa):
             origin, row_axis = [*before, block.b, block.heads, block.first_row, *after], len(before) + 2
         else:
             tensor = self.kernel.once(("view", tensor), lambda: self._view(tensor, len(before), len(after)))
-            place = block.span.start if self.side.packed else block.b
+            place = block.span.start if self.seqlen.packed else block.b
             origin, row_axis = [*before, place, block.stored, block.heads, block.first_row, *after], len(before) + 3
         return tensor, origin, (row_axis, row_axis + 1 if after else tile.NO_AXIS)
 
     def _view(self, tensor: Val, layers: int, columns: int) -> Val:
-        side, group = self.side, self.group
+        seqlen, group = self.seqlen, self.group
 
         def locate(*indices: Val) -> list[Val]:
             place, stored, heads, row = indices[layers : layers + 4]
-            head, query = heads * group + row % group, side.row(place if side.packed else constant(0), row // group)
-            where = [place, head, query] if not side.packed else [query, head] if columns else [head, query]
+            head, query = heads * group + row % group, seqlen.row(place if seqlen.packed else constant(0), row // group)
+            where = [place, head, query] if not seqlen.packed else [query, head] if columns else [head, query]
             return [stored * group - row, *indices[:layers], *where, *indices[layers + 4 :]]
 
-        row_axis = layers + (2 if not side.packed else 0 if columns else 1)
+        row_axis = layers + (2 if not seqlen.packed else 0 if columns else 1)
         axes = (row_axis, len(tensor.shape) - 1 if columns else tile.NO_AXIS)
-        return tile.ViewOp.build(tensor, layers + 4 + columns, locate, axes=axes, run=1 if self.pack_gqa else None)
+        return tile.ViewOp.build(
+            tensor, layers + 4 + columns, locate, axes=axes, contig_rows=1 if self.pack_gqa else None
+        )
 
     def shape(self, columns: int | None = None) -> list[Val]:
         """The sizes of a tensor shaped like o with that many columns, or else like lse."""
-        heads, rows = self.head_groups * self.group, self.side.storage
-        sizes = [self.sequences, heads, rows] if not self.side.packed else [rows, heads] if columns else [heads, rows]
+        heads, rows = self.head_groups * self.group, self.seqlen.storage
+        sizes = [self.sequences, heads, rows] if not self.seqlen.packed else [rows, heads] if columns else [heads, rows]
         return sizes + ([constant(columns)] if columns else [])
 
 

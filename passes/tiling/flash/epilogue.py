@@ -57,7 +57,7 @@ def write_outputs(program: Program, acc: Accumulators, amax: dict[str, Reduction
 
     def unless_padding(x: Val, otherwise: float, always: bool = False) -> Val:
         """Queries past the length may hold NaN. Rows past the storage are never written."""
-        return where(queries < program.block.span.length, x, otherwise) if always or node.blocks.side.variable else x
+        return where(queries < program.block.span.length, x, otherwise) if always or node.blocks.seqlen.variable else x
 
     if "amax_s" in amax:
         amax["amax_s"].record(node.kernel, number, unless_padding(max_p, 0.0, always=True))

@@ -16,7 +16,7 @@ from attncc.passes.support.hooks import depends_on
 from .inlining import Hooks, Positions
 from .node import Program, TiledNode, filled
 from .scores import Scores
-from .sequences import Side
+from .sequences import SeqlenInfo
 from .tensors import KernelBuilder, Kernels, split_number
 
 BY_QUERY = ("o", "dq", "lse", "max", "sum_exp")
@@ -30,7 +30,7 @@ class NanFill:
     def __init__(self, flash: FlashOp, kernel: KernelBuilder, results: Mapping[str, Val]) -> None:
         self.flash, self.kernel, self.heads = flash, kernel, kernel.size(flash.score_shape[1])
         self.memory = {name: kernel.output(x) for name, x in results.items() if name != "rng_dump"}
-        self.queries, self.keys = Side(flash, "q", kernel), Side(flash, "kv", kernel)
+        self.queries, self.keys = SeqlenInfo(flash, "q", kernel), SeqlenInfo(flash, "kv", kernel)
 
     def query_rows(self, b: Val, h: Val, first: Val, stop: Val) -> None:
         """Rows are counted in storage."""
@@ -58,7 +58,7 @@ class NanFill:
                 sizes = tile.TensorOp.defining(memory).sizes
                 with when(reduce(minimum, sizes, constant(1)) > 0):
                     nan = constant(math.nan, "f32").to(memory.element)
-                    tile.PutOp.create([nan, memory, *(constant(0) for _ in sizes)])
+                    tile.StoreScalarOp.create([nan, memory, *(constant(0) for _ in sizes)])
 
     def _fill_pool(self, name: str, head: Val, sizes: Sequence[Val]) -> None:
         repeat(0, sizes[0], 1, lambda page: self._fill(name, [page, head, constant(0)], 2, sizes[2]), unroll=False)
@@ -100,7 +100,7 @@ def check_reads(kernels: Kernels, check: CheckReadsOp) -> None:
             way, block, head, batch = split_number(number, ways, blocks.per_head, heads)
             program = node.program(batch, head, block)
             found = _faults_of_rows(program, way, ways)
-            with when((fault := tile.TotalOp.build("max", found)) > 0.0):
+            with when((fault := tile.ReduceAllOp.build("max", found)) > 0.0):
                 if kernels.target.reports_faults:
                     _report(kernel, check, fault.to("i32") - 1)
                 else:
@@ -136,7 +136,7 @@ def _report(kernel: KernelBuilder, check: CheckReadsOp, fault: Val) -> None:
     for number, dim in enumerate(check.sizes):
         size = where(fault.eq(number), kernel.size(dim), size)
     word = size.to("i64") << 32 | (fault + (kernels.fault_count + 1)).to("i64")
-    tile.PutOp.create([word, kernel.buffer(kernels.status(), written=True), constant(0)])
+    tile.StoreScalarOp.create([word, kernel.buffer(kernels.status(), written=True), constant(0)])
     tile.KernelOp(kernel.body.owner.operation).faults = check.faults
     kernels.fault_count += len(check.faults)
 
@@ -148,7 +148,7 @@ def _overwrite(program: Program, check: CheckReadsOp, found: Val, step: Val) -> 
 
     def of_head(h: Val) -> None:
         def of_row(row: Val) -> None:
-            with when(tile.TotalOp.build("max", where(tile.IotaOp.build(0, count).eq(row), found, 0.0)) > 0.0):
+            with when(tile.ReduceAllOp.build("max", where(tile.IotaOp.build(0, count).eq(row), found, 0.0)) > 0.0):
                 first = block.span.start + block.first_row + row
                 fill.query_rows(block.b, h, first, first + 1)
 

@@ -82,8 +82,8 @@ class Forward:
         """Neighbouring programs take the query blocks of one head, and then the next head: they share k and v."""
         node, parts = TiledNode(self.flash, kernel, self.tiling), self._parts(self.columns)
         queries, splits = node.blocks, self.splits.count(kernel) if self.splits else 1
-        uneven = self.flash.mask is not None and not queries.side.packed and not self.splits  # pair short with long
-        with kernel.grid(queries.count * parts * splits, run=2 if uneven else None) as number:
+        uneven = self.flash.mask is not None and not queries.seqlen.packed and not self.splits  # pair short with long
+        with kernel.grid(queries.count * parts * splits, per_cta=2 if uneven else None) as number:
             block, part, split, heads, b = split_number(number, queries.per_head, parts, splits, queries.head_groups)
             block = paired(number, queries.per_head) if uneven else block
             block = self.scheduler.block_at(kernel, number, b, heads, block) if self.scheduler else block

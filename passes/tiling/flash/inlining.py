@@ -22,11 +22,11 @@ class Positions:
 
     all: Val
     first: Val | None
-    side: int = 0  # they lie down the rows (0) or across the columns (1)
+    dim: int = 0  # they lie down the rows (0) or across the columns (1)
 
     @staticmethod
-    def starting_at(first: Val, side: int, count: int) -> Positions:
-        return Positions(first + tile.IotaOp.build(side, count), first, side)
+    def starting_at(first: Val, dim: int, count: int) -> Positions:
+        return Positions(first + tile.IotaOp.build(dim, count), first, dim)
 
 
 @dataclass(frozen=True)
@@ -90,13 +90,13 @@ class _Inliner(Copier):
             return [reapply(operation, self.each(operands(operation)))]
         return super().rewrite(operation)
 
-    def _spans(self, tensor: Val, axis: int, side: int) -> bool:
+    def _spans(self, tensor: Val, axis: int, dim: int) -> bool:
         """Whether the axis has an element for every real query or key, so that no index needs clamping."""
-        size, needed = graph.shape_of(tensor)[axis], self.flash.score_shape[2 + side]
+        size, needed = graph.shape_of(tensor)[axis], self.flash.score_shape[2 + dim]
         if isinstance(size, int) and isinstance(needed, int) and size >= needed:
             return True
-        named = (source := graph.TensorOp.match(tensor.owner)) is not None and source.name in self.flash.spanning
-        return size == needed or (named and axis - len(tensor.shape) == side - 2 and size != 1)
+        named = (source := graph.TensorOp.match(tensor.owner)) is not None and source.name in self.flash.in_bounds
+        return size == needed or (named and axis - len(tensor.shape) == dim - 2 and size != 1)
 
     def _lasts(self, tensor: Val) -> list[Val]:
         return [maximum(self.kernel.size(size) - 1, 0) for size in graph.shape_of(tensor)]
@@ -107,11 +107,11 @@ class _Inliner(Copier):
         memory, indices, lasts = self.kernel.input(read.tensor), self.each(read.indices), self._lasts(read.tensor)
         origin = [minimum(index, last) for index, last in zip(indices, lasts, strict=True)]
         axes, shape, corner = [tile.NO_AXIS] * 2, [1, 1], list(origin)
-        for side, positions in enumerate(self.sides):
+        for dim, positions in enumerate(self.sides):
             if positions and positions.first is not None and positions.all in indices:
                 axis, count = indices.index(positions.all), max(positions.all.shape)
-                along = positions.side
-                if self._spans(read.tensor, axis, side):
+                along = positions.dim
+                if self._spans(read.tensor, axis, dim):
                     axes[along], shape[along], corner[axis] = axis, count, positions.first
                     if self.flash.has_lengths:  # with lengths, a block may lie past the tensor
                         corner[axis] = minimum(positions.first, lasts[axis] // count * count)

@@ -32,7 +32,7 @@ def paired(number: Val, blocks: Val, dkdv: bool = False) -> Val:
     """The block of program `number`, in the order first, last, second, ...: under a causal mask all pairs cost alike.
 
     A pair's shorter block (in a dKdV kernel, the later one) runs first, so that the longer finds those tiles in L2.
-    A head whose first program is odd goes backwards, so that its middle block pairs with that of the head before.
+    With an odd block count, every other head runs in reverse, so that two heads' middle blocks form a pair.
     """
     block = number % blocks
     block = where((number - block & 1).eq(0), block, blocks - 1 - block)
@@ -66,7 +66,7 @@ class Program:
 
     def __init__(self, node: TiledNode, block: Block) -> None:
         self.node, self.flash, self.block = node, node.flash, block
-        self.columns = node.columns.side.span(block.b)
+        self.columns = node.columns.seqlen.span(block.b)
         # For hooks that give scalars. GQA is packed only where those do not depend on the head.
         lengths = self.queries_first(block.span.length, self.columns.length)
         self.hooks = Hooks(node.flash, node.kernel, block.b, block.first_head, lengths)
@@ -98,7 +98,7 @@ class Program:
     def column_tiles(self) -> tuple[Val, Val]:
         """Start and stop of the tiles of columns that the block can see."""
         block, count = self.block, self.node.tiling.block_n
-        start, stop = constant(0), where(block.is_real, self.columns.length, 0)
+        start, stop = constant(0), where(block.in_bounds, self.columns.length, 0)
         if self.node.tiling.dkdv:
             return self._non_empty_tiles(stop)
         if self.flash.key_range is not None:

@@ -19,7 +19,7 @@ from .scores import operand_bytes
 SPECIAL_FUNCTIONS = {f"math.{name}" for name in ("tanh", "exp", "exp2")}  # each takes one slow instruction (MUFU)
 
 
-def _reads_mod_tiles(flash: FlashOp) -> bool:
+def _reads_bias_tile(flash: FlashOp) -> bool:
     """Whether a hook that runs on every tile reads an element for each score."""
     for hook in (flash.score, flash.dropout_keep):
         if hook is not None:
@@ -40,7 +40,7 @@ def needs_exact_max(flash: FlashOp) -> bool:
 
 
 def _speculation_pays(flash: FlashOp, target: Target) -> bool:
-    """Skip the row max only for unscaled 16-bit P. With tanh, exp or dropout, its latency is already hidden.
+    """Speculate only for 16-bit P with no `max_offset`. With tanh, exp or dropout, the row max is already hidden.
 
     `deterministic` visits keys in ascending order, where a bias that grows with j would force a redo in most blocks.
     """
@@ -60,16 +60,16 @@ def backward_tiling(flash: FlashOp, target: Target, keys: int, *, dkdv: bool) ->
     sizes, size = [x.shape[-1] for x in (flash.q, flash.v)], operand_bytes(flash, target)
     sparse = flash.mask is not None and not flash.banded and keys > SHORT_KEYS
     # A score mod or dropout keeps another tile in registers, as a bias does.
-    heavy = yielded(flash.score)[0] != arguments(flash.score)[0] or flash.dropout_keep is not None
+    bias_tile = yielded(flash.score)[0] != arguments(flash.score)[0] or flash.dropout_keep is not None
     for rule in target.backward_rules:
         allowed = not rule.tiling.atomic_dq or _allows_atomic_dq(flash, target, rule.tiling)
-        fits = rule.fits(MAX_DIM, keys, max(sizes), size, heavy, flash.mask is not None)
+        fits = rule.fits(MAX_DIM, keys, max(sizes), size, bias_tile, flash.mask is not None)
         if rule.tiling.dkdv == dkdv and allowed and fits:
             # Short of registers, ptxas 13.0 and 12.8 overwrite wgmma's register operand (RS) with a later matmul's.
             in_registers = rule.tiling.lhs_in_registers and target.schedule is not Schedule.SPECIALISED
             return replace(rule.tiling, block_sparse=sparse, lhs_in_registers=in_registers)
     width = sum(round_up(head, target.head_multiple) for head in sizes)
-    if (tiling := target.tiling_for(MAX_DIM, MAX_DIM, width, size, mod_tiles=True)) is None:
+    if (tiling := target.tiling_for(MAX_DIM, MAX_DIM, width, size, bias_tile=True)) is None:
         takes = f"a backward of {flash.q.element} takes on {target.name}"
         raise error_at(flash.operation, f"the head sizes {sizes[0]} and {sizes[1]} are more than {takes}")
     tiling = replace(tiling, dkdv=dkdv, block_sparse=sparse)
@@ -92,12 +92,12 @@ def choose_tiling(flash: FlashOp, target: Target, queries: int, keys: int) -> Ti
         queries = keys = MAX_DIM
     head = max(flash.q.shape[-1], flash.v.shape[-1])
     tiling = target.tiling_for(
-        queries, keys, head, operand_bytes(flash, target), _reads_mod_tiles(flash), flash.mask is not None
+        queries, keys, head, operand_bytes(flash, target), _reads_bias_tile(flash), flash.mask is not None
     )
     if tiling is None:
         raise error_at(flash.operation, f"the head size {head} is more than {target.name} takes for {flash.q.element}")
     grouped = all(shape_of(x)[1] != flash.score_shape[1] for x in (flash.k, flash.v))
-    # A block's range of keys and its factor are scalars, so packed heads must agree on them.
+    # The KV range and the softmax scale are per-tile scalars, so pack GQA needs both to be independent of the head.
     heads_agree = not depends_on(flash, "mask", "h") and not depends_on(flash, "factor", "h")
     return replace(
         tiling,

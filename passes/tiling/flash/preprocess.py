@@ -76,7 +76,7 @@ class LseAndDelta:
         width = kernel.tiling.block_n if flash.v.shape[-1] % twice else twice
         with self.pieces(kernel) as (program, origin):
             node, block = program.node, program.block
-            inside = replace(block, first_row=minimum(block.first_row, node.blocks.side.storage - 1))
+            inside = replace(block, first_row=minimum(block.first_row, node.blocks.seqlen.storage - 1))
 
             def add(column: Val, sums: list[Val]) -> list[Val]:
                 boxes = (node.blocks.box(kernel.input(flash.tensors[name]), inside, column) for name in ("d_o", "o"))
@@ -102,7 +102,7 @@ class LseAndDelta:
 
     def _like_lse(self, name: str, program: Program, rows: int) -> Val:
         blocks, tensor = program.node.blocks, program.node.kernel.input(self.flash.tensors[name])
-        inside = replace(program.block, first_row=minimum(program.block.first_row, blocks.side.storage - 1))
+        inside = replace(program.block, first_row=minimum(program.block.first_row, blocks.seqlen.storage - 1))
         column = constant(0) if len(tensor.shape) == 4 else None  # of the shape [B, H, S, 1]
         return tile.LoadOp.build(*blocks.box(tensor, inside, column), (rows, 1)).to(self.flash.accumulator)
 
@@ -128,19 +128,19 @@ class LseAndDelta:
 
     def _flag_head(self, node: TiledNode, batch: Val, h: Val) -> None:
         """Reads all the head's lse, a whole tile at a time. What padding holds can only raise the flag needlessly."""
-        kernel, side, real = node.kernel, node.blocks.side, self.flash.accumulator
+        kernel, seqlen, real = node.kernel, node.blocks.seqlen, self.flash.accumulator
         lse, rows, columns = kernel.input(self.flash.tensors["lse"]), kernel.tiling.block_m, kernel.tiling.block_n
         steps = tile.IotaOp.build(0, rows) + tile.IotaOp.build(1, columns) * rows
 
         def count(first: Val, counts: list[Val]) -> list[Val]:
-            queries = minimum(first + steps, side.storage - 1)
-            indices = [h, queries] if side.packed else [batch, h, queries, constant(0)][: len(lse.shape)]
+            queries = minimum(first + steps, seqlen.storage - 1)
+            indices = [h, queries] if seqlen.packed else [batch, h, queries, constant(0)][: len(lse.shape)]
             found = where(self.is_large(tile.GatherOp.build(lse, indices).to(real)), constant(1.0, real), 0.0)
             return [maximum(counts[0], tile.ReduceOp.build("max", found))]
 
-        (found,) = loop(0, side.storage, rows * columns, [filled(0.0, real, rows, 1)], count, unroll=False)
-        flag = (tile.TotalOp.build("max", found) > 0.0).to("i32")
-        tile.PutOp.create([flag, kernel.buffer(self.large_heads, written=True), batch, h])
+        (found,) = loop(0, seqlen.storage, rows * columns, [filled(0.0, real, rows, 1)], count, unroll=False)
+        flag = (tile.ReduceAllOp.build("max", found) > 0.0).to("i32")
+        tile.StoreScalarOp.create([flag, kernel.buffer(self.large_heads, written=True), batch, h])
 
     def has_large_rows(self, kernel: KernelBuilder, batch: Val, h: Val) -> Val:
         """Whether the head has a large lse. It is undefined if there are no queries."""
@@ -160,17 +160,17 @@ class LseAndDelta:
                 return loop(0, count, rows, sums, add)
 
             (sums,) = loop(0, batches, 1, [filled(0.0, self.flash.accumulator, rows, columns)], add_batch)
-            total, zero = tile.TotalOp.build("sum", tile.ReduceOp.build("sum", sums)), constant(0)
+            total, zero = tile.ReduceAllOp.build("sum", tile.ReduceOp.build("sum", sums)), constant(0)
             index = [h] if len(result.shape) == 1 else [zero, h, zero, zero]
-            tile.PutOp.create([total.to(result.element), result, *index])
+            tile.StoreScalarOp.create([total.to(result.element), result, *index])
 
     def origin(self, program: Program, first: Val, count: int) -> list[Val]:
         """Where `count` queries from `first` lie in the buffers."""
         kernel, block = program.node.kernel, program.block
         with kernel.prologue:
             queries = TiledNode(self.flash, kernel, self.blocking).blocks
-        batch = constant(0) if queries.side.packed else block.b
-        if queries.side.packed:  # an idle block may lie past the end
+        batch = constant(0) if queries.seqlen.packed else block.b
+        if queries.seqlen.packed:  # an idle block may lie past the end
             start = queries.first_block(block.b) * queries.rows
             first = minimum(start + first, queries.per_head * queries.rows - count)
         return [batch, block.heads, first]

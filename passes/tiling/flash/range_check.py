@@ -45,12 +45,12 @@ class RangeCheck:
         with kernels.kernel("measure", tiling) as kernel, kernel.grid(self._programs(kernel)) as number:
             found = [x for name in self.tensors for x in self._measure(kernel, name, number)]
             for n, x in enumerate([self._slope(kernel, number), *found]):
-                tile.PutOp.create([x, kernel.buffer(self.found, written=True), constant(n), number])
+                tile.StoreScalarOp.create([x, kernel.buffer(self.found, written=True), constant(n), number])
         with kernels.kernel("check_range", tiling) as kernel, kernel.grid(constant(1)):
             slope, *largest = (self._largest(kernel, n) for n in range(count))
             by_name = {name: largest[n * self.MEASURES :][: self.MEASURES] for n, name in enumerate(self.tensors)}
             in_range = where(self.allows(slope, by_name), constant(1), 0)
-            tile.PutOp.create([in_range, kernel.buffer(self.in_range, written=True), constant(0)])
+            tile.StoreScalarOp.create([in_range, kernel.buffer(self.in_range, written=True), constant(0)])
 
     def terms(self, sizes: Val) -> list[tuple[str, Val]]:
         """From the elements' magnitudes, two tiles to reduce along their rows, each with "sum" or "max"."""
@@ -84,7 +84,7 @@ class RangeCheck:
 
         def step(index: Val, state: list[Val]) -> list[Val]:
             b, h = index // heads, index % heads
-            program = node.program(b, h, node.blocks.first_block(b) if node.blocks.side.packed else constant(0))
+            program = node.program(b, h, node.blocks.first_block(b) if node.blocks.seqlen.packed else constant(0))
             return [maximum(state[0], slope_of(program.hooks))]
 
         return loop(number, node.blocks.sequences * heads, self._programs(kernel), [constant(0.0, "f32")], step)[0]
@@ -98,7 +98,7 @@ class RangeCheck:
         def step(index: Val, state: list[Val]) -> list[Val]:
             place, head, batch = split_number(index, node.blocks.per_head, heads)
             program = node.program(batch, head * node.rows.group_size(name), place)
-            block, seen = program.block, program.block.is_real
+            block, seen = program.block, program.block.in_bounds
             if node.tiling.dkdv and (hook := self.flash.key_range) and not depends_on(self.flash, "key_range", "h"):
                 start, stop = program.hooks.of_head(hook, constant(0), maximum(program.columns.length - 1, 0))
                 seen &= (start <= block.last) & (block.first < stop)
@@ -115,12 +115,12 @@ class RangeCheck:
             return list(map(maximum, found, state))
 
         rows = loop(number, count, self._programs(kernel), [zeros] * self.MEASURES, step, unroll=False)
-        return [tile.TotalOp.build("max", x) for x in rows]
+        return [tile.ReduceAllOp.build("max", x) for x in rows]
 
     def _largest(self, kernel: KernelBuilder, measure: int) -> Val:
         origin, shape = [constant(measure), constant(0), constant(0)], (MOST_PROGRAMS // WIDTH, WIDTH)
         found = tile.LoadOp.build(kernel.buffer(self.found, columns=WIDTH), origin, (1, 2), shape)
-        return tile.TotalOp.build("max", tile.ReduceOp.build("max", found))
+        return tile.ReduceAllOp.build("max", tile.ReduceOp.build("max", found))
 
 
 class CoarseSums(RangeCheck):

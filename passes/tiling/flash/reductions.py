@@ -41,10 +41,10 @@ class Reduction:
         chunks = kernels.allocate(self.real, lambda kernel: [ceil_div(self.values.shape(kernel)[0], CHUNK)])
         with kernels.kernel("reduce", tiling) as kernel, kernel.grid(chunks.shape(kernel)[0]) as number:
             found = self._reduce(kernel, self.values, number * CHUNK, CHUNK)
-            tile.PutOp.create([found, kernel.buffer(chunks, written=True), number])
+            tile.StoreScalarOp.create([found, kernel.buffer(chunks, written=True), number])
         with kernels.kernel("total", tiling) as kernel, kernel.grid(constant(1)):
             found, tensor = self._reduce(kernel, chunks, constant(0), 2**30), destination(kernel)
-            tile.PutOp.create([found.to(tensor.element), tensor, *[constant(0)] * len(tensor.shape)])
+            tile.StoreScalarOp.create([found.to(tensor.element), tensor, *[constant(0)] * len(tensor.shape)])
 
     def _reduce(self, kernel: KernelBuilder, buffer: Buffer, start: Val, most: int) -> Val:
         source, rows = kernel.buffer(buffer), kernel.tiling.block_m
@@ -55,5 +55,5 @@ class Reduction:
 
         stop = start + minimum(tile.TensorOp.defining(source).sizes[0] - start, most)
         largest, sums = loop(start, stop, rows, [filled(0.0, self.real, rows, 1)] * 2, step)
-        total = tile.TotalOp.build("sum", sums)
-        return total if self.kind == "sum" else where(total.ne(total), total, tile.TotalOp.build("max", largest))
+        total = tile.ReduceAllOp.build("sum", sums)
+        return total if self.kind == "sum" else where(total.ne(total), total, tile.ReduceAllOp.build("max", largest))

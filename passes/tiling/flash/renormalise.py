@@ -69,7 +69,7 @@ def _row_statistics(scores: Scores) -> list[Val]:
 def _rewrite_stats(stats: LseAndDelta, program: Program) -> None:
     flash, block, rows, scores = program.flash, program.block, program.node.tiling.block_m, Scores(program)
     shift, row_sum, size = _row_statistics(scores)
-    with when(block.is_real):
+    with when(block.in_bounds):
         lse = stats.lse_of(program, rows)
         highest = m = shift * scores.scale
         sink = program.hooks.of_head(flash.sink)[0] if flash.sink is not None else None

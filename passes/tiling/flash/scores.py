@@ -36,7 +36,7 @@ def _exposes_accumulation_error(flash: FlashOp) -> bool:
 
 
 def _precision(flash: FlashOp, operand: str) -> str | None:
-    """What operands of f32 may be rounded to. Head sizes decide for all of a node's matmuls, so they round alike."""
+    """The MMA input precision for f32 operands (tf32, bf16 or None), the same for all of a node's matmuls."""
     if operand != "f32" or flash.mma_dtype == "tf32":
         return "tf32" if operand == "f32" else None
     elements = {x.element for x in (flash.q, flash.k, flash.v, flash.tensors.get("d_o", flash.q))}
@@ -105,11 +105,11 @@ class Scores:
 def apply_mask(program: Program, hooks: Hooks, rows: Positions, columns: Positions, s: Val, is_full: Val) -> Val:
     """-inf where the mask is false or the column is past the length. A full block skips the work."""
     node, limits = program.node, list[tuple[Val, Val]]()
-    sides = [(node.columns.side, columns, program.columns.length, s.shape[1])]
+    sides = [(node.columns.seqlen, columns, program.columns.length, s.shape[1])]
     if node.tiling.atomic_dq:  # the dQ MMA sums across rows, so padded rows must be masked too
-        sides.append((node.rows.side, rows, program.block.span.length, s.shape[0]))
-    for side, positions, length, count in sides:
-        if side.variable or isinstance(side.size, str) or side.size % count != 0:
+        sides.append((node.rows.seqlen, rows, program.block.span.length, s.shape[0]))
+    for seqlen, positions, length, count in sides:
+        if seqlen.variable or isinstance(seqlen.size, str) or seqlen.size % count != 0:
             assert positions.first is not None
             is_full &= positions.first + count <= length
             limits.append((positions.all, length))

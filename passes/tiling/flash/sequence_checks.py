@@ -16,7 +16,7 @@ from attncc.passes.target import Target
 
 from .faults import NanFill
 from .node import Program, filled
-from .sequences import PageTable, Side, seen_keys
+from .sequences import PageTable, SeqlenInfo, seen_keys
 from .tensors import KernelBuilder, Kernels, split_number
 
 KEYS_PER_PROGRAM, MAX_WAYS = 512, 32  # how the checking kernel splits one sequence's pages over programs
@@ -34,7 +34,7 @@ def _checks_itself(flash: FlashOp) -> bool:
 def _count_faults(flash: FlashOp, kernel: KernelBuilder, b: Val, first: Val, stop: Val) -> Val:
     """Checks a sequence's lengths, and its pages from key `first` to `stop`. Every row gets the same count."""
     rows, columns, one = kernel.tiling.block_m, kernel.tiling.block_n, constant(1.0, flash.accumulator)
-    valid = Side(flash, "q", kernel).is_valid(b) & Side(flash, "kv", kernel).is_valid(b)
+    valid = SeqlenInfo(flash, "q", kernel).is_valid(b) & SeqlenInfo(flash, "kv", kernel).is_valid(b)
     count = where(valid, filled(0.0, one.element, rows, 1), one)
     for name, pool in (("page_table_k", flash.k), ("page_table_v", flash.v)):
         if name in flash.inputs:
@@ -76,21 +76,21 @@ def check_sequences(kernels: Kernels, flash: FlashOp) -> None:
             stop = where(fill.queries.span(b).length > 0, stop, first)
             share = ceil_div(stop - first, ways)
             faults = _count_faults(flash, kernel, b, first + way * share, minimum(first + (way + 1) * share, stop))
-            with when(tile.TotalOp.build("max", faults) > 0.0):
+            with when(tile.ReduceAllOp.build("max", faults) > 0.0):
                 _overwrite(fill, b, sequences)
 
 
 def _overwrite(fill: NanFill, b: Val, sequences: Val) -> None:
     """Where the offsets of packed results are out of order, no row is known to be any one sequence's."""
     mixed = constant(False, "i1")
-    for side in (fill.queries, fill.keys)[: 1 + isinstance(fill.flash, FlashBackwardOp)]:
-        if side.packed:
-            mixed |= (side.start_of(b + 1) < side.start_of(b)) | (b.eq(0) & (side.start_of(b) > 0))
+    for seqlen in (fill.queries, fill.keys)[: 1 + isinstance(fill.flash, FlashBackwardOp)]:
+        if seqlen.packed:
+            mixed |= (seqlen.start_of(b + 1) < seqlen.start_of(b)) | (b.eq(0) & (seqlen.start_of(b) > 0))
 
     def of_sequence(n: Val) -> None:
-        def rows(side: Side) -> tuple[Val, Val]:
-            span = side.span(n)
-            whole = where(n.eq(0), side.storage, 0) if side.packed else side.storage
+        def rows(seqlen: SeqlenInfo) -> tuple[Val, Val]:
+            span = seqlen.span(n)
+            whole = where(n.eq(0), seqlen.storage, 0) if seqlen.packed else seqlen.storage
             return where(mixed, 0, span.start), where(mixed, whole, span.start + span.length)
 
         def of_head(h: Val) -> None:

@@ -31,7 +31,7 @@ class Span:
     length: Val
 
 
-class Side:
+class SeqlenInfo:
     """The queries ("q") or the keys ("kv") of a node."""
 
     def __init__(self, flash: FlashOp, name: str, kernel: KernelBuilder) -> None:
@@ -102,7 +102,7 @@ def seen_keys(flash: FlashOp, kernel: KernelBuilder, b: Val, length: Val) -> tup
             return kernel.by_value(graph.TensorOp.defining(tensor))
         return tile.GatherOp.build(kernel.input(tensor), [constant(0)] * len(tensor.shape))
 
-    queries, (left, right, align) = Side(flash, "q", kernel).span(b).length, map(value, flash.window)
+    queries, (left, right, align) = SeqlenInfo(flash, "q", kernel).span(b).length, map(value, flash.window)
     spare = maximum(length - queries, 0)
 
     def beyond(bound: Val, applies: Val) -> Val:
@@ -130,9 +130,9 @@ class SideTensors:
     Rows past a sequence's length may hold NaN, and so may keys that no query's window has. Both are loaded as zeros.
     """
 
-    def __init__(self, flash: FlashOp, kernel: KernelBuilder, side: str = "kv") -> None:
-        self.flash, self.kernel, self.side = flash, kernel, Side(flash, side, kernel)
-        self.window = flash.window if side == "kv" else ()
+    def __init__(self, flash: FlashOp, kernel: KernelBuilder, seqlen: str = "kv") -> None:
+        self.flash, self.kernel, self.seqlen = flash, kernel, SeqlenInfo(flash, seqlen, kernel)
+        self.window = flash.window if seqlen == "kv" else ()
         self.cuts_start = bool(self.window) and self.window[0] != -1 and self.window[2] != 0
         self.tensors = {"q": flash.q, "k": flash.k, "v": flash.v} | flash.tensors
         self.query_heads = kernel.size(flash.score_shape[1])
@@ -146,11 +146,11 @@ class SideTensors:
         """`h` is a query head."""
         memory, head = self.kernel.input(self.tensors[name]), h // self.group_size(name)
         table = self.flash.tensors.get(f"page_table_{name}")
-        if table is None and not (self.side.variable or self.window):
+        if table is None and not (self.seqlen.variable or self.window):
             return tile.LoadOp.build(memory, [b, head, row, column], (2, 3), shape)
         view = self.kernel.once(("view", name), lambda: self._view(memory) if table is None else self._pages(name))
         first, stop = seen_keys(self.flash, self.kernel, b, span.length) if self.window else (constant(0), span.length)
-        origin = [span.start if self.side.packed else b, stop, head, row, column, *[first] * self.cuts_start]
+        origin = [span.start if self.seqlen.packed else b, stop, head, row, column, *[first] * self.cuts_start]
         return tile.LoadOp.build(view, origin, (3, 4), shape)
 
     def _build_view(self, memory: Val, locate: Callable[..., list[Val]], **attributes: Any) -> Val:
@@ -158,18 +158,18 @@ class SideTensors:
         return tile.ViewOp.build(memory, 5 + self.cuts_start, lambda *at: locate(*at[:5]), first=first, **attributes)
 
     def _view(self, memory: Val) -> Val:
-        side = self.side
+        seqlen = self.seqlen
 
         def locate(place: Val, stop: Val, head: Val, row: Val, column: Val) -> list[Val]:
-            where = [side.row(place, row), head] if side.packed else [place, head, side.row(constant(0), row)]
+            where = [seqlen.row(place, row), head] if seqlen.packed else [place, head, seqlen.row(constant(0), row)]
             return [stop - row, *where, column]
 
-        flash, window = self.flash, tuple[Val, ...]()
+        flash, row_range = self.flash, tuple[Val, ...]()
         if not flash.has_lengths and not any(
             _is_in_memory(flash.tensors[x]) for x in self.window if isinstance(x, str)
         ):
-            window = seen_keys(flash, self.kernel, constant(0), side.storage)
-        return self._build_view(memory, locate, window=window, axes=(0, 2) if side.packed else (2, 3))
+            row_range = seen_keys(flash, self.kernel, constant(0), seqlen.storage)
+        return self._build_view(memory, locate, row_range=row_range, axes=(0, 2) if seqlen.packed else (2, 3))
 
     def _pages(self, name: str) -> Val:
         table = PageTable(self.kernel, self.tensors[name], self.tensors[f"page_table_{name}"])
@@ -179,4 +179,4 @@ class SideTensors:
             return [stop - row, clamp(page, 0, table.pool_size - 1), head, row % table.page_size, column]
 
         size = int(table.page_size.constant or 1)
-        return self._build_view(self.kernel.input(self.tensors[name]), locate, axes=(2, 3), run=size & -size)
+        return self._build_view(self.kernel.input(self.tensors[name]), locate, axes=(2, 3), contig_rows=size & -size)

@@ -88,7 +88,7 @@ class SerialBackward(Backward):
             start, head, batch = split_number(number, parts, kernel.size(shape_of(self.flash.k)[1]))
 
             def each_tile_of_dq(visit: Callable[[Val, Val], None]) -> None:
-                queries = where(workers > 0, node.columns.side.storage, 0)
+                queries = where(workers > 0, node.columns.seqlen.storage, 0)
                 repeat(0, group_size, 1, lambda n: repeat(0, queries, shape[1], partial(visit, n)))
 
             def clear(n: Val, first: Val) -> None:
@@ -115,14 +115,14 @@ class SerialBackward(Backward):
         origin, group_size = [batch, head, block * rows, constant(0)], node.rows.group_size("k")
         k_t = tile.LoadOp.build(kernel.input(flash.k), origin, _TRANSPOSED, (self.depth, rows)).to(self.real)
         if flash.window:
-            first, stop = seen_keys(flash, kernel, batch, node.rows.side.storage)
+            first, stop = seen_keys(flash, kernel, batch, node.rows.seqlen.storage)
             keys = block * rows + tile.IotaOp.build(1, rows)
             k_t = where((keys >= first) & (keys < stop), k_t, 0.0)
-        is_real = block * rows + tile.IotaOp.build(0, rows) < node.rows.side.storage
+        in_bounds = block * rows + tile.IotaOp.build(0, rows) < node.rows.seqlen.storage
 
         def query_head(n: Val, totals: list[Val]) -> list[Val]:
             def visit(step: BackwardStep, totals: list[Val]) -> list[Val]:
-                d_s = where(is_real, step.ds_factor * step.dp_minus_delta(), 0.0)
+                d_s = where(in_bounds, step.ds_factor * step.dp_minus_delta(), 0.0)
                 dv = matmul(flash, step.kept_p, step.operands["d_o"], totals[0])
                 dk = matmul(flash, d_s, step.operands["q"], totals[1])
                 with when(self._workers(kernel) > 0):

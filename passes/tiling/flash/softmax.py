@@ -57,7 +57,7 @@ class OnlineSoftmax:
     def step(self, s: Val, m: Val, row_sum: Val) -> tuple[Val, Callable[[Val], Val], Val, Val]:
         """Returns P, a function that rescales O, the new row max and the new row sum."""
         scale_log2, may_be_stale = self.scale * LOG2_E, not self.exact_max and not self.max_offset
-        if may_be_stale and 2 * self.bound * LOG2_E <= MAX_P_LOG2:  # a tight softcap: the first max serves
+        if may_be_stale and 2 * self.bound * LOG2_E <= MAX_P_LOG2:  # softcap <= 4.85: block 0's max is kept
             unset = m.eq(-math.inf)
             (m,) = branch(
                 tile.AnyOp.build(unset), lambda: [where(unset, tile.ReduceOp.build("max", s), m)], lambda: [m]

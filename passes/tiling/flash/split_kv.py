@@ -41,7 +41,7 @@ class SplitKv:
         def choose() -> Val:
             node, wave = TiledNode(self.flash, kernel, self.tiling), kernel.target.parallel_programs
             blocks = maximum(minimum(node.blocks.count, 8 * wave), 1)
-            tiles = minimum(ceil_div(node.columns.side.storage, self.tiling.block_n), 2**20)
+            tiles = minimum(ceil_div(node.columns.seqlen.storage, self.tiling.block_n), 2**20)
             best, least = constant(1), ceil_div(blocks, wave) * (tiles + OVERHEAD)
             for waves in (1, 2, 4):
                 splits = maximum(minimum(waves * wave // blocks, MAX_SPLITS), 1)

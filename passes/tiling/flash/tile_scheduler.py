@@ -51,13 +51,13 @@ class TileScheduler:
                 return [counts[0] + where(earlier, constant(1.0, "f32"), 0.0)]
 
             counts = loop(start, stop, rows, [filled(0.0, "f32", rows, 1)], count)
-            place = start + tile.TotalOp.build("sum", *counts).to("i32")
-            tile.PutOp.create([block, kernel.buffer(self.blocks, written=True), batch, head, place])
+            place = start + tile.ReduceAllOp.build("sum", *counts).to("i32")
+            tile.StoreScalarOp.create([block, kernel.buffer(self.blocks, written=True), batch, head, place])
 
     def block_at(self, kernel: KernelBuilder, number: Val, batch: Val, head: Val, place: Val) -> Val:
         """Pairs still differ in cost, and round-robin gives one SM only every gcd(pairs, SMs)-th of them.
 
-        So each time that assignment repeats, the pairs rotate by the golden ratio of that gap.
+        So each time the pair-to-SM mapping repeats, pair indices shift by frac(round * 0.618) * gcd(pairs, SMs).
         """
         sms = kernel.target.parallel_programs
         blocks = kernel.once("ordered blocks", lambda: self.blocks.shape(kernel)[2])

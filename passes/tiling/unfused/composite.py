@@ -77,7 +77,7 @@ class Composite(Forward):
             store(program, kernel.buffer(weights, written=True), p, first)
 
         # Past the length too: the product's tiles may be wider than these, and must find zeros there.
-        repeat(0, program.node.columns.side.storage, count, step)
+        repeat(0, program.node.columns.seqlen.storage, count, step)
 
     def _main_loop(self, program: Program, iterator: KvIterator, column: Val, row_sum: Val) -> Accumulators:
         flash, count, weights = self.flash, self.tiling.block_n, self.weights
