@@ -12,8 +12,8 @@ from typing import NamedTuple
 from iree.compiler import ir
 
 _NOT_THE_USERS = (
-    "attncc.frontend.", "contextlib", "numpy.", "torch._tensor", "torch.overrides", "torch.nn.functional",
-    "torch.utils._device", "torch.autograd.function",
+    "attncc.api.", "attncc.frontend.", "contextlib", "numpy.", "torch._tensor", "torch.overrides",
+    "torch.nn.functional", "torch.utils._device", "torch.autograd.function",
 )  # fmt: skip
 _LOADS_LITERAL = ("LOAD_CONST", "LOAD_SMALL_INT")
 _TAKES_OPERANDS = ("BINARY_", "COMPARE_OP", "CALL")

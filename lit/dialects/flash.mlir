@@ -8,7 +8,7 @@
 // CHECK-NEXT: arith.cmpi sle, %[[J]], %[[I]]
 // CHECK: %[[KEYS:[a-z0-9_-]+]] = "attn.length"(%arg0) {axis = 3 : i64}
 // CHECK-NEXT: "attn.yield"(%arg2, %[[KEYS]])
-// CHECK: {banded = true, inputs = ["seq_len_kv"], outputs = ["o"], in_bounds = ["x"]}
+// CHECK: {banded = true, in_bounds = ["x"], inputs = ["seq_len_kv"], outputs = ["o"]}
 module @round_trip {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>

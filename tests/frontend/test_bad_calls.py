@@ -183,3 +183,9 @@ def test_head_sizes(size, value_size):
         attncc.attention(q, q, v)
     with pytest.raises(attncc.Error, match="head size"):
         attncc.attention_backward(v, q, q, v, v, zeros(1, 1, 1))
+
+
+def test_an_error_of_the_verifier_names_the_callers_line():
+    q = np.ones((1, 1, 4, 8), np.float32)
+    with pytest.raises(attncc.Error, match=r"test_bad_calls\.py"):
+        attncc.attention(q, q.astype(np.float16), q)
