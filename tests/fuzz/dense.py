@@ -46,7 +46,7 @@ class Dense:
         return x[:, :, :-1].unflatten(1, (-1, self.group)).sum(2)
 
     def backward(self, d_out, d_lse):
-        (q, k, v, scale, _, weights, _), out = self.softmax, self.results["out"]
+        (q, k, v, scale, _, weights, *_), out = self.softmax, self.results["out"]
         learned = {name: x for name, x in self.leaves.items() if name not in ("q", "k", "v")}
         d_weights, delta = d_out @ v.mT, (d_out * out).sum(-1, keepdim=True) - d_lse
         d_scores, wrt = weights * (d_weights - delta), [self.products, *learned.values()]
