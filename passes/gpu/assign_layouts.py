@@ -102,7 +102,7 @@ class _Assignment:
                 kernel.operation, f"needs {limit - self.free} bytes of shared memory; {target.name} has {limit}"
             )
         for load in tile.LoadOp.all_in(kernel.body):
-            if self._mod_tile_via_shared(load):
+            if self._bias_tile_via_shared(load):
                 user = next(op for op in ops_of(load.operation.block) if load.result in uses_of(op))
                 if load.result.shape[0] == 1:  # a row vector is small, so it is loaded in place
                     shared = self._to_shared(load, load.result)
@@ -159,7 +159,7 @@ class _Assignment:
         """An SS operand stays in shared memory. An RS operand passes through it, if there is space."""
         return not self.tiling.lhs_in_registers or (self.target.rs_lhs_via_shared and self._size(lhs) <= self.free)
 
-    def _mod_tile_via_shared(self, load: tile.LoadOp) -> bool:
+    def _bias_tile_via_shared(self, load: tile.LoadOp) -> bool:
         may_transpose = self.target.transposed_via_shared and min(load.result.shape) > 1
         if (tensor := dense_source(load) or (dense_source(load, side=0) if may_transpose else None)) is None:
             return False
@@ -171,7 +171,7 @@ class _Assignment:
         (rows, columns), size = load.result.shape, itemsize(load.result.element)
         one_row = load.axes[0] == tile.NO_AXIS and tensor.sizes[-1].constant == columns <= LONGEST_ROW
         whole = (rows > 1 or (one_row and self.tiling.tma_row_vectors)) and columns * size % 32 == 0
-        wanted = self.target.mod_tiles_via_shared and whole and each_step and self.multiplies
+        wanted = self.target.bias_tiles_via_shared and whole and each_step and self.multiplies
         return bool(wanted) and size <= 4 and self._size(load.result) <= self.free
 
     def _layout(self, box: Val, transposed: bool) -> SharedLayout:

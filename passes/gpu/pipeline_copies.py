@@ -33,7 +33,7 @@ def pipeline_copies(module: ir.Module, target: Target) -> None:
             continue
         for operation in [op for op in walk(kernel.body) if op.name == "scf.for"]:  # before any fill is erased
             _prefetch(operation)
-            if isinstance(target, GpuTarget) and target.prefetches_mod_tiles:
+            if isinstance(target, GpuTarget) and target.prefetches_bias:
                 _load_early(Loop.of(operation))
         for fill in FillOp.all_in(kernel.body):
             with ir.InsertionPoint(fill.operation), fill.operation.location:

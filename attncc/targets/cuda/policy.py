@@ -15,7 +15,7 @@ def _hopper(block_m: int, block_n: int, rs: bool = True, stages: int = 2) -> Til
 
 
 def _speculative(block_m: int, block_n: int, rs: bool = True, stages: int = 2, blocks: int = 1) -> Tiling:
-    """Speculative softmax, and an epilogue through the shared memory that no bias or other mod tile needs."""
+    """Speculative softmax, and an epilogue through the shared memory that no bias tile needs."""
     tiling = _hopper(block_m, block_n, rs, stages)
     return replace(tiling, epilogue_bytes=2048, blocks_per_sm=blocks, speculative_softmax=True)
 

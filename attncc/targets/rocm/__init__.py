@@ -65,8 +65,8 @@ def _target(chip: str, matrix: tuple[MatrixCore, ...], rules: tuple[TileRule, ..
         max_blocks=2**32 // MAX_BLOCK_THREADS - 1,  # HIP counts a grid's threads in 32 bits
         # A lane holds 16 contiguous bytes of any tile, so direct loads to registers are already vectorised.
         rs_lhs_via_shared=False,
-        mod_tiles_via_shared=False,
-        prefetches_mod_tiles=True,
+        bias_tiles_via_shared=False,
+        prefetches_bias=True,
         units=matrix,
         fnuz=chip == "gfx942",
         fp8_operands={"gfx942": ("f8E4M3FN",), "gfx950": FP8}.get(chip, ()),

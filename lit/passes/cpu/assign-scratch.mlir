@@ -2,10 +2,10 @@
 
 // CHECK-LABEL: @chain_is_one_sweep_in_place(
 // CHECK: %[[A:.*]] = "tile.load"
-// CHECK-NEXT: "scratch.write"(%[[A]], %[[HOME:.*]]) :
+// CHECK-NEXT: "scratch.write"(%[[A]], %[[BUFFER:.*]]) :
 // CHECK: math.exp2
 // CHECK-NEXT: %[[C:.*]] = arith.negf
-// CHECK-NEXT: "scratch.write"(%[[C]], %[[HOME]])
+// CHECK-NEXT: "scratch.write"(%[[C]], %[[BUFFER]])
 func.func @chain_is_one_sweep_in_place(%n: i32, %o: i64) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
   "tile.grid"(%n) ({
@@ -60,9 +60,9 @@ func.func @sum_into_another_box_does_not(%n: i32, %o: i64) {
 
 // CHECK-LABEL: @tile_that_is_read_later_is_not_overwritten(
 // CHECK: %[[A:.*]] = "tile.load"
-// CHECK-NEXT: "scratch.write"(%[[A]], %[[HOME:.*]]) :
+// CHECK-NEXT: "scratch.write"(%[[A]], %[[BUFFER:.*]]) :
 // CHECK: math.exp2
-// CHECK-NOT: %[[HOME]]
+// CHECK-NOT: %[[BUFFER]]
 // CHECK: "tile.store"
 func.func @tile_that_is_read_later_is_not_overwritten(%n: i32, %o: i64) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
@@ -99,10 +99,10 @@ func.func @reduction_joins_the_sweep_of_its_source(%n: i32, %o: i64) {
 
 // CHECK-LABEL: @rhs_is_read_in_place_and_lhs_is_spared(
 // CHECK: %[[A:.*]] = "tile.load"
-// CHECK-NEXT: "scratch.write"(%[[A]], %[[HOME:.*]]) :
+// CHECK-NEXT: "scratch.write"(%[[A]], %[[BUFFER:.*]]) :
 // CHECK: %[[K:.*]] = "tile.load"
 // CHECK-NEXT: "tile.matmul"(%{{.*}}, %[[K]])
-// CHECK-NOT: %[[HOME]]
+// CHECK-NOT: %[[BUFFER]]
 // CHECK: "tile.store"
 func.func @rhs_is_read_in_place_and_lhs_is_spared(%n: i32, %o: i64) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
@@ -143,10 +143,10 @@ func.func @converted_rhs_is_row_major(%n: i32, %o: i64) {
 // CHECK-LABEL: @carried_tile_is_updated_in_place(
 // CHECK: scf.for
 // CHECK-NOT: iter_args
-// CHECK: %[[OLD:.*]] = "scratch.read"(%[[HOME:.*]]) :
+// CHECK: %[[OLD:.*]] = "scratch.read"(%[[BUFFER:.*]]) :
 // CHECK-NEXT: %[[SCALED:.*]] = arith.mulf %[[OLD]]
 // CHECK: %[[NEW:.*]] = "tile.matmul"(%{{.*}}, %{{.*}}, %[[SCALED]])
-// CHECK-NEXT: "scratch.write"(%[[NEW]], %[[HOME]])
+// CHECK-NEXT: "scratch.write"(%[[NEW]], %[[BUFFER]])
 // CHECK-NOT: scratch.write
 // CHECK: "tile.store"
 func.func @carried_tile_is_updated_in_place(%n: i32, %o: i64) {
@@ -169,9 +169,9 @@ func.func @carried_tile_is_updated_in_place(%n: i32, %o: i64) {
 
 // CHECK-LABEL: @loop_does_not_overwrite_what_it_reads_again(
 // CHECK: %[[A:.*]] = "tile.load"
-// CHECK-NEXT: "scratch.write"(%[[A]], %[[HOME:.*]]) :
+// CHECK-NEXT: "scratch.write"(%[[A]], %[[BUFFER:.*]]) :
 // CHECK: scf.for
-// CHECK-NOT: %[[HOME]]
+// CHECK-NOT: %[[BUFFER]]
 // CHECK: "tile.store"
 func.func @loop_does_not_overwrite_what_it_reads_again(%n: i32, %o: i64) {
   %x = "tile.tensor"(%o, %n, %n, %o, %o) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
@@ -190,10 +190,10 @@ func.func @loop_does_not_overwrite_what_it_reads_again(%n: i32, %o: i64) {
 
 // CHECK-LABEL: @side_that_yields_its_input_does_nothing(
 // CHECK: %[[A:.*]] = "tile.load"
-// CHECK-NEXT: "scratch.write"(%[[A]], %[[HOME:.*]]) :
+// CHECK-NEXT: "scratch.write"(%[[A]], %[[BUFFER:.*]]) :
 // CHECK: scf.if
 // CHECK-NEXT: %[[B:.*]] = arith.negf
-// CHECK-NEXT: "scratch.write"(%[[B]], %[[HOME]])
+// CHECK-NEXT: "scratch.write"(%[[B]], %[[BUFFER]])
 // CHECK-NOT: scratch.write
 // CHECK: "tile.store"
 func.func @side_that_yields_its_input_does_nothing(%n: i32, %o: i64, %flag: i1) {

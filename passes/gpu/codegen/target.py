@@ -22,9 +22,9 @@ class GpuTarget(Target):
     max_blocks: int = 2**31 - 1  # in a launch; blocks loop over any more programs than this
     fp8_operands: tuple[str, ...] = ()  # fp8 types that its MMA takes natively
     rs_lhs_via_shared: bool = True  # a left operand in registers (RS) is loaded through shared memory
-    mod_tiles_via_shared: bool = True  # tiles that a mod loads (a bias, say) go through shared memory if they fit
+    bias_tiles_via_shared: bool = True  # tiles that a mod loads (a bias, say) go through shared memory if they fit
     transposed_via_shared: bool = False  # and so do column-major ones
-    prefetches_mod_tiles: bool = False  # a mod's tile that is loaded directly is requested at the start of a step
+    prefetches_bias: bool = False  # a mod's tile that is loaded directly is requested at the start of a step
     overlaps_launches: bool = False  # programmatic dependent launch: a kernel starts before the previous one ends
 
     def operand_type(self, element: str, requested: str | None) -> str:
