@@ -84,7 +84,7 @@ def test_every_expression_of_a_mod():
         return np.where(np.isnan(x * 1.0), 777.0, np.clip(x * 1.0, -1e12, 1e12))
 
     def mod(s, b, h, i, j):
-        row = {name: table[i] for name, table in tables.items()}
+        row = {name: table[i] if name in "xy" else table[i].astype(np.int64) for name, table in tables.items()}
         return s + sum(np.where(h == n, finite(value_of(x, row)), 0.0) for n, x in enumerate(EXPRESSIONS))
 
     q, k = g.tensor("q", (1, len(EXPRESSIONS), 32, 16)), g.tensor("k", (1, 1, 1, 16))
