@@ -166,7 +166,8 @@ def with_kvcache(
                 k[b, n] = turn(k[b, n], old + n, rotary_cos, rotary_sin, rotary_interleaved)
         for n in range(added):
             k_cache[places[old + n]], v_cache[places[old + n]] = k[b, n], v[b, n]
-        seen = torch.tensor(places)[0 if cache_leftpad is None else int(cache_leftpad[b]) : old + added].unbind(1)
+        first = 0 if cache_leftpad is None else int(cache_leftpad[b])
+        seen = torch.tensor(places, dtype=torch.long).reshape(-1, 2)[first : old + added].unbind(1)
         results.append(one_sequence(q[b], k_cache[seen], v_cache[seen], b, **options))
     out, lse = map(torch.stack, zip(*results, strict=True))
     return {"out": out, "lse": lse, "k_cache": k_cache, "v_cache": v_cache}
