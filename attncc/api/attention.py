@@ -14,20 +14,23 @@ from attncc.runtime.autograd import tracked
 
 
 @shows_options
-def attention(q: Any, k: Any, v: Any, *, target: str | None = None, **options: Unpack[AttentionOptions]) -> Any:
+def attention(
+    q: Any, k: Any, v: Any, *, target: str | None = None, out: Any = None, **options: Unpack[AttentionOptions]
+) -> Any:
     """softmax(scale * q @ k.T) @ v, with `options`, over arrays of shape [batch, heads, seq, dim].
 
     Returns an array of the inputs' kind, or `(out, lse)` with `return_lse=True`. The default target is the device
     that `q` lives on. PyTorch's tensors get their gradients, as from `attncc.torch.attention`.
+    With `out`, the result is written to that array, which is returned. Such a call has no derivative.
     """
     if (torch := sys.modules.get("torch")) is None:
-        return attend(q, k, v, options, "dense", target)
+        return attend(q, k, v, options, "dense", target, out)
     is_tensor = isinstance(q, torch.Tensor)
     if not (is_tensor and _needs_torch(torch, options)):
         if options.get("score_mod") is not None:  # only its trace shows which tensors it reads
             options["score_mod"] = trace_score_mod(q, options)
-        if not tracked((q, k, v, *arrays_in(options))):
-            return attend(q, k, v, options, "dense", target)
+        if not tracked((q, k, v, out, *arrays_in(options))):
+            return attend(q, k, v, options, "dense", target, out)
         if not is_tensor:
             raise GradientError(
                 f"a tensor requires a gradient, but q is of type {type(q).__name__}, so the result could carry none; "
@@ -35,7 +38,7 @@ def attention(q: Any, k: Any, v: Any, *, target: str | None = None, **options: U
             )
     from attncc.torch.dispatch import attend_uncast
 
-    return attend_uncast(q, k, v, {**options, "target": target})
+    return attend_uncast(q, k, v, {**options, "target": target} | ({} if out is None else {"out": out}))
 
 
 def _needs_torch(torch: Any, options: Mapping[str, Any]) -> bool:

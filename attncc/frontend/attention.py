@@ -13,10 +13,12 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.core.options import LARGEST_FACTOR, OPTIONS, SCALARS, SCORE_SHAPED, TENSOR_OPTIONS, GivenAs, check_value
 from attncc.core.variant import MAX_DIM
-from attncc.runtime.arrays import default_target
+from attncc.runtime.arrays import Array, check_writeable, default_target, describe
+from attncc.runtime.autograd import mark_written
 from attncc.runtime.binary import CPU_DRIVER
 from attncc.targets import find_target
 
@@ -153,12 +155,26 @@ def bind_call(
     )
 
 
+def _check_out(out: Array, call: CallInputs, options: ParsedOptions) -> None:
+    """Also takes its type for `out_dtype`."""
+    if out.shape != (shape := (*call.q.shape[:-1], call.bound["v"].shape[-1])):
+        raise ArgumentError(f"out has shape {out.shape}; it must be {shape}")
+    if out.dtype not in (allowed := (options.out_dtype,) if options.out_dtype else dtypes.FLOATS):
+        rule = f"{options.out_dtype}, as out_dtype says" if options.out_dtype else f"one of {', '.join(allowed)}"
+        raise ArgumentTypeError(f"out has type {out.dtype}; it must be {rule}")
+    if out.dtype != call.q.dtype:
+        options.out_dtype = out.dtype
+
+
 def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod], request: Request) -> BoundKernel:
-    options, (layout, target, wanted), (q, k, v) = parse_options(keywords), request, arrays
+    options, (layout, target, wanted), (q, k, v, *outs) = parse_options(keywords), request, arrays
     if options.dropout and options.seed is None:
         raise ArgumentError(f"dropout is {options.dropout} and there is no seed; deterministic=True needs one")
     request = (layout, target, wanted or (_OUT_AND_LSE if options.return_lse else _OUT))
-    return bind_call(CallInputs(q, k, v, options), options, keywords.get("window") is not None, mods, request)
+    call, into = CallInputs(q, k, v, options), [describe("out", x) for x in outs]
+    for out in into:
+        _check_out(out, call, options)
+    return bind_call(call, options, keywords.get("window") is not None, mods, request)._replace(into=into)
 
 
 def draws_seed(options: Mapping[str, Any]) -> bool:
@@ -178,16 +194,29 @@ def results(
     wanted: frozenset[str] | None = None,
     layout: ResultLayout = "dense",
     target: str | None = None,
+    out: Any = None,
 ) -> dict[str, Any]:
     """For adapters: those of "out", "lse", "max" and "sum_exp" that are `wanted`, or else what `attention` gives."""
     if "dropout" in options and draws_seed(options):  # before the call cache, which must not keep a drawn seed
         options = {**options, "seed": secrets.randbits(63)}
-    return cached_call(_bind, (q, k, v), options, (layout, target, wanted))
+    if out is None:
+        return cached_call(_bind, (q, k, v), options, (layout, target, wanted))
+    check_writeable("out", out)
+    outputs = cached_call(_bind, (q, k, v, out), options, (layout, target, wanted))
+    mark_written((out,))
+    outputs["out"] = out
+    return outputs
 
 
 def attend(
-    q: Any, k: Any, v: Any, options: Mapping[str, Any], layout: ResultLayout = "dense", target: str | None = None
+    q: Any,
+    k: Any,
+    v: Any,
+    options: Mapping[str, Any],
+    layout: ResultLayout = "dense",
+    target: str | None = None,
+    out: Any = None,
 ) -> Any:
     """`attncc.attention` without autograd, with a choice of `out`'s memory layout."""
-    outputs = results(q, k, v, options, None, layout, target)
+    outputs = results(q, k, v, options, None, layout, target, out)
     return (outputs["out"], outputs["lse"]) if "lse" in outputs else outputs["out"]

@@ -17,7 +17,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from attncc.core.errors import ArgumentError, ArgumentTypeError
-from attncc.runtime.arrays import describe
+from attncc.runtime.arrays import Array, describe
 from attncc.runtime.planned_call import PlannedCall, WarmCall
 from attncc.runtime.replay import trace_with_guards
 from attncc.runtime.runner import Runner, remember
@@ -31,11 +31,12 @@ MAX_CALLS, MAX_SIGNATURES, MAX_TRACES = 1024, 256, 16  # the last is for each sy
 
 
 class BoundKernel(NamedTuple):
-    """A kernel with its inputs, and the strides of those outputs that are not dense."""
+    """A kernel with its inputs, the strides of new outputs that are not dense, and arrays for the first outputs."""
 
     runner: Runner
     inputs: Mapping[str, Any]
     strides: Mapping[str, tuple[int, ...]]
+    into: Sequence[Array] = ()
 
 
 class _Arguments(NamedTuple):
@@ -66,7 +67,10 @@ os.register_at_fork(after_in_child=clear_call_cache)  # they hold launchers, whi
 
 
 def cached_call(bind: Bind, arrays: tuple[Any, ...], options: Mapping[str, Any], request: Hashable) -> dict[str, Any]:
-    """Runs the kernel that `bind` gives, and returns its outputs by name."""
+    """Runs the kernel that `bind` gives, and returns its new outputs by name.
+
+    The keys do not say whether a NumPy array is writeable, so the caller checks that of those that are written.
+    """
     mods: Sequence[Mod] = ()
     sources: Sequence[Any] = ()
     code = None
@@ -94,8 +98,8 @@ def cached_call(bind: Bind, arrays: tuple[Any, ...], options: Mapping[str, Any],
 
 
 def _run(bind: Bind, call: _Arguments, request: Hashable) -> dict[str, Any]:
-    runner, inputs, strides = bind(call.arrays, call.options, call.mods, request)
-    return runner.call(inputs, strides)
+    runner, inputs, strides, into = bind(call.arrays, call.options, call.mods, request)
+    return runner.call(inputs, strides, into)
 
 
 def _on_miss(
@@ -113,7 +117,8 @@ def _on_miss(
         outputs, (planned,) = _run(bind, call, request), planner.plan(planner.numbers)
         remember(_TRACES, planner.key, (), MAX_SIGNATURES)
     warm = planned.warm_call(call.arrays[0]) if planned else None
-    outputs = outputs or (warm(addresses) if warm else _run(bind, call, request))
+    if outputs is None:
+        outputs = warm(addresses) if warm else _run(bind, call, request)
     remember(_CALLS, key, warm, MAX_CALLS)
     return outputs
 
@@ -175,8 +180,8 @@ class _Planner:
         read = dict(zip(map(id, sources), given[len(arrays) :], strict=False))
         named = dict(zip(options, given[len(arrays) + len(sources) :], strict=True))
         faked = [mod.reading(lambda source: read[id(source)]) for mod in mods]
-        runner, inputs, strides = self.bind(given[: len(arrays)], named, faked, self.request)
-        return (runner.plan(inputs, strides),)
+        runner, inputs, strides, into = self.bind(given[: len(arrays)], named, faked, self.request)
+        return (runner.plan(inputs, strides, into),)
 
     def replay(self, traces: tuple[Callable[..., Any], ...]) -> PlannedCall | None:
         for guarded in traces:

@@ -107,5 +107,5 @@ def fake_argument(description: tuple[Any, ...], numbers: Iterator[Any]) -> Any:
             return ModMask(_traced_already, fake_argument(sizes, numbers))
         case "array", position, rank, dtype, device:
             address, value, *sizes = [next(numbers) for _ in range(2 + 2 * rank)]
-            return FakeTensor(address, tuple(sizes[:rank]), tuple(sizes[rank:]), dtype, device, position, False, value)
+            return FakeTensor(address, tuple(sizes[:rank]), tuple(sizes[rank:]), dtype, device, position, True, value)
     return tuple(fake_argument(item, numbers) for item in description[1:])

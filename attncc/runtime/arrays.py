@@ -171,6 +171,15 @@ def describe(name: str, x: object) -> Array:
     raise ArgumentTypeError(f"{name} was of type {type(x).__name__}; it must be a NumPy array or an array with DLPack")
 
 
+def check_writeable(name: str, x: object) -> None:
+    """For NumPy's arrays. PyTorch's are always writeable, and what DLPack says of others is in `Array.writeable`."""
+    if isinstance(x, np.ndarray):
+        if not x.dtype.isnative:
+            raise ArgumentTypeError(f"{name} has type {x.dtype}; its byte order must be this machine's")
+        if not x.flags.writeable:
+            raise ArgumentError(f"{name} is read-only; it must be writeable")
+
+
 def default_target(array: object) -> str:
     """The name of the target for the device that `array` lives on."""
     device = describe("the array", array).device

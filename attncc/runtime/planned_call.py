@@ -12,6 +12,7 @@ from .allocation import WORKSPACE_ALIGNMENT, allocator
 from .arrays import BASE_ALIGNMENT, Array, address_getter, describe
 from .cuda_launch import CudaLauncher
 from .iree_launch import CpuLauncher
+from .overlap import overlap_check
 from .plan import BufferSpan, SizedPlan
 from .signature import Signature
 
@@ -39,8 +40,9 @@ class PlannedCall:
     """`new` lists the arrays to allocate: the outputs, then the workspace, whose name is empty.
 
     `spans` index a call's addresses: the inputs' from the front, and those of `new` from the back (negative).
-    `indexed` holds all the inputs if some are lengths or page tables in host memory, which every call checks.
-    `values` then has the bits of the by-value tensors, since the window decides which pages are used.
+    `given` holds all the caller's arrays if every call must check them. The `written` ones must overlap no other.
+    Lengths and page tables in host memory are checked if there are `values`: the bits of the by-value tensors, since
+    the window decides which pages are used.
     """
 
     signature: Signature
@@ -48,18 +50,24 @@ class PlannedCall:
     launcher: InPlace | None
     sized: SizedPlan | None
     spans: tuple[BufferSpan, ...]
-    indexed: tuple[FakeTensor, ...]
-    values: tuple[int, ...]
+    given: tuple[FakeTensor, ...]
+    written: tuple[int, ...]
+    labels: Sequence[str]
+    values: tuple[int, ...] | None
 
     def warm_call(self, like: Any) -> WarmCall:
         """A function from the inputs' addresses, to which it appends, to new outputs of the library of `like`."""
         makers = [(name, allocator(name, like, shape, strides, dtype)) for name, shape, strides, dtype in self.new]
         launch = self.launcher.bind(self.sized, self.spans) if self.launcher and self.sized else None
-        address_of, check = address_getter(like), self._check_indices if self.indexed else None
+        address_of, check = address_getter(like), None if self.values is None else self._check_indices
+        places = [x.owner for x in self.given]
+        check_overlap = overlap_check(self.given, places, self.written, self.labels) if self.written else None
 
         def run(addresses: list[int]) -> dict[str, Any]:
             if check:
                 check(addresses)
+            if check_overlap:
+                check_overlap(addresses)
             outputs = {}
             for name, make in makers:
                 new = outputs[name] = make()
@@ -75,12 +83,12 @@ class PlannedCall:
         return run
 
     def _check_indices(self, addresses: Sequence[int]) -> None:
-        layouts = {spec.name: x for spec, x in zip(self.signature.in_memory, self.indexed, strict=False)}
+        layouts = {spec.name: x for spec, x in zip(self.signature.in_memory, self.given, strict=False)}
 
         def read(name: str) -> Any:
             return Array.view(replace(layouts[name], address=addresses[layouts[name].owner]))
 
-        self.signature.check_indices(layouts, read, self.values)
+        self.signature.check_indices(layouts, read, self.values or ())
 
 
 def _check_new(name: str, new: Any) -> None:

@@ -8,17 +8,15 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
-
 from attncc.core.errors import ArgumentError, ArgumentTypeError, GradientError
 from attncc.core.variant import Variant
 
 from .allocation import WORKSPACE_ALIGNMENT, as_result, copy_with_strides, new_array
-from .arrays import BASE_ALIGNMENT, HOST, ITEMSIZES, Array, dense_strides, describe
+from .arrays import BASE_ALIGNMENT, HOST, ITEMSIZES, Array, check_writeable, dense_strides, describe
 from .autograd import mark_written, tracked
 from .binary import CPU_DRIVER, TargetInfo
 from .launchers import Launcher
-from .overlap import overlap, overlaps_itself
+from .overlap import has_nested_strides, overlap_check, overlaps_itself
 from .plan import SizedPlan
 from .planned_call import FakeTensor, InPlace, NewArray, PlannedCall
 from .repacking import in_graph_order, strides_for_gpu
@@ -43,14 +41,14 @@ class _CheckedCall:
     restrides: dict[int, tuple[int, ...]] = field(default_factory=dict)  # inputs to copy to the graph's byte strides
     outputs: list[NewArray] = field(default_factory=list)  # those that the caller did not pass
     arrays: list[Array] = field(default_factory=list)  # the layouts that were checked, which hold no memory
-    spans: list[tuple[int, int]] = field(default_factory=list)  # of the caller's arrays: see `Array.span`
     repacks: dict[int, tuple[int, ...]] = field(default_factory=dict)  # arrays that a GPU needs in other byte strides
     launcher: Launcher | None = None  # None: the outputs are empty, or the arrays must be repacked first
     sized: SizedPlan | None = None
     workspace_bytes: int = 0
     buffers: list[int] = field(default_factory=list)
     start: Callable[[Sequence[Array]], None] | None = None
-    disjoint_at: list[int] = field(default_factory=list)  # the last addresses at which no output overlapped anything
+    check_overlap: Callable[[Sequence[int]], None] | None = None  # of the caller's arrays, if some are written
+    check_workspace: dict[int, Callable[[Sequence[int]], None]] = field(default_factory=dict)  # likewise, by its size
 
 
 class Runner:
@@ -67,6 +65,8 @@ class Runner:
         self.signature, self.target, self.variants, self.defaults = signature, target, variants, dict(defaults)
         self._load, self._specs = load, signature.in_memory
         self._inputs = [spec for spec in self._specs if not spec.output]
+        self._written = [n for n, spec in enumerate(self._specs) if spec.output]
+        self._labels = [f"the output {spec.label}" if spec.output else spec.label for spec in self._specs]
         self._by_value = [spec for spec in signature.tensors if spec.by_value]
         self._options = [(n, spec) for n, spec in enumerate(self._specs) if spec.options]
         self._indexed = any(node.has_indices for node in signature.nodes)
@@ -96,45 +96,48 @@ class Runner:
             )
         arrays = [describe(spec.name, given[spec.name]) for spec in self._specs]
         for n in range(len(self._inputs), len(arrays)):
-            if (
-                not arrays[n].writeable
-                and isinstance(x := given[self._specs[n].name], np.ndarray)
-                and not x.dtype.isnative
-            ):
-                raise ArgumentTypeError(
-                    f"the output {self._specs[n].label} has type {x.dtype}; its byte order must be this machine's"
-                )
+            if arrays[n].owner is not (x := given[self._specs[n].name]):  # a copy, in this machine's byte order
+                check_writeable(self._labels[n], x)
             if len(arrays[n].shape) != len(self._specs[n].shape):
                 arrays[n] = _with_rank(arrays[n], len(self._specs[n].shape))
         written = [workspace, *[x.owner for x in arrays[len(self._inputs) :]]]
         values = tuple([bits_of(spec, given[spec.name]) for spec in self._by_value])
         call = self._prepared(arrays, values)
-        if (addresses := [x.address for x in arrays]) != call.disjoint_at:
-            self._check_disjoint(arrays, call.spans)
-            call.disjoint_at = addresses
+        if call.check_overlap:
+            call.check_overlap([x.address for x in arrays])
         self._launch(call, arrays, values, workspace)
         mark_written(written)
 
-    def call(self, inputs: Mapping[str, Any], strides: Strides = _DENSE) -> dict[str, Any]:
-        """Returns new outputs. `strides` are for those whose strides the graph leaves free; the default is dense."""
+    def call(self, inputs: Mapping[str, Any], strides: Strides = _DENSE, into: Sequence[Array] = ()) -> dict[str, Any]:
+        """Writes the first outputs `into` the caller's arrays, and returns the others as new ones.
+
+        `strides` are for new outputs whose strides the graph leaves free; the default is dense.
+        """
         arrays, values = self._split_inputs(inputs)
+        arrays += into
         call, like = self._prepared(arrays, values, strides), arrays[self._first_query]
+        if call.check_overlap:
+            call.check_overlap([x.address for x in arrays])
         for n, steps in call.restrides.items():
             arrays[n] = in_graph_order(self._inputs[n], arrays[n], steps)
         outputs = {name: new_array(name, like, shape, steps, dtype) for name, shape, steps, dtype in call.outputs}
         arrays += outputs.values()
-        for n in range(len(self._inputs), len(arrays)):  # an allocator may not give the layout that was asked for
+        for n in range(len(arrays) - len(outputs), len(arrays)):  # an allocator may not give the layout asked for
             if arrays[n].strides != call.arrays[n].strides or arrays[n].address % BASE_ALIGNMENT:
                 call = self._prepared(arrays, values)
                 break
         self._launch(call, arrays, values, None)
         return {name: as_result(output, like) for name, output in outputs.items()}
 
-    def plan(self, inputs: Mapping[str, Any], strides: Strides) -> PlannedCall | None:
+    def plan(self, inputs: Mapping[str, Any], strides: Strides, into: Sequence[Array] = ()) -> PlannedCall | None:
         """`call` as data, for inputs that are fake tensors; or None if it does more than allocate and launch."""
         arrays, values = self._split_inputs(inputs)
+        arrays += into
         fakes, on_host = tuple(x for x in arrays if isinstance(x, FakeTensor)), arrays[0].device == HOST
         if len(fakes) < len(arrays) or (self._options and on_host):
+            return None
+        written = tuple([n for n in self._written if n < len(arrays)])
+        if not all(has_nested_strides(arrays[n]) for n in written):  # only real addresses show if it overlaps itself
             return None
         call = self._check(arrays, values, strides)
         if call.restrides or call.repacks or not isinstance(call.launcher, InPlace | None):
@@ -142,10 +145,10 @@ class Runner:
         new = call.outputs + [("", (padded_workspace(call.workspace_bytes),), None, "u8")] * bool(call.workspace_bytes)
         positions = [*(x.owner for x in fakes), *range(-len(new), 0), -1]  # the last is a dummy, if no workspace
         spans = tuple([(positions[n], call.arrays[n].offset, call.arrays[n].buffer_bytes) for n in call.buffers])
-        indexed = fakes if self._indexed and on_host else ()
-        return PlannedCall(
-            self.signature, tuple(new), call.launcher, call.sized, spans, indexed, values if indexed else ()
-        )
+        indexed = self._indexed and on_host
+        given = fakes if indexed or written else ()
+        checks = (given, written, self._labels, values if indexed else None)
+        return PlannedCall(self.signature, tuple(new), call.launcher, call.sized, spans, *checks)
 
     def _split_inputs(self, inputs: Mapping[str, Any]) -> tuple[list[Array], tuple[int, ...]]:
         """The inputs in memory, and the bits of those that are passed by value."""
@@ -167,8 +170,10 @@ class Runner:
                 self.signature.check_shapes(self._named(arrays))
             self._check_values(arrays, values)
         if call is None:
-            call = self._check([replace(x, owner=None, capsule=None) for x in arrays], values, strides)
-            call.spans = [x.span for x in arrays]
+            given = [replace(x, owner=None, capsule=None) for x in arrays]
+            call = self._check(list(given), values, strides)
+            if written := [n for n in self._written if n < len(given)]:
+                call.check_overlap = overlap_check(given, range(len(given)), written, self._labels)
             if call.launcher and call.sized:
                 call.start = call.launcher.prepare(call.sized, [call.arrays[n] for n in call.buffers])
             remember(self._calls, key, call)
@@ -240,7 +245,7 @@ class Runner:
             return Array(WORKSPACE_ALIGNMENT, shape, in_bytes, dtype, device, None, True)  # NumPy cannot view address 0
 
         symbols, device = self.signature.check_shapes(self._named(call.arrays)), call.arrays[0].device
-        for n, (spec, array) in enumerate(zip(self._inputs, call.arrays, strict=True)):
+        for n, (spec, array) in enumerate(zip(self._inputs, call.arrays, strict=False)):
             known = dict(symbols.values)
             if problem := symbols.stride_mismatch(spec, array):
                 if device != HOST:
@@ -248,7 +253,7 @@ class Runner:
                 symbols.values = known
                 call.arrays[n] = aligned(array.shape, symbols.strides(spec), spec.dtype)
                 call.restrides[n] = call.arrays[n].strides
-        for spec in self._specs[len(self._inputs) :]:
+        for spec in self._specs[len(call.arrays) :]:
             shape, steps = symbols.shape(spec), symbols.strides(spec) if spec.strides else strides.get(spec.name)
             call.outputs.append((spec.name, shape, steps, spec.dtype))
             call.arrays.append(aligned(shape, steps or dense_strides(shape), spec.dtype))
@@ -257,16 +262,6 @@ class Runner:
         return ArgumentError(
             f"{name} spans {size} bytes; {self.target.name} takes at most {self.target.max_buffer_bytes}"
         )
-
-    def _check_disjoint(self, arrays: Sequence[Array], spans: Sequence[tuple[int, int]]) -> None:
-        """Refuses a written array that overlaps an earlier one. Comparing their bounds settles nearly every pair."""
-        bounds = [(x.address + low, x.address + high) for x, (low, high) in zip(arrays, spans, strict=True)]
-        for n in range(len(self._inputs), len(arrays)):
-            low, high = bounds[n]
-            for other in range(n):
-                if bounds[other][0] < high and low < bounds[other][1] and overlap(arrays[n], arrays[other]):
-                    name = f"the output {self._specs[n].label}" if n < len(self._specs) else "workspace"
-                    raise ArgumentError(f"{name} overlaps {self._specs[other].label}; it must have memory of its own")
 
     def _callers_workspace(self, workspace: Array, arrays: Sequence[Array], call: _CheckedCall) -> Array:
         size, needed = workspace.size, padded_workspace(call.workspace_bytes)
@@ -284,7 +279,11 @@ class Runner:
             raise ArgumentError("workspace is read-only; it must be writeable")
         if workspace.strides != (1,) and (workspace.span != (0, size) or overlaps_itself(workspace)):
             raise ArgumentError(f"workspace has the strides {workspace.strides}; it must be contiguous")
-        self._check_disjoint([*arrays, workspace], [*call.spans, (0, size)])
+        if (check := call.check_workspace.get(size)) is None:
+            layouts, last = [*call.arrays[: len(arrays)], replace(_NO_WORKSPACE, shape=(size,))], len(arrays)
+            check = overlap_check(layouts, range(last + 1), [last], [*self._labels, "workspace"])
+            call.check_workspace = {size: check}
+        check([x.address for x in (*arrays, workspace)])
         return _aligned(workspace, call)
 
 

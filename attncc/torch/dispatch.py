@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from attncc.core import dtypes
-from attncc.core.errors import ArgumentError, ArgumentTypeError, TraceError
+from attncc.core.errors import ArgumentError, ArgumentTypeError, GradientError, TraceError
 from attncc.core.options import MODS, AttentionOptions, shows_options
 from attncc.frontend.layouts import ResultLayout
 from attncc.frontend.traced import Captured
@@ -21,7 +21,7 @@ from . import launching
 from .autograd import Attention
 from .block_masks import lower_block_mask
 from .dynamo import Subgraph, capture_mod
-from .ops import attention_op
+from .ops import attention_op, attention_out_op
 from .seeds import draw_seed
 from .static_args import PLAIN, Options, split, to_text
 from .transforms import TransformedAttention
@@ -32,13 +32,21 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 
 @shows_options
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, target: str | None = None, **options: Unpack[AttentionOptions]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    target: str | None = None,
+    out: Tensor | None = None,
+    **options: Unpack[AttentionOptions],
 ) -> Any:
     """`attncc.attention` with autograd, for `q`, `k`, `v`, `bias`, `sinks` and the tensors that `score_mod` reads.
 
     `lse` is differentiable too. Without a `seed`, dropout draws one from PyTorch's generator for the device.
+    As in PyTorch, a call with `out` has no derivative, and autocast leaves it alone.
     """
-    return attend(q, k, v, options if target is None else {**options, "target": target}, "dense")  # type: ignore[arg-type]
+    given: Options = options if target is None else {**options, "target": target}  # type: ignore[assignment]
+    return attend(q, k, v, given if out is None else {**given, "out": out}, "dense")
 
 
 def attend_uncast(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
@@ -50,7 +58,7 @@ def attend_uncast(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
-    """`layout` says how out and the gradients lie in memory. `options` may be changed."""
+    """`layout` says how out and the gradients lie in memory. `options`, which may be changed, may hold "out"."""
     if is_dynamo_compiling():
         return _attend_in_dynamo(q, k, v, options, layout)
     is_ordinary = type(q) is type(k) is type(v) is Tensor and not q.is_meta
@@ -106,7 +114,10 @@ def _is_constant(x: Any, grad_enabled: bool) -> bool:
 def _normalise(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor, str]:
     """Applies autocast, draws dropout's seed and lowers the block mask. Also returns the mods' float type."""
     check_tensors(q=q, k=k, v=v)
-    q, k, v = autocast(q, k, v)
+    if options.get("out") is None:
+        q, k, v = autocast(q, k, v)
+    else:
+        check_tensors(out=options["out"])
     if options.get("block_mask") is not None:
         lower_block_mask(q, k, v, options)
     if options.get("dropout") and options.get("seed") is None:
@@ -154,9 +165,16 @@ def _attend_in_graph(
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
+    out = options.pop("out", None)
     static_args, tensors, numbers = split(options)
-    inputs = (q, k, v, *tensors)
+    inputs = (q, k, v, *tensors) if out is None else (q, k, v, *tensors, out)
     needs_grad = is_grad_enabled() and any(x.requires_grad for x in inputs)
+    if out is not None and (needs_grad or _are_functorch_transforms_active()):
+        if needs_grad:
+            raise GradientError(
+                "a tensor requires a gradient, but a call with out= has no derivative; drop out, or use torch.no_grad()"
+            )
+        raise ArgumentError("out was given inside a torch.func transform, which cannot write in place; drop out")
     if needs_grad:
         check_differentiable(options)
     if _needs_custom_op() or q.is_meta or not all(type(x) in _ORDINARY for x in inputs):
@@ -164,12 +182,14 @@ def _run(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout
             raise ArgumentError("a tensor has a tangent, but there is no forward-mode derivative; use backward()")
         if layout == "inputs":  # a fake kernel must know the strides
             layout = "bshd" if q.ndim == 4 and q.stride(1) < q.stride(2) else "dense"
-        if _are_functorch_transforms_active() and not numbers:
+        if out is not None:
+            results = (out, attention_out_op(q, k, v, tensors, numbers, to_text(static_args), out))
+        elif _are_functorch_transforms_active() and not numbers:
             results = TransformedAttention.apply(to_text(static_args), layout, *inputs)
         else:
             results = tuple(attention_op(q, k, v, tensors, numbers, to_text(static_args), layout))
     elif needs_grad:
         results = Attention.apply(static_args, layout, *inputs)
     else:
-        return launching.forward(q, k, v, options, layout)
+        return launching.forward(q, k, v, options | {"out": out}, layout)
     return results if options.get("return_lse") else results[0]

@@ -30,7 +30,7 @@ def accumulator_of(q: Tensor) -> torch.dtype:
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout) -> Any:
     """Gives out, or a tuple of out, lse and perhaps max. `options` may be changed."""
     wanted = frozenset(_ALL) if options.pop(WITH_MAX, False) else None
-    found = results(q, k, v, options, wanted, layout, options.pop("target", None))
+    found = results(q, k, v, options, wanted, layout, options.pop("target", None), options.pop("out", None))
     return found["out"] if len(found) == 1 else tuple([found[name] for name in _ALL[: len(found)]])
 
 

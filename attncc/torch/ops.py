@@ -19,7 +19,8 @@ from . import launching
 from .autograd import align_gradients, refuse_second_derivative, wanted_names
 from .static_args import from_text, join
 
-_CALL = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] numbers, str recipe, str layout"
+_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] numbers, str recipe"
+_CALL = f"{_INPUTS}, str layout"
 _RESULTS = "Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse"
 
 
@@ -29,6 +30,14 @@ def _forward(
     """Gives out, lse and perhaps max."""
     options = join(from_text(static_args), tensors, numbers) | {"return_lse": True}
     return list(launching.forward(q, k, v, options, layout))
+
+
+def _forward_into(
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], static_args: str, out: Tensor
+) -> Tensor:
+    """Gives lse, or an empty tensor if the call does not ask for it: a warm-up has then compiled no kernel with one."""
+    found = launching.forward(q, k, v, join(from_text(static_args), tensors, numbers) | {"out": out}, "dense")
+    return q.new_empty(0) if found is out else found[1]
 
 
 def _backward(
@@ -52,6 +61,9 @@ def _backward(
 
 
 attention_op = torch.library.custom_op("attncc::attention", _forward, mutates_args=(), schema=f"({_CALL}) -> Tensor[]")
+attention_out_op = torch.library.custom_op(
+    "attncc::attention_out", _forward_into, mutates_args=("out",), schema=f"({_INPUTS}, Tensor(a!) out) -> Tensor"
+)
 backward_op = torch.library.custom_op(
     "attncc::attention_backward", _backward, mutates_args=(), schema=f"({_CALL}, {_RESULTS}, bool[] needed) -> Tensor[]"
 )
@@ -72,6 +84,14 @@ def _fake_forward(
     real = launching.accumulator_of(q)
     statistics = [q.new_empty(rows, dtype=real) for _ in range(2 if options.get(launching.WITH_MAX) else 1)]
     return [_empty(q, (*q.shape[:-1], v.shape[-1]), dtype, layout), *statistics]
+
+
+def _fake_forward_into(
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], static_args: str, out: Tensor
+) -> Tensor:
+    if not from_text(static_args).get("return_lse"):
+        return q.new_empty(0)
+    return _fake_forward(q, k, v, tensors, numbers, static_args, "dense")[1]
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -99,6 +119,7 @@ def _differentiate(ctx: Any, given: list[Tensor | None]) -> tuple[Any, ...]:
 
 
 attention_op.register_fake(_fake_forward)
+attention_out_op.register_fake(_fake_forward_into)
 backward_op.register_fake(_fake_backward)
 attention_op.register_autograd(_differentiate, setup_context=_save)
 backward_op.register_autograd(refuse_second_derivative)

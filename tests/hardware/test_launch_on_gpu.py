@@ -68,3 +68,20 @@ def test_new_threads_launch_on_their_own_streams():
     torch.cuda.synchronize()
     for out, case in zip(bare + on_streams, cases * 23, strict=True):
         assert_right(out, *case)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_graph_replays_into_out(compiled):
+    def step(q, k, v, out):
+        return attncc.attention(q, k, v, out=out)
+
+    step = torch.compile(step, fullgraph=True) if compiled else step
+    case, graph = qkv(100), torch.cuda.CUDAGraph()
+    out = torch.empty_like(case[0])
+    step(*case, out)
+    with torch.cuda.graph(graph):
+        assert step(*case, out) is out
+    for _ in range(2):
+        case[0].normal_()
+        graph.replay()
+        assert_right(out, *case)
