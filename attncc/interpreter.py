@@ -251,7 +251,7 @@ class _Interpreter:
             storage = self.workspace.setdefault(offset, np.full(size, 0xFF, np.uint8)) if all(sizes) else None
             return np.ndarray(sizes, dtype, storage, 0, strides)
         given = self.arrays[op.name]
-        held = np.dtype(np.uint8) if given.dtype == np.bool_ else given.dtype
+        held = np.dtype(np.uint8) if given.dtype in (np.bool_, np.int8) else given.dtype
         fits = held == dtype and Counter(n for n in given.shape if n != 1) <= Counter(sizes)  # axes may be rearranged
         op.require(fits, f"{op.name} is {given.dtype} of shape {given.shape}; it must be {dtype} of shape {sizes}")
         if not all(sizes):

@@ -106,7 +106,7 @@ def _values(rng: np.random.Generator, tensor: Tensor, shape: Shape, usage: _Usag
         return rng.random(shape, np.float32) < 0.75
     if tensor.dtype in dtypes.FLOATS:
         return rng.standard_normal(shape, np.float64 if tensor.dtype == "f64" else np.float32)
-    return rng.integers(0, usage.most + 1, shape)
+    return rng.integers(-2, 3, shape) if tensor.dtype == "i8" else rng.integers(0, usage.most + 1, shape)
 
 
 def random_inputs(graph: Graph, dims: Mapping[str, int] | None = None, seed: int = 0) -> dict[str, Any]:

@@ -20,8 +20,8 @@ SIGNATURES = {
     "non_empty": ("b h i i j j", "keep"),
     "sink": ("b h", "s"),
     "dropout_keep": ("b h i j", "keep"),
-    "out_scales": ("", "s s"),
-    "gradient_scale": ("", "s"),
+    "out_scales": ("b h", "s s"),
+    "gradient_scale": ("b h", "s"),
     "gradient": ("s s b h i j", "s"),
     "possible": ("b h i j", "keep keep"),
 }
@@ -86,7 +86,7 @@ class FlashBackwardOp(GradientsOp, FlashOp):
 
     gradient        takes q @ k.T and a cotangent, and gives the score hook's VJP for q @ k.T. The VJP for each
                     `attn.grad_read` goes to an `attn.accumulate`.
-    gradient_scale  is a factor that `gradient` leaves out and all heads share; it is applied to dQ and dK at the end
+    gradient_scale  is a factor that `gradient` leaves out, the same for a GQA group; dQ and dK get it at the end
     """
 
     NAME = "attn.flash_backward"
@@ -142,6 +142,20 @@ class AccumulateOp(Op):
     def verify(self) -> None:
         self.require(self.value.is_float and not self.value.shape, "adds one float")
         self.require(len(self.indices) == len(self.tensor.shape), "needs an index for each axis of the tensor")
+
+
+class KvHeadOp(Op):
+    """In a hook, the head of k or v that query head `h` reads: h // group size. A GQA group agrees on it."""
+
+    NAME, PURE = "attn.kv_head", True
+    h = Operand()
+    of = Attr[str](str)
+
+    def verify(self) -> None:
+        self.require(self.of in ("k", "v"), f'of is {self.of!r}; it must be "k" or "v"')
+        self.require(
+            {str(self.h.type), str(self.result.type)} in ({"i32"}, {"i64"}), "takes and gives an i32 or an i64"
+        )
 
 
 class LengthOp(Op):

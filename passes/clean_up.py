@@ -58,7 +58,7 @@ def _hoist_invariants(loop: ir.Operation) -> None:
 
 def _is_matmul_rhs(operation: ir.Operation) -> bool:
     """CSE skips these loads: K and V tiles have separate lifetimes, even when they come from one tensor."""
-    if not (LoadOp.match(operation) or operation.name in ("arith.extf", "arith.truncf")):
+    if not (LoadOp.match(operation) or operation.name in ("arith.extf", "arith.truncf", "arith.sitofp")):
         return False
     (result,) = results(operation)
     return any(

@@ -38,6 +38,7 @@ def structure_of(module: ir.Module) -> str:
     if node.deterministic:
         raise ArgumentError("the node has deterministic=True, so its tiling, which decides its bits, is never tuned")
     words = ["backward" if isinstance(node, SdpaBackwardOp) else "forward", FROM_MLIR[node.q.element]]
+    words += [f"{name}:{FROM_MLIR[x.element]}" for name, x in (("k", node.k), ("v", node.v)) if node.is_narrow(x)]
     words.append("D" + "/".join(dict.fromkeys(str(x.shape[-1]) for x in (node.q, node.v))))
     words += ["band"] * (
         node.causal or max(node.left, node.right) >= 0 or not {"left", "right"}.isdisjoint(node.inputs)

@@ -17,18 +17,22 @@ NUMPY: dict[str, np.dtype[Any]] = {
     "f8e5m2": np.dtype(ml_dtypes.float8_e5m2),
     "i64": np.dtype(np.int64),
     "i32": np.dtype(np.int32),
+    "i8": np.dtype(np.int8),
     "u8": np.dtype(np.uint8),
     "bool": np.dtype(np.bool_),
 }
 MLIR: dict[str, str] = {name: name for name in NUMPY} | {
     "f8e4m3": "f8E4M3FN",
     "f8e5m2": "f8E5M2",
+    "i8": "si8",
     "u8": "i8",
     "bool": "i1",
 }
 FROM_MLIR: dict[str, str] = {element: name for name, element in MLIR.items()}
 FROM_NUMPY: dict[np.dtype[Any], str] = {dtype: name for name, dtype in NUMPY.items()}
 FLOATS = ("f64", "f32", "f16", "bf16", "f8e4m3", "f8e5m2")
+NARROW_CACHES = ("f8e4m3", "f8e5m2", "i8")  # what k and v may be under a q of WIDE_QUERIES
+WIDE_QUERIES = ("f32", "f16", "bf16")
 
 _SPELLINGS = (
     {name: name for name in NUMPY}

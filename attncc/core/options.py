@@ -35,6 +35,7 @@ class GivenAs(Enum):
     SETTING = "a Python value"
     MOD = "a function"
     SCALAR = "a number or a tensor of one element"
+    PER_KV_HEAD = "a number, or a tensor that broadcasts to [B, Hk] (for descale_v, [B, Hv])"
     SCORES = "a tensor that broadcasts to [B, Hq, Sq, Skv]"
     PER_HEAD = "a tensor [Hq] or [1, Hq, 1, 1]"
     SLOPES = "a flag, or a tensor [Hq] or [B, Hq]"
@@ -79,6 +80,7 @@ class Option:
     static: bool = False  # its Python value is compiled in; any other is a launch argument, or picks the outputs
     differentiable: bool = False
     parts: tuple[str, ...] = ()  # a keyword that takes a tuple is one option for each of these names
+    heads_of: str = ""  # "k" or "v": whose heads a PER_KV_HEAD tensor has
 
 
 def is_integer(x: object) -> bool:
@@ -88,7 +90,7 @@ def is_integer(x: object) -> bool:
 def _float(name: str, x: Any) -> Any:
     option, x = OPTIONS[name], x.item() if isinstance(x, np.generic) else x
     if isinstance(x, bool) or not isinstance(x, int | float):
-        allowed = option.kind.value if option.kind is GivenAs.SCALAR else "a number"
+        allowed = option.kind.value if name in SCALARS else "a number"
         raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be {allowed}")
     x, limits = math.inf if isinstance(x, int) and abs(x) > _FLOAT_MAX else float(x), option.limits or _FINITE
     if rule := limits.violated_by(x):
@@ -162,6 +164,9 @@ _RATE = Limits("at least 0 and below 1", 0, math.nextafter(1, 0))
 
 _SCORE_FACTOR = Option(GivenAs.SCALAR, "score", _float, float, limits=_FINITE)
 _OUT_FACTOR = replace(_SCORE_FACTOR, hook="out_scales")
+_SCORE_DESCALE = replace(_SCORE_FACTOR, kind=GivenAs.PER_KV_HEAD, heads_of="k")
+_OUT_DESCALE = replace(_OUT_FACTOR, kind=GivenAs.PER_KV_HEAD, heads_of="v")
+_MASK_TYPES = tuple(dtype for dtype in dtypes.NUMPY if dtype != "i8")
 _PHILOX_WORD = Option(GivenAs.SCALAR, "", _int64, int, elements=_INTEGERS)
 _LENGTHS, _PAGE_TABLE = Option(GivenAs.LENGTHS, elements=_INTEGERS), Option(GivenAs.PAGE_TABLE, elements=_INTEGERS)
 
@@ -179,13 +184,13 @@ class AttentionOptions(TypedDict, total=False):
 
     bias: Annotated[_Tensor, Option(GivenAs.SCORES, "score", differentiable=True, advice="to hide keys, use mask")]
     mask: Annotated[_Tensor, Option(GivenAs.SCORES, "mask", elements=("bool",), advice="for numbers, use bias")]
-    dropout_mask: Annotated[_Tensor, Option(GivenAs.SCORES, "dropout_keep", elements=tuple(dtypes.NUMPY))]
+    dropout_mask: Annotated[_Tensor, Option(GivenAs.SCORES, "dropout_keep", elements=_MASK_TYPES)]
     scale: Annotated[_Float, _SCORE_FACTOR]
     softcap: Annotated[_Float, Option(GivenAs.SCALAR, "score", _float, float, limits=_CAP, static=True)]
     dropout_scale: Annotated[_Float, _OUT_FACTOR]
-    descale_q: Annotated[_Float, _SCORE_FACTOR]
-    descale_k: Annotated[_Float, _SCORE_FACTOR]
-    descale_v: Annotated[_Float, _OUT_FACTOR]
+    descale_q: Annotated[_Float, _SCORE_DESCALE]
+    descale_k: Annotated[_Float, _SCORE_DESCALE]
+    descale_v: Annotated[_Float, _OUT_DESCALE]
     descale_s: Annotated[_Float, _OUT_FACTOR]
     scale_s: Annotated[_Float, _OUT_FACTOR]
     scale_o: Annotated[_Float, _OUT_FACTOR]
@@ -227,7 +232,8 @@ def _names(*kinds: GivenAs) -> tuple[str, ...]:
     return tuple(name for name, option in OPTIONS.items() if option.kind in kinds)
 
 
-MODS, SCALARS, SCORE_SHAPED = _names(GivenAs.MOD), _names(GivenAs.SCALAR), _names(GivenAs.SCORES)
+MODS, SCORE_SHAPED, PER_KV_HEAD = _names(GivenAs.MOD), _names(GivenAs.SCORES), _names(GivenAs.PER_KV_HEAD)
+SCALARS = _names(GivenAs.SCALAR, GivenAs.PER_KV_HEAD)  # all that may be a number or a tensor of one element
 LENGTHS, PAGE_TABLES = _names(GivenAs.LENGTHS), _names(GivenAs.PAGE_TABLE)
 TENSOR_OPTIONS = _names(*set(GivenAs) - {GivenAs.SETTING, GivenAs.MOD})
 NODE_OPTIONS = tuple(name for name, x in OPTIONS.items() if x.attribute or name in TENSOR_OPTIONS)  # of `attn.sdpa`

@@ -22,7 +22,7 @@ from attncc.runtime.autograd import mark_written
 from attncc.runtime.binary import CPU_DRIVER
 from attncc.targets import find_target
 
-from .call import CallInputs, Input, checked_scalar
+from .call import CallInputs, Input, checked_scalar, is_per_head
 from .call_cache import BoundKernel, cached_call
 from .graph import Graph
 from .kernel import Kernel, compile
@@ -89,7 +89,8 @@ def _outgrows_f32(options: ParsedOptions) -> bool:
     """Whether a scale, factor or softcap is outside the range that f32 accumulators allow."""
     largest = LARGEST_FACTOR["f32"]
     for name, limits in _FACTOR_LIMITS.items():
-        x = None if (given := getattr(options, name)) is None else checked_scalar(name, given)
+        given = getattr(options, name)
+        x = None if given is None or is_per_head(name, given) else checked_scalar(name, given)
         if isinstance(x, float) and (abs(x) > largest or (limits.least == 0 and x < 1 / largest)):
             return True
     return False

@@ -111,7 +111,8 @@ def attention_backward(
     """The gradients of a loss, given its gradients `d_out` and `d_lse` for the results of `attention`.
 
     `out` and `lse` are those results, and `options` are the ones that gave them. Each gradient has its input's shape
-    and type, and is an array of the kind of `q`, on its device. The gradients cannot be differentiated in turn.
+    and type (for a narrow k or v, the type of `q`), and is an array of the kind of `q`, on its device. The gradients
+    cannot be differentiated in turn.
     """
     if options.get("score_mod") is not None:  # only its trace shows which tensors it reads
         options["score_mod"] = trace_score_mod(q, options)

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from attncc.core.errors import ArgumentError
-from attncc.core.options import LENGTHS, OPTIONS, PAGE_TABLES, check_value
+from attncc.core.options import LENGTHS, OPTIONS, PAGE_TABLES, PER_KV_HEAD, check_value
 from attncc.dialects.graph import Dim
 from attncc.dialects.graph.attention import index_shape_rule, score_shape
 from attncc.runtime.arrays import HOST, Array, describe
 from attncc.runtime.replay import apply
 
-from .options import ParsedOptions
+from .options import ParsedOptions, is_tensor
 from .traced import Captured
 from .tracer import Mod
 
@@ -76,10 +76,26 @@ class CallInputs:
 
     def add_scalar(self, name: str, x: Any, dtype: str) -> None:
         """Adds a number or a one-element tensor. A host tensor is read now, so it uses the same kernel as a number."""
-        if isinstance(x := checked_scalar(name, x), Array):
+        if is_per_head(name, x) or self._spans_heads(name, x):
+            self._add_per_kv_head(name, describe_given(name, x))
+        elif isinstance(x := checked_scalar(name, x), Array):
             self.add(name, (), x)
         else:
             self.add_value(name, apply(OPTIONS[name].choices.index, x) if isinstance(x, str) else x, dtype)
+
+    def _spans_heads(self, name: str, x: Any) -> bool:
+        """A [1, 1] beside q counts as [B, heads], so that MQA has the same kernel for one sequence as for more."""
+        array = describe_given(name, x) if name in PER_KV_HEAD and is_tensor(x) else None
+        return array is not None and len(array.shape) == 2 and array.device == self.q.device
+
+    def _add_per_kv_head(self, name: str, array: Array) -> None:
+        """It broadcasts by strides of 0."""
+        source = next(x for x in self.inputs if x.name == OPTIONS[name].heads_of)
+        full = self.scores[0], self.bound[source.name].shape[1]
+        if len(array.shape) > 2 or any(n not in (1, m) for n, m in zip(array.shape[::-1], full[::-1], strict=False)):
+            allowed = f"have one element, or broadcast to {full}: the batch, and the heads of {source.name}"
+            raise ArgumentError(f"{name} has shape {array.shape}; it must {allowed}")
+        self.add(name, (self.symbols[0], source.shape[1]), replace(array, shape=full, strides=(0, *array.steps)[-2:]))
 
     def add_score_shaped(self, name: str, x: Any) -> None:
         """Batch and heads broadcast by a stride of 0. Along queries or keys, the kernel is compiled to broadcast."""
@@ -147,6 +163,11 @@ class CallInputs:
     def read_key(self, mod: Mod, source: Any, axes: Hashable) -> Hashable:
         """Reads with equal keys share an input."""
         return id(source), axes
+
+
+def is_per_head(name: str, x: Any) -> bool:
+    """Whether an option that may be a number is a tensor with a number for each sequence or KV head."""
+    return name in PER_KV_HEAD and is_tensor(x) and describe_given(name, x).size != 1
 
 
 def checked_scalar(name: str, x: Any) -> Any:

@@ -356,9 +356,10 @@ class Graph:
             )
             captures = {f"capture{n}": x for n, x in enumerate(dict.fromkeys(trainable))}
             sources = {name: inputs[name] for name in ("q", "k", "v", *DIFFERENTIABLE) if name in inputs} | captures
+            elements = {name: (inputs["q"] if name in ("k", "v") else x).element for name, x in sources.items()}
             types = {
-                f"d{name}": graph_tensor_type(shape_of(x), "f32") if unrounded and x.element != "f64" else x.type
-                for name, x in sources.items()
+                f"d{name}": graph_tensor_type(shape_of(sources[name]), "f32" if unrounded and own != "f64" else own)
+                for name, own in elements.items()
             }
             attributes["unordered"] = options.deterministic is False or None
             return self._add_node(SdpaBackwardOp, inputs | captures, types, attributes, reads, options)

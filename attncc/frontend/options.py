@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from attncc.core.errors import ArgumentError, ArgumentTypeError
-from attncc.core.options import KEYWORDS, LENGTHS, OPTIONS, GivenAs, check_value, is_integer
+from attncc.core.options import KEYWORDS, LENGTHS, OPTIONS, SCALARS, GivenAs, check_value, is_integer
 from attncc.runtime.arrays import Array
 from attncc.runtime.replay import apply
 
@@ -19,7 +19,9 @@ from .closures import check_closure
 from .traced import Indexable, capture, is_array
 
 # The keywords whose numbers are launch arguments, and so may change without a recompile.
-BY_VALUE = frozenset(name for name, x in KEYWORDS.items() if x.kind is GivenAs.SCALAR and not (x.static or x.choices))
+BY_VALUE = frozenset(
+    name for name, x in KEYWORDS.items() if (x.parts or (name,))[0] in SCALARS and not (x.static or x.choices)
+)
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 
 
@@ -41,7 +43,7 @@ def _parse(name: str, x: Any) -> object:
     if kind is GivenAs.MOD or (kind is not GivenAs.SETTING and is_tensor(x)):  # tracing and the verifier check these
         return x
     if OPTIONS[name].check:
-        return apply(check_value, name, x) if kind is GivenAs.SCALAR else check_value(name, x)
+        return apply(check_value, name, x) if name in SCALARS else check_value(name, x)
     if kind is GivenAs.LENGTHS and isinstance(x, list | tuple) and all(is_integer(n) and abs(n) < 2**63 for n in x):
         return capture(np.array(x, np.int64))
     if kind is GivenAs.BLOCK_BITS and isinstance(x, BlockMask):

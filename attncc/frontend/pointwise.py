@@ -7,7 +7,7 @@ from typing import Any
 
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError
-from attncc.dialects.core.types import BITS, FLOAT_BITS, parse_type
+from attncc.dialects.core.types import BITS, FLOAT_BITS, dtype_name, parse_type
 from attncc.dialects.core.values import Val
 from attncc.dialects.graph.nodes import PointwiseOp, common_float, wide_element
 
@@ -51,6 +51,8 @@ def build_pointwise(
         )
 
     inputs = [value_of(f"an operand of {name}", x) for x in tensors.values()]
+    if requested == "i8" or any(dtype_name(x.element) == "i8" for x in inputs):
+        raise ArgumentTypeError(f"{name} would take or give a tensor of i8; only attention's k and v may have that")
     code = trace_elements(f"{name} on a graph's tensor", function, [x.element for x in inputs])
     element = dtypes.MLIR[requested] if requested else _result_type(code.result.element, inputs, io_dtype)
     op = PointwiseOp.build(inputs, element)

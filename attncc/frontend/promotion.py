@@ -21,8 +21,8 @@ from .numbers import as_operand, is_symbolic_number
 from .scalars import Term, element_of, promote, widen
 from .tape import BOOL, DOUBLE, INT, READ, REAL, SINGLE, Expr, current_tape, record, refusal
 
-# No tensor that a kernel reads has these types, but a mod may cast to them.
-_CAST_ONLY = {"i8": np.int8, "i16": np.int16, "u16": np.uint16, "u32": np.uint32}
+# No tensor has these types, but a mod may cast to them.
+_CAST_ONLY = {"i16": np.int16, "u16": np.uint16, "u32": np.uint32}
 TYPES: dict[str, np.dtype[Any]] = dtypes.NUMPY | {name: np.dtype(x) for name, x in _CAST_ONLY.items()}
 _NAMES = {dtype.name: name for name, dtype in TYPES.items()}
 _RANGES = {name: range(np.iinfo(x).min, np.iinfo(x).max + 1) for name, x in TYPES.items() if x.kind in "iu"}

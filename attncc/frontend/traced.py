@@ -339,6 +339,8 @@ class TensorSlice(Indexable):
         return TensorSlice(self.source, self.sizes, self.element, indices, self.detached).read(tape)
 
     def read(self, tape: Tape) -> Typed:
+        if self.element == dtypes.MLIR["i8"]:
+            raise refusal("reads a tensor of i8; only attention's k and v may have that type, so make it u8 or i32")
         if (self.indices and isinstance(self.source, np.ndarray)) or is_torch(self.source):
             tape.uses.add(not isinstance(self.source, np.ndarray))
         node = widen(record(READ, self.element, *self.indices, detail=tape.source_number(self.source)))

@@ -10,7 +10,7 @@ CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 DEVICE_KINDS = {CPU: "cpu", CUDA_HOST: "cpu", ROCM_HOST: "cpu", CUDA: "cuda", CUDA_MANAGED: "cuda", ROCM: "rocm"}
 DTYPES = {  # by type code and bits
     (0, 32): "i32", (0, 64): "i64", (1, 8): "u8", (2, 16): "f16", (2, 32): "f32", (2, 64): "f64", (4, 16): "bf16",
-    (6, 8): "bool", (10, 8): "f8e4m3", (12, 8): "f8e5m2",
+    (0, 8): "i8", (6, 8): "bool", (10, 8): "f8e4m3", (12, 8): "f8e5m2",
 }  # fmt: skip
 _READ_ONLY, _IS_COPIED = 1, 2
 

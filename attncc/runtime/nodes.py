@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attncc.core.errors import ArgumentError
-from attncc.core.options import MASK_TILE, SCORE_SHAPED
+from attncc.core.options import MASK_TILE, PER_KV_HEAD, SCORE_SHAPED
 
 Shape: TypeAlias = tuple[int, ...]
 Results: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]  # of nodes: a name and a shape for each
@@ -103,6 +103,8 @@ class NodeSpec:
                 return f"broadcast to that of the scores, {scores}"
         if option == "alibi" and shape[:-1] not in ((), (1,), (batch,)):
             return f"be ({heads},) or ({batch}, {heads})"
+        if option in PER_KV_HEAD and len(shape) == 2 and shape[0] not in (1, batch):
+            return f"have 1 or {batch} rows: one for each sequence"
         if option == "block_mask":
             tiles = (-(-queries // _MASK_BYTE[0]), -(-keys // _MASK_BYTE[1]))
             if shape[0] not in (1, batch) or not (self.has_lengths or shape[2:] == tiles):

@@ -21,7 +21,7 @@ from .plan import SizedPlan
 from .planned_call import FakeTensor, InPlace, NewArray, PlannedCall
 from .repacking import in_graph_order, strides_for_gpu
 from .replay import apply
-from .scalars import bits_of, check_option
+from .scalars import bits_of, check_option_tensor
 from .signature import Signature, TensorSpec, choose_variant
 
 T = TypeVar("T")
@@ -199,8 +199,7 @@ class Runner:
 
     def _check_values(self, arrays: Sequence[Array], values: Sequence[int]) -> None:
         for n, spec in self._options:
-            if arrays[n].size == 1:
-                check_option(spec, arrays[n].item())
+            check_option_tensor(spec, arrays[n])
         if self._indexed:
             named = self._named(arrays)
             self.signature.check_indices(named, lambda name: named[name].view(), values)

@@ -12,7 +12,7 @@ from attncc.core.dtypes import FLOATS, NUMPY
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.core.options import LIMITS, ROUNDING_SLACK
 
-from .arrays import HOST, describe
+from .arrays import HOST, Array, describe
 from .signature import TensorSpec
 
 _FORMATS = {
@@ -28,6 +28,16 @@ def check_option(spec: TensorSpec, value: float) -> None:
         if rule := LIMITS[option].violated_by(value, spec.largest, ROUNDING_SLACK):
             finite = "" if math.isfinite(value) or "finite" in rule else "finite, and "
             raise ArgumentError(f"{spec.label} holds {value}; {option} must be {finite}{rule}")
+
+
+def check_option_tensor(spec: TensorSpec, array: Array) -> None:
+    """Each limit on a tensor of several elements is a range, so its extremes stand for it. NaN is both of them."""
+    if array.size == 1:
+        check_option(spec, array.item())
+    elif array.size:
+        values = array.view().astype(np.float64)
+        for value in (values.min(), values.max()):
+            check_option(spec, float(value))
 
 
 def bits_of(spec: TensorSpec, given: object) -> int:

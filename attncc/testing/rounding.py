@@ -72,7 +72,7 @@ class Softmax(NamedTuple):
     q: Any
     k: Any
     v: Any
-    scale: float
+    scale: Any  # a number, or one for each head
     scores: Any
     weights: Any
     keep: Any = 1.0

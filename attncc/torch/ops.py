@@ -97,7 +97,11 @@ def _fake_forward_into(
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
     _, static_args, layout, *_, needed = rest
     inputs = zip((q, k, v, *tensors), wanted_names(from_text(static_args), needed), strict=True)
-    return [_empty(q, x.shape, x.dtype, layout if n < 3 else "dense") for n, (x, name) in enumerate(inputs) if name]
+    return [
+        _empty(q, x.shape, *((q.dtype, layout) if n < 3 else (x.dtype, "dense")))  # autograd rounds a narrow cache's
+        for n, (x, name) in enumerate(inputs)
+        if name
+    ]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:

@@ -16,13 +16,14 @@ from attncc.core.dtypes import FROM_MLIR
 DIALECTS = ("attn", "tile", "sched", "scratch", "launch")
 
 # Element types go by their MLIR spelling. Memory holds an i1 in a byte, and an i8 is unsigned.
+# Only a graph's tensor may be si8, an int8 KV cache: a kernel loads it as i8, and converts it by `arith.sitofp`.
 FLOAT_BITS = {"f64": 64, "f32": 32, "f16": 16, "bf16": 16, "f8E4M3FN": 8, "f8E5M2": 8}
-INTEGER_BITS = {"index": 64, "i64": 64, "i32": 32, "i16": 16, "i8": 8, "i1": 1}
+INTEGER_BITS = {"index": 64, "i64": 64, "i32": 32, "i16": 16, "i8": 8, "si8": 8, "i1": 1}
 BITS = FLOAT_BITS | INTEGER_BITS
 
 
 def dtype_name(element: str) -> str:
-    """An element type's name in messages: users write bool and u8 where MLIR has i1 and i8."""
+    """An element type's name in messages: users write bool, u8 and i8 where MLIR has i1, i8 and si8."""
     return FROM_MLIR.get(element, element)
 
 

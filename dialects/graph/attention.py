@@ -5,11 +5,13 @@ padded    [batch, heads, seq, dim]              nothing; lengths say how much of
 packed    [tokens, heads, dim]                  cu_seq_len of its side (varlen)
 paged     [n_pages, heads, page_size, dim]      its page table (k and v only: a paged KV cache)
 
-k and v may have fewer heads than q (GQA, MQA), and v another head size (MLA).
+k and v may have fewer heads than q (GQA, MQA), and v another head size (MLA). Under a q of 16 or 32 bits, each
+may be a narrow cache, of fp8 or int8.
 """
 
 from __future__ import annotations
 
+from attncc.core.dtypes import NARROW_CACHES, WIDE_QUERIES
 from attncc.core.options import LENGTHS, OPTIONS, PAGE_TABLES
 from attncc.core.variant import MAX_DIM
 from attncc.dialects.core.op import Attr, Operand, Operands
@@ -47,7 +49,7 @@ def index_shape_rule(name: str, shape: tuple[Dim, ...]) -> str:
 
 
 def element_of_output(output: str, inputs: str) -> str:
-    """An output's element type, given that of q, k and v. `o` may have any other float type too."""
+    """An output's element type, given that of q. `o` may have any other float type too."""
     if output == "o":
         return inputs
     return "f64" if inputs == "f64" and output in ("lse", "max", "sum_exp") else "f32"
@@ -74,6 +76,10 @@ class AttentionOp(NodeOp):
     def accumulator(self) -> str:
         """The type that scores, mods and sums are computed in."""
         return "f64" if "f64" in (self.q.element, self.compute_dtype) else "f32"
+
+    def is_narrow(self, cache: Val) -> bool:
+        """Whether k or v is stored in fewer bits than q, and so is widened as it loads."""
+        return cache.element != self.q.element
 
     @property
     def has_lengths(self) -> bool:
@@ -129,11 +135,7 @@ class AttentionOp(NodeOp):
         for name, x in main.items():
             forms = "[batch, heads, seq, dim], or packed as [tokens, heads, dim]"
             self.require(len(x.shape) in (3, 4), f"{name} has shape {shape_of(x)}; it must be {forms}")
-            self.require(x.element in FLOAT_BITS, f"{name} has type {dtype_name(x.element)}; it must be a float type")
-            self.require(
-                x.element == self.q.element,
-                f"{name} has type {dtype_name(x.element)}; it must match q, {dtype_name(self.q.element)}",
-            )
+            self._verify_element(name, dtype_name(x.element))
             size = shape_of(x)[-1]
             fits = isinstance(size, int) and 1 <= size <= MAX_HEAD_SIZE
             self.require(fits, f"{name} has head size {size!r}; it must be a number from 1 to {MAX_HEAD_SIZE}")
@@ -145,6 +147,13 @@ class AttentionOp(NodeOp):
         for name, heads in (("k", k[1]), ("v", v[1])):
             if isinstance(heads, int) and isinstance(q[1], int):
                 self.require(heads > 0 and q[1] % heads == 0, f"{name} has {heads} heads; that must divide q's {q[1]}")
+
+    def _verify_element(self, name: str, dtype: str) -> None:
+        q = dtype_name(self.q.element)
+        self.require(self.q.is_float, f"q has type {q}; it must be a float type")
+        narrow = NARROW_CACHES if q in WIDE_QUERIES else ()
+        others = f", or be one of {', '.join(narrow)}" if narrow else ""
+        self.require(dtype in (q, *narrow), f"{name} has type {dtype}; it must match q, {q}{others}")
 
     def _verify_storage(self, shapes: dict[str, tuple[Dim, ...]]) -> None:
         for side, name in (("q", "q"), ("kv", "k"), ("kv", "v")):

@@ -10,7 +10,7 @@ from attncc.dialects.core.values import Val
 from .attention import AttentionOp, element_of_output, output_shapes
 from .mods import ReadOp
 from .sdpa import SdpaOp
-from .tensors import Dim, shape_of
+from .tensors import Dim, graph_tensor_type, shape_of
 
 SAVED = ("d_o", "o", "lse", "d_lse")  # inputs that come from the forward and its loss; d_lse may be absent
 
@@ -22,6 +22,7 @@ def is_capture(name: str) -> bool:
 class GradientsOp(AttentionOp):
     """Output "dX" is the gradient of X, with its shape, and its type or f32. X is q, k, v, or an extra input.
 
+    The gradient of a narrow k or v is that of its widened values, and so has the type of q.
     With `unordered` (`deterministic=False`) it may use atomic adds, so its last bits may differ from run to run.
     """
 
@@ -36,9 +37,7 @@ class GradientsOp(AttentionOp):
     def verify_outputs(self) -> None:
         self.require(not (self.unordered and self.deterministic), "cannot be both deterministic and unordered")
         bits = FLOAT_BITS[self.q.element]
-        self.require(
-            bits >= 16, f"q, k and v have type {dtype_name(self.q.element)}; the backward takes f64, f32, f16 or bf16"
-        )
+        self.require(bits >= 16, f"q has type {dtype_name(self.q.element)}; the backward takes f64, f32, f16 or bf16")
         shapes = output_shapes(self.stored_shapes)
         for name in SAVED:
             self.require(name in self.inputs or name == "d_lse", f"needs the input {name}")
@@ -53,7 +52,8 @@ class GradientsOp(AttentionOp):
         allowed = [f"d{name}" for name in sources]
         for output, result in zip(self.outputs, self.results, strict=True):
             self.require(output in allowed, f"has the output {output!r}; it gives {', '.join(allowed)}")
-            expected = self.source_of(output).type
+            like = self.q if output in ("dk", "dv") else self.source_of(output)
+            expected = graph_tensor_type(self.shape_of_output(output), like.element)
             unrounded = result.element == "f32" and result.shape == self.source_of(output).shape
             self.require(
                 unrounded or result.type == expected, f"{output} has type {result.type}; it must be {expected}"

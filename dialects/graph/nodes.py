@@ -65,6 +65,7 @@ class ArrayOp(NodeOp):
         """Verifies everything that the result's shape is inferred from."""
         for x in operands(self.operation):
             self.require_earlier("each operand", x)
+            self.require(x.element in ELEMENTS, "an operand has type i8, which only attention's k and v may have")
             source = TensorOp.match(x.owner)
             in_memory = source is None or not source.by_value or isinstance(self, PointwiseOp)
             self.require(in_memory, "an operand is passed by value; it must be in memory")

@@ -138,6 +138,10 @@ class SdpaOp(AttentionOp):
         elif kind is GivenAs.SLOPES:
             fits = shape[-1:] == (heads,) and len(shape) <= 2 and all(spans(size, batch) for size in shape[:-1])
             allowed = f"be ({heads},) or ({batch}, {heads})"
+        elif kind is GivenAs.PER_KV_HEAD:
+            full = batch, shape_of(getattr(self, OPTIONS[name].heads_of))[1]
+            fits = all(size == 1 for size in shape) or (len(shape) <= 2 and all(map(spans, shape[::-1], full[::-1])))
+            allowed = f"have one element, or broadcast to {full}"
         elif kind is GivenAs.PER_HEAD:
             fits, allowed = shape in ((heads,), (1, heads, 1, 1)), f"be ({heads},) or (1, {heads}, 1, 1)"
         else:

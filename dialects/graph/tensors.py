@@ -17,7 +17,8 @@ from attncc.dialects.core.values import Val
 
 MAX_RANK = 8
 MAX_SPAN = 2**62  # bytes from a tensor's first element to its last, so that every offset fits an i64
-ELEMENTS = (*FLOAT_BITS, "i64", "i32", "i8", "i1")
+ELEMENTS = (*FLOAT_BITS, "i64", "i32", "i8", "i1")  # what nodes and mods compute with
+STORED_ELEMENTS = (*ELEMENTS, "si8")  # the last is only for k and v
 
 Dim: TypeAlias = int | str  # a string is symbolic: known when the kernel runs, and equal wherever it appears
 Shapes: TypeAlias = dict[Val, tuple[Dim, ...]]
@@ -111,7 +112,8 @@ class BoundOp(Op):
         self.require(self.name != "", "needs a name that is not empty")
         self.require(self.tensor.is_tile, f"{self.name} must be a ranked tensor")
         element, rank = self.tensor.element, len(self.tensor.shape)
-        self.require(element in ELEMENTS, f"{self.name} has type {element}; it must be one of {', '.join(ELEMENTS)}")
+        allowed = ", ".join(STORED_ELEMENTS)
+        self.require(element in STORED_ELEMENTS, f"{self.name} has type {element}; it must be one of {allowed}")
         self.require(rank <= MAX_RANK, f"{self.name} has {rank} axes; it may have up to {MAX_RANK}")
         fits = self.strides is None or len(self.strides) == rank
         self.require(fits, f"{self.name} has strides {self.strides}; it needs one for each of its {rank} axes")
@@ -140,6 +142,7 @@ class TensorOp(BoundOp):
         self.require(self.result.type == expected, f"{self.name} has shape {self.shape}, so its type is {expected}")
         single = all(size == 1 for size in self.shape)
         self.require(single or not self.by_value, f"{self.name} is passed by value, so it must have one element")
+        self.require(self.result.element in ELEMENTS or not self.by_value, f"{self.name} is i8, so it is not by value")
 
 
 class OutputOp(BoundOp):

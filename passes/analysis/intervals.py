@@ -19,7 +19,7 @@ from attncc.dialects.core.control import arguments, operands
 from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.types import BITS
 from attncc.dialects.core.values import Val, as_val, predicate_of
-from attncc.dialects.flash import FlashOp, LengthOp
+from attncc.dialects.flash import FlashOp, KvHeadOp, LengthOp
 from attncc.dialects.graph import DimOp, FloorDivOp, FloorModOp, FloorOp, ReadOp, shape_of
 from attncc.passes.support.hooks import graph_of
 from attncc.passes.support.rewriting import Copier, dependents
@@ -216,6 +216,8 @@ class Ranges:
                 found = Interval(*graph_of(operation).range_of(shape_of(dim.tensor)[dim.axis]))
             elif length := LengthOp.match(operation):
                 found = _range_of_length(FlashOp(block.owner.operation), length.axis)
+            elif head := KvHeadOp.match(operation):
+                found = Interval(0, self.of[head.h].high)
             else:
                 found = _rule(operation, self.of, self.of)
             if found is None or not found.within(range_of_type(result.element)):

@@ -38,11 +38,11 @@ def assign_layouts(module: ir.Module, target: Target) -> None:
 
 
 def _conversions(operand: Val) -> list[ir.Operation]:
-    """The float conversions that lead to `operand`, last first, and then the op that defines their source."""
+    """The conversions that lead to `operand`, last first, and then the op that defines their source."""
     chain = []
     while (operation := operand.owner) is not None:
         chain.append(operation)
-        if operation.name not in ("arith.extf", "arith.truncf"):
+        if operation.name not in ("arith.extf", "arith.truncf", "arith.sitofp"):
             break
         operand = operands(operation)[0]
     return chain

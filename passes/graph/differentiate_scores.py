@@ -20,7 +20,7 @@ from attncc.dialects.core.op import error_at, ops_of
 from attncc.dialects.core.values import Val, apply, constant, fma, where
 from attncc.dialects.flash import AccumulateOp, FlashBackwardOp, GradReadOp
 from attncc.dialects.graph.mods import WIDE, AddGradientOp, DetachOp, tie_of
-from attncc.passes.support.hooks import add_hook
+from attncc.passes.support.hooks import add_hook, varying_within_group
 from attncc.passes.support.rewriting import Copier, backward_slice, dependents
 from attncc.passes.target import Target
 
@@ -81,12 +81,13 @@ def differentiate_scores(module: ir.Module, target: Target) -> None:
 
 
 def _scaled_product(score: ir.Block) -> tuple[Val, list[Val]]:
-    """The last value of the form `q @ k.T * factors + anything`, with factors that all heads share; and the factors.
+    """The last value of the form `q @ k.T * factors + anything`, with factors that a GQA group shares; and those.
 
     The epilogue applies them. Folded into dS, a factor such as scale / softcap would underflow an f16 MMA operand.
     """
-    x, factors = arguments(score)[0], list[Val]()
-    varying = dependents(score, [*arguments(score), *(read.result for read in GradReadOp.all_in(score))])
+    (x, _, h, i, j), factors = arguments(score), list[Val]()
+    varying = dependents(score, [x, i, j, *(read.result for read in GradReadOp.all_in(score))])
+    varying |= varying_within_group(score, h)
     while len(x.users) == 1 and (user := x.users[0]).name in _LINEAR and operands(user)[0] == x:
         if user.name in ("arith.mulf", "math.fma"):
             if operands(user)[1] in varying:
@@ -96,8 +97,8 @@ def _scaled_product(score: ir.Block) -> tuple[Val, list[Val]]:
     return x, factors
 
 
-def _product_of(score: ir.Block, factors: list[Val]) -> Val:
-    copier = Copier()
+def _product_of(score: ir.Block, factors: list[Val], b: Val, h: Val) -> Val:
+    copier = Copier(dict(zip(arguments(score)[1:3], (b, h), strict=True)))
     copier.copy(backward_slice(score, factors))
     return reduce(Val.__mul__, copier.each(factors))
 

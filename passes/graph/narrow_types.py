@@ -17,7 +17,7 @@ from iree.compiler import ir
 from attncc.dialects.core.control import operands, yielded
 from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, apply, binary, constant, maximum, minimum, where
-from attncc.dialects.flash import AccumulateOp, FlashOp, LengthOp
+from attncc.dialects.flash import AccumulateOp, FlashOp, KvHeadOp, LengthOp
 from attncc.dialects.graph import DimOp, FloorDivOp, FloorOp, ReadOp
 from attncc.dialects.graph.mods import WIDE, GradientRuleOp
 from attncc.passes.analysis.intervals import Interval, Ranges, range_of_type
@@ -85,6 +85,8 @@ class Narrower(Copier):
             return [DimOp.create([dim.tensor], [parse_type("i32")], axis=dim.axis).result]
         if length := LengthOp.match(operation):
             return [LengthOp.create([self[length.b]], [parse_type("i32")], axis=length.axis).result]
+        if head := KvHeadOp.match(operation):
+            return [KvHeadOp.create([self[head.h]], [parse_type("i32")], of=head.of).result]
         if operation.name in CASTS:
             source = self._operand(inputs[0], width, real) if operation.name == "arith.fptosi" else self[inputs[0]]
             if operation.name == "arith.uitofp" and inputs[0].element == "i64":

@@ -19,7 +19,7 @@ from attncc.core.options import MASK_TILE, OPTIONS
 from attncc.core.variant import MAX_DIM
 from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, apply, binary, constant, maximum, minimum, where
-from attncc.dialects.flash import ADDRESSING, FlashBackwardOp, FlashOp, GradReadOp, LengthOp
+from attncc.dialects.flash import ADDRESSING, FlashBackwardOp, FlashOp, GradReadOp, KvHeadOp, LengthOp
 from attncc.dialects.graph import FILL_LIMIT, DimOp, GraphOp, ReadOp, SdpaOp, TensorOp, shape_of
 from attncc.dialects.graph.backward import SAVED, SdpaBackwardOp, is_capture
 from attncc.passes.support.hooks import MAX_TILE, add_hook
@@ -114,10 +114,18 @@ class _Lowering:
                 return True
         return False
 
-    def _number(self, name: str, default: float, element: str = "f64") -> Val:
-        """An option that is a one-element tensor or an attribute."""
+    def _element(self, name: str, head: Sequence[Val]) -> Val:
+        """The one element of an option's tensor. A descale may have one for each sequence and KV head."""
+        tensor = self.tensors[name]
+        if all(size == 1 for size in shape_of(tensor)):
+            return _read(tensor)
+        b, h = head
+        return _read(tensor, b, KvHeadOp.create([h], [h.type], of=OPTIONS[name].heads_of).result)
+
+    def _number(self, name: str, default: float, element: str = "f64", head: Sequence[Val] = ()) -> Val:
+        """An option that is a tensor or an attribute. `head` is (b, h)."""
         if name in self.tensors:
-            return _read(self.tensors[name]).to(element)
+            return self._element(name, head).to(element)
         fixed = getattr(self.sdpa, name)
         return constant(default if fixed is None else fixed, element)
 
@@ -132,7 +140,7 @@ class _Lowering:
 
     def _score(self, s: Val, b: Val, h: Val, i: Val, j: Val) -> Val:
         scale = self._number("scale", self.sdpa.q.shape[-1] ** -0.5)
-        s = s * (self._number("descale_q", 1) * self._number("descale_k", 1) * scale)
+        s = s * (self._number("descale_q", 1, head=(b, h)) * self._number("descale_k", 1, head=(b, h)) * scale)
         bias = None
         if "bias" in self.tensors:
             bias = _read(self.tensors["bias"], b, h, i, j)
@@ -202,10 +210,11 @@ class _Lowering:
             sink = constant(-math.inf, "f64")
         else:
             sink = (_read(sinks, h) if len(sinks.shape) == 1 else _read(sinks, 0, h, 0, 0)).to("f64")
-        return sink if self.is_backward else self._nan_unless_valid(sink)
+        return sink if self.is_backward else self._nan_unless_valid(sink, b, h)
 
-    def _nan_unless_valid(self, x: Val) -> Val:
-        return where(are_valid(self.unchecked, self.sdpa.accumulator), x, math.nan) if self.unchecked else x
+    def _nan_unless_valid(self, x: Val, b: Val, h: Val) -> Val:
+        values = {name: self._element(name, (b, h)) for name in self.unchecked}
+        return where(are_valid(values, self.sdpa.accumulator), x, math.nan) if values else x
 
     def _dropout_keep(self, b: Val, h: Val, i: Val, j: Val) -> Val:
         if "dropout_mask" in self.tensors:
@@ -214,8 +223,8 @@ class _Lowering:
         draw = philox.draw(self._number("seed", 0, "i64"), self._number("offset", 0, "i64"), b, h, i, j)
         return draw >= math.floor(self.sdpa.dropout * 65536 + 0.5)
 
-    def _out_scales(self) -> list[Val]:
+    def _out_scales(self, b: Val, h: Val) -> list[Val]:
         scale = constant(1 / (1 - self.sdpa.dropout), "f64")
         for name in OUT_SCALES:
-            scale *= self._number(name, 1)
-        return [self._nan_unless_valid(scale) if self.is_backward else scale, self._number("scale_o", 1)]
+            scale *= self._number(name, 1, head=(b, h))
+        return [self._nan_unless_valid(scale, b, h) if self.is_backward else scale, self._number("scale_o", 1)]

@@ -20,7 +20,7 @@ from attncc.dialects.core.values import Val, fma
 from attncc.dialects.flash import FlashBackwardOp, FlashOp, GradReadOp
 from attncc.dialects.graph import YieldOp
 from attncc.dialects.graph.mods import WIDE, GradientRuleOp
-from attncc.passes.support.hooks import add_hook, require_scalar_code
+from attncc.passes.support.hooks import add_hook, require_scalar_code, varying_within_group
 from attncc.passes.support.rewriting import Copier, backward_slice, dependents, is_exact, replace
 from attncc.passes.target import Target
 
@@ -37,9 +37,9 @@ def simplify_scores(module: ir.Module, target: Target) -> None:
 def _simplify(flash: FlashOp) -> None:
     block = flash.score
     *body, end = ops_of(block)
-    # The backward scales dK after the GQA sum, so the factor may not depend on b, h or a tensor that requires grad.
-    shared = [] if not isinstance(flash, FlashBackwardOp) else arguments(block)[1:3]
-    folder = _Folder(block, [*shared, *(read.result for read in GradReadOp.all_in(block))])
+    # The backward scales dK after the GQA sum, so the factor may not vary in the group, nor require grad.
+    kept_apart = varying_within_group(block, arguments(block)[2]) if isinstance(flash, FlashBackwardOp) else set()
+    folder = _Folder(block, kept_apart | {read.result for read in GradReadOp.all_in(block)})
     with ir.InsertionPoint(end), end.location:
         folder.copy(body)
         score = folder[yielded(block)[0]]
@@ -57,7 +57,7 @@ def _simplify(flash: FlashOp) -> None:
 
 
 class _Folder(Copier):
-    def __init__(self, block: ir.Block, kept_apart: Sequence[Val]) -> None:
+    def __init__(self, block: ir.Block, kept_apart: set[Val]) -> None:
         super().__init__()
         self.is_backward = FlashBackwardOp.match(block.owner.operation) is not None
         s, _, _, i, j = arguments(block)

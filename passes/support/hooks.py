@@ -10,7 +10,7 @@ from attncc.dialects.core.control import arguments, operands, results, terminato
 from attncc.dialects.core.op import attributes_of, blocks_of, error_at, ops_of
 from attncc.dialects.core.types import BITS, parse_type
 from attncc.dialects.core.values import Val
-from attncc.dialects.flash import SIGNATURES, AccumulateOp, FlashOp, hook_types
+from attncc.dialects.flash import SIGNATURES, AccumulateOp, FlashOp, KvHeadOp, hook_types
 from attncc.dialects.graph import AttentionOp, GraphOp, YieldOp
 
 from .rewriting import dependents
@@ -52,6 +52,12 @@ def depends_on(flash: FlashOp, hook: str, argument: str) -> bool:
         return False
     roots = [x for name, x in zip(SIGNATURES[hook][0].split(), arguments(block), strict=True) if name == argument]
     return not dependents(block, roots).isdisjoint(yielded(block))
+
+
+def varying_within_group(block: ir.Block, h: Val, of: str = "k") -> set[Val]:
+    """The results of a hook's ops that may differ between the query heads which share a head of k, or of v."""
+    own = [user for user in h.users if not ((head := KvHeadOp.match(user)) and head.of == of)]
+    return dependents(block, [x for user in own for x in results(user)])
 
 
 def copy_without_hooks(flash: FlashOp) -> FlashOp:

@@ -9,7 +9,7 @@ import torch
 from runtime_cases import D, poisoned_outputs, qkv, symbolic_kernel
 
 import attncc
-from attncc.core.options import FACTORS, KEYWORDS, LENGTHS, PAGE_TABLES
+from attncc.core.options import FACTORS, KEYWORDS, LENGTHS, PAGE_TABLES, PER_KV_HEAD
 from attncc.runtime.arrays import describe
 
 B, H, SQ, SKV = 2, 4, 5, 7
@@ -34,13 +34,22 @@ def first(s, b, h, i, j):
 JUNK = [object(), "text\n", b"bytes", 1j, {"a": 1}, {1}, [[1], 2], (None,) * 3, np, int, zeros(1, dtype=np.complex64)]
 NOT_ARRAYS = [*JUNK, 1.5, True, first, np.array(["a"]), np.array([None]), zeros(2, dtype="M8[s]")]
 NOT_ARRAYS += [torch.empty(1, device="meta"), torch.eye(2).to_sparse(), np.ma.zeros(1), attncc.Graph()]
-NOT_NUMBERS = [*JUNK, True, first, zeros(2), zeros(0), zeros(1, dtype=bool), np.nan, np.inf, 10**400, np.array(np.nan)]
+NOT_NUMBERS = [*JUNK, True, first, zeros(3), zeros(0), zeros(1, dtype=bool), np.nan, np.inf, 10**400, np.array(np.nan)]
 NOT_FLAGS = [*JUNK, 2, -1, 0.5, 1.0, "False", zeros(2), first]
 NOT_WORDS = [*JUNK, 1.5, 1.0, True, 2**64, -(2**63) - 1, 10**400, ints(1, 2), zeros(1)]
 NOT_TYPES = [*(x for x in JUNK if x is not int), "", "f12", "fp8", "float", "i32", 16, np.int8, torch.int32]
 NOT_LIKE_SCORES = [(SQ, SKV + 1), (SQ + 1, SKV), (3, 1, 1, 1), (1, 3, 1, 1), (1,) * 5, (0,)]
+NOT_DESCALES = [
+    zeros(3, 2),
+    zeros(1, 2, 2),
+    zeros(2, 0),
+    ints(1, 2),
+    np.float32([1, np.nan]),
+    np.float32([[1], [-np.inf]]),
+]
 BAD_OPTIONS = {
     **dict.fromkeys(("scale", *FACTORS), (*NOT_NUMBERS, 1e305)),
+    **dict.fromkeys(PER_KV_HEAD, (*NOT_NUMBERS, 1e305, *NOT_DESCALES)),
     **dict.fromkeys(("causal", "deterministic", "return_lse"), NOT_FLAGS),
     **dict.fromkeys(("seed", "offset"), NOT_WORDS),
     **dict.fromkeys(("out_dtype", "compute_dtype", "mma_dtype"), NOT_TYPES),

@@ -253,7 +253,7 @@ def test_spellings_of_types():
         "bool",
         "u8",
     ]
-    for unknown in (None, "int8", np.dtype(">i2"), torch.complex64, [1]):
+    for unknown in (None, "int16", np.dtype(">i2"), torch.complex64, [1]):
         with pytest.raises(attncc.ArgumentTypeError, match="it must be one of f64"):
             dtypes.canonical(unknown)
 

@@ -152,7 +152,7 @@ def test_a_gpu_gives_nan_for_an_option_that_the_host_would_refuse(form):
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.sampled(1)
 def test_bad_options_in_finished_kernels(target, backward, monkeypatch):
-    monkeypatch.setattr(runner, "check_option", lambda *arguments: None)  # as if the arrays were on the device
+    monkeypatch.setattr(runner, "check_option_tensor", lambda *arguments: None)  # as if the arrays were on the device
     assert_bad_options_fail(lambda case: simulated(case, target), backward)
 
 

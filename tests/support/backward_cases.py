@@ -63,7 +63,8 @@ class BackwardCase(option_cases.Case):
         assert all(x.passes for x in measured.values()), f"{self}\n{measured}"
         for name, x in outputs.items():
             source = self.arrays[name[1:]]
-            assert (x.shape, x.dtype) == (source.shape, source.dtype), name
+            dtype = (self.arrays["q"] if name in ("dk", "dv") else source).dtype
+            assert (x.shape, x.dtype) == (source.shape, dtype), name
         assert not self.unclean_padding(outputs), self
 
 

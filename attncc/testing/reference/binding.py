@@ -62,7 +62,7 @@ def bind(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
         if x.shape != expected:
             raise ArgumentError(f"{name} has shape {x.shape}; it must be {expected}")
         arrays[name] = x if tensor.dtype in dtypes.FLOATS else x.astype(dtype, copy=False)
-        if x.dtype.itemsize > dtype.itemsize and arrays[name] is not x and not np.array_equal(arrays[name], x):
+        if arrays[name] is not x and not np.array_equal(arrays[name], x):
             raise ArgumentError(f"{name} holds values that do not fit in {tensor.dtype}")
     shapes = shapes_in(graph._op, {name: x.shape for name, x in arrays.items()})
     for node in map(node_spec, SdpaOp.all_in(graph._op.body)):

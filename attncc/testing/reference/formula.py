@@ -14,7 +14,7 @@ import numpy as np
 
 from attncc.compiler.signature import name_of, node_spec
 from attncc.core import dtypes
-from attncc.core.options import FACTORS, MASK_TILE, MODS, SCALARS, check_value
+from attncc.core.options import FACTORS, MASK_TILE, MODS, OPTIONS, PER_KV_HEAD, SCALARS, check_value
 from attncc.dialects.core.values import Val
 from attncc.dialects.graph import FILL_LIMIT, SdpaOp
 from attncc.testing.rounding import Softmax
@@ -27,6 +27,8 @@ from .storage import StoredRows
 
 _BLOCK_ELEMENTS = 2**21  # scores that one thread holds at a time; smaller products mostly wait for the threads of BLAS
 _SATURATES_AT = {"f8e4m3": 448.0, "f8e5m2": 57344.0}
+SCORE_FACTORS = ("descale_q", "descale_k", "scale")
+OUT_FACTORS = ("dropout_scale", "scale_s", "descale_s", "descale_v")
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,9 @@ class Formula:
         self.numbers: dict[str, Any] = dict.fromkeys(SCALARS, 0) | dict.fromkeys(FACTORS, 1.0)  # where none is given
         self.numbers |= {"scale": 1 / math.sqrt(given["q"].shape[-1]), "dropout_scale": 1 / (1 - node.dropout)}
         for name in SCALARS:
-            if (value := given[name].item() if name in given else getattr(node, name)) is not None:
+            if name in PER_KV_HEAD and name in given and given[name].size != 1:
+                self.numbers[name] = self._by_query_head(name)
+            elif (value := given[name].item() if name in given else getattr(node, name)) is not None:
                 self.numbers[name] = check_value(name, value)
         self.slopes = standard_slopes(heads) if node.alibi else given.get("alibi")
         mods = {name: block for name in MODS if (block := getattr(node, name)) is not None}
@@ -98,6 +102,19 @@ class Formula:
         self.out = np.zeros((*rows, given["v"].shape[-1]), arithmetic.real)
         initial = {"lse": -np.inf, "max": -np.inf, "sum_exp": 0, "amax_s": 0}
         self.statistics = {name: np.full(rows, value, arithmetic.real) for name, value in initial.items()}
+
+    def _by_query_head(self, name: str) -> Array:
+        """A descale as [B, Hq]."""
+        (batch, heads), shared = self.shape[:2], self.given[OPTIONS[name].heads_of].shape[1]
+        values = self.given[name].astype(np.float64)
+        for value in np.unique(values):
+            check_value(name, value)
+        return np.broadcast_to(values, (batch, shared)).repeat(heads // max(shared, 1), axis=1)
+
+    def _product(self, names: Sequence[str], b: Array, h: Array) -> Array:
+        """Of those options: a number, or one for each of the block's heads."""
+        total = math.prod(self.numbers[name] for name in names)
+        return total[b, h].astype(self.arithmetic.real) if np.ndim(total) else total
 
     def results(self) -> dict[Val, Array]:
         batch, heads, queries, keys = self.shape
@@ -153,11 +170,11 @@ class Formula:
         for name, x in (found | {"amax_s": weights.max(axis=3, keepdims=True, initial=0)}).items():
             part(self.statistics[name])[...] = x[..., 0]
         keep = self._keep(b, h, i, j) if s.size else True
-        factor = math.prod(numbers[name] for name in ("dropout_scale", "scale_s", "descale_s", "descale_v"))
+        factor = self._product(OUT_FACTORS, b, h)
         masked = (s == -np.inf).all(axis=3, keepdims=True)
         rounded = self.arithmetic.operand(weights * keep * p_scale)
         part(self.out)[...] = np.where(masked, 0, rounded @ v * (factor / p_scale))
-        scale = numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
+        scale = self._product(SCORE_FACTORS, b, h)
         self._observe((batches, heads, rows), Softmax(q, k, v, scale, s, weights, keep * factor, cap_errors))
 
     def _observe(self, block: tuple[slice, ...], softmax: Softmax) -> None:
@@ -178,8 +195,8 @@ class Formula:
 
     def _biased(self, s: Array, b: Array, h: Array, i: Array, j: Array, p: Array) -> tuple[Array, Array]:
         """The scores before the softcap, and where the bias is a mask's fill value."""
-        numbers, real, filled = self.numbers, self.arithmetic.real, np.False_
-        s = s * (numbers["descale_q"] * numbers["descale_k"] * numbers["scale"])
+        real, filled = self.arithmetic.real, np.False_
+        s = s * self._product(SCORE_FACTORS, b, h)
         if "bias" in self.given:
             bias = _at(self.given["bias"], b, h, i, j).astype(np.float64)
             s, filled = s + bias.astype(real), bias < FILL_LIMIT

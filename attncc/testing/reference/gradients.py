@@ -14,7 +14,7 @@ from attncc.testing.rounding import Softmax
 from attncc.testing.scalar_ops import Array
 
 from .derivatives import Differentiated, Share
-from .formula import Arithmetic, Formula, blocks, score_places
+from .formula import OUT_FACTORS, SCORE_FACTORS, Arithmetic, Formula, blocks, score_places
 from .storage import StoredRows
 
 _BLOCK_ELEMENTS = 2**19  # scores held at a time, once for each value of the mod
@@ -99,7 +99,7 @@ class GradientFormula(Formula):
         b, h, i, j = np.ogrid[batches, heads, rows, : k.shape[2]]
         p = i + (k.shape[2] - self.queries.lengths[batches.start]) * (numbers["align"] == "bottom_right")
         s = capped = products = q @ k.swapaxes(2, 3)
-        scale = numbers["descale_q"] * numbers["descale_k"] * numbers["scale"]
+        scale = self._product(SCORE_FACTORS, b, h)
         live, values, filled = np.zeros(s.shape, bool), [], np.False_
         if j.size:
             biased, filled = self._biased(s, b, h, i, j, p)
@@ -118,7 +118,7 @@ class GradientFormula(Formula):
         if not j.size:
             return
         weights, keep = np.where(live, np.exp(s - row_max - rest), 0), self._keep(b, h, i, j)
-        factor = math.prod(numbers[x] for x in ("dropout_scale", "scale_s", "descale_s", "descale_v", "scale_o"))
+        factor = self._product((*OUT_FACTORS, "scale_o"), b, h)
         d_weights = np.where(keep, d_o @ v.swapaxes(2, 3), 0) * factor
         softmax = Softmax(q, k, v, scale, s, weights, keep * factor)
         block = Recomputed(softmax, live, filled, capped, values, d_o, row["o"], d_weights, delta)

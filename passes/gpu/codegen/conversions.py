@@ -1,26 +1,28 @@
-"""Conversions between float types, on a row of a fragment."""
+"""Conversions to float types, on a row of a fragment. An i8 is an int8 KV cache's, and so is signed."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from attncc.dialects.core.values import Val
+from attncc.dialects.core.values import Val, apply
 from attncc.passes.support.narrow_floats import round_to_odd
 
-from .fragments import in_groups, is_fp8, is_sub_word, per_entry
+from .fragments import in_groups, is_fp8, is_sub_word, out_of_entries, per_entry
 from .thread import Thread
 
 
 def convert(
     thread: Thread, row: Sequence[Val], source: str, result: str, count: int, operand: bool = False
 ) -> list[Val]:
-    """`row` holds `count` elements of `source`, packed if below 32 bits. An `operand` is used only by matmuls."""
+    """`row` holds `count` elements of `source`, narrow floats packed. An `operand` is used only by matmuls."""
     if source == result:
         return list(row)
     if is_fp8(source):
         if result == "f16":
             return [pair for word in row for pair in thread.fp8_to_f16(word, source)][: -(-count // 2)]
         row = [x for word in row for x in thread.widen_fp8(word, source)][:count]
+    elif source == "i8":
+        row = [apply("arith.sitofp", x, element="f32") for x in out_of_entries(row, source)[:count]]
     elif is_sub_word(source):
         row = [x for word in row for x in thread.widen(word, source)][:count]
     if not is_sub_word(result):

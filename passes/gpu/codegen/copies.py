@@ -13,7 +13,7 @@ from attncc.dialects.core.values import Val, constant, maximum, minimum, where
 from attncc.dialects.gpu.layouts import CHUNK, StripLayout
 
 from .conversions import convert
-from .fragments import access_of, in_groups, into_entries, is_fp8, is_sub_word
+from .fragments import access_of, in_groups, into_entries, is_fp8
 from .memory import SharedTile
 from .thread import Thread
 
@@ -125,7 +125,7 @@ class BoxCopy:
         source, result = self.tensor.element, self.pipeline.element
         words = [where(inside, word, 0) for word in words]
         if source != result:
-            entries = words if is_sub_word(source) else [word.bitcast(source) for word in words]
+            entries = words if itemsize(source) < 4 else [word.bitcast(source) for word in words]
             words = [x.bitcast("i32") for x in convert(self.thread, entries, source, result, self.width)]
         return self._as_stored(words)
 

@@ -107,8 +107,13 @@ class Backward:
             lhs = where(small, 0.0, lhs)
         return matmul(self.flash, lhs.to(derivatives.operand), rhs, total)
 
-    def _store(self, output: str, program: Program, total: Val, column: Val | None = None) -> None:
-        total = total * (out_scale_of(program) if output == "dv" else product_factor(program))
+    def _store(
+        self, output: str, program: Program, total: Val, column: Val | None = None, group_size: Val | int = 1
+    ) -> None:
+        """For dk and dv the program has a KV head, whose scale is that of the first query head in its GQA group."""
+        first = program.block.first_head * group_size
+        of_group = Program(program.node, replace(program.block, first_head=first))
+        total = total * (out_scale_of(of_group) if output == "dv" else product_factor(of_group))
         if program.node.blocks.seqlen.variable:
             total = where(program.block.real_rows(program.node.kernel.tiling.block_m), total, 0.0)
         kernel, paged = program.node.kernel, self.paged.get(output)
@@ -143,7 +148,7 @@ class Backward:
 
             zeros = [filled(0.0, self.real, self.dkdv_tiling.block_m, width) for width in widths]
             for output, total in zip(outputs, over_gqa_group(group_size, zeros, query_head), strict=True):
-                self._store(output, node.program(batch, head, block), total, column)
+                self._store(output, node.program(batch, head, block), total, column, group_size)
 
     def _atomic_dq_step(self, derivatives: Derivatives, step: BackwardStep, totals: list[tuple[str, Val]]) -> list[Val]:
         """Adds to dV, dK and dQ. S and dP are consumed before these matmuls start, which frees their registers."""

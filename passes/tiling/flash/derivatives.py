@@ -38,7 +38,7 @@ Visit = Callable[[BackwardStep, list[Val]], list[Val]]
 
 
 def out_scale_of(program: Program) -> Val:
-    """The scale that a step leaves out of P. All heads share it."""
+    """The scale that a step leaves out of P. The query heads of one head of v share it."""
     hook = program.flash.out_scales
     return constant(1.0, program.flash.accumulator) if hook is None else Val.__mul__(*program.hooks.of_head(hook))
 

@@ -10,9 +10,10 @@ from iree.compiler import ir
 from attncc.dialects import graph, tile
 from attncc.dialects.core.control import operands
 from attncc.dialects.core.values import Val, maximum, minimum
-from attncc.dialects.flash import AccumulateOp, FlashOp, LengthOp
+from attncc.dialects.flash import AccumulateOp, FlashOp, KvHeadOp, LengthOp
 from attncc.passes.support.rewriting import Copier, is_elementwise, reapply
 
+from .sequences import SideTensors
 from .tensors import KernelBuilder
 
 
@@ -86,6 +87,8 @@ class _Inliner(Copier):
             return [self.kernel.size(graph.shape_of(dim.tensor)[dim.axis])]
         if length := LengthOp.match(operation):
             return [self.hooks.lengths[length.axis - 2]]
+        if head := KvHeadOp.match(operation):
+            return [self[head.h] // SideTensors(self.flash, self.kernel).group_size(head.of)]
         if is_elementwise(operation):
             return [reapply(operation, self.each(operands(operation)))]
         return super().rewrite(operation)

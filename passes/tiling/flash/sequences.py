@@ -14,7 +14,7 @@ from attncc.dialects import graph, tile
 from attncc.dialects.core.values import Like, Val, binary, constant, maximum, minimum, where
 from attncc.dialects.flash import FlashOp
 
-from .tensors import KernelBuilder
+from .tensors import KernelBuilder, as_floats
 
 
 def clamp(x: Val, low: Like, high: Like) -> Val:
@@ -143,7 +143,10 @@ class SideTensors:
         return constant(1) if heads == self.flash.score_shape[1] else self.query_heads // self.kernel.size(heads)
 
     def load(self, name: str, b: Val, h: Val, span: Span, row: Val, column: Val, shape: tuple[int, int]) -> Val:
-        """`h` is a query head."""
+        """`h` is a query head. The caller converts the tile to its operand type, which a target does as it copies."""
+        return as_floats(self._load(name, b, h, span, row, column, shape), self.tensors[name])
+
+    def _load(self, name: str, b: Val, h: Val, span: Span, row: Val, column: Val, shape: tuple[int, int]) -> Val:
         memory, head = self.kernel.input(self.tensors[name]), h // self.group_size(name)
         table = self.flash.tensors.get(f"page_table_{name}")
         if table is None and not (self.seqlen.variable or self.window):

@@ -24,7 +24,7 @@ from .derivatives import BackwardStep, Derivatives, product_factor
 from .node import TiledNode, filled, round_up
 from .scores import matmul
 from .sequences import SideTensors, seen_keys
-from .tensors import KernelBuilder, split_number
+from .tensors import KernelBuilder, as_floats, split_number
 
 _TRANSPOSED = (3, 2)  # the axes of a tile whose rows run along the head dimension, which is dense: no copy transposes
 _LEAST_PANEL = 32  # rows of a matmul that keep the vector units busy
@@ -96,7 +96,8 @@ class SerialBackward(Backward):
                 tile.StoreOp.create([zeros, sums, worker, n, first, constant(0)], axes=_TRANSPOSED)
 
             def finish(n: Val, first: Val) -> None:
-                dq, factor = kernel.output(self.results["dq"]), product_factor(node.program(batch, head, start))
+                dq = kernel.output(self.results["dq"])
+                factor = product_factor(node.program(batch, head * group_size, start))
                 total = tile.LoadOp.build(sums, [worker, n, first, constant(0)], _TRANSPOSED, shape) * factor
                 origin = [batch, head * group_size + n, first, constant(0)]
                 tile.StoreOp.create([total.to(dq.element), dq, *origin], axes=_TRANSPOSED)
@@ -113,7 +114,8 @@ class SerialBackward(Backward):
     ) -> None:
         flash, kernel, rows = self.flash, node.kernel, self.dkdv_tiling.block_m
         origin, group_size = [batch, head, block * rows, constant(0)], node.rows.group_size("k")
-        k_t = tile.LoadOp.build(kernel.input(flash.k), origin, _TRANSPOSED, (self.depth, rows)).to(self.real)
+        k_t = tile.LoadOp.build(kernel.input(flash.k), origin, _TRANSPOSED, (self.depth, rows))
+        k_t = as_floats(k_t, flash.k).to(self.real)
         if flash.window:
             first, stop = seen_keys(flash, kernel, batch, node.rows.seqlen.storage)
             keys = block * rows + tile.IotaOp.build(1, rows)
@@ -134,7 +136,7 @@ class SerialBackward(Backward):
 
         zeros = [filled(0.0, self.real, rows, x.shape[-1]) for x in (flash.v, flash.k)]
         for output, total in zip(("dv", "dk"), over_gqa_group(group_size, zeros, query_head), strict=True):
-            self._store(output, node.program(batch, head, block), total)
+            self._store(output, node.program(batch, head, block), total, group_size=group_size)
 
     def _add_to_dq(self, kernel: KernelBuilder, k_t: Val, d_s: Val, origin: list[Val]) -> None:
         ds_tile, sums = (kernel.buffer(buffer, written=True) for buffer in (self.ds_tile, self.dq_accum))

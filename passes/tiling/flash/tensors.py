@@ -12,7 +12,7 @@ from iree.compiler import ir
 
 from attncc.dialects import graph, tile
 from attncc.dialects.core.types import itemsize, parse_type
-from attncc.dialects.core.values import Val, ceil_div, constant, minimum
+from attncc.dialects.core.values import Val, apply, ceil_div, constant, minimum
 from attncc.dialects.graph.nodes import NEW_AXIS, RearrangeOp
 from attncc.passes.target import Target, Tiling
 from attncc.runtime.arrays import BASE_ALIGNMENT
@@ -246,7 +246,12 @@ def _align(size: Val) -> Val:
 
 
 def _stored_element(tensor: Val) -> str:
-    return "i8" if tensor.element == "i1" else tensor.element
+    return "i8" if tensor.element in ("i1", "si8") else tensor.element
+
+
+def as_floats(loaded: Val, source: Val) -> Val:
+    """A tile of the graph's tensor `source`, as floats: the bytes of an int8 cache are signed."""
+    return apply("arith.sitofp", loaded, element="f32") if source.element == "si8" else loaded
 
 
 def split_number(number: Val, *counts: Val | int) -> list[Val]:
