@@ -24,7 +24,11 @@ def overlap(a: Array, b: Array) -> bool:
 
 
 def overlap_check(
-    layouts: Sequence[Array], places: Sequence[int], written: Sequence[int], labels: Sequence[str]
+    layouts: Sequence[Array],
+    places: Sequence[int],
+    written: Sequence[int],
+    labels: Sequence[str],
+    role: str = "the output ",
 ) -> Callable[[Sequence[int]], None]:
     """A function of a call's addresses, which raises if one of the `written` arrays overlaps another array.
 
@@ -42,7 +46,7 @@ def overlap_check(
         found = (layouts[n] for n in pair)
         a, b = (Array(at, x.shape, x.strides, x.dtype, "", None, True) for at, x in zip(addresses, found, strict=True))
         if overlap(a, b):
-            raise ArgumentError(f"{labels[pair[0]]} overlaps {labels[pair[1]]}; it must have memory of its own")
+            raise ArgumentError(f"{role}{labels[pair[0]]} overlaps {labels[pair[1]]}; it must have memory of its own")
         if len(apart) >= _MAX_DISTANCES:
             apart.clear()
         apart.add((pair, a.address - b.address))

@@ -66,7 +66,7 @@ class Runner:
         self._load, self._specs = load, signature.in_memory
         self._inputs = [spec for spec in self._specs if not spec.output]
         self._written = [n for n, spec in enumerate(self._specs) if spec.output]
-        self._labels = [f"the output {spec.label}" if spec.output else spec.label for spec in self._specs]
+        self._labels = [spec.label for spec in self._specs]
         self._by_value = [spec for spec in signature.tensors if spec.by_value]
         self._options = [(n, spec) for n, spec in enumerate(self._specs) if spec.options]
         self._indexed = any(node.has_indices for node in signature.nodes)
@@ -97,7 +97,7 @@ class Runner:
         arrays = [describe(spec.name, given[spec.name]) for spec in self._specs]
         for n in range(len(self._inputs), len(arrays)):
             if arrays[n].owner is not (x := given[self._specs[n].name]):  # a copy, in this machine's byte order
-                check_writeable(self._labels[n], x)
+                check_writeable(f"the output {self._labels[n]}", x)
             if len(arrays[n].shape) != len(self._specs[n].shape):
                 arrays[n] = _with_rank(arrays[n], len(self._specs[n].shape))
         written = [workspace, *[x.owner for x in arrays[len(self._inputs) :]]]
@@ -280,7 +280,7 @@ class Runner:
             raise ArgumentError(f"workspace has the strides {workspace.strides}; it must be contiguous")
         if (check := call.check_workspace.get(size)) is None:
             layouts, last = [*call.arrays[: len(arrays)], replace(_NO_WORKSPACE, shape=(size,))], len(arrays)
-            check = overlap_check(layouts, range(last + 1), [last], [*self._labels, "workspace"])
+            check = overlap_check(layouts, range(last + 1), [last], [*self._labels, "workspace"], role="")
             call.check_workspace = {size: check}
         check([x.address for x in (*arrays, workspace)])
         return _aligned(workspace, call)
