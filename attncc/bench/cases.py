@@ -19,6 +19,7 @@ from attncc.testing.scalar_ops import Array
 Arrays = Mapping[str, Any]
 Fill = Callable[[tuple[int, ...]], Any]  # makes a dense array, NumPy's or PyTorch's, of a shape
 CAP, CAPPED_SCALE = 0.8, 0.123
+NARROW_SPREAD = 32  # the standard deviation of a narrow input, whose values then fill i8
 _POOL = 1_000_003  # a prime: rows and heads that are cut from a repeating pool all differ
 
 
@@ -69,6 +70,19 @@ class Case:
         return "bf16" if self.dtype.startswith("f8") else self.dtype
 
     @property
+    def dim_v(self) -> int:
+        return self.dim
+
+    @property
+    def narrow(self) -> Mapping[str, str]:
+        """The types of the inputs that are quantised once `inputs` has made them."""
+        return {}
+
+    def kv_bytes(self, inputs: Arrays) -> int:
+        """The keys and values that must be read, once each."""
+        return inputs["k"].nbytes + inputs["v"].nbytes
+
+    @property
     def scores(self) -> int:
         """The scores in one head of the whole batch. By convention, a causal mask halves them."""
         return self.batch * self.queries * self.keys // (2 if self.causal else 1)
@@ -76,7 +90,7 @@ class Case:
     @property
     def operations(self) -> int:
         """The FLOPs of two matmuls, or of five in a backward, however many an implementation does."""
-        return (10 if self.backward else 4) * self.heads * self.scores * self.dim
+        return (5 if self.backward else 2) * self.heads * self.scores * (self.dim + self.dim_v)
 
     def options(self, inputs: Arrays) -> dict[str, Any]:
         """The keywords of `attncc.attention`."""
@@ -114,7 +128,8 @@ class Case:
         x = {}
         for name, array in arrays.items():
             leading = symbols.get(name, ("B", "H", "Sq")) if self.SYMBOLIC else ()
-            x[name] = graph.tensor(name, (*leading, *array.shape[len(leading) :]), dtype=FROM_NUMPY[array.dtype])
+            dtype = self.narrow.get(name, FROM_NUMPY[array.dtype])
+            x[name] = graph.tensor(name, (*leading, *array.shape[len(leading) :]), dtype=dtype)
         given = [x.pop(name) for name in (("d_o", "q", "k", "v", "o", "stats") if self.backward else "qkv")]
         found: Any = (graph.sdpa_backward if self.backward else graph.sdpa)(*given, **self.options(x))
         for name in self.results:

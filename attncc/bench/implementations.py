@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -30,6 +31,12 @@ class Implementation:
 
 
 Factory = Callable[[Case, Arrays, str], Implementation]  # from a case, its inputs and the target's name
+
+
+def in_rotation(copies: Sequence[Implementation]) -> Implementation:
+    """Each call goes to the next of these."""
+    turns = cycle(copies)
+    return replace(copies[0], call=lambda: next(turns).call())
 
 
 def torch_dtype(dtype: str) -> Any:
@@ -81,8 +88,8 @@ def packed_flash(case: Case, inputs: Arrays, target: str) -> Implementation:
     return Implementation(lambda: {"o": forward(*arrays, longest, longest, 0.0, case.causal, False)[0]})
 
 
-def flex(case: Case, inputs: Arrays, target: str) -> Implementation:
-    """Compiled FlexAttention. Its block mask is built here, outside the timing."""
+def flex(case: Case, inputs: Arrays, target: str, flash: bool = False) -> Implementation:
+    """Compiled FlexAttention, on Triton or on FlashAttention 4. Its block mask is built here, outside the timing."""
     from torch import _dynamo, _functorch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -92,7 +99,7 @@ def flex(case: Case, inputs: Arrays, target: str) -> Implementation:
     mask = create_block_mask(mods.mask, None, None, case.queries, case.keys, q.device) if mods.mask else None
     compiled, with_stats = torch.compile(flex_attention, dynamic=False), "stats" in case.results
     # With its default of three stages, the backward of a learned table needs more shared memory than an H100 has.
-    options = {"bwd_num_stages": 2} if case.backward and case.LEARNED else None
+    options = {"BACKEND": "FLASH"} if flash else {"bwd_num_stages": 2} if case.backward and case.LEARNED else None
 
     def call() -> Arrays:
         found = compiled(q, k, v, mods.score, mask, scale=mods.scale, return_lse=with_stats, kernel_options=options)

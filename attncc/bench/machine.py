@@ -15,6 +15,7 @@ from attncc.core.version import VERSION
 from attncc.runtime.vulkan_device import find_device
 from attncc.targets import find_target
 
+from . import fa4
 from .implementations import Implementation, torch_dtype
 from .results import BenchSettings, Ceiling
 from .timing import CLOCKS
@@ -42,6 +43,8 @@ def describe_machine(settings: BenchSettings) -> dict[str, str]:
     if not torch.cuda.is_available():
         raise DeviceError(f"PyTorch {torch.__version__} sees no GPU; timing {settings.target} needs one that it sees")
     versions |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
+    if settings.family == "cuda":
+        versions["FA4"] = fa4.VERSION or "not installed"
     return {"target": settings.target, "device": torch.cuda.get_device_name()} | versions
 
 

@@ -6,11 +6,13 @@ import json
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from attncc.core.errors import FormatError
 
-OURS = "attncc"
+OURS, FASTEST = "attncc", "the fastest peer"
+MOST_STEP = 1.2  # the goal for what one more request may multiply a batch's time by
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,13 @@ class Ceiling:
 
 @dataclass(frozen=True)
 class BenchSettings:
-    """Each round times `calls` calls, or if None as many as fill `seconds`. Empty `baselines` means all."""
+    """Each round times `calls` calls, or if None as many as fill `seconds`. `baselines` of None means all."""
 
     target: str
     calls: int | None = None
     rounds: int = 5
     seconds: float = 0.15
-    baselines: tuple[str, ...] = ()
+    baselines: tuple[str, ...] | None = None
     ceiling: Ceiling | None = None
 
     @property
@@ -65,7 +67,8 @@ class Timing:
 class BenchResult:
     """One implementation on one case. `error` is its worst output's, as a share of what the accuracy rule allows.
 
-    `speedup` is a baseline's time over attncc's. `problem` says why there is no time; `wrong` makes the run fail.
+    `speedup` is a baseline's time over attncc's, and for attncc itself the fastest peer's. `terabytes_per_second`
+    counts keys and values. `problem` says why there is no time; `wrong` makes the run fail.
     """
 
     error: float | None = None
@@ -75,6 +78,7 @@ class BenchResult:
     problem: str | None = None
     wrong: bool = False
     share_of_ceiling: float | None = None
+    terabytes_per_second: float | None = None
 
     def __str__(self) -> str:
         if self.timing is None and self.problem is None:
@@ -84,18 +88,20 @@ class BenchResult:
         x, speedup = self.timing, f"{self.speedup:.2f}x" if self.speedup else ""
         share = f"{self.share_of_ceiling:.0%}" if self.share_of_ceiling else ""
         times = f"{x.us:11.1f} {(x.most_us - x.least_us) / x.us:7.1%} {x.end_to_end_us:11.1f}"
-        return f"{times} {self.tflops:8.4g} {share:>8} {self.error:6.2f} {speedup:>8}"
+        read = f"{self.terabytes_per_second:.3g}" if self.terabytes_per_second else ""
+        return f"{times} {self.tflops:8.4g} {read:>8} {share:>8} {self.error:6.2f} {speedup:>8}"
 
 
 @dataclass
 class BenchRow:
-    """`seconds` holds times that have no baseline, such as a compile's."""
+    """`seconds` holds times that have no baseline, such as a compile's. `us_by_batch` holds a sweep's."""
 
     suite: str
     case: str
     results: dict[str, BenchResult] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    us_by_batch: dict[str, float] = field(default_factory=dict)
 
     @property
     def causal(self) -> bool:
@@ -105,10 +111,18 @@ class BenchRow:
         yield f"{self.suite}: {self.case}" + (f" ({'; '.join(self.notes)})" if self.notes else "")
         yield from (f"  {name:14} {result}".rstrip() for name, result in self.results.items())
         yield from (f"  {name:46} {seconds:7.3f} s" for name, seconds in self.seconds.items())
+        if times := list(self.us_by_batch.items()):
+            steps = sorted(pairwise(times), key=lambda x: x[0][1] / x[1][1])
+            over = sum(after > MOST_STEP * before for (_, before), (_, after) in steps)
+            whole = " to ".join(f"{us:.1f} µs at B{size}" for size, us in (times[0], times[-1]))
+            yield f"  {whole}; {over} of {len(steps)} steps cost more than {MOST_STEP}x. The worst:"
+            for (size, before), (larger, after) in steps[:_WORST]:
+                yield f"  {after / before:.2f}x from B{size} to B{larger}: {before:.1f} to {after:.1f} µs"
 
 
 HEADING = (
-    f"{'':16} {'µs':>11} {'spread':>7} {'end to end':>11} {'TFLOP/s':>8} {'ceiling':>8} {'error':>6} {'speedup':>8}"
+    f"{'':16} {'µs':>11} {'spread':>7} {'end to end':>11} {'TFLOP/s':>8} {'TB/s':>8} "
+    f"{'ceiling':>8} {'error':>6} {'speedup':>8}"
 )
 _WORST = 3
 
@@ -121,13 +135,14 @@ def by_suite(rows: Sequence[BenchRow]) -> dict[str, list[BenchRow]]:
 
 
 def speedups(rows: Sequence[BenchRow]) -> dict[str, list[tuple[float, BenchRow]]]:
-    """For each baseline, the rows that both it and attncc ran."""
+    """For each baseline, the rows that both it and attncc ran. The fastest peer is left out if it is always one."""
     found: dict[str, list[tuple[float, BenchRow]]] = {}
     for row in rows:
         for name, result in row.results.items():
             if result.speedup:
                 found.setdefault(name, []).append((result.speedup, row))
-    return found
+    fastest = found.pop(OURS, [])
+    return {FASTEST: fastest} | found if fastest and fastest not in found.values() else found
 
 
 def _mean(ran: Sequence[tuple[float, BenchRow]]) -> float:

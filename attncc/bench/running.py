@@ -15,7 +15,7 @@ import torch
 from attncc.core.errors import Error
 
 from .results import OURS, BenchResult, BenchRow, BenchSettings
-from .suites import FLEX, SUITES, Measurement
+from .suites import DRAWN, FLEX, SUITES, Measurement, drawn_row
 from .workers import Caller, Worker, share
 
 
@@ -23,15 +23,18 @@ class Job(NamedTuple):
     suite: str
     family: str
     place: int
+    seed: int = 0  # of a drawn batch
 
     @property
     def measurement(self) -> Measurement:
+        if self.suite == DRAWN:
+            return drawn_row(self.family, self.seed, self.place)
         return SUITES[self.suite][self.family][self.place]
 
     @property
     def words(self) -> set[str]:
         """What `--only` matches."""
-        words = {self.suite, *str(self.measurement).replace(",", "").split()}
+        words = {self.suite, *str(self.measurement).replace(",", "").replace(":", "").split()}
         return words | {word for word, unless in (("plain", "causal"), ("forward", "backward")) if unless not in words}
 
 
@@ -47,7 +50,7 @@ def _attempt(worker: Caller, job: Job, settings: BenchSettings, row: BenchRow | 
     """One row's failure must not lose the others."""
     try:
         return worker(_step, job, settings, row)
-    except Error as error:
+    except (Error, torch.OutOfMemoryError) as error:
         return BenchRow(job.suite, str(job.measurement), {OURS: BenchResult(problem=str(error)[:600], wrong=True)})
 
 

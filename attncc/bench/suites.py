@@ -4,19 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import product
 
+from . import fa4, workloads
+from .batch_check import BatchCheck
+from .batches import Batch
 from .benchmark import Benchmark
 from .cases import CAPPED, XETLA, Case
 from .cold import ColdCompile
 from .implementations import Factory, attention, backward, backward_of, execute, flex, packed_flash, sdpa
 from .mods import MODS, Alibi, Documents, Prefix, SoftCap, Window
+from .per_request import sdpa_per_request
 from .storage import Packed, Paged
+from .sweep import Sweep
 from .timing import time_loop
 
-Measurement = Benchmark | ColdCompile
-FLEX = "FlexAttention"
+Measurement = Benchmark | ColdCompile | Sweep
+FLEX, FA4 = "FlexAttention", "FA4"
+DRAWN, DRAWS = "decode-drawn", 16
 _GPUS = ("cuda", "rocm")
+_SIZES = {"cuda": workloads.FULL, "rocm": workloads.FULL, "cpu": workloads.SMALL}
 _CUDNN, _FLASH = {"cuDNN": sdpa("CUDNN_ATTENTION")}, {"flash": sdpa("FLASH_ATTENTION")}
 _SDPA, _FLEX = {"SDPA": sdpa()}, {FLEX: flex}
 
@@ -45,10 +53,51 @@ def _plain_and_causal(case: Case) -> list[Case]:
 def _decode(baselines: Mapping[str, Factory]) -> list[Benchmark]:
     return [
         Benchmark(
-            Case(*shape, group=group), attention, baselines, extra_cases={"ours, paged": Paged(*shape, group=group)}
+            Case(*shape, group=group),
+            attention,
+            baselines,
+            extra_cases={"ours, paged": Paged(*shape, group=group)},
+            cold=True,
         )
         for shape, group in ((("bf16", 1, 32, 1, 16384, 128), 1), (("bf16", 32, 32, 1, 8192, 128), 4))
     ]
+
+
+def _serving(family: str, batch: Batch) -> Benchmark:
+    row = partial(Benchmark, batch, attention, cold=True, check=BatchCheck)
+    if batch.deterministic:
+        return row({}, extra_cases={"ours, default": replace(batch, deterministic=False)})
+    return row({"SDPA": sdpa_per_request} if family == "cpu" else {})
+
+
+def _table(family: str) -> list[Benchmark]:
+    return [_serving(family, batch) for batch in workloads.table(_SIZES[family])]
+
+
+@cache
+def drawn_row(family: str, seed: int, number: int) -> Measurement:
+    row = _serving(family, workloads.drawn(_SIZES[family], seed, number))
+    return with_fa4(row) if family == "cuda" and fa4.VERSION else row
+
+
+def with_fa4(row: Measurement) -> Measurement:
+    """Adds FlashAttention 4: directly where it has keywords for the case, and for mods through FlexAttention."""
+    if not isinstance(row, Benchmark) or row.clock or row.case.deterministic:
+        return row
+    case, peers = row.case, dict[str, Factory]()
+    if isinstance(case, Batch):
+        peers[FA4] = fa4.paged
+        few_rows = min(x.queries for x in case.requests) * case.group <= fa4.SHORT_TILE
+        if few_rows and not (case.latent or case.narrow):
+            peers[f"{FA4}-m{fa4.SHORT_TILE}"] = fa4.paged_in_short_tiles
+    elif isinstance(case, Packed):
+        peers[FA4] = fa4.packed
+    elif fa4.takes(case):
+        peers[FA4] = fa4.dense
+    if FLEX in row.baselines:
+        peers[f"Flex-{FA4}"] = partial(flex, flash=True)
+    peers = {name: backward_of(peer) if case.backward else peer for name, peer in peers.items()}
+    return replace(row, baselines={**row.baselines, **peers})
 
 
 def _backward(baselines: Mapping[str, Factory]) -> list[Benchmark]:
@@ -86,10 +135,12 @@ SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
     "mods": dict.fromkeys(_GPUS, _forwards(_MODS, _FLEX)),
     "mods-backward": dict.fromkeys(_GPUS, _backwards(_MODS, _FLEX)),
     "decode": {
-        "cuda": _decode(_CUDNN),
-        "rocm": _decode(_FLASH),
-        "cpu": _forwards([Case("f32", 1, 32, 1, 16384, 128, group=group) for group in (1, 4)], _SDPA),
+        "cuda": _table("cuda") + _decode(_CUDNN),
+        "rocm": _table("rocm") + _decode(_FLASH),
+        "cpu": _table("cpu") + _forwards([Case("f32", 1, 32, 1, 16384, 128, group=group) for group in (1, 4)], _SDPA),
     },
+    DRAWN: {family: [drawn_row(family, 0, number) for number in range(DRAWS)] for family in _SIZES},
+    "decode-sweep": {family: [Sweep(*x) for x in workloads.sweeps(size)] for family, size in _SIZES.items()},
     "fp8": dict.fromkeys(_GPUS, _FP8),
     "loop": {
         "cuda": [Benchmark(case, attention, {}, extra_cases={"its kernels": case}, clock=time_loop) for case in _DENSE]
@@ -111,3 +162,7 @@ SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
     },
     "compile": {"cpu": [ColdCompile()]} | {x: [ColdCompile(), ColdCompile("cpu")] for x in (*_GPUS, "vulkan")},
 }
+if fa4.VERSION:
+    for _suite in SUITES.values():
+        if "cuda" in _suite:
+            _suite["cuda"] = [with_fa4(row) for row in _suite["cuda"]]

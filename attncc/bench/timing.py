@@ -19,6 +19,8 @@ Clock = Callable[[Mapping[str, Implementation], BenchSettings], dict[str, Timing
 _MOST_CALLS = 200
 _TRIAL_CALLS = 3
 _LOOP_CALLS = 100
+_MOST_COLD_CALLS = 40
+_COLD_BYTES = {"cuda": 1 << 30, "cpu": 1 << 28}  # several times the last cache: an H100 has 50 MB, and an MI300X 256
 
 
 def _turns(names: Iterable[str], rounds: int) -> Iterator[str]:
@@ -28,8 +30,8 @@ def _turns(names: Iterable[str], rounds: int) -> Iterator[str]:
         yield from (first, *(others[::-1] if number % 2 else others))
 
 
-def _calls(settings: BenchSettings, us: float) -> int:
-    return settings.calls or min(_MOST_CALLS, 1 + int(settings.seconds * 1e6 / us))
+def _calls(settings: BenchSettings, us: float, most: int = _MOST_CALLS) -> int:
+    return settings.calls or min(most, 1 + int(settings.seconds * 1e6 / us))
 
 
 def _repeat(implementation: Implementation, calls: int) -> None:
@@ -74,25 +76,45 @@ def _trial_us(implementation: Implementation, calls: int = _TRIAL_CALLS) -> tupl
     return (issued - start) * 1e6 / calls, (time.perf_counter() - start) * 1e6 / calls
 
 
-def _captured(implementation: Implementation, calls: int) -> Callable[[], Any]:
+def _captured(implementation: Implementation, calls: int, pool: Any = None) -> Callable[[], Any]:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, pool):
         _repeat(implementation, calls)
     return graph.replay
 
 
-def _device_us(batches: Mapping[str, Callable[[], None]], rounds: int) -> dict[str, list[float]]:
+def _device_us(
+    batches: Mapping[str, Callable[[], None]], rounds: int, before: Callable[[], Any] = lambda: None
+) -> dict[str, list[float]]:
     """The host waits only at the end, so the card never rests. A first round, which is not timed, warms it."""
     for batch in batches.values():
         batch()
     event = partial(torch.cuda.Event, enable_timing=True)
     turns = [(name, event(), event()) for name in _turns(batches, rounds)]
     for name, start, end in turns:
+        before()
         start.record()
         batches[name]()
         end.record()
     torch.cuda.synchronize()
     return {name: [start.elapsed_time(end) * 1e3 for x, start, end in turns if x == name] for name in batches}
+
+
+def _device_timings(
+    implementations: Mapping[str, Implementation],
+    calls: Mapping[str, int],
+    turns: Mapping[str, list[float]],
+    method: str,
+) -> dict[str, Timing]:
+    return {
+        name: _summary(
+            [us / calls[name] for us in turns[name]],
+            _wall_us(x, 1 + calls[name] // 10, torch.cuda.synchronize),
+            calls[name],
+            method,
+        )
+        for name, x in implementations.items()
+    }
 
 
 def time_on_gpu(implementations: Mapping[str, Implementation], settings: BenchSettings) -> dict[str, Timing]:
@@ -107,17 +129,28 @@ def time_on_gpu(implementations: Mapping[str, Implementation], settings: BenchSe
         name: partial(_repeat, x, calls[name]) if queued else _captured(x, calls[name])
         for name, x in implementations.items()
     }
-    times = _device_us(batches, settings.rounds)
     method = "events around queued calls" if queued else "events around a CUDA graph"
-    return {
-        name: _summary(
-            [us / calls[name] for us in times[name]],
-            _wall_us(x, 1 + calls[name] // 10, torch.cuda.synchronize),
-            calls[name],
-            method,
-        )
+    return _device_timings(implementations, calls, _device_us(batches, settings.rounds), method)
+
+
+def cold_copies(settings: BenchSettings, nbytes: int) -> int:
+    """How many copies of the inputs take turns: one for each call of a turn, or enough to overflow the last cache."""
+    return min(settings.calls or _MOST_COLD_CALLS, -(-_COLD_BYTES[settings.device] // nbytes))
+
+
+def time_cold_on_gpu(implementations: Mapping[str, Implementation], settings: BenchSettings) -> dict[str, Timing]:
+    """A turn is one CUDA graph. A large read before it empties L2; a write would leave dirty lines to the turn."""
+    for implementation in implementations.values():
+        _repeat(implementation, 1)
+    calls = {
+        name: settings.calls or _calls(settings, _trial_us(x)[1], _MOST_COLD_CALLS)
         for name, x in implementations.items()
     }
+    pool = torch.cuda.graph_pool_handle()  # the graphs never overlap, and nothing reads their results
+    batches = {name: _captured(x, calls[name], pool) for name, x in implementations.items()}
+    evict = torch.zeros(_COLD_BYTES["cuda"] // 4, dtype=torch.float32, device=settings.device).sum
+    times = _device_us(batches, settings.rounds, before=evict)
+    return _device_timings(implementations, calls, times, "events around a CUDA graph, with a cold L2")
 
 
 def time_loop(implementations: Mapping[str, Implementation], settings: BenchSettings) -> dict[str, Timing]:
@@ -152,3 +185,4 @@ def time_on_vulkan(implementations: Mapping[str, Implementation], settings: Benc
 
 
 CLOCKS: dict[str, Clock] = {"cpu": time_on_cpu, "cuda": time_on_gpu, "rocm": time_on_gpu, "vulkan": time_on_vulkan}
+COLD_CLOCKS = CLOCKS | {"cuda": time_cold_on_gpu, "rocm": time_cold_on_gpu}

@@ -33,7 +33,8 @@ COMMANDS = {
     "run": "--target --input --output --check --simulate --dim --seed",
     "opt": "--passes --target --split-input-file --locations",
     "explain": "--target --variant --dim --plot",
-    "bench": "--target --only --peer --json --plot --from --calls --rounds --seconds --jobs --limit --warm",
+    "bench": "--target --only --peer --no-peers --seed --draws --json --plot --from --calls --rounds --seconds --jobs "
+    "--limit --warm",
     "tune": "--target --dim --suite --only --steps --rounds --seconds --jobs --limit --dry-run --warm --list --forget",
     "targets": "",
     "cache": "--clear",

@@ -257,7 +257,7 @@ def test_gpu_time_is_the_batch_over_its_calls(monkeypatch, queued):
         device.ms += ms
 
     @contextmanager
-    def capture(graph):
+    def capture(graph, pool):
         start = device.ms
         yield
         cost, device.ms = device.ms - start, start

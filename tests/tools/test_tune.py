@@ -234,7 +234,7 @@ def test_a_backward_on_hopper_never_keeps_its_rows_in_registers():
     assert len(kernels) == 2 and all("lhs_in_registers = false" in x for x in kernels)
 
 
-@pytest.mark.parametrize("suite", [name for name in suites.SUITES if name not in ("cpu", "compile")])
+@pytest.mark.parametrize("suite", [name for name in suites.SUITES if name not in ("cpu", "compile", "decode-sweep")])
 @pytest.mark.sampled(1)
 def test_the_suites_rows_are_problems(suite):
     for benchmark in [x for x in suites.SUITES[suite]["cuda"] if isinstance(x, Benchmark)][:9]:

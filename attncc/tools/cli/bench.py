@@ -37,9 +37,11 @@ def require_torch(command: str) -> None:
         raise Error(f"attncc {command} needs PyTorch, which is not installed; run: pip install torch")
 
 
-def choose_jobs(names: Sequence[str], family: str, only: Sequence[str]) -> list[Job]:
+def choose_jobs(
+    names: Sequence[str], family: str, only: Sequence[str], seed: int | None = None, draws: int | None = None
+) -> list[Job]:
     from attncc.bench.running import Job
-    from attncc.bench.suites import SUITES
+    from attncc.bench.suites import DRAWN, SUITES
 
     suitable = [name for name, suite in SUITES.items() if family in suite]
     for name in names:
@@ -47,7 +49,12 @@ def choose_jobs(names: Sequence[str], family: str, only: Sequence[str]) -> list[
             raise ArgumentError(f"SUITE was {name!r}; it must be one of {', '.join(SUITES)}")
         if name not in suitable:
             raise ArgumentError(f"the suite {name} is not for {family} targets; theirs are {', '.join(suitable)}")
-    jobs = [Job(x, family, n) for x in dict.fromkeys(names or suitable) for n in range(len(SUITES[x][family]))]
+    counts = {name: len(SUITES[name][family]) for name in names or suitable}
+    if DRAWN in counts:
+        counts[DRAWN] = draws or counts[DRAWN]
+    elif (seed, draws) != (None, None):
+        raise ArgumentError(f"--seed and --draws are for the suite {DRAWN}, which is not in this run")
+    jobs = [Job(name, family, place, seed or 0) for name, count in counts.items() for place in range(count)]
     kept: set[Job] = set()
     for words in only:
         if not (found := {x for x in jobs if all(x.words & set(word.split(",")) for word in words.split())}):
@@ -70,7 +77,7 @@ def _measure(
 
     processes, limit, warm = how
     known = {name for suite in SUITES.values() for row in suite.get(settings.family, ()) for name in row.baselines}
-    if unknown := set(settings.baselines) - known:
+    if unknown := set(settings.baselines or ()) - known:
         raise ArgumentError(
             f"--peer was {min(unknown)!r}; the baselines on {settings.family} are {', '.join(sorted(known)) or 'none'}"
         )
@@ -102,6 +109,9 @@ def _stored(files: Sequence[str]) -> tuple[dict[str, str], list[BenchRow]]:
 @click.option("--target", help="Default: the GPU that PyTorch sees, else cpu.")
 @only_option
 @click.option("--peer", "baselines", multiple=True, metavar="NAME", help="Only this baseline. Repeat for more.")
+@click.option("--no-peers", is_flag=True, help="Only attncc.")
+@click.option("--seed", type=click.IntRange(0), help="Of the batches of decode-drawn. Default: 0.")
+@click.option("--draws", type=click.IntRange(1, 1000), help="How many batches decode-drawn has. Default: 16.")
 @click.option("--json", "file", metavar="FILE", help="Also stores every figure, as each row ends.")
 @click.option("--plot", metavar="FILE.png", help="Also draws them.")
 @click.option("--from", "sources", multiple=True, metavar="FILE", help="Runs nothing: takes what --json has stored.")
@@ -118,6 +128,9 @@ def command(
     target: str | None,
     only: tuple[str, ...],
     baselines: tuple[str, ...],
+    no_peers: bool,
+    seed: int | None,
+    draws: int | None,
     file: str | None,
     plot: str | None,
     sources: tuple[str, ...],
@@ -128,14 +141,15 @@ def command(
     limit: int,
     warm: bool,
 ) -> None:
-    """Times suites: capped, dense, cpu, mods, mods-backward, decode, fp8, loop, grid, grid-backward, xetla, sparse,
-    packed, backward, compile.
+    """Times suites: capped, dense, cpu, mods, mods-backward, decode, decode-drawn, decode-sweep, fp8, loop, grid,
+    grid-backward, xetla, sparse, packed, backward, compile.
 
     The default is all that suit the target.
 
     On a GPU, µs is the device's time for one of many calls in a row, and end to end is one call and a wait. Spread is
-    the range of the rounds. Ceiling is the roofline's least time, over the time taken. Error is
-    a share of what the accuracy rule allows. Speedup is a baseline's time over attncc's.
+    the range of the rounds. TB/s counts the keys and values that must be read. Ceiling is the roofline's least time,
+    over the time taken. Error is a share of what the accuracy rule allows. Speedup is a baseline's time over attncc's;
+    on attncc's line, the fastest peer's.
     """
     from attncc.bench.results import HEADING, BenchSettings, as_json, summary
 
@@ -147,8 +161,10 @@ def command(
         check_plot(plot, sources)
     if warm and (file or plot):
         raise ArgumentError("--warm times nothing, so it takes neither --json nor --plot")
+    if baselines and no_peers:
+        raise ArgumentError("--no-peers runs no baseline, so it takes no --peer")
     if sources:
-        if names or target or only or baselines or warm:
+        if names or target or only or baselines or no_peers or warm or (seed, draws) != (None, None):
             raise ArgumentError("--from runs nothing, so it takes only --json and --plot")
         machine, stored = _stored(sources)
         coming = iter(stored)
@@ -156,8 +172,8 @@ def command(
         require_torch("bench")
         from attncc.bench.machine import describe_machine, resolve_target
 
-        settings = BenchSettings(resolve_target(target), calls, rounds, seconds, baselines)
-        jobs, machine = choose_jobs(names, settings.family, only), describe_machine(settings)
+        settings = BenchSettings(resolve_target(target), calls, rounds, seconds, () if no_peers else baselines or None)
+        jobs, machine = choose_jobs(names, settings.family, only, seed, draws), describe_machine(settings)
         coming = _measure(jobs, settings, machine, (processes, limit, warm))
     rows: list[BenchRow] = []
     for row in coming:
