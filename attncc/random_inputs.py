@@ -17,7 +17,7 @@ from attncc.dialects.graph import SdpaOp
 from attncc.frontend.graph import Graph
 from attncc.frontend.tensors import Tensor
 from attncc.runtime.nodes import NodeSpec, Shape
-from attncc.testing.reference import fill_forward_results
+from attncc.testing.reference import as_numpy, fill_forward_results
 from attncc.testing.scalar_ops import Array
 
 _ALIGNMENT = 128  # bytes, as device allocators give
@@ -109,6 +109,16 @@ def _values(rng: np.random.Generator, tensor: Tensor, shape: Shape, usage: _Usag
     return rng.integers(-2, 3, shape) if tensor.dtype == "i8" else rng.integers(0, usage.most + 1, shape)
 
 
+def _fit_into_rooms(graph: Graph, inputs: dict[str, Any]) -> None:
+    """Shortens each packed sequence that has a length of its own to the room between its offsets."""
+    for node in map(node_spec, SdpaOp.all_in(graph._op.body)):
+        for side in ("q", "kv"):
+            lengths, offsets = (node.given.get(f"{form}seq_len_{side}") for form in ("", "cu_"))
+            if lengths and offsets and lengths not in graph.captured:
+                rooms = np.diff(as_numpy(offsets, inputs[offsets]).ravel())
+                inputs[lengths] %= rooms.reshape(inputs[lengths].shape) + 1
+
+
 def random_inputs(graph: Graph, dims: Mapping[str, int] | None = None, seed: int = 0) -> dict[str, Any]:
     """A NumPy array for each input, by name; `dims` sizes the symbolic dimensions. Captured arrays are kept.
 
@@ -134,5 +144,6 @@ def random_inputs(graph: Graph, dims: Mapping[str, int] | None = None, seed: int
             except (MemoryError, ValueError):
                 raise ArgumentError(f"{tensor.name}, of shape {shape}, does not fit in memory") from None
             inputs[tensor.name] = array.item() if tensor.by_value else array
+    _fit_into_rooms(graph, inputs)
     fill_forward_results(graph, inputs)
     return inputs

@@ -136,9 +136,8 @@ class NodeSpec:
     def _lengths(
         self, side: str, capacity: int, batch: int, packed: bool, read: Callable[[str], NDArray[Any]]
     ) -> list[int]:
-        if (option := f"seq_len_{side}") in self.given:
-            lengths: list[int] = read(self.given[option]).ravel().tolist()
-        elif (option := f"cu_seq_len_{side}") in self.given:
+        lengths = rooms = [capacity] * batch
+        if (option := f"cu_seq_len_{side}") in self.given:
             offsets = read(self.given[option]).ravel().tolist()
             lengths = list(map(int.__sub__, offsets[1:], offsets))
             if offsets[0] != 0:
@@ -150,12 +149,14 @@ class NodeSpec:
                 )
             if packed and offsets[-1] > capacity:
                 raise ArgumentError(f"{self.label(option)} ends at {offsets[-1]}; there are only {capacity} tokens")
-        else:
-            return [capacity] * batch
-        if lengths and not 0 <= min(lengths) <= max(lengths) <= capacity:
-            n = next(n for n, length in enumerate(lengths) if not 0 <= length <= capacity)
+            rooms = lengths if packed else rooms
+        if f"seq_len_{side}" in self.given:
+            lengths = read(self.given[option := f"seq_len_{side}"]).ravel().tolist()
+        if lengths is not rooms and lengths and (min(lengths) < 0 or any(map(int.__gt__, lengths, rooms))):
+            n = next(n for n, length in enumerate(lengths) if not 0 <= length <= rooms[n])
+            why = f", the room that cu_seq_len_{side} gives it" * packed
             raise ArgumentError(
-                f"{self.label(option)} gives sequence {n} the length {lengths[n]}; it must be from 0 to {capacity}"
+                f"{self.label(option)} gives sequence {n} the length {lengths[n]}; it must be from 0 to {rooms[n]}{why}"
             )
         return lengths
 

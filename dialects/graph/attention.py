@@ -2,7 +2,7 @@
 
 storage   q, k or v                             needs
 padded    [batch, heads, seq, dim]              nothing; lengths say how much of each sequence is real
-packed    [tokens, heads, dim]                  cu_seq_len of its side (varlen)
+packed    [tokens, heads, dim]                  cu_seq_len of its side (varlen); with lengths too, there may be gaps
 paged     [n_pages, heads, page_size, dim]      its page table (k and v only: a paged KV cache)
 
 k and v may have fewer heads than q (GQA, MQA), and v another head size (MLA). Under a q of 16 or 32 bits, each
@@ -158,7 +158,9 @@ class AttentionOp(NodeOp):
     def _verify_storage(self, shapes: dict[str, tuple[Dim, ...]]) -> None:
         for side, name in (("q", "q"), ("kv", "k"), ("kv", "v")):
             lengths, offsets = f"seq_len_{side}", f"cu_seq_len_{side}"
-            self.require(not {lengths, offsets} <= shapes.keys(), f"{lengths} and {offsets} are both given; give one")
+            has_gaps = {lengths, offsets} <= shapes.keys()
+            only_packed = f"{lengths} and {offsets} are both given; give one, unless {name} is packed"
+            self.require(not has_gaps or len(shapes[name]) == 3, only_packed)
             forms = f"[batch, heads, seq, dim], or [tokens, heads, dim] with {offsets}"
             fits = len(shapes[name]) == 4 or offsets in shapes
             self.require(fits, f"{name} has shape {shapes[name]}; it must be {forms}")

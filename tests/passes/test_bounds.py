@@ -31,7 +31,7 @@ from attncc.simulator import simulate
 
 HOPPER, AMPERE = "cuda:sm_90a", "cuda:sm_80"
 GPUS = [HOPPER, AMPERE, "rocm:gfx942", "rocm:gfx1100", "intel-xe", "16x16x16"]
-STORAGES = ["plain", "padded", "packed", 32, 3]
+STORAGES = ["plain", "padded", "packed", "gaps", 32, 3]
 
 
 def interpreted(case, target=HOPPER):

@@ -123,7 +123,9 @@ def assert_bad_options_fail(run, backward=False, **options):
 
 
 def stored(storage, queries, keys, dtype="f16", **options):
-    """Sequences of those lengths as "plain" (if equally long), "padded", "packed", or in pages of that size."""
+    """Sequences of those lengths: "plain" (if equally long), "padded", "packed", with "gaps", or in pages of a size."""
+    if storage == "gaps":
+        return with_gaps(queries, keys, dtype, **options)
     batch, room = len(keys), max(keys) if storage == "plain" else -(-max(keys) // 96) * 96
     q, kv, lengths = (batch, 4, max(queries), 64), (batch, 2, room, 64), {"seq_len_q": queries, "seq_len_kv": keys}
     if storage == "packed":
@@ -134,6 +136,17 @@ def stored(storage, queries, keys, dtype="f16", **options):
         pages = case.arrays[name].reshape(batch, 2, -1, storage, 64).swapaxes(1, 2).reshape(-1, 2, storage, 64)
         case.add(name, pages[::-1].copy())
         case.add(f"page_table_{name}", np.arange(len(pages), dtype=np.int32)[::-1].reshape(batch, -1).copy())
+    return case
+
+
+def with_gaps(queries, keys, dtype, gaps=(70, 0, 3, 200), **options):
+    """Packed sequences, each followed by that many tokens of NaN."""
+    rooms = [[n + gap for n, gap in zip(lengths, gaps, strict=False)] for lengths in (queries, keys)]
+    case = stored("packed", *rooms, dtype, seq_len_q=queries, seq_len_kv=keys, **options)
+    for name, side in zip("qkv", ("q", "kv", "kv"), strict=True):
+        offsets = case.arrays[f"cu_seq_len_{side}"]
+        for b, length in enumerate(case.arrays[f"seq_len_{side}"]):
+            case.arrays[name][offsets[b] + length : offsets[b + 1]] = np.nan
     return case
 
 
@@ -151,7 +164,7 @@ def with_garbage(case, queries, keys):
                 unused = np.setdiff1d(np.arange(table.shape[1]), np.flatnonzero(seen) // x.shape[2])
                 table[b, unused] = np.where(unused % 2, -1, 10**6)
             elif x.ndim == 3:
-                x[sum(keys[:b]) + unseen] = np.nan
+                x[arrays["cu_seq_len_kv"][b] + unseen] = np.nan
             else:
                 x[b, :, unseen] = np.nan
     return replace(case, arrays=arrays)

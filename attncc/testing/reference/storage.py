@@ -16,17 +16,17 @@ class StoredRows:
         self.given, self.packed = given, given[side[0]].ndim == 3
         self.lengths: list[int] = [capacity] * batch
         self.seen: tuple[Array, Array] | None = None  # start and stop of each sequence's keys inside some window
-        if f"seq_len_{side}" in given:
-            self.lengths = given[f"seq_len_{side}"].ravel().tolist()
-        elif f"cu_seq_len_{side}" in given:
+        if f"cu_seq_len_{side}" in given:
             self.offsets = given[f"cu_seq_len_{side}"].ravel()
             self.lengths = np.diff(self.offsets).tolist()
+        if f"seq_len_{side}" in given:
+            self.lengths = given[f"seq_len_{side}"].ravel().tolist()
 
     def rows(self, x: Array, batches: slice) -> Array:
         """A view [batch, heads, length, ...] of those sequences. There may be several only if none has a length."""
         b = batches.start
         if self.packed:
-            return x[self.offsets[b] : self.offsets[b + 1]].swapaxes(0, 1)[None]
+            return x[self.offsets[b] :][: self.lengths[b]].swapaxes(0, 1)[None]
         return x[batches, :, : self.lengths[b]]
 
     def keys(self, name: str, batches: slice, heads: Array) -> Array:

@@ -67,8 +67,8 @@ class Blocks:
             found = self._sequence_of(number)
             b, start = maximum(minimum(found, self.sequences - 1), 0), seqlen.start_of(found)
             stop = maximum(seqlen.start_of(minimum(found + 1, self.sequences)), start)
-            span = Span(start, stop - start)
-            stored = where(found < self.sequences, span.length, seqlen.storage - start)
+            span = seqlen.used(b, Span(start, stop - start))
+            stored = where(found < self.sequences, stop, seqlen.storage) - start
             first_row = maximum(number - self.first_block(found), 0) * self.rows
         else:
             b, span, stored, first_row = batch, seqlen.span(batch), seqlen.storage, number * self.rows

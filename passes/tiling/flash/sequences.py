@@ -1,5 +1,7 @@
 """Where a sequence's queries or keys lie: padded, packed (varlen, `cu_seq_len`) or in a paged KV cache.
 
+Packed sequences may have lengths as well as offsets. The gap after such a sequence is padding.
+
 Lengths, offsets and page numbers are data. Each is clamped as it is read, so that no value leads outside a tensor.
 The host refuses a bad one, and on a GPU `sequence_checks.py` looks for those that the host could not see.
 """
@@ -49,32 +51,41 @@ class SeqlenInfo:
         assert self.offsets is not None
         return clamp(self._read(self.offsets, b), 0, self.storage)
 
-    def _stated_length(self, b: Val) -> Val:
-        if self.lengths is not None:
-            return self._read(self.lengths, b)
+    def _stated_room(self, b: Val) -> Val:
         assert self.offsets is not None
         return self._read(self.offsets, b + 1) - self._read(self.offsets, b)
 
-    def span(self, b: Val) -> Span:
-        """A bad length counts as the whole storage, so that every row of its sequence can be set to NaN."""
-        if not self.variable:
-            return Span(constant(0), self.storage)
+    def room(self, b: Val) -> Span:
+        """The rows of storage that a sequence owns: its own, and the padding or the gap after them."""
         if not self.packed:
-            length = self._stated_length(b)
-            return Span(constant(0), binary("minui", length, self.storage.to(length.element)).to("i32"))
+            return Span(constant(0), self.storage)
         start = self.start_of(b)
         return Span(start, maximum(self.start_of(b + 1), start) - start)
 
+    def used(self, b: Val, room: Span) -> Span:
+        """The part of its `room` that a sequence fills. A bad length fills it all, so that each row can get NaN."""
+        if self.lengths is None and (self.packed or self.offsets is None):
+            return room
+        length = self._stated_room(b) if self.lengths is None else self._read(self.lengths, b)
+        return Span(room.start, binary("minui", length, room.length.to(length.element)).to("i32"))
+
+    def span(self, b: Val) -> Span:
+        return self.used(b, self.room(b))
+
     def is_valid(self, b: Val) -> Val:
         """Whether `span` is what the lengths or offsets say."""
-        if not self.variable:
-            return constant(True, "i1")
-        span, length = self.span(b), self._stated_length(b)
-        valid = length.eq(span.length.to(length.element))
-        if self.offsets is None:
-            return valid
-        start = self._read(self.offsets, b)
-        return valid & (start.eq(0) | b.ne(0)) & (start.eq(span.start.to(start.element)) if self.packed else start >= 0)
+
+        def agrees(stated: Val, clamped: Val) -> Val:
+            return stated.eq(clamped.to(stated.element))
+
+        span, valid = self.used(b, room := self.room(b)), constant(True, "i1")
+        if self.lengths is not None:
+            valid &= agrees(self._read(self.lengths, b), span.length)
+        if self.offsets is not None:
+            start = self._read(self.offsets, b)
+            valid &= agrees(self._stated_room(b), (room if self.packed else span).length)
+            valid &= (start.eq(0) | b.ne(0)) & (agrees(start, room.start) if self.packed else start >= 0)
+        return valid
 
     def row(self, start: Val, index: Val) -> Val:
         """The row of storage that holds a position, or the last one if it lies beyond."""
