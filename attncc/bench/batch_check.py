@@ -29,7 +29,7 @@ class _Piece(NamedTuple):
 def cached(batch: Batch, inputs: Arrays, name: str, b: int, keys: range, heads: slice = slice(None)) -> Any:
     """Some of a request's rows of k or v, as [1, heads, keys, dim] in the type of q, which holds them exactly."""
     first, skipped = divmod(keys.start, batch.page)
-    pool, pages = inputs[name], inputs[f"page_table_{name}"][b, first : -(-keys.stop // batch.page)]
+    pool, pages = inputs[name], inputs["page_table"][b, first : -(-keys.stop // batch.page)]
     gathered = pool[:, heads].view(torch.uint8)[pages].view(pool.dtype).to(inputs["q"].dtype)
     return gathered.swapaxes(0, 1).flatten(1, 2)[None, :, skipped : skipped + len(keys)]
 

@@ -93,7 +93,9 @@ class Batch(Case):
         return self.token_bytes * sum(len(self.seen_keys(x)) for x in self.requests)
 
     def options(self, inputs: Arrays) -> dict[str, Any]:
-        return super().options(inputs) | {"align": "bottom_right"} | self.score_options
+        options = super().options(inputs) | {"align": "bottom_right"} | self.score_options
+        tables = dict.fromkeys(("page_table_k", "page_table_v"), options.pop("page_table"))
+        return options | tables
 
     @property
     def score_options(self) -> dict[str, Any]:
@@ -113,8 +115,7 @@ class Batch(Case):
             "v": k[..., : self.latent] if self.latent else fill(pool).swapaxes(1, 2),
             "cu_seq_len_q": np.array(self.offsets, np.int32),
             "seq_len_kv": np.array([x.keys for x in self.requests], np.int32),
-            "page_table_k": table,
-            "page_table_v": table,
+            "page_table": table,
         }
         if self.sinks:
             inputs["sinks"] = rng.uniform(0, 6, self.heads).astype(np.float32)

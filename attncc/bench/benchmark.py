@@ -58,7 +58,7 @@ def _least_bytes(case: Case, inputs: Arrays) -> int:
     """The least memory traffic: each input is read once, and each output written once. A backward also reads `o`."""
     written = inputs["q"].numel() // case.dim * case.dim_v * torch_dtype(case.out_dtype).itemsize
     gradients = [inputs[name[1:]] for name in case.results if case.backward]
-    others = [x for name, x in inputs.items() if name not in ("k", "v", "page_table_k", "page_table_v")]
+    others = [x for name, x in inputs.items() if name not in ("k", "v") and not name.startswith("page_table")]
     return written + case.kv_bytes(inputs) + sum(x.nbytes for x in (*others, *gradients))
 
 
@@ -101,9 +101,13 @@ class Benchmark:
                     )
                 except Exception as error:  # its back ends and compiler refuse with errors of many kinds
                     reasons = [str(x.message) for x in warned if x.category is UserWarning]
-                    why = [f"{type(error).__name__}: {error}", *reasons[-1:]]
+                    why = [f"{type(error).__name__}: {str(error).strip()}", *reasons[-1:]]
                     row.results[name] = BenchResult(problem=" ".join(x.partition("\n")[0][:200] for x in why))
         return row
+
+    def _copies(self, case: Case, inputs: Arrays, settings: BenchSettings) -> list[Arrays]:
+        count = cold_copies(settings, case.kv_bytes(inputs)) if self.cold else 1
+        return [inputs, *(random_inputs(case, settings.device) for _ in range(1, count))]
 
     def time(self, row: BenchRow, settings: BenchSettings) -> BenchRow:
         """Needs the device to itself. The inputs are those that were checked, since their seed is the same."""
@@ -111,11 +115,7 @@ class Benchmark:
         if not cases:
             return row
         inputs = {case: random_inputs(case, settings.device) for case in set(cases.values())}
-        copies = {case: [x] for case, x in inputs.items()}
-        for case, own in copies.items() if self.cold else ():
-            own += (
-                random_inputs(case, settings.device) for _ in range(1, cold_copies(settings, case.kv_bytes(own[0])))
-            )
+        copies = {case: self._copies(case, x, settings) for case, x in inputs.items()}
         implementations = {
             name: in_rotation([self.baselines.get(name, self.ours)(case, x, settings.target) for x in copies[case]])
             for name, case in cases.items()

@@ -56,7 +56,7 @@ def _paged_arguments(batch: Batch, inputs: Arrays) -> dict[str, Any]:
         "v": v,
         "cu_seqlens_q": inputs["cu_seq_len_q"],
         "seqused_k": inputs["seq_len_kv"],
-        "page_table": inputs["page_table_k"],
+        "page_table": inputs["page_table"],
         "max_seqlen_q": batch.queries,
         "max_seqlen_k": batch.keys,
         "causal": True,

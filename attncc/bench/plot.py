@@ -35,8 +35,8 @@ def _rates(axes: Any, points: Sequence[tuple[int, BenchRow]]) -> None:
 
 
 def _labelled(ran: Sequence[tuple[float, BenchRow]]) -> list[tuple[float, str]]:
-    """Labels leave out the words that the whole suite shares."""
-    words = [row.case.replace(",", "").split() for _, row in ran]
+    """Labels leave out the words that the whole suite shares. A row that has a name is labelled by that alone."""
+    words = [row.case.partition(":")[0].replace(",", "").split() for _, row in ran]
     shared = set(words[0]).intersection(*words) if len(ran) > 1 else set()
     return [(x, " ".join(w for w in own if w not in shared) or "plain") for (x, _), own in zip(ran, words, strict=True)]
 

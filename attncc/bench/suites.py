@@ -76,13 +76,12 @@ def _table(family: str) -> list[Benchmark]:
 
 @cache
 def drawn_row(family: str, seed: int, number: int) -> Measurement:
-    row = _serving(family, workloads.drawn(_SIZES[family], seed, number))
-    return with_fa4(row) if family == "cuda" and fa4.VERSION else row
+    return with_fa4(family, _serving(family, workloads.drawn(_SIZES[family], seed, number)))
 
 
-def with_fa4(row: Measurement) -> Measurement:
-    """Adds FlashAttention 4: directly where it has keywords for the case, and for mods through FlexAttention."""
-    if not isinstance(row, Benchmark) or row.clock or row.case.deterministic:
+def with_fa4(family: str, row: Measurement) -> Measurement:
+    """Adds FlashAttention 4, if installed: directly where its keywords cover the case, and under FlexAttention."""
+    if family != "cuda" or not fa4.VERSION or not isinstance(row, Benchmark) or row.clock or row.case.deterministic:
         return row
     case, peers = row.case, dict[str, Factory]()
     if isinstance(case, Batch):
@@ -117,7 +116,7 @@ _FP8 = [
     for case in _plain_and_causal(Case("f8e4m3", *shape))
 ]
 
-SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
+_ROWS: dict[str, dict[str, Sequence[Measurement]]] = {
     "capped": dict.fromkeys(_GPUS, (Benchmark(CAPPED, execute, _FLEX, repeats=200),)),
     "dense": {
         "cuda": _forwards(_DENSE, _CUDNN | _FLASH),
@@ -162,7 +161,7 @@ SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
     },
     "compile": {"cpu": [ColdCompile()]} | {x: [ColdCompile(), ColdCompile("cpu")] for x in (*_GPUS, "vulkan")},
 }
-if fa4.VERSION:
-    for _suite in SUITES.values():
-        if "cuda" in _suite:
-            _suite["cuda"] = [with_fa4(row) for row in _suite["cuda"]]
+SUITES: dict[str, dict[str, Sequence[Measurement]]] = {
+    name: {family: [with_fa4(family, row) for row in rows] for family, rows in suite.items()}
+    for name, suite in _ROWS.items()
+}

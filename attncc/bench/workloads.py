@@ -19,9 +19,10 @@ class Size(NamedTuple):
     kv_heads: int
     shrink: int
     most_bytes: int  # of a drawn batch's cache
+    most_swept: int  # requests
 
 
-FULL, SMALL = Size("bf16", 8, 1, 1 << 31), Size("f32", 2, 8, 1 << 27)
+FULL, SMALL = Size("bf16", 8, 1, 1 << 31, 257), Size("f32", 2, 8, 1 << 27, 72)
 
 
 def _decodes(size: Size, lengths: Sequence[int], queries: int = 1) -> list[Request]:
@@ -64,8 +65,8 @@ def table(size: Size) -> list[Batch]:
 def sweeps(size: Size) -> list[tuple[Batch, int]]:
     """Each is a batch, and how many of its requests the sweep starts with. No step adds over 1/16 to the work."""
     return [
-        (_gqa(size, "skewed", _decodes(size, [30_000] + [500] * 256)), 1),
-        (_gqa(size, "equal", _decodes(size, [4096] * 136)), 16),
+        (_gqa(size, "skewed", _decodes(size, [30_000] + [500] * (size.most_swept - 1))), 1),
+        (_gqa(size, "equal", _decodes(size, [4096] * min(136, size.most_swept))), 16),
     ]
 
 
