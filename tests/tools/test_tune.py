@@ -26,6 +26,8 @@ torch = pytest.importorskip("torch")
 from attncc.bench import suites, workers  # noqa: E402
 from attncc.bench.benchmark import Benchmark  # noqa: E402
 from attncc.bench.cases import Case  # noqa: E402
+from attncc.bench.results import BenchSettings  # noqa: E402
+from attncc.tools.cli.tune import _bench_problems  # noqa: E402
 from attncc.tools.tuning import search, trials  # noqa: E402
 
 CPU = find_target("cpu")
@@ -237,9 +239,9 @@ def test_a_backward_on_hopper_never_keeps_its_rows_in_registers():
 @pytest.mark.parametrize("suite", [name for name in suites.SUITES if name not in ("cpu", "compile", "decode-sweep")])
 @pytest.mark.sampled(1)
 def test_the_suites_rows_are_problems(suite):
-    for benchmark in [x for x in suites.SUITES[suite]["cuda"] if isinstance(x, Benchmark)][:9]:
-        case = benchmark.case
-        problem = compiling.Problem("", "cuda:sm_90a", case.graph().to_mlir(), case.dims, None).described()
+    cases = {str(x.case): x.case for x in suites.SUITES[suite]["cuda"]}
+    for problem in _bench_problems([suite], [], BenchSettings("cuda:sm_90a"))[:9]:
+        case, problem = cases[problem.label], problem.described()
         assert problem.structure.startswith(f"{'backward' if case.backward else 'forward'} {case.dtype} D{case.dim}")
     assert set(compiling.default_tilings(problem)) <= {
         rule.tiling for rule in (*problem.target_with({}).rules, *problem.target_with({}).backward_rules)

@@ -47,8 +47,12 @@ def _bench_problems(suites: Sequence[str], only: Sequence[str], settings: BenchS
     from attncc.tools.tuning.trials import inputs_of_case
 
     rows = [job.measurement for job in choose_jobs(suites, settings.family, only)]
-    if not (cases := dict.fromkeys(row.case for row in rows if isinstance(row, Benchmark))):
-        raise ArgumentError(f"--suite was {', '.join(suites)}, which runs no kernel; name another, such as grid")
+    if not (
+        cases := dict.fromkeys(row.case for row in rows if isinstance(row, Benchmark) and not row.case.deterministic)
+    ):
+        raise ArgumentError(
+            f"--suite was {', '.join(suites)}, which runs no kernel to tune; name another, such as grid"
+        )
     target = settings.target
     return [Problem(str(x), target, x.graph().to_mlir(), x.dims, partial(inputs_of_case, x, target)) for x in cases]
 
