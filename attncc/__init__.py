@@ -16,6 +16,7 @@ from attncc.core.errors import (
 from attncc.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from attncc.api.append import append_kv
     from attncc.api.attention import attention
     from attncc.api.merge import merge
     from attncc.frontend.backward import attention_backward
@@ -38,6 +39,7 @@ __all__ = [
     "Kernel",
     "TraceError",
     "__version__",
+    "append_kv",
     "attention",
     "attention_backward",
     "block_mask",
@@ -53,6 +55,7 @@ _MODULES = {
     "BlockMask": "frontend.block_masks",
     "Graph": "frontend.graph",
     "Kernel": "frontend.kernel",
+    "append_kv": "api.append",
     "attention": "api.attention",
     "attention_backward": "frontend.backward",
     "block_mask": "frontend.block_masks",

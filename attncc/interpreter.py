@@ -231,6 +231,8 @@ class _Interpreter:
             return lambda: np.arange(max(shape), dtype=dtype).reshape(shape)
         if tile.BroadcastOp.match(operation):
             return lambda x: np.broadcast_to(x, shape)
+        if tile.SwapPairsOp.match(operation):
+            return lambda x: x[:, np.arange(shape[1]) ^ 1]
         if tile.AnyOp.match(operation):
             return np.any
         raise error_at(operation, "this op has no meaning in a kernel")

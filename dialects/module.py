@@ -13,7 +13,7 @@ from .core.op import OP_CLASSES, blocks_of, error_at, ops_of, place, walk
 from .core.types import DIALECTS
 from .cpu import scratch  # noqa: F401 (to register ops)
 from .gpu import scheduled  # noqa: F401 (to register ops)
-from .graph import backward, nodes  # noqa: F401 (to register ops)
+from .graph import append, backward, nodes  # noqa: F401 (to register ops)
 from .graph.tensors import remembering_shapes
 from .launch import calls  # noqa: F401 (to register ops)
 

@@ -370,6 +370,18 @@ class BroadcastOp(Op):
         self.require(fits, f"cannot repeat {source.type} to fill {result.type}")
 
 
+class SwapPairsOp(Op):
+    """Exchanges each even column with the next, as interleaved RoPE needs. The tiling must be `row_major`."""
+
+    NAME, PURE = "tile.swap_pairs", True
+    source = Operand()
+
+    def verify(self) -> None:
+        fits = is_tile(self.source) and self.source.element in ("f32", "f64") and self.source.shape[1] % 2 == 0
+        self.require(fits, "takes a tile of f32 or f64 with an even number of columns")
+        self.require(self.result.type == self.source.type, f"must give {self.source.type}")
+
+
 class MatmulBase(Op):
     """`lhs @ rhs`, or `lhs @ rhs.T` when `transposed`, added to the accumulator if there is one.
 

@@ -50,7 +50,7 @@ class Algorithm:
     """Which variant of FlashAttention a kernel runs."""
 
     lhs_in_registers: bool = True  # a loaded left operand is in registers (RS), not in shared memory (SS)
-    row_major: bool = False  # on a CPU, columns lie along the vector lanes, so that absent rows cost nothing
+    row_major: bool = False  # columns lie along the lanes: absent rows then cost a CPU nothing, and a GPU coalesces
     intra_warpgroup_overlap: bool = True  # with asynchronous matmuls, a step's QK^T runs beside the last step's PV
     ping_pong: bool = True  # warpgroups alternate their matmuls; short steps lose more by the wait than they gain
     conditional_rescale: bool = False  # o and the row sum are rescaled only when the row max has grown far
@@ -162,6 +162,10 @@ class Target:
     def requirements(self, has_bf16: bool) -> dict[str, Any]:
         """What a device must offer to run a graph's kernels, as fields of `TargetInfo`."""
         return {}
+
+    def copy_tiling(self, width: int) -> Tiling:
+        """For a kernel that streams rows of this many elements. Its tiles' sides are multiples of the block's."""
+        return Tiling(2, 16, row_major=True)
 
     def has_dq_mma(self, tiling: Tiling, head: int) -> bool:
         """Whether a dKdV kernel can also compute dQ = dS K, whose sum runs across the rows of all its warps."""

@@ -41,8 +41,12 @@ def attention(
     return attend_uncast(q, k, v, {**options, "target": target} | ({} if out is None else {"out": out}))
 
 
+def is_traced(torch: Any) -> bool:
+    return bool(torch.compiler.is_dynamo_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
+
+
 def _needs_torch(torch: Any, options: Mapping[str, Any]) -> bool:
     """Whether PyTorch records the call, or may recompute it and so must draw the dropout seed itself."""
-    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+    if is_traced(torch):
         return True
     return torch._C._are_functorch_transforms_active() or ("dropout" in options and draws_seed(options))

@@ -10,6 +10,7 @@ from attncc.core.errors import ArgumentError
 from attncc.core.options import LARGEST_FACTOR, LIMITS, SCORE_SHAPED
 from attncc.dialects.core.values import Val
 from attncc.dialects.graph import AttentionOp, BoundOp, GraphOp, NodeOp, OutputOp, ReadOp, SdpaOp, TensorOp, shape_of
+from attncc.dialects.graph.append import AppendKvOp
 from attncc.runtime.nodes import NodeSpec, Results, Shape, with_results
 from attncc.runtime.signature import Signature, TensorSpec
 
@@ -50,12 +51,12 @@ def node_spec(node: AttentionOp) -> NodeSpec:
 
 
 def results_of(graph: GraphOp) -> Results:
-    """The intermediates: results that another node takes, and all results of nodes other than attention."""
+    """The intermediates: results that another node takes, and all results of matmuls, softmaxes and the like."""
     return tuple(
         (_name_of_result(number, node, x), shape_of(x))
         for number, node in enumerate(NodeOp.all_in(graph.body))
         for x in node.results
-        if not isinstance(node, AttentionOp) or not all(map(OutputOp.match, x.users))
+        if not isinstance(node, AttentionOp | AppendKvOp) or not all(map(OutputOp.match, x.users))
     )
 
 

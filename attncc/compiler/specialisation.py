@@ -12,6 +12,7 @@ from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val
 from attncc.dialects.flash import FlashOp
 from attncc.dialects.graph import BoundOp, Dim, GraphOp, ReadOp, shape_of
+from attncc.dialects.graph.append import TABLES, AppendKvOp
 from attncc.dialects.graph.nodes import ArrayOp, MatmulOp, PointwiseOp, SoftmaxOp
 from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, Target
@@ -31,7 +32,10 @@ def enumerate_variants(graph: GraphOp, target: Target) -> list[Variant]:
     for other in others:
         for x in (*operands(other.operation), other.result):
             other.require(not x.is_float or x.element in target.elements, f"has a tensor of type {x.element}; {takes}")
-    alignments, variants = _alignments(nodes, others, target), []
+    appends = AppendKvOp.all_in(graph.body)
+    for append in appends:
+        append.require(append.accumulator in target.elements, f"has a tensor of type f64; {takes}")
+    alignments, variants = _alignments(nodes, others, appends, target), []
     for bounds in _shape_classes(nodes[0], target) if nodes else [()]:
         sizes = "".join(f"-to{greatest}" if greatest < MAX_DIM else "-long" for _, _, greatest in bounds)
         variants += [Variant(name + sizes, bounds, aligned) for aligned, name in alignments.items()]
@@ -78,7 +82,9 @@ def _shape_classes(node: FlashOp, target: Target) -> list[Bounds]:
     ]
 
 
-def _alignments(nodes: list[FlashOp], others: list[ArrayOp], target: Target) -> dict[tuple[str, ...], str]:
+def _alignments(
+    nodes: list[FlashOp], others: list[ArrayOp], appends: list[AppendKvOp], target: Target
+) -> dict[tuple[str, ...], str]:
     """The sets of tensors that may be taken as aligned, each with a name for it."""
 
     def candidates(tensors: list[Val]) -> list[BoundOp]:
@@ -86,6 +92,9 @@ def _alignments(nodes: list[FlashOp], others: list[ArrayOp], target: Target) -> 
 
     multiplied = [x for node in others if isinstance(node, MatmulOp) for x in _matrices(node)]
     swept = [x for node in others if isinstance(node, SoftmaxOp | PointwiseOp) for x in _matrices(node)]
+    for append in appends:  # a rotary table may be too narrow to be aligned, which must not slow the rows
+        multiplied += [x for x in append.tensors.values() if len(x.shape) > 2]
+        swept += [append.tensors[name] for name in TABLES if name in append.inputs]
     main = candidates([x for node in nodes for x in _main_tensors(node)] + multiplied)
     bias_tiles = candidates([x for node in nodes for x in _bias_tile_tensors(node)] + swept)
     always = [bound for bound in main + bias_tiles if target.alignment == 1 and _has_static_strides(bound)]

@@ -10,12 +10,12 @@ from typing import Any, ParamSpec
 
 import torch
 
+from attncc.api.append import append_kv
 from attncc.core.errors import ArgumentError
 from attncc.runtime.autograd import forbid_derivative
 
 from .checks import PADDED, check_count, check_indices, check_keys, check_range, check_shape, check_tensor, is_readable
-from .conventions import attend, check_slopes, score_options
-from .rotary import angles_at, check_tables, rotated
+from .conventions import FLOATS, attend, check_slopes, score_options
 
 _P = ParamSpec("_P")
 LARGEST_PAGE = 128  # a page's size is compiled in, so caches of any capacity share a few
@@ -27,7 +27,6 @@ class _Cache:
     def __init__(self, q: torch.Tensor, k: Any, v: Any, rows: Any, starts: Any, table: Any) -> None:
         self.q, self.k, self.v, self.rows, self.starts, self.table = q, k, v, rows, starts, table
         self.batch = q.shape[0]
-        self.valid: torch.Tensor | None = None  # for each sequence, from the checks that run on the device
         check_keys(q, ("k_cache", "v_cache"), k, v, PADDED[:2] if table is None else ("blocks", "block_size"))
         self.capacity = k.shape[1]
         for name, x in (("cache_batch_idx", rows), ("cache_leftpad", starts)):
@@ -42,17 +41,8 @@ class _Cache:
             raise ArgumentError(f"k_cache has {k.shape[0]} rows; without cache_batch_idx it needs q's {self.batch}")
         elif rows is not None and is_readable(rows):
             check_range("cache_batch_idx", rows, k.shape[0] - 1, "a row of k_cache")
-        elif rows is not None:
-            if self.batch and not k.shape[0]:
-                raise ArgumentError("k_cache has no rows; cache_batch_idx must name one")
-            self.rows = self._clamped(rows, k.shape[0] - 1)
-
-    def _clamped(self, x: torch.Tensor, greatest: Any) -> torch.Tensor:
-        """Clamps values that the host cannot read, and marks each sequence with one out of range as invalid."""
-        safe = x.clamp(0, greatest) if not isinstance(greatest, torch.Tensor) else x.clamp(min=0).minimum(greatest)
-        fits = safe == x if x.ndim == 1 else (safe == x).all(1)
-        self.valid = fits if self.valid is None else self.valid & fits
-        return safe
+        elif rows is not None and self.batch and not k.shape[0]:
+            raise ArgumentError("k_cache has no rows; cache_batch_idx must name one")
 
     def checked_ends(self, lengths: Any, added: int, window_reach: int | None) -> torch.Tensor:
         """`cache_seqlens` as a tensor. On the host, all that the call will touch is checked before any is written.
@@ -62,10 +52,8 @@ class _Cache:
         why, greatest = f"since the cache has room for {self.capacity} keys and {added} are new", self.capacity - added
         if isinstance(lengths, torch.Tensor):
             check_indices(self.q, "cache_seqlens", lengths, self.batch)
-            if not is_readable(lengths) and (added or self.starts is not None):  # else the kernel checks them
-                if greatest < 0:
-                    raise ArgumentError(f"k has {added} keys; the cache has room for only {self.capacity}")
-                lengths = self._clamped(lengths, greatest)
+            if greatest < 0:
+                raise ArgumentError(f"k has {added} keys; the cache has room for only {self.capacity}")
         else:
             check_count("cache_seqlens", lengths)
             if lengths > greatest:
@@ -81,44 +69,28 @@ class _Cache:
             if self.starts is not None and (wrong := (self.starts < 0) | (self.starts > lengths)).any():
                 start, end = self.starts[wrong][0].item(), lengths[wrong][0].item()
                 raise ArgumentError(f"cache_leftpad holds {start}; it must be from 0 to its cache_seqlens, {end}")
-        elif self.starts is not None:
-            self.starts = self._clamped(self.starts, lengths)
         return lengths
 
-    def checked_positions(self, positions: torch.Tensor, rows: int) -> torch.Tensor:
-        """Checks positions against rotary tables of that many rows."""
-        if not is_readable(positions) and rows:
-            return self._clamped(positions, rows - 1)
-        if positions.numel() and (not rows or positions.max() >= rows):
-            reach = f"position {positions.max().item()}" if is_readable(positions) else "every new key"
-            raise ArgumentError(f"rotary_cos has {rows} rows; it must reach {reach}")
-        return positions
+    def append(self, k: torch.Tensor, v: torch.Tensor, ends: torch.Tensor, rotary: dict[str, Any]) -> tuple[Any, Any]:
+        """Returns q, rotated if there are tables, and each sequence's number of keys."""
+        places = {"cache_batch_idx": self.rows, "cache_leftpad": self.starts, "page_table": self.table}
+        q = self.q.transpose(1, 2) if rotary else None
+        by_head = [x.transpose(1, 2) for x in (k, v, self.k, self.v)]
+        q, lengths = append_kv(*by_head, cache_seqlens=ends, q=q, **places, **rotary)
+        return self.q if q is None else q.transpose(1, 2), lengths
 
-    def _row_column(self) -> torch.Tensor:
-        return (torch.arange(self.batch, device=self.q.device) if self.rows is None else self.rows)[:, None]
+    def lengths(self, ends: Any) -> Any:
+        """Each sequence's number of keys, if none are added. As from `append`, it is -1 for a bad row or padding."""
+        lengths = ends
+        if self.starts is not None:
+            lengths = torch.where((self.starts >= 0) & (ends <= self.capacity) & (ends >= 0), ends - self.starts, -1)
+        if self.rows is not None and not is_readable(self.rows):
+            inside = (self.rows >= 0) & (self.rows < self.k.shape[0])
+            lengths = torch.where(inside, self.capacity if lengths is None else lengths, -1)
+        return lengths
 
-    def write(self, positions: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-        """An invalid sequence changes nothing: it repeats a valid one's write, or writes back the old values."""
-        if self.table is None:
-            places = self._row_column(), positions
-        else:
-            blocks = self.table.gather(1, positions // self.k.shape[1]).long()
-            blocks = blocks if is_readable(blocks) else self._clamped(blocks, self.k.shape[0] - 1)
-            places = blocks, positions % self.k.shape[1]
-        if (valid := self.valid) is not None and self.batch:
-            if self.table is not None or self.rows is not None:  # its clamped slot may belong to another sequence
-                source = torch.where(valid, torch.arange(self.batch, device=valid.device), valid.int().argmax())
-                places, k, v, valid = (places[0][source], places[1][source]), k[source], v[source], valid[source]
-            valid = valid[:, None, None, None]
-            k, v = torch.where(valid, k, self.k[places]), torch.where(valid, v, self.v[places])
-        self.k[places] = k
-        self.v[places] = v
-
-    def keys(self, ends: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+    def keys(self, lengths: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         """Views of the caches, and the options by which attention finds each sequence in them."""
-        lengths = ends if ends is None or self.starts is None else ends - self.starts
-        if self.valid is not None:  # attention gives NaN for a length out of range
-            lengths = torch.where(self.valid, self.capacity if lengths is None else lengths, -1)
         options = {} if lengths is None else {"seq_len_kv": lengths}
         if self.table is not None:
             return self.k, self.v, options | {"page_table_k": self.table, "page_table_v": self.table}
@@ -136,7 +108,8 @@ class _Cache:
     def _page_table(self, size: int, per_row: int, per_page: int) -> torch.Tensor:
         pages = torch.arange(self.capacity // size, device=self.q.device)
         pages = pages if self.starts is None else pages + self.starts[:, None]
-        return torch.add(pages * per_page, self._row_column(), alpha=per_row)
+        rows = torch.arange(self.batch, device=self.q.device) if self.rows is None else self.rows
+        return torch.add(pages * per_page, rows[:, None], alpha=per_row)
 
 
 def _gcd(a: int, b: int) -> int:
@@ -219,15 +192,19 @@ def flash_attn_with_kvcache(
     left = options.get("window", (-1, -1))[0]
     window_reach = None if left < 0 else max(left + q.shape[1] - added, 0)
     ends: Any = None if cache_seqlens is None else cache.checked_ends(cache_seqlens, added, window_reach)
-    if k is not None:
-        queries = q.shape[1] if causal or "window" in options else 1  # that have a position of their own
-        positions = ends[:, None] + torch.arange(max(added, queries), device=q.device)
+    if k is None or v is None:
+        lengths = cache.lengths(ends)
+    else:
+        rotary: dict[str, Any] = {}
         if rotary_cos is not None or rotary_sin is not None:
-            rows = check_tables(rotary_cos, rotary_sin, q)
-            cos, sin = angles_at(cache.checked_positions(positions, rows), rotary_cos, rotary_sin, q)
-            q = rotated(q, cos[:, :queries], sin[:, :queries], rotary_interleaved)
-            k = rotated(k, cos[:, :added], sin[:, :added], rotary_interleaved)
-        cache.write(positions[:, :added], k, v)
-        ends = ends + added
-    keys, values, places = cache.keys(ends)
+            check_tensor(q, "rotary_cos", rotary_cos, ("positions", "rotary_dim / 2"), FLOATS)
+            check_tensor(q, "rotary_sin", rotary_sin, ("positions", "rotary_dim / 2"), FLOATS)
+            rotary = {
+                "rotary_cos": rotary_cos,
+                "rotary_sin": rotary_sin,
+                "rotary_interleaved": bool(rotary_interleaved),
+            }
+            rotary["q_advances"] = options["causal"] or "window" in options
+        q, lengths = cache.append(k, v, ends, rotary)
+    keys, values, places = cache.keys(lengths)
     return attend(q, keys, values, alibi_slopes, options | places)

@@ -69,7 +69,7 @@ class Runner:
         self._labels = [spec.label for spec in self._specs]
         self._by_value = [spec for spec in signature.tensors if spec.by_value]
         self._options = [(n, spec) for n, spec in enumerate(self._specs) if spec.options]
-        self._indexed = any(node.has_indices for node in signature.nodes)
+        self._indexed = signature.has_indices
         self._keys: dict[Any, str] = {spec.name: spec.name for spec in signature.tensors}
         self._keys |= {spec.uid: spec.name for spec in signature.tensors if spec.uid is not None}
         self._input_names = {spec.name for spec in signature.tensors if not spec.output}

@@ -112,6 +112,11 @@ class Signature:
         typed = {x: f"{x.name}: {x.dtype}" + f"[{', '.join(map(str, x.shape))}]" * bool(x.shape) for x in self.tensors}
         return " -> ".join(f"({', '.join(typed[x] for x in typed if x.output == output)})" for output in (False, True))
 
+    @property
+    def has_indices(self) -> bool:
+        """Whether `check_indices` has anything to check."""
+        return any(node.has_indices for node in self.nodes)
+
     @cached_property
     def in_memory(self) -> tuple[TensorSpec, ...]:
         return tuple(spec for spec in self.tensors if not spec.by_value)

@@ -1,5 +1,6 @@
 """attncc for PyTorch: drop-in replacements for SDPA and FlexAttention, and `attncc.attention` with autograd."""
 
+from . import append  # noqa: F401 (to register its op, which an exported program may call)
 from .block_masks import create_block_mask
 from .dispatch import attention
 from .flex import flex_attention

@@ -491,3 +491,19 @@ func.func @store_in_atoms(%at: i64, %n: i32, %t: tensor<8x8xf32>) {
   "tile.store"(%t, %x, %n, %n) {axes = [0, 1]} : (tensor<8x8xf32>, memref<?x?xf32>, i32, i32) -> ()
   return
 }
+
+// -----
+
+// CHECK: tile.swap_pairs: takes a tile of f32 or f64 with an even number of columns
+func.func @swap_odd_columns(%t: tensor<8x3xf32>) {
+  %0 = "tile.swap_pairs"(%t) : (tensor<8x3xf32>) -> tensor<8x3xf32>
+  return
+}
+
+// -----
+
+// CHECK: tile.swap_pairs: must give tensor<8x4xf32>
+func.func @swap_to_another_shape(%t: tensor<8x4xf32>) {
+  %0 = "tile.swap_pairs"(%t) : (tensor<8x4xf32>) -> tensor<8x2xf32>
+  return
+}

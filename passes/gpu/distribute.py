@@ -149,6 +149,11 @@ class _Distributor(Walker):
         return self.lowered[op.source]
 
     @_lower_op.register
+    def _(self, op: tile.SwapPairsOp) -> Fragment:
+        op.require(self.layout.vec > 1, "needs a layout that keeps neighbouring columns in one lane")
+        return Fragment([[row[n ^ 1] for n in range(len(row))] for row in self.whole(op.source).rows])
+
+    @_lower_op.register
     def _(self, op: tile.ReduceOp) -> Fragment:
         rows = self.whole(op.source).rows
         if op.result.shape[1] == 1:

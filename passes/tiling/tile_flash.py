@@ -12,6 +12,7 @@ from iree.compiler import ir
 from attncc.dialects import graph
 from attncc.dialects.core.op import error_at
 from attncc.dialects.flash import CheckReadsOp, FlashBackwardOp, FlashOp
+from attncc.dialects.graph.append import AppendKvOp
 from attncc.dialects.graph.nodes import MatmulOp, PointwiseOp, SoftmaxOp
 from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import Target
@@ -26,6 +27,7 @@ from .flash.range_check import range_check_for
 from .flash.sequence_checks import check_sequences
 from .flash.serial_backward import SerialBackward, suits_one_core
 from .flash.tensors import Kernels
+from .unfused.append_kv import build_append_kv
 from .unfused.composite import Composite
 from .unfused.matmul import build_matmul
 from .unfused.pointwise import build_copy, build_pointwise
@@ -46,6 +48,8 @@ def tile_flash(module: ir.Module, target: Target) -> None:
                         check_reads(kernels, node)
                     case FlashOp():
                         _build_attention(kernels, node)
+                    case AppendKvOp():
+                        build_append_kv(kernels, node)
                     case MatmulOp():
                         build_matmul(kernels, node)
                     case SoftmaxOp():

@@ -195,7 +195,10 @@ def integers(*values):
         ({"k": None, "v": None}, "rotary_cos or rotary_sin was given without k and v"),
         ({"rotary_sin": None}, "rotary_sin was NoneType"),
         (dict.fromkeys(["rotary_cos", "rotary_sin"], torch.zeros(60, 9)), "rotary_cos has 9 columns"),
-        (dict.fromkeys(["rotary_cos", "rotary_sin"], torch.zeros(47, 4)), "it must reach position 47"),
+        (
+            dict.fromkeys(["rotary_cos", "rotary_sin"], torch.zeros(47, 4)),
+            "it must be from 0 to 44, for its new tokens to lie within the 47 rows",
+        ),
         ({"cache_seqlens": None}, "cache_seqlens was None"),
         ({"cache_seqlens": 46}, "cache_seqlens was 46; it must be at most 45"),
         ({"cache_seqlens": 2.0}, "cache_seqlens was 2.0; it must be an integer"),
@@ -249,16 +252,18 @@ def test_other_refusals():
 
 @pytest.mark.parametrize("name", BAD_CACHES)
 @pytest.mark.sampled(2)
-def test_a_bad_place_that_the_adapter_cannot_read_is_left_to_attention(name, monkeypatch):
-    """As under torch.compile. Only the other sequence is appended to."""
-    both, first = (bad_cache_call(name, "cpu", torch.float32, sequences) for sequences in (slice(None), slice(1)))
+def test_a_bad_place_that_the_adapter_cannot_read_is_left_to_the_kernels(name, monkeypatch):
+    """As under torch.compile."""
+    given, untouched = (bad_cache_call(name, "cpu", torch.float32) for _ in range(2))
     with pytest.raises(attncc.ArgumentError, match=r"cache_|block_table|rotary_cos"):
-        flash_attn.flash_attn_with_kvcache(**both)
-    flash_attn.flash_attn_with_kvcache(**first)
+        flash_attn.flash_attn_with_kvcache(**given)
     monkeypatch.setattr(flash_attn.kv_cache, "is_readable", lambda x: False)
-    with pytest.raises(attncc.ArgumentError, match="gives sequence 1 the length -1"):
-        flash_attn.flash_attn_with_kvcache(**both)
-    assert all(torch.equal(both[cache], first[cache]) for cache in ("k_cache", "v_cache"))
+    with pytest.raises(attncc.ArgumentError, match=r"(cache_\w+|page_table) holds"):
+        flash_attn.flash_attn_with_kvcache(**given)
+    assert all(torch.equal(given[cache], untouched[cache]) for cache in ("k_cache", "v_cache"))
+    if "cache_batch_idx" in given or "cache_leftpad" in given:
+        with pytest.raises(attncc.ArgumentError, match="gives sequence 1 the length -1"):
+            flash_attn.flash_attn_with_kvcache(**given | {"k": None, "v": None})
 
 
 def test_blocks_that_have_left_the_window_may_be_freed():

@@ -13,10 +13,10 @@ from attncc.dialects.core.control import operands, repeat
 from attncc.dialects.core.op import error_at
 from attncc.dialects.core.values import Val, constant, maximum, minimum, where
 from attncc.dialects.cpu.scratch import ScratchReadOp
-from attncc.dialects.tile import NO_AXIS, BoxOp, BroadcastOp, GatherOp, IotaOp, LoadOp
+from attncc.dialects.tile import NO_AXIS, BoxOp, BroadcastOp, GatherOp, IotaOp, LoadOp, SwapPairsOp
 from attncc.passes.support.rewriting import is_elementwise, reapply
 
-from .memory import COLUMNS, ROWS, CpuBox, CpuTensor, CpuView, CpuViewBox, Scratch, from_stored, iota_from
+from .memory import COLUMNS, ROWS, CpuBox, CpuTensor, CpuView, CpuViewBox, Scratch, from_stored, iota_from, shuffle
 
 
 @dataclass
@@ -106,6 +106,10 @@ class Strip:
             return from_stored(program.tensors[gather.tensor].gather(inputs[1:]), tile.element)
         if BroadcastOp.match(operation):
             return inputs[0]
+        if swap := SwapPairsOp.match(operation):
+            swap.require(not self.height, "needs columns along the lanes; the tiling must be row_major")
+            (x,) = inputs
+            return shuffle(x, x, [lane ^ 1 for lane in range(x.shape[0])]) if x.shape else x
         if not is_elementwise(operation):
             raise error_at(operation, "cannot be part of an expression; assign-scratch writes its result to a buffer")
         with operation.location:

@@ -11,7 +11,7 @@ from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, constant, minimum, where
 from attncc.dialects.gpu.layouts import RegisterLayout
 
-from .fragments import Fragment, access_of, in_groups, into_entries, out_of_entries
+from .fragments import Fragment, access_of, in_groups, into_entries, into_words, out_of_entries
 from .memory import Boxes
 from .thread import Thread
 
@@ -78,6 +78,8 @@ class ThreadBox:
         part, count = access_of(self.tensor.element, self.vec)
         columns = self.offsets[1][:: self.vec]
         runs = [in_groups(out_of_entries(row, part), count)[: len(columns)] for row in tile.rows]
+        if part == "i8" and count >= 4:  # bytes are stored by words
+            runs = [[into_words(run) for run in row] for row in runs]
         if self._can_swap_runs():
             runs, columns = self._swap_runs(runs, columns)
         # A [rows, 1] tile is replicated over the lanes of a row; the first of them writes it.

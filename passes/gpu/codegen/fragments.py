@@ -93,9 +93,12 @@ def zero_extend(x: Val) -> Val:
 
 def into_entries(parts: Sequence[Val], element: str) -> list[Val]:
     """Packs loaded values into a row of a fragment. An incomplete last word repeats the last value."""
-    if not is_sub_word(element) or (bits := BITS[parts[0].element]) == 32:
-        return list(parts)
-    words = []
+    return list(parts) if not is_sub_word(element) or BITS[parts[0].element] == 32 else into_words(parts)
+
+
+def into_words(parts: Sequence[Val]) -> list[Val]:
+    """Packs narrow integers into i32, the first lowest."""
+    words, bits = [], BITS[parts[0].element]
     for group in in_groups([zero_extend(part) for part in parts], 32 // bits):
         words.append(reduce(Val.__or__, (group[min(n, len(group) - 1)] << n * bits for n in range(32 // bits))))
     return words

@@ -14,6 +14,7 @@ from .fragments import is_fp8
 
 FP8 = ("f8E4M3FN", "f8E5M2")
 ELEMENTS = ("f32", "f16", "bf16", *FP8)
+COPY_VEC = 8  # columns that a lane of a copy holds together: 16 bytes of a 16-bit type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,17 @@ class GpuTarget(Target):
     def plain_layout(self, tiling: Tiling) -> RegisterLayout:
         """For a kernel without matmuls."""
         return self.register_layout(tiling, "f32")
+
+    def copy_tiling(self, width: int) -> Tiling:
+        """One access by a warp covers as much of a row as it can, and at least 32 columns."""
+        lanes = min(max(1 << (-(-width // COPY_VEC) - 1).bit_length(), 4), self.subgroup // 2)
+        return Tiling(self.subgroup // lanes, lanes * COPY_VEC, row_major=True)
+
+    def copy_layout(self, tiling: Tiling) -> RegisterLayout:
+        """For a tiling from `copy_tiling`."""
+        across = [(0, COPY_VEC << bit) for bit in range((tiling.block_n // COPY_VEC).bit_length() - 1)]
+        down = [(1 << bit, 0) for bit in range(tiling.block_m.bit_length() - 1)]
+        return RegisterLayout(tiling.block_m, tiling.block_n, (*across, *down), tiling.warps)
 
     def dq_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> DqLayout | None:
         """The layout of the dQ MMA's result, or None if the target has no dQ MMA of this shape."""
