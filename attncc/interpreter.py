@@ -179,7 +179,7 @@ class _Interpreter:
         if view := tile.ViewOp.match(operation):
             locate = self.block(view.locate)
             return lambda memory, *row_range: [_ArrayView(view, memory, locate)]
-        if tile.WorkspaceOp.match(operation):
+        if tile.WorkspaceOp.match(operation) or tile.LiveRowsOp.match(operation):
             return lambda size: []
         function = self._function(operation)
         return lambda *inputs: [function(*inputs)]
@@ -198,8 +198,14 @@ class _Interpreter:
     def _grid(self, grid: tile.GridOp) -> Evaluator:
         body = self.block(grid.body)
 
-        def run(count: Array, *conditions: Array) -> Sequence[Array]:
-            for number in range(int(count) if all(conditions) else 0):
+        def run(count: Array, *gates: Array) -> Sequence[Array]:
+            if not (count and all(gates[: len(grid.conditions)])):
+                return []
+            if grid.queue is not None:
+                fits = 0 <= gates[-1][0] <= count and gates[-1][1] == 0
+                grid.require(fits, f"has {count} programs, but its queue starts with {gates[-1][:2]}")
+                count = gates[-1][0]
+            for number in range(int(count)):
                 body(np.int32(number))
             return []
 
@@ -226,7 +232,7 @@ class _Interpreter:
             combine = np.add if reduce.kind == "sum" else np.fmax
             return lambda x: combine.reduce(x.reshape(shape[0], -1, shape[1]), axis=1)
         if total := tile.ReduceAllOp.match(operation):
-            return np.sum if total.kind == "sum" else partial(np.fmax.reduce, axis=None)
+            return partial(np.sum, dtype=dtype) if total.kind == "sum" else partial(np.fmax.reduce, axis=None)
         if tile.IotaOp.match(operation):
             return lambda: np.arange(max(shape), dtype=dtype).reshape(shape)
         if tile.BroadcastOp.match(operation):

@@ -194,11 +194,14 @@ class GridOp(Op):
 
     Programs with nearby numbers read the same data. A CTA takes `per_cta` consecutive ones, to balance load.
     No program runs unless the `conditions` hold. Unlike `count`, they may be read from memory.
+
+    The last of the `gates` may be a `queue`: a tensor of i32, whose first word says how many of the programs run. They
+    then differ in cost, and should start in order as the device has room. The second word is 0, for a target's count.
     """
 
     NAME, RESULTS = "tile.grid", 0
     count = Operand()
-    conditions = Operands()
+    gates = Operands()
     body = Region()
     per_cta = Attr[int](int, 1)
 
@@ -206,10 +209,33 @@ class GridOp(Op):
     def program(self) -> Val:
         return arguments(self.body)[0]
 
+    @property
+    def queue(self) -> Val | None:
+        return self.gates[-1] if self.gates and TensorOp.match(self.gates[-1].owner) else None
+
+    @property
+    def conditions(self) -> list[Val]:
+        return self.gates if self.queue is None else self.gates[:-1]
+
     def verify(self) -> None:
         self.require(is_index(self.count), "count must be an i32")
         self.require(all(str(x.type) == "i1" for x in self.conditions), "each condition must be an i1")
+        if (queue := self.queue) is not None:
+            fits = queue.element == "i32" and len(queue.shape) == 1 < queue.shape[0] and self.per_cta == 1
+            self.require(
+                fits and TensorOp.defining(queue).written, "its queue must be two or more i32 that are written"
+            )
         self.require([is_index(x) for x in arguments(self.body)] == [True], "its block takes one i32")
+
+
+class LiveRowsOp(Op):
+    """Of the tiles that the next loop gives, only the first `count` rows matter. A target may skip the rest."""
+
+    NAME, RESULTS = "tile.live_rows", 0
+    count = Operand()
+
+    def verify(self) -> None:
+        self.require(is_index(self.count), "count must be an i32")
 
 
 class BoxOp(Op):
@@ -461,7 +487,8 @@ class ReduceAllOp(Op):
     def verify(self) -> None:
         source = self.source
         self.require(self.kind in ("max", "sum"), f'kind is {self.kind!r}; it must be "max" or "sum"')
-        self.require(is_tile(source) and source.is_float and source.shape[1] == 1, "takes a [rows, 1] float tile")
+        takes = source.is_float or (source.element, self.kind) == ("i32", "sum")
+        self.require(is_tile(source) and takes and source.shape[1] == 1, "takes a [rows, 1] float tile, or sums i32")
         self.require(str(self.result.type) == source.element, f"gives one {source.element}")
 
 

@@ -11,6 +11,7 @@ from attncc.core.variant import MAX_DIM
 
 # The limits of decoding and of short sequences. Targets share them, because each shape class is a binary to compile.
 FEW_QUERIES, SHORT_KEYS = 64, 512
+WARPGROUP_ROWS = 64  # of a tile, in a warp-specialised kernel
 
 
 class Schedule(Enum):
@@ -61,6 +62,10 @@ class Algorithm:
     pack_gqa: bool = False  # query heads that share a KV head share a tile's rows
     split_kv: bool = False  # several programs take a part of the keys each, and a combine kernel merges them
     block_sparse: bool = False  # kernels that run first list the blocks which the mask leaves non-empty
+    work_list: bool = False  # a kernel that runs first schedules the batch by its true lengths
+    skips_idle_rows: bool = False  # a warpgroup with no query in its rows leaves the main loop to the others
+    widens_in_shared: bool = False  # the producer copies a narrow KV cache as it is, and converts it in shared memory
+    streams_kv: bool = False  # few programs read each tile of k and v, so it should not stay in the cache
 
     def __post_init__(self) -> None:
         _require(all(type(getattr(self, x.name)) is bool for x in fields(Algorithm)), self, "flags must be booleans")
@@ -80,9 +85,17 @@ class Workarounds:
         _require(self.epilogue_bytes >= 0 == self.epilogue_bytes % 16, self, "epilogue_bytes must be 0, 16, 32...")
 
 
+@dataclass(frozen=True, kw_only=True)
+class SequenceClass:
+    """Where two kernels share a batch: the sequences that this one takes, by their queries times the GQA group size."""
+
+    least_rows: int = 0
+    most_rows: int = MAX_DIM
+
+
 @dataclass(frozen=True)
-class Tiling(Workarounds, Algorithm, TileSizes):
-    """A kernel's configuration: the fields of its three parts, side by side, as in `tile.kernel`'s attribute."""
+class Tiling(SequenceClass, Workarounds, Algorithm, TileSizes):
+    """A kernel's configuration: the fields of its parts, side by side, as in `tile.kernel`'s attribute."""
 
     def __post_init__(self) -> None:
         for part in (TileSizes, Algorithm, Workarounds):
@@ -166,6 +179,10 @@ class Target:
     def copy_tiling(self, width: int) -> Tiling:
         """For a kernel that streams rows of this many elements. Its tiles' sides are multiples of the block's."""
         return Tiling(2, 16, row_major=True)
+
+    def for_narrow_kv(self, tiling: Tiling, d_qk: int, d_loaded: int) -> Tiling:
+        """A forward's tiling when k and v are widened to 16 bits. A step loads `d_loaded` columns of the two."""
+        return tiling
 
     def has_dq_mma(self, tiling: Tiling, head: int) -> bool:
         """Whether a dKdV kernel can also compute dQ = dS K, whose sum runs across the rows of all its warps."""

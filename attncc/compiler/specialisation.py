@@ -17,7 +17,7 @@ from attncc.dialects.graph.nodes import ArrayOp, MatmulOp, PointwiseOp, SoftmaxO
 from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, Target
 from attncc.passes.tiling.flash.output_buffers import bound_behind
-from attncc.passes.tiling.flash.policy import choose_tiling
+from attncc.passes.tiling.flash.policy import choose_tilings
 
 Bounds = tuple[tuple[str, int, int], ...]
 _MAIN = ("o", "d_o", "dq", "dk", "dv")  # beside q, k and v: inputs and outputs whose last axis is a head
@@ -27,7 +27,7 @@ def enumerate_variants(graph: GraphOp, target: Target) -> list[Variant]:
     """Variants for long, aligned inputs come first. The last variant of each shape class takes any strides."""
     nodes = FlashOp.all_in(graph.body)
     for node in nodes:
-        choose_tiling(node, target, *greatest_sizes(node)[2:])
+        choose_tilings(node, target, *greatest_sizes(node)[2:])
     others, takes = ArrayOp.all_in(graph.body), f"{target.name} takes {', '.join(target.elements)}"
     for other in others:
         for x in (*operands(other.operation), other.result):
@@ -64,7 +64,7 @@ def _shape_classes(node: FlashOp, target: Target) -> list[Bounds]:
         return list(zip([0] + [top + 1 for top in tops], tops, strict=False))[::-1]
 
     def tiling(queries: tuple[int, int], keys: tuple[int, int]) -> object:
-        return choose_tiling(node, target, queries[1], keys[1])
+        return choose_tilings(node, target, queries[1], keys[1])
 
     def merged(size: Dim, choice: Callable[[tuple[int, int]], object]) -> list[tuple[int, int]]:
         runs = [list(run) for _, run in groupby(steps(size), choice)]

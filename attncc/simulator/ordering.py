@@ -165,6 +165,13 @@ class Mbarrier:
         self.clocks.release(warp, self.gathered)
         self.expect(0)
 
+    def arrive_for(self, queue: int) -> None:
+        """One arrival, when a queue's work so far is done."""
+        require(self.arrivals > 0, "one more arrival at an mbarrier whose phase needs none")
+        self.arrivals -= 1
+        self.gathered[GENERIC, queue] = self.clocks.now[queue]
+        self.expect(0)
+
     def expect(self, change: int) -> None:
         """Bytes that are awaited or, if negative, have come."""
         self.bytes += change

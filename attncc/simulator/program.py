@@ -116,7 +116,11 @@ class DecodedProgram:
                 require(scalar_ops.is_known(name), f"the op {name}", Kind.UNMODELLED)
                 self.compute(operation, scalar_ops.function_of(operation))
         self.origin = Origin(terminator)
-        require(terminator.name in ("scf.yield", "func.return"), f"the op {terminator.name}", Kind.UNMODELLED)
+        require(
+            terminator.name in ("scf.yield", "scf.condition", "func.return"),
+            f"the op {terminator.name}",
+            Kind.UNMODELLED,
+        )
         return self.slots_of(terminator.operands)
 
     def new_slot(self, initial: Any = None) -> int:
@@ -222,5 +226,32 @@ def _for(program: DecodedProgram, operation: ir.Operation) -> None:
     top = program.emit(test)
     yielded = program.decode(body)
     program.origin = Origin(operation)
+    program.emit(advance)
+    end = program.emit(_leave)
+
+
+@op("scf.while")
+def _while(program: DecodedProgram, operation: ir.Operation) -> None:
+    initial, (before, after) = program.slots_of(operation.operands), (region.blocks[0] for region in operation.regions)
+    carried, passed = ([program.define(argument) for argument in block.arguments] for block in (before, after))
+    program.slots.update(zip(operation.results, passed, strict=True))
+
+    def enter(state: WarpState) -> None:
+        state.frames.append(Frame(state.lanes, end))
+        assign(state, carried, initial)
+
+    def test(state: WarpState) -> int | None:
+        assign(state, passed, forwarded, state.lanes is not state.frames[-1].outer)
+        state.lanes = state.lanes.where(state.registers[holds])
+        return None if state.lanes.count else end
+
+    def advance(state: WarpState) -> int:
+        assign(state, carried, yielded, state.lanes is not state.frames[-1].outer)
+        return top
+
+    top = program.emit(enter) + 1
+    holds, *forwarded = program.decode(before)
+    program.emit(test)
+    yielded = program.decode(after)
     program.emit(advance)
     end = program.emit(_leave)

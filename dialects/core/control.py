@@ -54,6 +54,20 @@ def loop(
     return results(operation)
 
 
+def loop_while(
+    state: Sequence[Val], holds: Callable[[list[Val]], Val], body: Callable[[list[Val]], Sequence[Val]]
+) -> list[Val]:
+    """`scf.while`, which tests the state before each step."""
+    types = [x.type for x in state]
+    operation = ir.Operation.create("scf.while", types, [x.value for x in state], regions=2)
+    before, after = (region.blocks.append(*types) for region in operation.regions)
+    with ir.InsertionPoint(before):
+        emit("scf.condition", [holds(arguments(before)), *arguments(before)])
+    with ir.InsertionPoint(after):
+        emit("scf.yield", body(arguments(after)))
+    return results(operation)
+
+
 def repeat(start: Like, stop: Like, step: Like, body: Callable[[Val], object], *, unroll: bool = True) -> None:
     """A loop that carries nothing."""
 

@@ -35,6 +35,11 @@ class RegisterLayout:
             steps = [step[axis] for step in self.lane if step[axis]]
             assert len(set(steps)) == len(steps) and all(s.bit_count() == 1 and s < size for s in steps)
 
+    @staticmethod
+    def down_lanes(lanes: int) -> RegisterLayout:
+        """For one warp whose tiles have one column: each lane has rows of its own."""
+        return RegisterLayout(lanes, 1, tuple((1 << bit, 0) for bit in range(lanes.bit_length() - 1)), warps=1)
+
     def lane_bits(self, axis: int) -> dict[int, int]:
         """Maps the value of each lane bit that steps along `axis` to its step."""
         return {1 << bit: step[axis] for bit, step in enumerate(self.lane) if step[axis]}
@@ -164,6 +169,16 @@ class TransposedVLayout(SharedLayout):
 
 
 @dataclass(frozen=True)
+class WidenedLayout(SharedLayout):
+    """For a narrow KV cache: the tile in 16 bits, followed by half as many bytes, where the copy first puts it."""
+
+    widened: bool = True
+
+    def size(self, rows: int, width: int) -> int:
+        return rows * width * 3 // 2
+
+
+@dataclass(frozen=True)
 class MatrixLayout:
     """A warp's part of a tile as cooperative matrices (Vulkan), whose distribution over the lanes is opaque.
 
@@ -206,5 +221,5 @@ def read_layout(description: dict[str, Any]) -> Layout:
     for kind in (RegisterLayout, MatrixLayout, DqLayout):
         if description["space"] == kind.SPACE:
             return kind(**fields)
-    shared = StripLayout if "row_flips" in fields else TransposedVLayout if "columns" in fields else SharedLayout
-    return shared(**fields)
+    shared = {"row_flips": StripLayout, "columns": TransposedVLayout, "widened": WidenedLayout}
+    return next((kind for field, kind in shared.items() if field in fields), SharedLayout)(**fields)

@@ -258,6 +258,16 @@ class WarpPartitionsOp(ScheduledOp):
         self.require(not AcquireOp.all_in(self.producer), "only the consumers acquire")
 
 
+class HasRowsOp(ScheduledOp):
+    """Whether this warpgroup holds any of a tile's first `count` rows."""
+
+    NAME, PURE = "sched.has_rows", True
+    count = Operand()
+
+    def verify(self) -> None:
+        self.require(is_index(self.count) and str(self.result.type) == "i1", "takes an i32 and gives an i1")
+
+
 class PingPongWaitOp(ScheduledOp):
     """Waits until the previous consumer warpgroup has issued its matmuls (ping-pong, FlashAttention-3, 3.1)."""
 

@@ -47,7 +47,7 @@ def _assign(grid: GridOp, target: CpuTarget, row_major: bool) -> None:
     grid.require(not grid.conditions, "takes no conditions on a CPU")
     lifetimes, uses_amx = Lifetimes(grid.body, row_major), amx.is_used(grid, target.isa, row_major)
     with ir.InsertionPoint(grid.operation), grid.operation.location:
-        assigned = GridOp.create([grid.count], per_cta=grid.per_cta)
+        assigned = GridOp.create([grid.count, *grid.gates], per_cta=grid.per_cta)
     body = assigned.add_block("body", [grid.program.type])
     assigner = _Assigner(lifetimes, body, uses_amx)
     assigner.bind([grid.program], arguments(body))

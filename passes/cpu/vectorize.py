@@ -109,10 +109,13 @@ class _Vectorizer(Copier):
             dimension = ir.IntegerAttr.get(parse_type("index"), 0)
             (workgroup,) = emit("hal.interface.workgroup.id", [], [parse_type("index")], dimension=dimension)
             self.bind([grid.program], [workgroup.to("i32")])
+            runs = not_interrupted()
+            if grid.queue is not None:
+                runs &= self[grid.program] < program.tensors[grid.queue].gather([constant(0)])
             if self.row_major:
                 program.row_table = Scratch(TABLE_SHAPE, "i64", 1, row_major=True)
-                program.live_rows = self._live_rows(grid)
-            with when(not_interrupted()):
+            with when(runs):
+                program.live_rows = self._live_rows(grid) if self.row_major else None
                 self.subnormals = Subnormals(grid, self.isa)
                 if amx.is_used(grid, self.isa, self.row_major):
                     self.amx_unit = amx.AmxUnit(program, self.subnormals)

@@ -19,7 +19,7 @@ from attncc.dialects.core.op import blocks_of, error_at, ops_of, walk
 from attncc.dialects.core.types import itemsize, make_type, tensor_type
 from attncc.dialects.core.values import Val
 from attncc.dialects.gpu import scheduled
-from attncc.dialects.gpu.layouts import Layout, SharedLayout, describe_layout
+from attncc.dialects.gpu.layouts import Layout, RegisterLayout, SharedLayout, WidenedLayout, describe_layout
 from attncc.passes.support.rewriting import Copier, replace, uses_of
 from attncc.passes.target import Target, Tiling
 
@@ -83,6 +83,8 @@ class _Assignment:
         tiling, operand = self.tiling, operand_of(kernel)
         plain = target.copy_layout if tiling.row_major else target.plain_layout
         self.registers = target.register_layout(tiling, operand) if self.multiplies else plain(tiling)
+        if tiling.block_n == 1:
+            self.registers = RegisterLayout.down_lanes(target.subgroup)
         self.layouts: dict[str, Layout] = {REGISTERS: self.registers}
         self.matrices = target.matrix_layout(self.tiling, operand_of(kernel))
         self.free = self.limit = target.shared_bytes_for(self.tiling) - target.scratch_bytes(tiling, operand)
@@ -187,10 +189,15 @@ class _Assignment:
     def _to_shared(self, load: tile.LoadOp, value: Val, transposed: bool = True) -> Val:
         """Replaces `value`, which is the load's result or a conversion of it, with a tile in shared memory."""
         layout = self._layout(value, transposed)
+        source = tile.storage_behind(load.tensor)
+        if self.tiling.widens_in_shared and side_of(value) == "rhs" and source and source.alignment:
+            sizes = itemsize(load.result.element), itemsize(value.element)
+            layout = WidenedLayout(layout.row_bytes, layout.swizzled) if sizes == (1, 2) else layout
         name = next((name for name, known in self.layouts.items() if known == layout), f"shared{len(self.layouts)}")
         self.layouts[name] = layout
         multistage = in_loop(load.operation) and side_of(value) == "rhs"
-        self.free -= self._size(value, transposed) * (self.tiling.stages if multistage else 1)
+        size = scheduled.PipelineOp.stage_size(layout, value.shape, value.element)
+        self.free -= size * (self.tiling.stages if multistage else 1)
         with ir.InsertionPoint(load.operation), load.operation.location:
             type = tensor_type(value.shape, value.element, name)
             shared = scheduled.CopyToSharedOp.create([load.tensor, *load.origin], [type], axes=load.axes).result

@@ -13,7 +13,7 @@ from functools import reduce, singledispatchmethod
 from iree.compiler import ir
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import arguments, loop, when, yielded
+from attncc.dialects.core.control import arguments, loop, loop_while, when, yielded
 from attncc.dialects.core.op import Op, blocks_of, error_at, ops_of
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, constant, minimum, where
@@ -69,15 +69,20 @@ class _Distributor(Walker):
     def __init__(self, thread: Thread, waits_at_once: bool) -> None:
         super().__init__(thread)
         self.unfinished: dict[Val, Callable[[], None]] = {}
-        self.has_waited = waits_at_once
+        self.has_waited = False
         if waits_at_once:
-            thread.await_earlier_kernels()
+            self._await_earlier_kernels()
+
+    def _await_earlier_kernels(self) -> None:
+        if not self.has_waited:
+            self.has_waited = True
+            self.thread.await_earlier_kernels()
 
     def lower(self, operation: ir.Operation) -> Sequence[object]:
-        if not (self.has_waited or tile.GridOp.match(operation) or _is_setup(operation)):
+        if scheduled.WarpPartitionsOp.match(operation):  # `warp_partitions` waits during its own setup
             self.has_waited = True
-            if not scheduled.WarpPartitionsOp.match(operation):  # `warp_partitions` waits during its own setup
-                self.thread.await_earlier_kernels()
+        elif not (self.has_waited or tile.GridOp.match(operation) or _is_setup(operation)):
+            self._await_earlier_kernels()
         if op := Op.match(operation):
             found = self._lower_op(op)
             return [] if found is None else [found]
@@ -119,6 +124,10 @@ class _Distributor(Walker):
     def _(self, op: tile.GridOp) -> None:
         """A grid-stride loop over groups of `op.per_cta` programs. With enough blocks, each runs a single program."""
         thread, count, cursors = self.thread, self.scalar(op.count), self.cursors_in(op.operation)
+        queue = None if op.queue is None else self.lowered[op.queue]
+        if queue:
+            self._await_earlier_kernels()
+            (count,) = queue.memory.load(queue.offset, "i32")
         for condition in self.scalars(op.conditions):
             count = where(condition, count, 0)
 
@@ -128,6 +137,15 @@ class _Distributor(Walker):
             self.run(ops_of(op.body))
             return self.flatten([], cursors)
 
+        def from_queue(state: list[Val]) -> list[Val]:
+            number, done, *counts = state
+            counts = program(number, counts)
+            return [thread.next_program(number, done, self.lowered[op.gates[-1]]), done + 1, *counts]
+
+        if queue:
+            state = [thread.block, constant(0), *self.flatten([], cursors)]
+            self.unflatten([], cursors, loop_while(state, lambda state: state[0] < count, from_queue)[2:])
+            return
         per_cta = where(count > thread.blocks, op.per_cta, 1) if op.per_cta > 1 else constant(1)
 
         def several(first: Val, state: list[Val]) -> list[Val]:
@@ -283,6 +301,10 @@ class _Distributor(Walker):
         pipelines = [self.lowered[pipeline] for pipeline, released in self.cursors if released]
         producer, consumer = ops_of(op.producer), ops_of(op.consumer)
         self.thread.warp_partitions(pipelines, lambda: self.run(producer), lambda: self.run(consumer))
+
+    @_lower_op.register
+    def _(self, op: scheduled.HasRowsOp) -> Fragment:
+        return Fragment.of(self.thread.first_row_of_group() < self.scalar(op.count))
 
     @_lower_op.register
     def _(self, op: scheduled.BarrierOp) -> None:

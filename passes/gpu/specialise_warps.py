@@ -4,7 +4,8 @@ Before:  grid { fill(k); acquire(k); ... }
 After:   warp_partitions { producer: grid { fill(k) }   consumer: grid { acquire(k); ... } }
 
 Both partitions run the same programs and loops, and the producer fills in the order in which the consumers acquire, so
-they cannot deadlock. Several consumer warpgroups issue the main loop's matmuls in ping-pong order.
+they cannot deadlock. Several consumer warpgroups issue the main loop's matmuls in ping-pong order. After a
+`tile.live_rows`, a warpgroup with none of those rows skips the loop's arithmetic, so a large tile also serves decoding.
 """
 
 from __future__ import annotations
@@ -16,10 +17,11 @@ from iree.compiler import ir
 
 from attncc.dialects import tile
 from attncc.dialects.core.control import Branch, Loop, branch, loop, operands, results, yielded
-from attncc.dialects.core.op import blocks_of, error_at, ops_of, walk
-from attncc.dialects.core.values import Val
+from attncc.dialects.core.op import Op, blocks_of, error_at, ops_of, walk
+from attncc.dialects.core.types import parse_type
+from attncc.dialects.core.values import Val, broadcast, constant
 from attncc.dialects.gpu import scheduled
-from attncc.passes.support.rewriting import Copier
+from attncc.passes.support.rewriting import Copier, replace
 from attncc.passes.target import Schedule, Target, Tiling
 
 WARPGROUP = 4  # warps
@@ -30,7 +32,7 @@ def specialise_warps(module: ir.Module, target: Target) -> None:
         if kernel.schedule != Schedule.SPECIALISED.value or scheduled.WarpPartitionsOp.all_in(kernel.body):
             continue
         (grid,) = tile.GridOp.all_in(kernel.body)
-        producer = _Producer(grid)
+        producer = _Slice(grid.operation, [fill.operation for fill in scheduled.FillOp.all_in(grid.body)])
         with ir.InsertionPoint(grid.operation), grid.operation.location:
             partitions = scheduled.WarpPartitionsOp.create()
             with ir.InsertionPoint(partitions.add_block("producer")):
@@ -43,6 +45,24 @@ def specialise_warps(module: ir.Module, target: Target) -> None:
             for operation in list(walk(partitions.consumer)):
                 if operation.name == "scf.for":
                     _add_ping_pong(Loop.of(operation).body)
+        for live in tile.LiveRowsOp.all_in(partitions.consumer):
+            _skip_idle_groups(live)
+
+
+def _skip_idle_groups(live: tile.LiveRowsOp) -> None:
+    """A warpgroup without live rows only keeps in step through the main loop: it frees stages and passes its turns."""
+    siblings = ops_of(live.operation.block)
+    main = next(op for op in siblings[siblings.index(live.operation) :] if scheduled.StartMatmulOp.all_in(op))
+    kinds = (scheduled.AcquireOp, scheduled.ReleaseOp, scheduled.PingPongWaitOp, scheduled.PingPongArriveOp)
+
+    def idle() -> list[Val]:
+        _Slice(main, [op for op in walk(main) if isinstance(Op.match(op), kinds)]).copy([main])
+        return [broadcast(constant(0, x.element), x.info) for x in results(main)]
+
+    with ir.InsertionPoint(main), main.location:
+        has_rows = scheduled.HasRowsOp.create([live.count], [parse_type("i1")]).result
+        replace(main, branch(has_rows, lambda: Copier().rewrite(main), idle))
+    live.operation.erase()
 
 
 def _add_ping_pong(body: ir.Block) -> None:
@@ -56,16 +76,16 @@ def _add_ping_pong(body: ir.Block) -> None:
             scheduled.PingPongArriveOp.create()
 
 
-class _Producer(Copier):
-    """Clones the fills and their backward slice, keeping only the loop-carried values that they need."""
+class _Slice(Copier):
+    """Clones some of the ops in `outer` and their backward slice, with only the loop-carried values that they need."""
 
-    def __init__(self, grid: tile.GridOp) -> None:
+    def __init__(self, outer: ir.Operation, wanted: Iterable[ir.Operation]) -> None:
         super().__init__()
         self.values: set[Val] = set()
-        self.operations = {grid.operation}
-        self.inside = set(walk(grid.body))
-        for fill in scheduled.FillOp.all_in(grid.body):
-            self._keep(fill.operation)
+        self.operations = {outer}
+        self.inside = set(walk(outer))
+        for operation in wanted:
+            self._keep(operation)
 
     def _keep(self, operation: ir.Operation) -> None:
         if operation in self.inside and operation not in self.operations:
@@ -79,6 +99,8 @@ class _Producer(Copier):
             return
         self.values.add(value)
         operation = value.owner if value.owner is not None else value.value.owner.owner.operation
+        if operation not in self.inside and operation not in self.operations:
+            return
         if value.is_tile:
             raise error_at(operation, "a fill depends on this tile, which the producer cannot compute")
         self._keep(operation)

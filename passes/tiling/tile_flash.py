@@ -1,8 +1,8 @@
 """tile-flash: each `attn.flash` of a graph becomes a `tile.kernel`, with the tile sizes that the target asks for.
 
 The kernels are in `flash/forward.py` and `flash/backward.py`. The scores never exist beyond one tile. Small kernels
-may come before, for block-sparse indices, and after, to combine split-KV or to find fp8's amax. Every other node but
-a transpose, which only swaps strides, gets a kernel from `unfused/`.
+may come before, for block-sparse indices or a work list, and after, to combine split-KV or to find fp8's amax. Every
+other node but a transpose, which only swaps strides, gets a kernel from `unfused/`.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from attncc.dialects.flash import CheckReadsOp, FlashBackwardOp, FlashOp
 from attncc.dialects.graph.append import AppendKvOp
 from attncc.dialects.graph.nodes import MatmulOp, PointwiseOp, SoftmaxOp
 from attncc.passes.support.hooks import greatest_sizes
-from attncc.passes.target import Target
+from attncc.passes.target import Target, Tiling
 
 from .flash.backward import Backward
 from .flash.dropout_dump import dump_dropout_mask
 from .flash.faults import check_reads
 from .flash.forward import Forward
 from .flash.output_buffers import bound_behind
-from .flash.policy import backward_tiling, choose_tiling
+from .flash.policy import backward_tiling, choose_tilings
 from .flash.range_check import range_check_for
 from .flash.sequence_checks import check_sequences
 from .flash.serial_backward import SerialBackward, suits_one_core
@@ -76,13 +76,18 @@ def _build_attention(kernels: Kernels, flash: FlashOp) -> None:
                 _build_programs(kernels, flash)
         else:
             _build_programs(kernels, flash)
-        check_sequences(kernels, flash)
+        if not _tilings(kernels, flash)[0].work_list:
+            check_sequences(kernels, flash)
     if "rng_dump" in flash.outputs:
         dump_dropout_mask(kernels, flash, flash.results[flash.outputs.index("rng_dump")])
 
 
+def _tilings(kernels: Kernels, flash: FlashOp) -> list[Tiling]:
+    return choose_tilings(flash, kernels.target, *greatest_sizes(flash)[2:])
+
+
 def _build_programs(kernels: Kernels, flash: FlashOp) -> None:
-    tiling = choose_tiling(flash, kernels.target, *greatest_sizes(flash)[2:])
+    tilings = _tilings(kernels, flash)
     if isinstance(flash, FlashBackwardOp):
         flash.require(flash.gradient is not None, "has no gradient; run differentiate-scores first")
         keys = greatest_sizes(flash)[3]
@@ -90,4 +95,5 @@ def _build_programs(kernels: Kernels, flash: FlashOp) -> None:
         builder = SerialBackward if suits_one_core(flash, kernels.target, dq, dkdv) else Backward
         builder(kernels, flash, (dq, dkdv)).build()
     else:
-        (Composite if flash.implementation == "composite" else Forward)(kernels, flash, tiling).build()
+        for tiling in tilings:
+            (Composite if flash.implementation == "composite" else Forward)(kernels, flash, tiling).build()

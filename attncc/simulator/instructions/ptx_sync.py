@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from attncc.simulator.faults import Fault, Kind, require
-from attncc.simulator.ordering import Mbarrier
+from attncc.simulator.ordering import Mbarrier, Via
 from attncc.simulator.program import Step
 from attncc.simulator.warp import Blocked, WarpState
 from attncc.testing.scalar_ops import Array
@@ -101,6 +101,21 @@ def _arrive(ins: Instruction, expects: str) -> Step:
             if expects:
                 mbarrier.expect(amount)
             mbarrier.arrive(thread // 32, 1 if expects else amount)
+
+    return arrive
+
+
+@instruction(rf"cp\.async\.mbarrier\.arrive\.noinc\.{SHARED}\.b64")
+def _arrive_after_copies(ins: Instruction) -> Step:
+    """Each thread arrives once its earlier cp.async copies are done. Only those are ordered before the phase's end."""
+    addresses = ins.address(*ins.takes(1))
+
+    def arrive(state: WarpState) -> None:
+        clocks = state.block.clocks
+        for thread, address in each_lane(state, addresses(state)):
+            mbarrier = mbarrier_at(state, address, thread)
+            mbarrier.arrive_for(clocks.agent(Via.CP_ASYNC, thread // 32))
+        clocks.advance(Via.CP_ASYNC, state.lanes.warps)
 
     return arrive
 

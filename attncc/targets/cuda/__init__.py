@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 
 from attncc.dialects import tile
 from attncc.dialects.gpu.layouts import DqLayout, RegisterLayout, SharedLayout, TransposedVLayout
@@ -44,6 +45,18 @@ class CudaTarget(CodegenTarget):
 
     def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
         return dq_mma.ds_bytes(tiling) + tiling.warps * tiling.epilogue_bytes
+
+    def for_narrow_kv(self, tiling: Tiling, d_qk: int, d_loaded: int) -> Tiling:
+        """A stage also holds the narrow bytes. The epilogue's buffer makes way for them, and then the tile's keys."""
+        if self.schedule is not Schedule.SPECIALISED or tiling.blocks_per_sm > 1 or tiling.warps > 8:
+            return tiling
+        staged = replace(tiling, widens_in_shared=True)
+        for block_n in (n for n in (128, 64, 32) if n <= tiling.block_n):
+            for stages, epilogue_bytes in product((4, 3, 2), (tiling.epilogue_bytes, 0)):
+                staged = replace(staged, block_n=block_n, stages=stages, epilogue_bytes=epilogue_bytes)
+                if staged.shared_bytes(2 * d_qk, 3 * d_loaded) + self.scratch_bytes(staged, "f16") <= self.shared_bytes:
+                    return staged
+        return tiling
 
     def shared_layout(self, columns: int, element: str, transposed: bool) -> SharedLayout:
         """fp8 wgmma takes only K-major operands, so V is transposed."""

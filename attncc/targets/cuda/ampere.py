@@ -118,6 +118,9 @@ class AmpereThread(Thread):
         text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {pair} $0, low; {pair} $1, high; }}"
         return ptx.asm(text, word, gives=["i32"] * 2, pure=True)
 
+    def into_low_byte(self, word: Val, byte: int, upper: int) -> Val:
+        return ptx.permute(word, constant(upper), constant(0x7650 + byte))
+
     def widen_fp8(self, word: Val, element: str) -> list[Val]:
         if element not in self.target.fp8_operands:
             return super().widen_fp8(word, element)

@@ -1,14 +1,12 @@
 """Code generation for Hopper (sm_90a): a persistent, warp-specialised kernel, as in FlashAttention-3.
 
-Warpgroup 0 is the producer, and fills the pipelines by TMA. Each consumer warpgroup runs wgmma on 64 rows of the tile.
-Each pipeline stage has two mbarriers: the producer and its copies arrive on FULL, and each consumer warp on EMPTY. For
-the fp8 V transpose, copies arrive on a third, COPIED; the producer's last warps then transpose and arrive on FULL.
+Warpgroup 0 is the producer, and fills the pipelines (producer.py). Each consumer warpgroup runs wgmma on 64 rows of the
+tile. The blocks share out the programs in rotation, or take them from a queue (work_queue.py).
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from enum import IntEnum
 
 from iree.compiler import ir
 
@@ -18,14 +16,16 @@ from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, constant, minimum
 from attncc.dialects.gpu import scheduled
 from attncc.dialects.gpu.layouts import RegisterLayout, TransposedVLayout
-from attncc.passes.gpu.codegen.copies import BoxCopy
 from attncc.passes.gpu.codegen.fragments import Fragment, is_fp8
 from attncc.passes.gpu.codegen.memory import GlobalTensor, Pipeline, RawMemory, SharedTile
 from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.gpu.codegen.thread import Emitter
+from attncc.passes.target import WARPGROUP_ROWS
 
 from . import dq_mma, epilogue, ptx, tma, v_transpose, wgmma
 from .ampere import AmpereThread, base_of
+from .producer import BarrierKind, Feed, Mbarriers
+from .work_queue import WorkQueue
 
 GROUP_THREADS = 128
 MAX_GROUPS = 4  # of consumers; more would have too few registers for a step
@@ -33,19 +33,6 @@ REGISTER_FILE = 65536
 MAX_MULTIPROCESSORS = 144  # of a whole GH100; it bounds the workspace before the device is known
 # Shared memory beyond the pipelines: slack to align them, and the mbarriers.
 ALIGNMENT_BYTES, BARRIER_BYTES = scheduled.PipelineOp.ALIGNMENT, 1024
-
-
-class BarrierKind(IntEnum):
-    FULL, EMPTY, COPIED = range(3)
-
-
-def _producer_registers(pipelines: Sequence[Pipeline]) -> int:
-    """The producer's setmaxnreg count. It needs more to copy without TMA, to transpose V or to look up pages."""
-    if not all(map(tma.can_fill, pipelines)):
-        return 56
-    if any(map(v_transpose.is_transposed, pipelines)):
-        return 32  # any more would leave three consumers too few
-    return 24 if all(pipeline.boxes.evenly_strided for pipeline in pipelines) else 40
 
 
 def _is_used_in_loop(pipeline: scheduled.PipelineOp) -> bool:
@@ -62,9 +49,13 @@ class HopperThread(AmpereThread):
         pipelines = scheduled.PipelineOp.all_in(kernel.body)
         for op in (op for op in pipelines if isinstance(op.shared_layout, TransposedVLayout)):
             op.require(op.result.shape[1] % v_transpose.ROWS == 0, f"transposes {v_transpose.ROWS} rows at a time")
-        self.pipeline_count, self.max_stages = len(pipelines), max(pipeline.stages for pipeline in pipelines)
-        # Q, and under split-KV also K and V, are read once, so they should not evict reused tiles from L2.
-        self.read_once = {n for n, op in enumerate(pipelines) if self.tiling.split_kv or not _is_used_in_loop(op)}
+        self.pipeline_count = len(pipelines)
+        # Tiles that are read once, such as Q's, should not evict reused ones from L2.
+        self.read_once = {n for n, op in enumerate(pipelines) if self.tiling.streams_kv or not _is_used_in_loop(op)}
+        self.has_queue = tile.GridOp.all_in(kernel.body)[0].queue is not None
+        self.feeds: dict[Pipeline, Feed] = {}
+        self.queue: WorkQueue | None = None
+        self.in_producer = False
         self.ping_pong = bool(scheduled.PingPongWaitOp.all_in(kernel.body))
         self.scratch_offset = self.shared_bytes
         barriers_at = self.scratch_offset + target.scratch_bytes(self.tiling, self.operand)
@@ -84,23 +75,30 @@ class HopperThread(AmpereThread):
         self._launch(minimum(programs, blocks), workspace, **{"nvvm.minctasm": attribute})
 
     def warp_partitions(self, pipelines: Sequence[Pipeline], producer: Emitter, consumer: Emitter) -> None:
-        by_tma = [pipeline for pipeline in pipelines if tma.can_fill(pipeline)]
-        self._set_up(pipelines, by_tma)
-        all_by_tma = len(by_tma) == len(pipelines)  # TMA needs one thread; other copies need the whole warpgroup
-        transposes = any(map(v_transpose.is_transposed, pipelines))
-        producer_registers = _producer_registers(pipelines)
+        self._set_up(pipelines)
+        feeds = self.feeds.values()
+        one_thread = all(feed.needs_one_thread for feed in feeds) and not self.queue
+        producer_registers = max(24 if one_thread else 32, *(feed.registers for feed in feeds))
         at_entry = REGISTER_FILE // (self.threads * self.tiling.blocks_per_sm) // 8 * 8
         consumer_registers = (at_entry * (1 + self.groups) - producer_registers) // self.groups // 8 * 8
+        producer_registers = min(
+            at_entry * (1 + self.groups) - consumer_registers * self.groups, at_entry
+        )  # and the rest
         reallocates = self.groups * self.tiling.blocks_per_sm > 1
 
         def produce() -> list[Val]:
             if reallocates:
                 ptx.asm(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
-            copiers = 1 if all_by_tma else GROUP_THREADS
-            with when(self.id.eq(0) | self._is_transposer() if all_by_tma and transposes else self.id < copiers):
-                for pipeline in by_tma:
-                    tma.acquire_map(self._map(pipeline))
+            with when(self.id < (1 if one_thread else GROUP_THREADS)):
+                for feed in feeds:
+                    if feed.by_tma:
+                        with when(feed.issues()):
+                            tma.acquire_map(feed.tensor_map)
+                self.in_producer = True
                 producer()
+                self.in_producer = False
+                if any(feed.gathered for feed in feeds):
+                    ptx.asm("cp.async.wait_all;")
             return []
 
         def consume() -> list[Val]:
@@ -116,97 +114,52 @@ class HopperThread(AmpereThread):
 
         branch(self.warp < 0, produce, consume)  # consumer warps count from 0
 
-    def _set_up(self, pipelines: Sequence[Pipeline], by_tma: Sequence[Pipeline]) -> None:
+    def _set_up(self, pipelines: Sequence[Pipeline]) -> None:
         """Builds the tensor maps and initialises the mbarriers, overlapped with the end of the previous kernel."""
-        for n, pipeline in enumerate(by_tma):
+        address, maps = self.barriers, self.workspace + self.workspace_bytes + (tma.MAP_BYTES - 1) & -tma.MAP_BYTES
+        for n, pipeline in enumerate(pipelines):  # each block has its own maps, at the end of the workspace
+            own_map = maps + ((self.block * self.pipeline_count + n) * tma.MAP_BYTES).to("i64")
+            self.feeds[pipeline] = Feed(
+                self, pipeline, Mbarriers(address, pipeline.stages), own_map, n in self.read_once
+            )
+            address = self.feeds[pipeline].barriers.end + 8
+        self.queue = WorkQueue(self, address) if self.has_queue else None
+        by_tma = [feed for feed in self.feeds.values() if feed.by_tma]
+        for n, feed in enumerate(by_tma):
             with when(self.warp.eq(n % self.tiling.warps)):  # the still empty pipeline serves as scratch
-                tma.build_map(v_transpose.copy_destination(pipeline), base_of(pipeline.memory), self.lane)
+                tma.build_map(feed.destination, base_of(feed.pipeline.memory), self.lane)
         with when(self.id.eq(0)):
-            for pipeline in pipelines:
-                arrivals = {BarrierKind.FULL: 32 * v_transpose.WARPS, BarrierKind.EMPTY: self.tiling.warps}
-                arrivals[self._copy_barrier(pipeline)] = 1 if pipeline in by_tma else GROUP_THREADS
-                for stage in map(constant, range(pipeline.stages)):
-                    for kind, count in arrivals.items():
-                        ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", self._barrier(pipeline, stage, kind))
-                if pipeline in by_tma and tma.is_resized(pipeline):
-                    RawMemory(self._map_rows_at(pipeline)).store(constant(0), [constant(pipeline.boxes.contig_rows)])
+            for feed in self.feeds.values():
+                feed.initialise(self.tiling.warps)
+            if self.queue:
+                self.queue.initialise()
             ptx.asm("fence.mbarrier_init.release.cluster;")
         self.await_earlier_kernels()
-        for n, pipeline in enumerate(by_tma):
+        for n, feed in enumerate(by_tma):
             with when(self.warp.eq(n % self.tiling.warps)):
-                tma.publish_map(base_of(pipeline.memory), self._map(pipeline))
+                tma.publish_map(base_of(feed.pipeline.memory), feed.tensor_map)
                 ptx.asm("fence.proxy.async.shared::cta;")
         self.barrier()
 
-    def _map(self, pipeline: Pipeline) -> Val:
-        """The address of this block's tensor map for the pipeline. The maps are at the end of the workspace."""
-        maps = self.workspace + self.workspace_bytes + (tma.MAP_BYTES - 1) & -tma.MAP_BYTES
-        return maps + ((self.block * self.pipeline_count + pipeline.number) * tma.MAP_BYTES).to("i64")
-
-    def _barrier(self, pipeline: Pipeline, count: Val, kind: BarrierKind) -> Val:
-        first = (pipeline.number * len(BarrierKind) + kind) * self.max_stages
-        return self.barriers + count % pipeline.stages * 8 + first * 8
-
-    def _wait(self, pipeline: Pipeline, count: Val, kind: BarrierKind) -> None:
-        """A wait on a new mbarrier's previous phase passes at once, so every stage starts out empty."""
-        spin = "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra retry; }"
-        barrier = self._barrier(pipeline, count, kind)
-        ptx.asm(spin, barrier, count // pipeline.stages + int(kind == BarrierKind.EMPTY) & 1)
-
-    def _arrive(self, pipeline: Pipeline, count: Val, kind: BarrierKind) -> None:
-        ptx.asm("fence.proxy.async.shared::cta;")  # wgmma reads through the asynchronous proxy
-        ptx.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(pipeline, count, kind))
-
-    def _copy_barrier(self, pipeline: Pipeline) -> BarrierKind:
-        return BarrierKind.COPIED if v_transpose.is_transposed(pipeline) else BarrierKind.FULL
-
-    def _is_transposer(self) -> Val:
-        """The producer's last warps transpose V. The first warp does not, so it can issue copies ahead of them."""
-        return self.warp >= -v_transpose.WARPS
+    def next_program(self, number: Val, done: Val, queue: GlobalTensor) -> Val:
+        assert self.queue
+        if self.in_producer:
+            self.queue.claim(RawMemory(base_of(queue.memory) + queue.at([constant(1)])), done)
+        return self.queue.take(done)
 
     def fill(self, pipeline: Pipeline, count: Val, origin: Sequence[Val]) -> None:
-        """The producer waits for an empty stage and copies a tile: one thread by TMA, or else the whole warpgroup."""
-        destination, copied = v_transpose.copy_destination(pipeline).tile(count), self._copy_barrier(pipeline)
-        if tma.can_fill(pipeline):
-            with when(self.id.eq(0)):
-                rows = tma.rows_of_map(pipeline, origin)
-                coordinates = tma.coordinates_of(pipeline, origin, rows)  # the wait below hides its page-table loads
-                if tma.is_resized(pipeline):
-                    self._resize_map(pipeline, count, rows)
-                self._wait(pipeline, count, BarrierKind.EMPTY)
-                barrier = self._barrier(pipeline, count, copied)
-                once = pipeline.number in self.read_once and pipeline.boxes.evenly_strided
-                tma.start_copy(destination, self._map(pipeline), coordinates, barrier, read_once=once)
-        else:
-            registers = 64 if self.groups == 1 else 16
-            BoxCopy(self, destination, origin).run(registers, lambda: self._wait(pipeline, count, BarrierKind.EMPTY))
-            self._arrive(pipeline, count, copied)
-        if v_transpose.is_transposed(pipeline):
-            with when(self._is_transposer()):
-                self._wait(pipeline, count, BarrierKind.COPIED)
-                v_transpose.transpose(pipeline.tile(count), self.warp + v_transpose.WARPS, self.lane)
-                self._arrive(pipeline, count, BarrierKind.FULL)
-
-    def _map_rows_at(self, pipeline: Pipeline) -> Val:
-        """After the mbarriers, one word per pipeline holds the current size of its tensor map's row axis."""
-        return self.barriers + (self.pipeline_count * len(BarrierKind) * self.max_stages * 8 + pipeline.number * 4)
-
-    def _resize_map(self, pipeline: Pipeline, count: Val, rows: Val) -> None:
-        word = RawMemory(self._map_rows_at(pipeline))
-        with when(word.load(constant(0), "i32")[0].ne(rows)):
-            for stage in range(pipeline.stages):  # wait on tiles count - stages .. count - 1 (+ 2 * stages: >= 0)
-                self._wait(pipeline, count + (pipeline.stages + stage), self._copy_barrier(pipeline))
-            tma.resize_map(self._map(pipeline), rows)
-            word.store(constant(0), [rows])
+        self.feeds[pipeline].fill(count, origin, registers=64 if self.groups == 1 else 16)
 
     def acquire(self, pipeline: Pipeline, count: Val) -> None:
-        self._wait(pipeline, count, BarrierKind.FULL)
+        self.feeds[pipeline].acquire(count)
 
     def release(self, pipeline: Pipeline, count: Val, read_by_threads: bool) -> None:
         if read_by_threads:  # without a proxy fence, the next TMA write can overtake the threads' reads
             ptx.asm("fence.proxy.async.shared::cta; bar.warp.sync -1;")
-        arrive = "@$0 mbarrier.arrive.shared::cta.b64 _, [$1];"
-        ptx.asm(arrive, self.lane.eq(0), self._barrier(pipeline, count, BarrierKind.EMPTY))
+        self.feeds[pipeline].barriers.arrive(BarrierKind.EMPTY, count, self.lane.eq(0))
+
+    def first_row_of_group(self) -> Val:
+        return self.warp // 4 * WARPGROUP_ROWS
 
     def narrow_fp8(self, values: Sequence[Val], element: str) -> Val:
         pair = f"cvt.rn.satfinite.{ptx.type_name(element)}x2.f32"

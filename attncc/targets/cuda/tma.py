@@ -111,38 +111,41 @@ def rows_of_map(pipeline: Pipeline, origin: Sequence[Val]) -> Val:
 
 
 def resize_map(address: Val, rows: Val) -> None:
-    """The thread that uses the map runs this, with no copy in flight (PTX ISA, example of fence.proxy.tensormap)."""
+    """With no copy in flight. Its users must then acquire the map again (PTX ISA, example of fence.proxy.tensormap)."""
     ptx.asm("tensormap.replace.tile.global_dim.global.b1024.b32 [$0], 1, $1;", address, rows)
     ptx.asm("fence.proxy.tensormap::generic.release.gpu;")
-    acquire_map(address)
 
 
-def coordinates_of(pipeline: Pipeline, origin: Sequence[Val], map_rows: Val) -> list[list[Val]]:
-    """The TMA coordinates of each box of a tile: one box per page, or else one in all."""
-    boxes, found, skipped = pipeline.boxes, [], pipeline.boxes.skipped(origin)
-    for first in range(0, pipeline.shape[0], boxes.contig_rows):
-        (rows_left, _), indices = boxes.locate(origin, first)
-        found.append([indices[axis] for axis in _axes(pipeline)])
-        if boxes.view and boxes.view.row_range:
-            found[-1][1] = origin[boxes.row_axis] + first - boxes.view.row_range[0]
-        elif boxes.view:
-            start_row = map_rows - maximum(minimum(rows_left, boxes.contig_rows), 0)
-            start_row = start_row if skipped is None else where(skipped > first, first - skipped, start_row)
-            start = {boxes.axes[0]: indices[boxes.axes[0]] - start_row, boxes.axes[1]: constant(0)}
-            offset = boxes.tensor.at([start.get(axis, x) for axis, x in enumerate(indices)]) - boxes.tensor.offset
-            found[-1][1:] = start_row, *((offset >> shift).to("i32") & _OFFSET_SIZE - 1 for shift in _OFFSET_SHIFTS)
+def coordinates_of(pipeline: Pipeline, origin: Sequence[Val], first: Val, map_rows: Val) -> list[Val]:
+    """The TMA coordinates of the tile's box that starts at its row `first`: a page, or else the whole tile."""
+    boxes, skipped = pipeline.boxes, pipeline.boxes.skipped(origin)
+    (rows_left, _), indices = boxes.locate(origin, first)
+    found = [indices[axis] for axis in _axes(pipeline)]
+    if boxes.view and boxes.view.row_range:
+        found[1] = origin[boxes.row_axis] + first - boxes.view.row_range[0]
+    elif boxes.view:
+        start_row = map_rows - maximum(minimum(rows_left, boxes.contig_rows), 0)
+        start_row = start_row if skipped is None else where(skipped > first, first - skipped, start_row)
+        start = {boxes.axes[0]: indices[boxes.axes[0]] - start_row, boxes.axes[1]: constant(0)}
+        offset = boxes.tensor.at([start.get(axis, x) for axis, x in enumerate(indices)]) - boxes.tensor.offset
+        found[1:] = start_row, *((offset >> shift).to("i32") & _OFFSET_SIZE - 1 for shift in _OFFSET_SHIFTS)
     return found
 
 
-def start_copy(to: SharedTile, tensor_map: Val, boxes: Sequence[Sequence[Val]], barrier: Val, read_once: bool) -> None:
-    """One thread issues a tile's copies, box by box. The mbarrier's phase completes when all bytes have arrived."""
-    pipeline, rank = to.pipeline, len(boxes[0])
+def expect_tile(pipeline: Pipeline, barrier: Val, elected: Val) -> None:
+    """The mbarrier's phase then completes when all of a tile's bytes have arrived."""
+    size = pipeline.shape[0] * pipeline.shape[1] * itemsize(pipeline.element)
+    with when(elected):
+        ptx.asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", barrier)
+
+
+def start_copy(to: SharedTile, row: Val, tensor_map: Val, corner: Sequence[Val], barrier: Val, read_once: bool) -> None:
+    """One thread copies the tile's box that starts at `row`, in as many pieces as the swizzle needs."""
+    pipeline, rank = to.pipeline, len(corner)
     (rows, columns), size = pipeline.shape, itemsize(pipeline.element)
-    ptx.asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {rows * columns * size};", barrier)
     copy = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     hint, policy = (".L2::cache_hint", f", {_EVICT_FIRST:#x}") if read_once else ("", "")
-    for n, (first_column, *others) in enumerate(boxes):
-        for column in range(0, columns, pipeline.layout.row_bytes // size):
-            box = address_of(to) + pipeline.layout.offset(rows, n * pipeline.boxes.contig_rows, column * size)
-            operands = box, tensor_map, barrier, first_column + column, *others
-            ptx.asm(f"{copy}{hint} [$0], [$1, {ptx.vector(3, rank)}], [$2]{policy};", *operands)
+    for column in range(0, columns, pipeline.layout.row_bytes // size):
+        box = address_of(to) + row * pipeline.layout.pitch + pipeline.layout.offset(rows, 0, column * size)
+        operands = box, tensor_map, barrier, corner[0] + column, *corner[1:]
+        ptx.asm(f"{copy}{hint} [$0], [$1, {ptx.vector(3, rank)}], [$2]{policy};", *operands)

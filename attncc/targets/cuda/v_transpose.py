@@ -7,11 +7,9 @@ order of `TransposedVLayout`.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from attncc.dialects.core.values import Val, where
-from attncc.dialects.gpu.layouts import CHUNK, SharedLayout, TransposedVLayout
-from attncc.passes.gpu.codegen.memory import Pipeline, RawMemory, SharedTile
+from attncc.dialects.gpu.layouts import CHUNK, TransposedVLayout
+from attncc.passes.gpu.codegen.memory import Pipeline, SharedTile
 
 from . import ptx
 from .ampere import base_of
@@ -26,19 +24,11 @@ def is_transposed(pipeline: Pipeline) -> bool:
     return isinstance(pipeline.layout, TransposedVLayout)
 
 
-def copy_destination(pipeline: Pipeline) -> Pipeline:
-    """Where copies write the pipeline's tiles: for a transposed V, the second half of each stage."""
-    if not is_transposed(pipeline):
-        return pipeline
-    memory = RawMemory(base_of(pipeline.memory) + pipeline.stage_bytes // 2)
-    return replace(pipeline, memory=memory, layout=SharedLayout.widest_swizzle(pipeline.shape[1]))
-
-
-def transpose(stage: SharedTile, warp: Val, lane: Val) -> None:
+def transpose(copied_tile: SharedTile, stage: SharedTile, warp: Val, lane: Val) -> None:
     """One warp's part. Columns 8 to 15 swap even and odd, so that `stmatrix` has no bank conflicts."""
-    pipeline, copied = stage.pipeline, copy_destination(stage.pipeline)
+    pipeline, copied = stage.pipeline, copied_tile.pipeline
     (lane,) = ptx.asm("mov.b32 $0, $1;", lane, gives=["i32"])  # or every address is hoisted, and then spilled
-    source = SharedTile(copied, stage.stage).indexer(warp * 32 + lane, lane * 0)
+    source = copied_tile.indexer(warp * 32 + lane, lane * 0)
     first = stage.indexer(warp * 32 + (lane & 16), lane % 8 * 2 + ((lane >> 2 ^ lane >> 3) & 1))
     selectors = where(lane < 16, _EVEN_BYTES, _ODD_BYTES), where(lane < 16, _ODD_BYTES, _EVEN_BYTES)
     corners = [(row, n) for n in range(0, pipeline.shape[1], CHUNK) for row in range(0, pipeline.shape[0], ROWS)]

@@ -21,7 +21,7 @@ from attncc.passes.cpu.codegen.isa import CpuTarget
 from attncc.passes.launch.build_launch import kernel_symbol
 from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import Tiling
-from attncc.passes.tiling.flash.policy import choose_tiling
+from attncc.passes.tiling.flash.policy import choose_tilings
 from attncc.runtime.plan import Launch
 from attncc.runtime.process import process_lock
 
@@ -61,6 +61,7 @@ def _tile_facts(kernel: tile.KernelOp) -> Facts:
     if kernel.name.startswith("matmul"):
         rows, columns = "rows", "terms"
     choices = {"pack GQA": tiling.pack_gqa, "split-KV": tiling.split_kv, "block-sparse": tiling.block_sparse}
+    choices |= {"work list": tiling.work_list}
     notes = "".join(f", {choice}" for choice, made in choices.items() if made)
     return {"tile": f"{tiling.block_m} {rows} x {tiling.block_n} {columns}, multiplied as {operand}{notes}"}
 
@@ -115,7 +116,7 @@ def _work(builder: Builder, variant: Variant, dims: Mapping[str, int]) -> Work:
         sizes = (*shape_of(product.result), shape_of(product.a)[-1])
         operations += 2 * math.prod(size_of(size, dims) for size in sizes)
     for flash in (node for node in FlashOp.all_in(module.operation) if node.results):
-        tiling = choose_tiling(flash, builder.target, *greatest_sizes(flash)[2:])
+        tiling = choose_tilings(flash, builder.target, *greatest_sizes(flash)[2:])[0]
         counted.append(counts := count_tiles(flash, tiling, dims))
         scores = math.prod(size_of(x, dims) for x in flash.score_shape) if isinstance(counts, str) else counts.scores
         operations += scores * _operations_per_score(flash)

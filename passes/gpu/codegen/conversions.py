@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from attncc.dialects.core.values import Val, apply
 from attncc.passes.support.narrow_floats import round_to_odd
 
-from .fragments import in_groups, is_fp8, is_sub_word, out_of_entries, per_entry
+from .fragments import in_groups, is_fp8, is_sub_word, per_entry
 from .thread import Thread
 
 
@@ -21,8 +21,10 @@ def convert(
         if result == "f16":
             return [pair for word in row for pair in thread.fp8_to_f16(word, source)][: -(-count // 2)]
         row = [x for word in row for x in thread.widen_fp8(word, source)][:count]
+    elif source == "i8" and row[0].element == "i32":
+        row = [x for word in row for x in thread.widen_i8(word)][:count]
     elif source == "i8":
-        row = [apply("arith.sitofp", x, element="f32") for x in out_of_entries(row, source)[:count]]
+        row = [apply("arith.sitofp", x, element="f32") for x in row]
     elif is_sub_word(source):
         row = [x for word in row for x in thread.widen(word, source)][:count]
     if not is_sub_word(result):

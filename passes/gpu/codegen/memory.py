@@ -38,21 +38,21 @@ class RawMemory:
         (address,) = emit("memref.extract_aligned_pointer_as_index", [memref], [parse_type("index")])
         return RawMemory(emit("arith.index_castui", [address], [parse_type(width)])[0])
 
-    def _pointer(self, at: Val) -> Val:
+    def pointer(self, at: Val) -> Val:
         space = 1 if self.base.element == "i64" else 3
         return emit("llvm.inttoptr", [self.base + at], [parse_type(f"!llvm.ptr<{space}>")])[0]
 
     def load(self, at: Val, element: str, count: int = 1) -> list[Val]:
         type = parse_type(element) if count == 1 else vector_type(count, element)
-        (loaded,) = emit("llvm.load", [self._pointer(at)], [type], alignment=count * itemsize(element))
+        (loaded,) = emit("llvm.load", [self.pointer(at)], [type], alignment=count * itemsize(element))
         return [loaded] if count == 1 else unpack(loaded)
 
     def store(self, at: Val, values: Sequence[Val]) -> None:
         whole = values[0] if len(values) == 1 else pack(values)
-        emit("llvm.store", [whole, self._pointer(at)], alignment=len(values) * itemsize(values[0].element))
+        emit("llvm.store", [whole, self.pointer(at)], alignment=len(values) * itemsize(values[0].element))
 
     def atomic(self, kind: str, at: Val, term: Val) -> None:
-        join_atomically(kind, self._pointer(at), term)
+        join_atomically(kind, self.pointer(at), term)
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,13 @@ class Thread:
 
     # The launch
 
+    def next_program(self, number: Val, done: Val, queue: GlobalTensor) -> Val:
+        """For a grid with a queue: the program after `number`, once this block has `done` others before that one.
+
+        The device starts blocks in order as it has room, so only a persistent kernel needs the queue's counter.
+        """
+        return number + self.blocks
+
     def describe_launch(self, programs: Val) -> None:
         self._launch(minimum(programs, self.target.max_blocks), self.workspace_bytes)
 
@@ -208,6 +215,14 @@ class Thread:
         scale = 1.0 if element == "f8E5M2" else 256.0
         return [x * scale for pair in _as_f16_pairs(word, element) for x in self.widen(pair, "f16")]
 
+    def widen_i8(self, word: Val) -> list[Val]:
+        """Four int8 as f32. Each, plus 128, becomes the low byte of 2^23: a conversion instruction is far slower."""
+        return [self.into_low_byte(word ^ 0x80808080, n, 0x4B000000).bitcast("f32") - (2.0**23 + 128) for n in range(4)]
+
+    def into_low_byte(self, word: Val, byte: int, upper: int) -> Val:
+        """One byte of `word` under the three upper bytes of a constant."""
+        return word >> 8 * byte & 0xFF | upper
+
     def fp8_to_f16(self, word: Val, element: str) -> list[Val]:
         """The same four numbers in two words."""
         pairs = _as_f16_pairs(word, element)
@@ -250,6 +265,10 @@ class Thread:
 
     def add_dq(self, tensor: GlobalTensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
         """Atomically adds `part`, this thread's fragment of the dQ MMA's result, to the dQ accumulator."""
+        raise NotImplementedError
+
+    def first_row_of_group(self) -> Val:
+        """The first of the rows that this thread's warpgroup holds."""
         raise NotImplementedError
 
     def ping_pong_wait(self) -> None:

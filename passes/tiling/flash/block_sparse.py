@@ -22,7 +22,7 @@ from attncc.passes.support.hooks import depends_on, greatest_sizes
 from attncc.passes.target import Tiling
 
 from .blocks import bit_length
-from .inlining import Positions
+from .inlining import Hooks, Positions
 from .node import Program, TiledNode, filled
 from .tensors import KernelBuilder, Kernels, split_number
 
@@ -41,7 +41,7 @@ class KvIterator:
     tile_at: Callable[[Val], tuple[Val, Val]]
 
     def outwards_from(self, first: Val) -> KvIterator:
-        """The same tiles: from the step `first`, or the last, down to the start, and then up to the stop."""
+        """The same tiles: from the step `first`, or the nearest, down to the start, and then up to the stop."""
         top = minimum(first, self.stop - 1)
         return replace(self, tile_at=lambda step: self.tile_at(where(step <= top, top - (step - self.start), step)))
 
@@ -121,14 +121,18 @@ class BlockSparseIndices:
                 is_full = program.test("is_full", first, last, False)
                 (found,) = branch(
                     non_empty & ~is_full,
-                    lambda: [self._evaluate(program, strip, strips, first, last)],
+                    lambda: program.over_heads(
+                        "mask", lambda hooks: [self._evaluate(program, hooks, strip, strips, first, last)], Val.__or__
+                    ),
                     lambda: [where(is_full, KEEPS, HIDES)],
                 )
                 tile.StoreScalarOp.create([found, classes, batch, head, block, cell, strip])
 
             repeat(way, cells.count, ways, classify)
 
-    def _evaluate(self, program: Program, strip: Val, strips: Val, first_column: Val, last_column: Val) -> Val:
+    def _evaluate(
+        self, program: Program, hooks: Hooks, strip: Val, strips: Val, first_column: Val, last_column: Val
+    ) -> Val:
         """The class of a strip's share, from every element of the mask. Counts are f32, and exact within a row."""
         sizes = program.node.kernel.tiling
         block, mask, zeros = program.block, self.flash.mask, filled(0.0, "f32", sizes.block_m, 1)
@@ -142,7 +146,8 @@ class BlockSparseIndices:
             def across(first: Val, sums: list[Val]) -> list[Val]:
                 columns = Positions.starting_at(first, 1, sizes.block_n)
                 inside = where((columns.all >= first_column) & (columns.all <= last_column), one, 0.0)
-                return [fma(where(program.on_tile(mask, rows, columns), one, 0.0), inside, sums[0])]
+                keep = hooks.on_tile(mask, *program.queries_first(rows, columns))
+                return [fma(where(keep, one, 0.0), inside, sums[0])]
 
             start = first_column // sizes.block_n * sizes.block_n
             nothing = filled(0.0, "f32", sizes.block_m, sizes.block_n)

@@ -9,12 +9,14 @@ sequence, which must be zeroed, count as one more sequence.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from attncc.core.variant import MAX_DIM
 from attncc.dialects import tile
 from attncc.dialects.core.control import loop
 from attncc.dialects.core.values import Val, ceil_div, constant, maximum, minimum, where
 from attncc.dialects.flash import FlashOp
+from attncc.passes.target import Tiling
 
 from .sequences import SeqlenInfo, SideTensors, Span
 from .tensors import KernelBuilder
@@ -42,41 +44,65 @@ class Block:
 class Blocks:
     """Blocks are numbered within each of `batches` (1 when sequences are packed) and `head_groups`."""
 
-    def __init__(self, flash: FlashOp, kernel: KernelBuilder, rows: int, pack_gqa: bool, seqlen: str = "q") -> None:
-        self.kernel, self.rows, self.pack_gqa, self.seqlen = kernel, rows, pack_gqa, SeqlenInfo(flash, seqlen, kernel)
+    def __init__(self, flash: FlashOp, kernel: KernelBuilder, tiling: Tiling) -> None:
+        self.kernel, self.tiling, self.rows, self.pack_gqa = kernel, tiling, tiling.block_m, tiling.pack_gqa
+        self.flash, self.seqlen = flash, SeqlenInfo(flash, "kv" if tiling.dkdv else "q", kernel)
         self.sequences, heads = map(kernel.size, flash.score_shape[:2])
-        self.group = constant(1)
-        if pack_gqa:
-            by_k, by_v = map(SideTensors(flash, kernel).group_size, "kv")
-            fewer = maximum(minimum(by_k, by_v), 1)
-            self.group = where((maximum(by_k, by_v) % fewer).eq(0), fewer, 1)
+        self.group = self._gqa_group() if tiling.pack_gqa else constant(1)
         self.head_groups = heads // self.group
         if self.seqlen.packed:
-            blocks = self.seqlen.storage * self.group // rows + self.sequences + 1
+            blocks = self.seqlen.storage * self.group // self.rows + self.sequences + 1
             self.batches, self.per_head = constant(1), where(self.seqlen.storage > 0, blocks, 0)
         else:
-            self.batches, self.per_head = self.sequences, ceil_div(self.seqlen.storage * self.group, rows)
+            self.batches, self.per_head = self.sequences, ceil_div(self.seqlen.storage * self.group, self.rows)
 
     @property
     def count(self) -> Val:
         return self.batches * self.head_groups * self.per_head
 
+    def _gqa_group(self) -> Val:
+        """How many query heads share both a head of k and one of v."""
+        by_k, by_v = map(SideTensors(self.flash, self.kernel).group_size, "kv")
+        fewer = maximum(minimum(by_k, by_v), 1)
+        return where((maximum(by_k, by_v) % fewer).eq(0), fewer, 1)
+
+    def takes(self, span: Span) -> Val:
+        """Whether a sequence is this tiling's, where two share a batch."""
+        least, most = self.tiling.least_rows, self.tiling.most_rows
+        if (least, most) == (0, MAX_DIM):
+            return constant(True, "i1")
+        limit = least - 1 if least else most
+        few = minimum(span.length, limit + 1) * self.kernel.once("GQA group", self._gqa_group) <= limit
+        return ~few if least else few
+
+    def sequence(self, number: Val) -> tuple[Val, Span, Val]:
+        """Its `b`, its rows, and how many it stores. If packed, the number after the last is the trailing padding."""
+        seqlen = self.seqlen
+        if not seqlen.packed:
+            return number, seqlen.span(number), seqlen.storage
+        b, start = maximum(minimum(number, self.sequences - 1), 0), seqlen.start_of(number)
+        stop = maximum(seqlen.start_of(minimum(number + 1, self.sequences)), start)
+        stored = where(number < self.sequences, stop, seqlen.storage) - start
+        return b, seqlen.used(b, Span(start, stop - start)), stored
+
     def block(self, batch: Val, heads: Val, number: Val) -> Block:
-        seqlen, group = self.seqlen, self.group
-        if seqlen.packed:
-            found = self._sequence_of(number)
-            b, start = maximum(minimum(found, self.sequences - 1), 0), seqlen.start_of(found)
-            stop = maximum(seqlen.start_of(minimum(found + 1, self.sequences)), start)
-            span = seqlen.used(b, Span(start, stop - start))
-            stored = where(found < self.sequences, stop, seqlen.storage) - start
-            first_row = maximum(number - self.first_block(found), 0) * self.rows
-        else:
-            b, span, stored, first_row = batch, seqlen.span(batch), seqlen.storage, number * self.rows
+        """By its place in the grid."""
+        if not self.seqlen.packed:
+            return self.block_of(batch, heads, number)
+        sequence = self._sequence_of(number)
+        block = self.block_of(sequence, heads, maximum(number - self.first_block(sequence), 0))
+        return replace(block, place=(batch, number))
+
+    def block_of(self, sequence: Val, heads: Val, number: Val) -> Block:
+        """By its place in its sequence."""
+        seqlen, group, first_row = self.seqlen, self.group, number * self.rows
+        b, span, stored = self.sequence(sequence)
         first = first_row // group
         last = minimum((first_row + (self.rows - 1)) // group, span.length - 1)
-        in_bounds = first < span.length if seqlen.variable else constant(True, "i1")
+        in_bounds = (first < span.length) & self.takes(span) if seqlen.variable else constant(True, "i1")
         last = maximum(last, first) if seqlen.variable else last
-        return Block((batch, number), b, heads, span, stored, first_row, heads * group, first, last, in_bounds)
+        place = (constant(0), self.first_block(sequence) + number) if seqlen.packed else (sequence, number)
+        return Block(place, b, heads, span, stored, first_row, heads * group, first, last, in_bounds)
 
     def first_block(self, sequence: Val) -> Val:
         return self.seqlen.start_of(sequence) * self.group // self.rows + sequence
@@ -90,36 +116,28 @@ class Blocks:
         rows = block.first_row + tile.IotaOp.build(0, self.rows)
         return (block.first_head + rows % self.group, rows // self.group) if self.pack_gqa else (block.heads, rows)
 
-    def box(
-        self, tensor: Val, block: Block, column: Val | None = None, layer: Val | None = None
-    ) -> tuple[Val, list[Val], tuple[int, int]]:
-        """Memory, origin and axes of a block's rows: in a tensor shaped like o from `column` on, or else like lse.
-
-        `layer` indexes an extra leading axis, such as the KV split.
-        """
-        before, after = ([] if x is None else [x] for x in (layer, column))
+    def box(self, tensor: Val, block: Block, column: Val | None = None) -> tuple[Val, list[Val], tuple[int, int]]:
+        """Memory, origin and axes of a block's rows: in a tensor shaped like o from `column` on, or else like lse."""
+        after = [] if column is None else [column]
         if not (self.seqlen.packed or self.pack_gqa):
-            origin, row_axis = [*before, block.b, block.heads, block.first_row, *after], len(before) + 2
+            origin, row_axis = [block.b, block.heads, block.first_row, *after], 2
         else:
-            tensor = self.kernel.once(("view", tensor), lambda: self._view(tensor, len(before), len(after)))
+            tensor = self.kernel.once(("view", tensor), lambda: self._view(tensor, len(after)))
             place = block.span.start if self.seqlen.packed else block.b
-            origin, row_axis = [*before, place, block.stored, block.heads, block.first_row, *after], len(before) + 3
+            origin, row_axis = [place, block.stored, block.heads, block.first_row, *after], 3
         return tensor, origin, (row_axis, row_axis + 1 if after else tile.NO_AXIS)
 
-    def _view(self, tensor: Val, layers: int, columns: int) -> Val:
+    def _view(self, tensor: Val, columns: int) -> Val:
         seqlen, group = self.seqlen, self.group
 
-        def locate(*indices: Val) -> list[Val]:
-            place, stored, heads, row = indices[layers : layers + 4]
+        def locate(place: Val, stored: Val, heads: Val, row: Val, *column: Val) -> list[Val]:
             head, query = heads * group + row % group, seqlen.row(place if seqlen.packed else constant(0), row // group)
             where = [place, head, query] if not seqlen.packed else [query, head] if columns else [head, query]
-            return [stored * group - row, *indices[:layers], *where, *indices[layers + 4 :]]
+            return [stored * group - row, *where, *column]
 
-        row_axis = layers + (2 if not seqlen.packed else 0 if columns else 1)
+        row_axis = 2 if not seqlen.packed else 0 if columns else 1
         axes = (row_axis, len(tensor.shape) - 1 if columns else tile.NO_AXIS)
-        return tile.ViewOp.build(
-            tensor, layers + 4 + columns, locate, axes=axes, contig_rows=1 if self.pack_gqa else None
-        )
+        return tile.ViewOp.build(tensor, 4 + columns, locate, axes=axes, contig_rows=1 if self.pack_gqa else None)
 
     def shape(self, columns: int | None = None) -> list[Val]:
         """The sizes of a tensor shaped like o with that many columns, or else like lse."""

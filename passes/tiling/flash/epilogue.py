@@ -39,8 +39,8 @@ def saturated(values: Val, element: str) -> Val:
     return apply("arith.maximumf", apply("arith.minimumf", values, limit), -limit) if limit else values
 
 
-def store(program: Program, tensor: Val, values: Val, column: Val | None = None, layer: Val | None = None) -> None:
-    tensor, origin, axes = program.node.blocks.box(tensor, program.block, column, layer)
+def store(program: Program, tensor: Val, values: Val, column: Val | None = None) -> None:
+    tensor, origin, axes = program.node.blocks.box(tensor, program.block, column)
     tile.StoreOp.create([saturated(values, tensor.element).to(tensor.element), tensor, *origin], axes=axes)
 
 

@@ -5,8 +5,9 @@
                               O = alpha O + P V             `Forward._main_loop`
     epilogue:                 O / row_sum, and the LSE      epilogue.py, after the combine kernel of split_kv.py
 
-This is only the maths. On Hopper, the passes in `passes/gpu` add TMA pipelines, warp specialisation, ping-pong and the
-overlap of softmax with matmuls, as the `Tiling` from `attncc/targets/cuda/policy.py` asks.
+This is only the maths. `static_schedule.py` or `work_list.py` says which program takes what. On Hopper, the passes in
+`passes/gpu` add TMA pipelines, warp specialisation, ping-pong and the overlap of softmax with matmuls, as the `Tiling`
+from `attncc/targets/cuda/policy.py` asks.
 """
 
 from __future__ import annotations
@@ -27,16 +28,16 @@ from attncc.passes.target import Tiling
 from .block_sparse import BlockSparseIndices, KvIterator, kv_iterator
 from .epilogue import Accumulators, write_outputs
 from .inlining import Positions
-from .node import Program, TiledNode, filled, paired, round_up
+from .node import Program, TiledNode, filled, round_up
 from .policy import needs_exact_max
 from .reductions import Reduction
 from .scores import Scores, matmul
-from .sequence_checks import initial_row_sum
 from .softmax import OnlineSoftmax
 from .speculative_softmax import SpeculativeSoftmax
-from .split_kv import SplitKv
-from .tensors import KernelBuilder, Kernels, split_number
-from .tile_scheduler import scheduler_for
+from .split_kv import PartialResults
+from .static_schedule import StaticSchedule, Unit
+from .tensors import KernelBuilder, Kernels
+from .work_list import WorkList
 
 # P is scaled by 2^offset, which takes 1 to just under the largest e4m3 or f16, so that small values survive.
 FP8_MAX_OFFSET, F16_MAX_OFFSET = 8, 15
@@ -51,12 +52,17 @@ class Forward:
         parts = -(-(self.d_v or 1) // tiling.block_dv)
         self.columns = round_up(-(-(self.d_v or 1) // parts), kernels.target.head_multiple)
         self.sparse = BlockSparseIndices(kernels, flash, tiling) if tiling.block_sparse else None
-        self.splits = SplitKv(kernels, flash, tiling, self.d_v) if tiling.split_kv else None
-        self.scheduler = scheduler_for(kernels, self.sparse)
         # With split-KV, the epilogue runs in the combine kernel.
         self.combine_tiling = kernels.target.combine_tiling or kernels.target.plain_tiling
-        self.epilogue_tiling = replace(tiling, block_m=self.combine_tiling.block_m) if self.splits else tiling
-        self.epilogue_columns = self.combine_tiling.block_n if self.splits else self.columns
+        self.epilogue_tiling = replace(tiling, block_m=self.combine_tiling.block_m) if tiling.split_kv else tiling
+        self.epilogue_columns = self.combine_tiling.block_n if tiling.split_kv else self.columns
+        self.schedule = (
+            WorkList(kernels, flash, tiling, self._parts(self.columns), self.combine_tiling.block_m)
+            if tiling.work_list
+            else StaticSchedule(kernels, flash, tiling, self._parts(self.columns), self.sparse)
+        )
+        rows = self.schedule.partial_rows
+        self.partial = PartialResults(kernels, flash.accumulator, rows, self.d_v) if tiling.split_kv else None
         self.amax = {
             output: Reduction(kernels, "max", flash.accumulator, self._epilogue_programs, self.epilogue_tiling.block_m)
             for output in flash.outputs
@@ -65,10 +71,11 @@ class Forward:
 
     def build(self) -> None:
         with self.kernels.kernel("forward", self.tiling) as kernel:
-            self._forward_kernel(kernel)
-        if self.splits:
+            self.schedule.forward(kernel, self._attend)
+        if self.partial:
             with self.kernels.kernel("combine", self.combine_tiling) as kernel:
-                self._combine_kernel(kernel, self.splits)
+                node = TiledNode(self.flash, kernel, self.epilogue_tiling)
+                self.schedule.combine(node, self._parts(self.epilogue_columns), self._combine)
         for output, reduction in self.amax.items():
             reduction.finish(partial(KernelBuilder.output, result=self.flash.results[self.flash.outputs.index(output)]))
 
@@ -78,29 +85,30 @@ class Forward:
     def _epilogue_programs(self, kernel: KernelBuilder) -> Val:
         return TiledNode(self.flash, kernel, self.epilogue_tiling).blocks.count * self._parts(self.epilogue_columns)
 
-    def _forward_kernel(self, kernel: KernelBuilder) -> None:
-        """Neighbouring programs take the query blocks of one head, and then the next head: they share k and v."""
-        node, parts = TiledNode(self.flash, kernel, self.tiling), self._parts(self.columns)
-        queries, splits = node.blocks, self.splits.count(kernel) if self.splits else 1
-        uneven = self.flash.mask is not None and not queries.seqlen.packed and not self.splits  # pair short with long
-        with kernel.grid(queries.count * parts * splits, per_cta=2 if uneven else None) as number:
-            block, part, split, heads, b = split_number(number, queries.per_head, parts, splits, queries.head_groups)
-            block = paired(number, queries.per_head) if uneven else block
-            block = self.scheduler.block_at(kernel, number, b, heads, block) if self.scheduler else block
-            program = node.program(b, heads, block)
-            iterator, tiles = kv_iterator(program, self.sparse), program.column_tiles()
-            if self.splits:
-                tiles = self.splits.share(kernel, split, *tiles)
-                start, stop = self.splits.share(kernel, split, iterator.start, iterator.stop)
-                iterator = replace(iterator, start=start, stop=stop)
-            elif self.tiling.speculative_softmax and depends_on(self.flash, "score", "j"):
-                # Start on the diagonal: a positional bias such as ALiBi peaks there, so the row max then stays put.
-                iterator = iterator.outwards_from(iterator.stop - 1 if self.sparse else program.diagonal_tile())
-            acc = self._main_loop(program, iterator, part * self.columns, initial_row_sum(program, *tiles))
-            if self.splits:
-                self._store_split(self.splits, program, split, acc, number)
-            else:
-                write_outputs(program, acc, self.amax, number)
+    def _attend(self, unit: Unit) -> None:
+        program, splits = unit.program, unit.splits
+        iterator = kv_iterator(program, self.sparse)
+        if splits:
+            start, stop = splits.share(unit.split, iterator.start, iterator.stop)
+            iterator = replace(iterator, start=start, stop=stop)
+        if self.tiling.speculative_softmax and depends_on(self.flash, "score", "j"):
+            # Start on the diagonal: a positional bias such as ALiBi peaks there, so the row max then stays put.
+            iterator = iterator.outwards_from(iterator.stop - 1 if self.sparse else program.diagonal_tile())
+        acc = self._main_loop(program, iterator, unit.part * self.columns, self.schedule.initial_row_sum(unit))
+        if not (splits and self.partial):
+            write_outputs(program, acc, self.amax, unit.number)
+            return
+        origin = splits.origin(program, unit.split)
+        with when(splits.combined):
+            self.partial.store(program.node.kernel, origin, acc)
+        if not self.amax:
+            with when(~splits.combined):
+                write_outputs(program, acc, {}, unit.number)
+
+    def _combine(self, unit: Unit) -> None:
+        assert self.partial and unit.splits
+        acc = self.partial.combine(unit.program, unit.splits, unit.part * self.epilogue_columns)
+        write_outputs(unit.program, acc, self.amax, unit.number)
 
     def _main_loop(self, program: Program, iterator: KvIterator, column: Val, row_sum: Val) -> Accumulators:
         flash, tiling, dtype, scores = self.flash, self.tiling, self.flash.accumulator, Scores(program)
@@ -132,6 +140,9 @@ class Forward:
             return [*updated, matmul(flash, p.to(scores.operand), v, o)]  # O = alpha O + P V
 
         o = [filled(0.0, dtype, tiling.block_m, self.columns)] if self.d_v else []
+        if tiling.skips_idle_rows:
+            block = program.block
+            tile.LiveRowsOp.create([block.span.length * program.node.blocks.group - block.first_row])
         m, row_sum, *rest = loop(iterator.start, iterator.stop, 1, statistics + o, step)
         row_sum = tile.ReduceOp.build("sum", row_sum) if tiling.partial_sums > 1 else row_sum
         return Accumulators(m * scores.scale, row_sum, rest[-1] if o else None, column, 2.0**softmax.max_offset)
@@ -140,21 +151,3 @@ class Forward:
         if itemsize(operand) == 1:
             return FP8_MAX_OFFSET
         return F16_MAX_OFFSET if operand == "f16" and self.kernels.target.flushes_f16 else 0
-
-    def _store_split(self, splits: SplitKv, program: Program, split: Val, acc: Accumulators, number: Val) -> None:
-        with when(combines := self._needs_combine(splits, program.node.kernel)):
-            splits.store_partial(program, split, acc)
-        if not self.amax:
-            with when(~combines):
-                write_outputs(program, acc, {}, number)
-
-    def _needs_combine(self, splits: SplitKv, kernel: KernelBuilder) -> Val:
-        """A single split writes the outputs itself, unless fp8's amax is wanted: only the combine records that."""
-        return constant(True, "i1") if self.amax else splits.count(kernel) > 1
-
-    def _combine_kernel(self, kernel: KernelBuilder, splits: SplitKv) -> None:
-        node, parts = TiledNode(self.flash, kernel, self.epilogue_tiling), self._parts(self.epilogue_columns)
-        with kernel.grid(where(self._needs_combine(splits, kernel), node.blocks.count * parts, 0)) as number:
-            part, block, heads, batch = split_number(number, parts, node.blocks.per_head, node.blocks.head_groups)
-            program = node.program(batch, heads, block)
-            write_outputs(program, splits.combine(program, part * self.epilogue_columns), self.amax, number)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
 from iree.compiler import ir
 
+from attncc.dialects.core.control import arguments, loop, yielded
 from attncc.dialects.core.types import TypeInfo
 from attncc.dialects.core.values import Val, broadcast, ceil_div, constant, maximum, minimum, where
 from attncc.dialects.flash import FlashOp
+from attncc.passes.support.hooks import depends_on, varying_within_group
 from attncc.passes.target import Tiling
 
 from .blocks import Block, Blocks, last_that_holds
@@ -18,6 +21,7 @@ from .sequences import SideTensors
 from .tensors import KernelBuilder
 
 T = TypeVar("T")
+Join = Callable[[Val, Val], Val]
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -49,7 +53,7 @@ class TiledNode:
     def __init__(self, flash: FlashOp, kernel: KernelBuilder, tiling: Tiling) -> None:
         self.flash, self.kernel, self.tiling = flash, kernel, tiling
         rows, columns = ("kv", "q") if tiling.dkdv else ("q", "kv")
-        self.blocks = Blocks(flash, kernel, tiling.block_m, tiling.pack_gqa, rows)
+        self.blocks = Blocks(flash, kernel, tiling)
         self.rows, self.columns = SideTensors(flash, kernel, rows), SideTensors(flash, kernel, columns)
 
     def result(self, output: str) -> Val | None:
@@ -67,9 +71,8 @@ class Program:
     def __init__(self, node: TiledNode, block: Block) -> None:
         self.node, self.flash, self.block = node, node.flash, block
         self.columns = node.columns.seqlen.span(block.b)
-        # For hooks that give scalars. GQA is packed only where those do not depend on the head.
         lengths = self.queries_first(block.span.length, self.columns.length)
-        self.hooks = Hooks(node.flash, node.kernel, block.b, block.first_head, lengths)
+        self.hooks = Hooks(node.flash, node.kernel, block.b, block.first_head, lengths)  # for its first head
 
     def queries_first(self, of_rows: T, of_columns: T) -> tuple[T, T]:
         """The order in which hooks take them."""
@@ -81,9 +84,22 @@ class Program:
         return self.hooks.on_tile(hook, *self.queries_first(rows, columns), *scores, terms=terms)
 
     def factor(self) -> Val:
-        """The score's last multiplication: the softmax scale, or a softcap."""
-        hook = self.flash.factor
-        return constant(1.0, self.flash.accumulator) if hook is None else self.hooks.of_head(hook)[0]
+        """The score's last multiplication: the softmax scale, or a softcap. It is [rows, 1] if their heads differ."""
+        if (hook := self.flash.factor) is None:
+            return constant(1.0, self.flash.accumulator)
+        by_row = yielded(hook)[0] in varying_within_group(hook, arguments(hook)[1])
+        return (self.positions()[0] if by_row else self.hooks).of_head(hook)[0]
+
+    def over_heads(self, hook: str, of_head: Callable[[Hooks], list[Val]], *joins: Join) -> list[Val]:
+        """Joins what `of_head` gives for each head in the block, if that hook tells several apart."""
+        if not (self.node.tiling.pack_gqa and depends_on(self.flash, hook, "h")):
+            return of_head(self.hooks)
+
+        def join(n: Val, so_far: list[Val]) -> list[Val]:
+            found = of_head(replace(self.hooks, h=self.block.first_head + n))
+            return [join(x, y) for join, x, y in zip(joins, so_far, found, strict=True)]
+
+        return loop(1, self.node.blocks.group, 1, of_head(self.hooks), join, unroll=False)
 
     def load(self, name: str, first: Val, column: Val, width: int) -> Val:
         """A step's tile of k or v (in a dKdV kernel, of q or d_o), from the position `first`."""
@@ -101,8 +117,10 @@ class Program:
         start, stop = constant(0), where(block.in_bounds, self.columns.length, 0)
         if self.node.tiling.dkdv:
             return self._non_empty_tiles(stop)
-        if self.flash.key_range is not None:
-            start, last = self.hooks.of_head(self.flash.key_range, block.first, block.last)
+        if (hook := self.flash.key_range) is not None:
+            start, last = self.over_heads(
+                "key_range", lambda hooks: hooks.of_head(hook, block.first, block.last), minimum, maximum
+            )
             stop = minimum(last, stop)
             stop = where(start < stop, stop, 0)
             start = minimum(start, stop)
@@ -129,4 +147,5 @@ class Program:
         if (block := getattr(self.flash, hook)) is None:
             return constant(otherwise, "i1")
         queries, keys = self.queries_first((self.block.first, self.block.last), (first_column, last_column))
-        return self.hooks.of_head(block, *queries, *keys)[0]
+        join = Val.__and__ if hook == "is_full" else Val.__or__
+        return self.over_heads(hook, lambda hooks: hooks.of_head(block, *queries, *keys), join)[0]

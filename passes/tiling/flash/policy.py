@@ -1,17 +1,20 @@
-"""Chooses a node's `Tiling`: a rule of the target, and then pack GQA, split-KV and block sparsity, as on any target."""
+"""Chooses a node's `Tiling`: a rule of the target, and then what any target gets: pack GQA, split-KV, a work list."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from iree.compiler import ir
+
 from attncc.core.variant import MAX_DIM
 from attncc.dialects.core.control import arguments, results, yielded
 from attncc.dialects.core.op import error_at, ops_of
+from attncc.dialects.core.types import itemsize
 from attncc.dialects.flash import FlashBackwardOp, FlashOp
 from attncc.dialects.graph import ReadOp, shape_of
 from attncc.passes.support.hooks import depends_on
 from attncc.passes.support.rewriting import dependents
-from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, Schedule, Target, Tiling
+from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, WARPGROUP_ROWS, Schedule, Target, Tiling
 
 from .node import round_up
 from .scores import operand_bytes
@@ -19,9 +22,9 @@ from .scores import operand_bytes
 SPECIAL_FUNCTIONS = {f"math.{name}" for name in ("tanh", "exp", "exp2")}  # each takes one slow instruction (MUFU)
 
 
-def _reads_bias_tile(flash: FlashOp) -> bool:
-    """Whether a hook that runs on every tile reads an element for each score."""
-    for hook in (flash.score, flash.dropout_keep):
+def _reads_bias_tile(flash: FlashOp, *others: ir.Block | None) -> bool:
+    """Whether a hook that runs on every tile, or one of the `others`, reads an element for each score."""
+    for hook in (flash.score, flash.dropout_keep, *others):
         if hook is not None:
             on_i, on_j = (dependents(hook, [x]) for x in arguments(hook)[-2:])
             if any(read.result in on_i and read.result in on_j for read in ReadOp.all_in(hook)):
@@ -80,32 +83,67 @@ def backward_tiling(flash: FlashOp, target: Target, keys: int, *, dkdv: bool) ->
     return replace(tiling, lhs_in_registers=False)
 
 
-def choose_tiling(flash: FlashOp, target: Target, queries: int, keys: int) -> Tiling:
-    """For at most that many queries and keys. Raises if the target cannot run this node."""
-    takes = f"{target.name} takes {', '.join(target.elements)}"
-    flash.require(flash.q.element in target.elements, f"q, k and v have type {flash.q.element}; {takes}")
-    flash.require(flash.accumulator in ("f32", *target.elements), f"compute_dtype is {flash.accumulator}; {takes}")
-    if isinstance(flash, FlashBackwardOp):
-        dq, dkdv = (backward_tiling(flash, target, keys, dkdv=x) for x in (False, True))
-        return dkdv if dkdv.atomic_dq else dq
-    if flash.deterministic:  # lengths include padding and other sequences, on which a row's bits must not depend
-        queries = keys = MAX_DIM
+def _uses_work_list(flash: FlashOp, queries: int, keys: int) -> bool:
+    """For batches as a server has them, and for packed ones. Every program of a node with an amax must record one."""
+    if (
+        not flash.has_lengths
+        or flash.implementation == "composite"
+        or not {"amax_s", "amax_o"}.isdisjoint(flash.outputs)
+    ):
+        return False
+    packed_q, packed_kv, paged = len(flash.q.shape) == 3, len(flash.k.shape) == 3, "page_table_k" in flash.inputs
+    if keys <= SHORT_KEYS:
+        return packed_q and not packed_kv and queries > FEW_QUERIES
+    return queries <= FEW_QUERIES or packed_q or paged or flash.deterministic
+
+
+def _forward_tiling(flash: FlashOp, target: Target, queries: int, keys: int) -> Tiling:
     head = max(flash.q.shape[-1], flash.v.shape[-1])
     tiling = target.tiling_for(
         queries, keys, head, operand_bytes(flash, target), _reads_bias_tile(flash), flash.mask is not None
     )
     if tiling is None:
         raise error_at(flash.operation, f"the head size {head} is more than {target.name} takes for {flash.q.element}")
+    if operand_bytes(flash, target) == 2 and 1 in (itemsize(flash.k.element), itemsize(flash.v.element)):
+        d_qk, d_v = (round_up(x.shape[-1], target.head_multiple) for x in (flash.q, flash.v))
+        tiling = target.for_narrow_kv(tiling, d_qk, d_qk + min(d_v, tiling.block_dv))
+    speculates = tiling.speculative_softmax and tiling.conditional_rescale and _speculation_pays(flash, target)
+    return replace(tiling, speculative_softmax=speculates, late_pv_wait=_has_special_functions(flash))
+
+
+def choose_tilings(flash: FlashOp, target: Target, queries: int, keys: int) -> list[Tiling]:
+    """For at most that many queries and keys. Raises if the target cannot run this node.
+
+    A batch may mix decodes with prefills. Unless one tiling serves both, a second takes the sequences of few rows.
+    """
+    takes = f"{target.name} takes {', '.join(target.elements)}"
+    flash.require(flash.q.element in target.elements, f"q, k and v have type {flash.q.element}; {takes}")
+    flash.require(flash.accumulator in ("f32", *target.elements), f"compute_dtype is {flash.accumulator}; {takes}")
+    if isinstance(flash, FlashBackwardOp):
+        dq, dkdv = (backward_tiling(flash, target, keys, dkdv=x) for x in (False, True))
+        return [dkdv if dkdv.atomic_dq else dq]
+    if flash.deterministic:  # lengths include padding and other sequences, on which a row's bits must not depend
+        queries = keys = MAX_DIM
+    few, listed = queries <= FEW_QUERIES, _uses_work_list(flash, queries, keys)
     grouped = all(shape_of(x)[1] != flash.score_shape[1] for x in (flash.k, flash.v))
-    # The KV range and the softmax scale are per-tile scalars, so pack GQA needs both to be independent of the head.
-    heads_agree = not depends_on(flash, "mask", "h") and not depends_on(flash, "factor", "h")
-    return replace(
-        tiling,
-        speculative_softmax=tiling.speculative_softmax
-        and tiling.conditional_rescale
-        and _speculation_pays(flash, target),
-        late_pv_wait=_has_special_functions(flash),
-        pack_gqa=queries <= FEW_QUERIES and grouped and heads_agree,
-        split_kv=queries <= FEW_QUERIES and keys > SHORT_KEYS,
-        block_sparse=flash.mask is not None and not flash.banded and keys > SHORT_KEYS,
-    )
+    # With packed heads a tile's queries are not consecutive, so bias tiles become gathers and dropout shares no draws.
+    packs_freely = flash.dropout_keep is None and not _reads_bias_tile(flash, flash.mask)
+
+    def tiling_for(queries: int) -> Tiling:
+        tiling = _forward_tiling(flash, target, queries, MAX_DIM if listed else keys)
+        specialised = target.schedule is Schedule.SPECIALISED and operand_bytes(flash, target) <= 2
+        return replace(
+            tiling,
+            pack_gqa=grouped and (queries <= FEW_QUERIES or (listed and packs_freely)),
+            split_kv=(few or listed) and keys > SHORT_KEYS and not flash.deterministic,
+            block_sparse=flash.mask is not None and not flash.banded and keys > SHORT_KEYS,
+            work_list=listed,
+            skips_idle_rows=listed and specialised and tiling.block_m > WARPGROUP_ROWS,
+            streams_kv=few,
+        )
+
+    tiling = tiling_for(queries)
+    mixed = listed and not flash.deterministic and not {"seq_len_q", "cu_seq_len_q"}.isdisjoint(flash.inputs)
+    if not mixed or (tiling.skips_idle_rows and tiling.pack_gqa == grouped) or (small := tiling_for(1)) == tiling:
+        return [tiling]
+    return [replace(tiling, least_rows=small.block_m + 1), replace(small, most_rows=small.block_m)]

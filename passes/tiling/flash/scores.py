@@ -9,7 +9,8 @@ from attncc.dialects.core.control import branch, yielded
 from attncc.dialects.core.types import itemsize, tensor_type
 from attncc.dialects.core.values import Val, broadcast, constant, where
 from attncc.dialects.flash import FlashOp
-from attncc.passes.target import Target
+from attncc.passes.support.hooks import greatest_sizes
+from attncc.passes.target import FEW_QUERIES, Target
 
 from .inlining import Hooks, Positions
 from .node import Program, round_up
@@ -22,8 +23,13 @@ def operand_of(flash: FlashOp, target: Target) -> str:
     if (wider := target.wider_operand(operand)) is None:
         return operand
     # The range check looks at the whole batch, and a deterministic row must not depend on the rest of the batch.
-    too_coarse = operand in target.coarse_operands and _exposes_accumulation_error(flash)
+    too_coarse = operand in target.coarse_operands and (_exposes_accumulation_error(flash) or _is_memory_bound(flash))
     return wider if flash.deterministic or too_coarse else operand
+
+
+def _is_memory_bound(flash: FlashOp) -> bool:
+    """Decoding gains nothing from a faster matmul, and the range check would read k again."""
+    return greatest_sizes(flash)[2] <= FEW_QUERIES or "page_table_k" in flash.inputs
 
 
 def _exposes_accumulation_error(flash: FlashOp) -> bool:
@@ -98,7 +104,8 @@ class Scores:
     def of_product(self, product: Val, keys: Positions, is_full: Val) -> Val:
         s = broadcast(self.hooks.on_tile(self.flash.score, self.queries, keys, product), product.info)
         # Apply the sign now: only a positive scale commutes with the row max.
-        (scaled,) = branch(~(self.factor > 0.0), lambda: [s * self.sign], lambda: [s])
+        signed = ~(self.factor > 0.0)
+        (scaled,) = branch(tile.AnyOp.build(signed) if signed.shape else signed, lambda: [s * self.sign], lambda: [s])
         return apply_mask(self.program, self.hooks, self.queries, keys, scaled, is_full)
 
 

@@ -1,13 +1,16 @@
 """On a GPU: NaN for the sequences whose lengths, offsets or page numbers are out of range.
 
-A decoding step has no time for another launch, so a forward over padded queries checks its own, while its first tiles
-are on their way. Any other node is followed by a small kernel.
+A decoding step has no time for another launch. So the kernel that makes a work list checks them on the side, and any
+other forward over padded queries checks its own, while its first tiles are on their way. The remaining nodes are
+followed by a small kernel.
 """
 
 from __future__ import annotations
 
 import math
+from functools import reduce
 
+from attncc.core.options import PAGE_TABLES
 from attncc.dialects import tile
 from attncc.dialects.core.control import loop, repeat, when
 from attncc.dialects.core.values import Val, broadcast, ceil_div, constant, maximum, minimum, where
@@ -20,6 +23,7 @@ from .sequences import PageTable, SeqlenInfo, seen_keys
 from .tensors import KernelBuilder, Kernels, split_number
 
 KEYS_PER_PROGRAM, MAX_WAYS = 512, 32  # how the checking kernel splits one sequence's pages over programs
+FLAGS = 8  # and how the plan kernel does
 
 
 def _is_unchecked(flash: FlashOp, target: Target) -> bool:
@@ -32,23 +36,80 @@ def _checks_itself(flash: FlashOp) -> bool:
 
 
 def _count_faults(flash: FlashOp, kernel: KernelBuilder, b: Val, first: Val, stop: Val) -> Val:
-    """Checks a sequence's lengths, and its pages from key `first` to `stop`. Every row gets the same count."""
+    """Checks a sequence's lengths, and its pages from key `first` to `stop`.
+
+    Every row gets the same count, unless the kernel's tiles are one column wide: then the rows share the pages.
+    """
     rows, columns, one = kernel.tiling.block_m, kernel.tiling.block_n, constant(1.0, flash.accumulator)
     valid = SeqlenInfo(flash, "q", kernel).is_valid(b) & SeqlenInfo(flash, "kv", kernel).is_valid(b)
-    count = where(valid, filled(0.0, one.element, rows, 1), one)
+    count, step = where(valid, filled(0.0, one.element, rows, 1), one), columns if columns > 1 else rows
     for name, pool in (("page_table_k", flash.k), ("page_table_v", flash.v)):
         if name in flash.inputs:
             table = PageTable(kernel, pool, flash.tensors[name])
             end = where(first < stop, ceil_div(stop, table.page_size), 0)
 
             def add(entry: Val, state: list[Val], table: PageTable = table, end: Val = end) -> list[Val]:
-                pages = table.read(b, minimum(entry + tile.IotaOp.build(1, columns), end - 1))
+                pages = table.read(b, minimum(entry + tile.IotaOp.build(int(columns > 1), step), end - 1))
                 wrong = where((pages < 0) | (pages >= table.pool_size.to(pages.element)), one, 0.0)
                 wrong = broadcast(wrong, wrong.info._replace(shape=(rows, columns)))
-                return [state[0] + tile.ReduceOp.build("sum", wrong)]
+                return [state[0] + (tile.ReduceOp.build("sum", wrong) if columns > 1 else wrong)]
 
-            (count,) = loop(first // table.page_size, end, columns, [count], add, unroll=False)
+            (count,) = loop(first // table.page_size, end, step, [count], add, unroll=False)
     return count
+
+
+def _has_fault(flash: FlashOp, kernel: KernelBuilder, b: Val, way: Val, ways: Val) -> Val:
+    """In a sequence's lengths, or in one of `ways` parts of its pages."""
+    first, stop = seen_keys(flash, kernel, b, SeqlenInfo(flash, "kv", kernel).span(b).length)
+    stop = where(SeqlenInfo(flash, "q", kernel).span(b).length > 0, stop, first)
+    share = ceil_div(stop - first, ways)
+    faults = _count_faults(flash, kernel, b, first + way * share, minimum(first + (way + 1) * share, stop))
+    return tile.ReduceAllOp.build("max", faults) > 0.0
+
+
+def _is_paged(flash: FlashOp) -> bool:
+    return not set(flash.inputs).isdisjoint(PAGE_TABLES)
+
+
+def is_disordered(seqlen: SeqlenInfo, b: Val) -> Val:
+    """Whether packed offsets fall after sequence `b`, or do not start at 0. No row is then known to be any one's."""
+    if not seqlen.packed:
+        return constant(False, "i1")
+    start, stop = (seqlen.start_of(minimum(x, seqlen.sequences)) for x in (b, b + 1))
+    return (stop < start) | (b.eq(0) & (start > 0))
+
+
+class SequenceFaults:
+    """A few flags for each sequence. The plan kernel sets them, and the forward starts from NaN if any is set."""
+
+    def __init__(self, kernels: Kernels, flash: FlashOp) -> None:
+        self.flash, self.ways = flash, FLAGS if _is_paged(flash) else 1
+        self.flags = kernels.allocate("i32", lambda kernel: [maximum(self.programs(kernel), self.ways)])
+
+    @staticmethod
+    def of(kernels: Kernels, flash: FlashOp) -> SequenceFaults | None:
+        return SequenceFaults(kernels, flash) if _is_unchecked(flash, kernels.target) else None
+
+    def programs(self, kernel: KernelBuilder) -> Val:
+        return kernel.size(self.flash.score_shape[0]) * self.ways
+
+    def check(self, kernel: KernelBuilder, number: Val) -> None:
+        found = _has_fault(self.flash, kernel, number // self.ways, number % self.ways, constant(self.ways))
+        tile.StoreScalarOp.create([found.to("i32"), kernel.buffer(self.flags, written=True), number])
+
+    def has_any(self, kernel: KernelBuilder, b: Val) -> Val:
+        flags = (tile.GatherOp.build(kernel.buffer(self.flags), [b * self.ways + n]) for n in range(self.ways))
+        return reduce(Val.__or__, flags).ne(0)
+
+    def overwrite_all(self, kernel: KernelBuilder, number: Val, programs: Val) -> None:
+        """One program's share of the heads, in results that are packed."""
+        fill, zero = (
+            NanFill(self.flash, kernel, dict(zip(self.flash.outputs, self.flash.results, strict=True))),
+            constant(0),
+        )
+        repeat(
+            number, fill.heads, programs, lambda h: fill.query_rows(zero, h, zero, fill.queries.storage), unroll=False
+        )
 
 
 def initial_row_sum(program: Program, start: Val, stop: Val) -> Val:
@@ -68,24 +129,18 @@ def check_sequences(kernels: Kernels, flash: FlashOp) -> None:
     with kernels.kernel("check_sequences", kernels.target.plain_tiling) as kernel:
         fill = NanFill(flash, kernel, dict(zip(flash.outputs, flash.results, strict=True)))
         sequences, ways = kernel.size(flash.score_shape[0]), constant(1)
-        if any(name.startswith("page_table") for name in flash.inputs):
+        if _is_paged(flash):
             ways = maximum(minimum(fill.keys.storage // KEYS_PER_PROGRAM, MAX_WAYS), 1)
         with kernel.grid(sequences * ways) as number:
             way, b = split_number(number, ways)
-            first, stop = seen_keys(flash, kernel, b, fill.keys.span(b).length)
-            stop = where(fill.queries.span(b).length > 0, stop, first)
-            share = ceil_div(stop - first, ways)
-            faults = _count_faults(flash, kernel, b, first + way * share, minimum(first + (way + 1) * share, stop))
-            with when(tile.ReduceAllOp.build("max", faults) > 0.0):
+            with when(_has_fault(flash, kernel, b, way, ways)):
                 _overwrite(fill, b, sequences)
 
 
 def _overwrite(fill: NanFill, b: Val, sequences: Val) -> None:
-    """Where the offsets of packed results are out of order, no row is known to be any one sequence's."""
-    mixed = constant(False, "i1")
-    for seqlen in (fill.queries, fill.keys)[: 1 + isinstance(fill.flash, FlashBackwardOp)]:
-        if seqlen.packed:
-            mixed |= (seqlen.start_of(b + 1) < seqlen.start_of(b)) | (b.eq(0) & (seqlen.start_of(b) > 0))
+    mixed = is_disordered(fill.queries, b)
+    if isinstance(fill.flash, FlashBackwardOp):
+        mixed |= is_disordered(fill.keys, b)
 
     def of_sequence(n: Val) -> None:
         def rows(seqlen: SeqlenInfo) -> tuple[Val, Val]:

@@ -37,7 +37,7 @@ class SeqlenInfo:
     """The queries ("q") or the keys ("kv") of a node."""
 
     def __init__(self, flash: FlashOp, name: str, kernel: KernelBuilder) -> None:
-        self.kernel = kernel
+        self.kernel, self.sequences = kernel, kernel.size(flash.score_shape[0])
         self.size = flash.score_shape[2 if name == "q" else 3]
         self.storage = kernel.size(self.size)  # rows for each sequence, or for all of them when packed
         self.packed = len((flash.q if name == "q" else flash.k).shape) == 3

@@ -1,92 +1,112 @@
-"""Split-KV (Flash-Decoding): with few queries, each block's keys are split over several programs. They store partial
-results in the workspace, and a combine kernel merges them in a fixed order. The sizes decide the number of splits."""
+"""Split-KV (Flash-Decoding): a block's keys are split over several programs. They store partial results in the
+workspace, and a combine kernel merges them in a fixed order. A schedule says which blocks are split."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from attncc.dialects import tile
 from attncc.dialects.core.control import loop
-from attncc.dialects.core.values import Val, ceil_div, constant, fma, maximum, minimum, where
-from attncc.dialects.flash import FlashOp
-from attncc.passes.target import Tiling
+from attncc.dialects.core.values import Like, Val, ceil_div, constant, fma, maximum, minimum, where
 
-from .epilogue import Accumulators, in_first_columns, store
-from .node import Program, TiledNode, filled
+from .epilogue import Accumulators, in_first_columns
+from .node import Program, filled
 from .softmax import exp, finite_or_zero
 from .tensors import Buffer, KernelBuilder, Kernels
 
-MAX_SPLITS = 32
+MAX_SPLITS, MAX_WAVES = 128, 4
+MAX_TILES = 2**20  # a longer block is priced as this long, so that no cost overflows
 OVERHEAD = 2  # what starting and ending a program costs, in key tiles
-UNROLL = 4  # splits whose loads the combine has in flight at once
+COMBINED = 16  # splits that the combine kernel merges in the time of one key tile
+UNROLL = 4  # splits whose loads it has in flight at once
 
 
-class SplitKv:
-    def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling, columns: int | None) -> None:
-        """`columns` is the width of the output, if one is computed."""
-        self.flash, self.tiling = flash, tiling
+def splits_for(blocks: Val, tiles: Val, wave: int, overhead: Like = OVERHEAD) -> Val:
+    """For equal blocks: 1, or whichever number of splits that fills one, two or four waves ends soonest."""
+    blocks, tiles = maximum(minimum(blocks, 2 * MAX_WAVES * wave), 1), minimum(tiles, MAX_TILES)
+    best, least = constant(1), ceil_div(blocks, wave) * (tiles + OVERHEAD)
+    for waves in (1, 2, MAX_WAVES):
+        splits = maximum(minimum(minimum(waves * wave // blocks, tiles), MAX_SPLITS), 1)
+        cost = ceil_div(blocks * splits, wave) * (ceil_div(tiles, splits) + overhead) + splits // COMBINED
+        best, least = where(cost < least, splits, best), minimum(cost, least)
+    return best
 
-        def allocate(width: int | None) -> Buffer:
-            def shape(kernel: KernelBuilder) -> list[Val]:
-                return [self.count(kernel), *TiledNode(flash, kernel, tiling).blocks.shape(width)]
 
-            return kernels.allocate(flash.accumulator, shape)
+@dataclass(frozen=True)
+class Splits:
+    """Those of one sequence and head group. Row r of split s is row `first + s * stride + r` of the partial results."""
 
-        self.row_maxima, self.row_sums = allocate(None), allocate(None)
-        self.outputs = allocate(columns) if columns else None
+    count: Val
+    first: Val
+    stride: Val
+    rows: Val
+    combined: Val  # whether the combine kernel writes the outputs; if not, the one split does
 
-    def count(self, kernel: KernelBuilder) -> Val:
-        """The number of splits: 1, or whichever of those that fill one, two or four waves ends soonest."""
+    def share(self, split: Val, start: Val, stop: Val) -> tuple[Val, Val]:
+        """One split's part of a range of steps. The parts differ by one step at most."""
+        steps, extra = (stop - start) // self.count, (stop - start) % self.count
+        first = start + split * steps + minimum(split, extra)
+        return first, first + steps + (split < extra).to("i32")
 
-        def choose() -> Val:
-            node, wave = TiledNode(self.flash, kernel, self.tiling), kernel.target.parallel_programs
-            blocks = maximum(minimum(node.blocks.count, 8 * wave), 1)
-            tiles = minimum(ceil_div(node.columns.seqlen.storage, self.tiling.block_n), 2**20)
-            best, least = constant(1), ceil_div(blocks, wave) * (tiles + OVERHEAD)
-            for waves in (1, 2, 4):
-                splits = maximum(minimum(waves * wave // blocks, MAX_SPLITS), 1)
-                cost = ceil_div(blocks * splits, wave) * (ceil_div(tiles, splits) + OVERHEAD)
-                best, least = where(cost < least, splits, best), minimum(cost, least)
-            return best
+    def origin(self, program: Program, split: Val) -> list[Val]:
+        return [self.first + split * self.stride, self.rows, program.block.first_row]
 
-        return kernel.once("splits", choose)
 
-    def share(self, kernel: KernelBuilder, split: Val, start: Val, stop: Val) -> tuple[Val, Val]:
-        """One split's part of a range of steps."""
-        steps = ceil_div(stop - start, self.count(kernel))
-        first = minimum(start + split * steps, stop)
-        return first, minimum(first + steps, stop)
+class PartialResults:
+    """`rows` gives their number, and `columns` is the width of the output, if one is computed."""
 
-    def store_partial(self, program: Program, split: Val, acc: Accumulators) -> None:
-        kernel = program.node.kernel
+    def __init__(self, kernels: Kernels, real: str, rows: Callable[[KernelBuilder], Val], columns: int | None) -> None:
+        self.real = real
+        self.row_maxima, self.row_sums = (kernels.allocate(real, lambda kernel: [rows(kernel)]) for _ in range(2))
+        self.outputs = kernels.allocate(real, lambda kernel: [rows(kernel), constant(columns)]) if columns else None
+
+    def _view(self, kernel: KernelBuilder, buffer: Buffer, *, written: bool) -> Val:
+        """It takes what `Splits.origin` gives, and then a column of the outputs."""
+        memory = kernel.buffer(buffer, written=written)
+        size, wide = tile.TensorOp.defining(memory).sizes[0], buffer is self.outputs
+
+        def locate(first: Val, rows: Val, row: Val, *column: Val) -> list[Val]:
+            return [rows - row, minimum(first + row, size - 1), *column]
+
+        axes = (0, 1 if wide else tile.NO_AXIS)
+        return kernel.once(("view", memory), lambda: tile.ViewOp.build(memory, 3 + wide, locate, axes=axes))
+
+    def store(self, kernel: KernelBuilder, origin: list[Val], acc: Accumulators) -> None:
+        def store(buffer: Buffer, values: Val, *column: Val) -> None:
+            view = self._view(kernel, buffer, written=True)
+            tile.StoreOp.create([values, view, *origin, *column], axes=(2, 3 if column else tile.NO_AXIS))
+
         if self.outputs is not None and acc.o is not None:
-            store(program, kernel.buffer(self.outputs, written=True), acc.o / acc.p_scale, acc.column, split)
+            store(self.outputs, acc.o / acc.p_scale, acc.column)
         with in_first_columns(acc):
-            store(program, kernel.buffer(self.row_maxima, written=True), acc.m, layer=split)
-            store(program, kernel.buffer(self.row_sums, written=True), acc.row_sum / acc.p_scale, layer=split)
+            store(self.row_maxima, acc.m)
+            store(self.row_sums, acc.row_sum / acc.p_scale)
 
-    def combine(self, program: Program, column: Val) -> Accumulators:
+    def combine(self, program: Program, splits: Splits, column: Val) -> Accumulators:
         """For the rows of a program of the combine kernel, and one tile of columns."""
-        kernel, real = program.node.kernel, self.flash.accumulator
-        rows, columns, count = kernel.tiling.block_m, kernel.tiling.block_n, self.count(kernel)
+        kernel, real, count = program.node.kernel, self.real, splits.count
+        rows, columns = kernel.tiling.block_m, kernel.tiling.block_n
 
-        def load(buffer: Buffer, split: Val, column: Val | None = None) -> Val:
-            box = program.node.blocks.box(kernel.buffer(buffer), program.block, column, minimum(split, count - 1))
-            return tile.LoadOp.build(*box, (rows, 1 if column is None else columns))
+        def load(buffer: Buffer, split: Val, *column: Val) -> Val:
+            origin = [*splits.origin(program, minimum(split, count - 1)), *column]
+            axes, shape = ((2, 3), (rows, columns)) if column else ((2, tile.NO_AXIS), (rows, 1))
+            return tile.LoadOp.build(self._view(kernel, buffer, written=False), origin, axes, shape)
 
         def step(first: Val, state: list[Val]) -> list[Val]:
-            splits = [first + n for n in range(UNROLL)]
+            numbers = [first + n for n in range(UNROLL)]
             parts = [
                 [load(self.row_maxima, split), load(self.row_sums, split)]
                 + ([load(self.outputs, split, column)] if self.outputs else [])
-                for split in splits
+                for split in numbers
             ]
             m = state[0]
             for part in parts:
                 m = maximum(m, part[0])
             shift = finite_or_zero(m)
             sums = [x * exp(state[0] - shift) for x in state[1:]]
-            for split, part in zip(splits, parts, strict=True):
+            for split, part in zip(numbers, parts, strict=True):
                 weight = where(split < count, exp(part[0] - shift), 0.0)
                 sums = [fma(more, weight, x) for more, x in zip(part[1:], sums, strict=True)]
             return [m, *sums]

@@ -101,11 +101,11 @@ class KernelBuilder:
         self.declared: dict[object, Val] = {}
 
     @contextmanager
-    def grid(self, count: Val, per_cta: int | None = None) -> Iterator[Val]:
+    def grid(self, count: Val, per_cta: int | None = None, queue: Val | None = None) -> Iterator[Val]:
         """Inside, ops go to the program whose number this yields."""
         with ir.InsertionPoint(self.body):
             conditions = [self.kernels.condition(self)] if self.kernels.condition else []
-            grid = tile.GridOp.create([count, *conditions], per_cta=per_cta)
+            grid = tile.GridOp.create([count, *conditions, *([] if queue is None else [queue])], per_cta=per_cta)
         with ir.InsertionPoint(grid.add_block("body", [parse_type("i32")])):
             yield grid.program
 
