@@ -75,7 +75,8 @@ def run_module(module: ir.Module, arrays: Mapping[str, Array], dims: Mapping[str
         workspace[0] = status.view(np.uint8)
     with np.errstate(all="ignore"):
         for kernel in kernels:
-            _Interpreter(arrays, dims, processors, workspace).block(kernel.body)()
+            for part in range(kernel.tiling.get("column_parts", 1)):
+                _Interpreter(arrays, dims, processors, workspace, part).block(kernel.body)()
     if status[0]:
         raise ArgumentError(f"{faults[status[0] - 1]}; that axis has the size {status[1]}")
 
@@ -133,9 +134,15 @@ class _Interpreter:
     """`workspace` holds its tensors by offset. Each starts out with every bit set, which is NaN in a float."""
 
     def __init__(
-        self, arrays: Mapping[str, Array], dims: Mapping[str, int], processors: int, workspace: dict[int, Array]
+        self,
+        arrays: Mapping[str, Array],
+        dims: Mapping[str, int],
+        processors: int,
+        workspace: dict[int, Array],
+        part: int,
     ) -> None:
         self.arrays, self.dims, self.processors, self.workspace = arrays, dims, processors, workspace
+        self.part = np.int32(part)
         self.slots: dict[Val, int] = {}
         self.values: dict[int, Array] = {}
 
@@ -235,6 +242,10 @@ class _Interpreter:
             return partial(np.sum, dtype=dtype) if total.kind == "sum" else partial(np.fmax.reduce, axis=None)
         if tile.IotaOp.match(operation):
             return lambda: np.arange(max(shape), dtype=dtype).reshape(shape)
+        if tile.PartOp.match(operation):
+            return lambda: self.part
+        if sliced := tile.SliceOp.match(operation):
+            return partial(_slice, sliced)
         if tile.BroadcastOp.match(operation):
             return lambda x: np.broadcast_to(x, shape)
         if tile.SwapPairsOp.match(operation):
@@ -283,6 +294,12 @@ def _padded(runs: Iterator[tuple[int, Array]], shape: Sequence[int], dtype: np.d
     for first, part in runs:
         whole[first : first + part.shape[0], : part.shape[1]] = part
     return whole
+
+
+def _slice(op: tile.SliceOp, x: Array, first: Array) -> Array:
+    part = x[:, int(first) : int(first) + op.result.shape[1]]
+    op.require(part.shape == op.result.shape and first % op.COLUMNS == 0, f"cannot start at column {first}")
+    return part
 
 
 def _store(runs: Iterable[tuple[int, Array]], value: Array) -> Sequence[Array]:

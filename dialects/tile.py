@@ -408,6 +408,45 @@ class SwapPairsOp(Op):
         self.require(self.result.type == self.source.type, f"must give {self.source.type}")
 
 
+class PartOp(Op):
+    """Which of the tiling's `column_parts` this is. Each part runs the whole program, on the same rows.
+
+    The parts must not write the same elements. They share the tiles that they load, so no load may depend on the part.
+    """
+
+    NAME, PURE = "tile.part", True
+
+    @classmethod
+    def build(cls) -> Val:
+        return cls.create([], [parse_type("i32")]).result
+
+    def verify(self) -> None:
+        self.require(is_index(self.result), "gives an i32")
+
+
+class SliceOp(Op):
+    """The columns of a loaded tile from `first` on, as a matmul's right operand. On a GPU nothing is copied.
+
+    `first` is a multiple of COLUMNS, and the slice lies within the tile.
+    """
+
+    NAME, PURE = "tile.slice", True
+    COLUMNS = 64  # of 16 bits, in a box of the widest swizzle
+    source, first = Operand(), Operand()
+
+    @classmethod
+    def build(cls, source: Val, first: Val, columns: int) -> Val:
+        return cls.create([source, first], [make_type(source.info._replace(shape=(source.shape[0], columns)))]).result
+
+    def verify(self) -> None:
+        source, result = self.source, self.result
+        self.require(is_tile(source) and is_tile(result) and is_index(self.first), "takes a tile and an i32")
+        fits = result.info == source.info._replace(shape=(source.shape[0], min(result.shape[1], source.shape[1])))
+        self.require(fits and result.shape[1] % self.COLUMNS == 0, f"gives a multiple of {self.COLUMNS} of its columns")
+        matmuls = [MatmulBase.match(user) for user in result.users]
+        self.require(all(op and op.lhs != result for op in matmuls), "must be the right operand of matmuls")
+
+
 class MatmulBase(Op):
     """`lhs @ rhs`, or `lhs @ rhs.T` when `transposed`, added to the accumulator if there is one.
 

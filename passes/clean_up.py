@@ -15,7 +15,7 @@ from iree.compiler import ir
 from attncc.dialects.core.control import arguments, operands, results
 from attncc.dialects.core.op import attributes_of, blocks_of, ops_of, walk
 from attncc.dialects.core.values import Val
-from attncc.dialects.tile import GatherOp, LoadOp, MatmulOp, storage_behind
+from attncc.dialects.tile import GatherOp, LoadOp, MatmulOp, SliceOp, storage_behind
 
 from .support.rewriting import is_pure, replace
 from .target import Target
@@ -61,7 +61,7 @@ def _is_matmul_rhs(operation: ir.Operation) -> bool:
     if not (LoadOp.match(operation) or operation.name in ("arith.extf", "arith.truncf", "arith.sitofp")):
         return False
     (result,) = results(operation)
-    return any(
+    return any(map(SliceOp.match, result.users)) or any(
         matmul.rhs == result if (matmul := MatmulOp.match(user)) else _is_matmul_rhs(user) for user in result.users
     )
 

@@ -36,10 +36,17 @@ class TileSizes:
     stages: int = 1  # of each pipeline that the main loop reads
     blocks_per_sm: int = 1  # persistent blocks that share a multiprocessor
     partial_sums: int = 1  # independent accumulators of a row sum, added together after the last step
+    column_parts: int = 1  # warpgroups that share the same rows, and own up to `block_dv` columns of o each
 
     def __post_init__(self) -> None:
         sizes = (getattr(self, x.name) for x in fields(TileSizes))
         _require(all(type(n) is int and n > 0 for n in sizes), self, "its sizes must be positive integers")
+        _require(self.warps % self.column_parts == 0, self, "column_parts must divide warps")
+
+    @property
+    def row_warps(self) -> int:
+        """The warps of one column part, which are stacked along the rows."""
+        return self.warps // self.column_parts
 
     def shared_bytes(self, q_row: int, kv_row: int) -> int:
         """Shared memory for the tile of q and all stages of k and v, given the bytes in one row of each."""
@@ -56,6 +63,7 @@ class Algorithm:
     ping_pong: bool = True  # warpgroups alternate their matmuls; short steps lose more by the wait than they gain
     conditional_rescale: bool = False  # o and the row sum are rescaled only when the row max has grown far
     speculative_softmax: bool = False  # a step reuses the last row max, and is redone if its row sum is too large
+    share_scores: bool = False  # of two column parts, the first does QK^T and the softmax, and sends P to the second
     dkdv: bool = False  # the backward's dKdV kernel: rows are keys, and each step takes `block_n` queries
     atomic_dq: bool = False  # the dKdV kernel also adds to dq atomically, so there is no dQ kernel
     # Chosen for every target alike, by passes/tiling/flash/policy.py:
@@ -117,8 +125,23 @@ class TileRule:
     itemsize: int = 8  # of the matmuls' operands
     needs_mask: bool = False  # it is only for nodes with a mask, along whose edge large tiles waste work
     bias_room: bool = True  # it leaves registers for a bias tile: any tensor that a mod reads for each score
+    needs_v_in_k: bool = False  # its stages leave no room for V, which must be a slice of K's tile
 
-    def fits(self, queries: int, keys: int, head: int, itemsize: int, bias_tile: bool, masked: bool = False) -> bool:
+    def fits(
+        self,
+        queries: int,
+        keys: int,
+        head: int,
+        itemsize: int,
+        bias_tile: bool,
+        masked: bool = False,
+        d_v: int = 0,
+        v_in_k: bool = False,
+    ) -> bool:
+        """`d_v` is the width of o, if column parts may divide it. They must hold all of it, and each a fair share."""
+        columns = self.tiling.block_dv * self.tiling.column_parts
+        if (self.needs_v_in_k and not v_in_k) or (self.tiling.column_parts > 1 and not columns // 4 < d_v <= columns):
+            return False
         small = queries <= self.queries and keys <= self.keys and head <= self.head and itemsize <= self.itemsize
         return small and (self.bias_room or not bias_tile) and (masked or not self.needs_mask)
 
@@ -147,6 +170,7 @@ class Target:
     plain_tiling: Tiling = Tiling(32, 32)  # of kernels without matmuls; it has one warp
     combine_tiling: Tiling | None = None  # in its place, for split-KV's combine kernel, which has few rows
     shared_bytes: int = 0  # of shared memory that one block may use for its tiles
+    slices_tiles: bool = False  # K and V have one layout in shared memory, so V may be a `tile.slice` of K
     host_memory: bool = False  # the host can read its tensors, so it checks lengths and options before a launch
     reports_faults: bool = False  # a kernel can make its call raise; otherwise a bad read gives NaN rows
     narrows_to_bf16: bool = False  # operands are f32 in the IR, but a matrix unit (AMX) may multiply them as bf16
@@ -199,7 +223,15 @@ class Target:
         return "f32" if self.flushes_f16 and operand in ("f16", "bf16") else None
 
     def tiling_for(
-        self, queries: int, keys: int, head: int, itemsize: int, bias_tile: bool = False, masked: bool = False
+        self,
+        queries: int,
+        keys: int,
+        head: int,
+        itemsize: int,
+        bias_tile: bool = False,
+        masked: bool = False,
+        d_v: int = 0,
+        v_in_k: bool = False,
     ) -> Tiling | None:
-        fitting = (rule for rule in self.rules if rule.fits(queries, keys, head, itemsize, bias_tile, masked))
-        return next((rule.tiling for rule in fitting), None)
+        problem = (queries, keys, head, itemsize, bias_tile, masked, d_v, v_in_k)
+        return next((rule.tiling for rule in self.rules if rule.fits(*problem)), None)

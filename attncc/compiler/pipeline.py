@@ -21,6 +21,7 @@ from attncc.passes.gpu.assign_layouts import assign_layouts
 from attncc.passes.gpu.distribute import distribute
 from attncc.passes.gpu.pipeline_copies import pipeline_copies
 from attncc.passes.gpu.pipeline_matmuls import pipeline_matmuls
+from attncc.passes.gpu.share_scores import share_scores
 from attncc.passes.gpu.specialise_warps import specialise_warps
 from attncc.passes.graph.bound_masks import bound_masks
 from attncc.passes.graph.differentiate_scores import differentiate_scores
@@ -67,6 +68,7 @@ _LEVELS: dict[str, tuple[Pass, ...]] = {
         pipeline_copies,
         pipeline_matmuls,
         specialise_warps,
+        share_scores,
     ),
     "kernel": (vectorize, distribute, expand_maths, precompute_scalars, build_launch),
 }

@@ -11,13 +11,14 @@ from attncc.dialects.core.control import arguments, operands
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val
 from attncc.dialects.flash import FlashOp
-from attncc.dialects.graph import BoundOp, Dim, GraphOp, ReadOp, shape_of
+from attncc.dialects.graph import BoundOp, Dim, GraphOp, ReadOp, TensorOp, shape_of
 from attncc.dialects.graph.append import TABLES, AppendKvOp
 from attncc.dialects.graph.nodes import ArrayOp, MatmulOp, PointwiseOp, SoftmaxOp
 from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, Target
 from attncc.passes.tiling.flash.output_buffers import bound_behind
 from attncc.passes.tiling.flash.policy import choose_tilings
+from attncc.passes.tiling.flash.shared_kv import views_for_v_in_k
 
 Bounds = tuple[tuple[str, int, int], ...]
 _MAIN = ("o", "d_o", "dq", "dk", "dv")  # beside q, k and v: inputs and outputs whose last axis is a head
@@ -36,9 +37,14 @@ def enumerate_variants(graph: GraphOp, target: Target) -> list[Variant]:
     for append in appends:
         append.require(append.accumulator in target.elements, f"has a tensor of type f64; {takes}")
     alignments, variants = _alignments(nodes, others, appends, target), []
+    pairs = [pair for node in nodes for pair in views_for_v_in_k(node, target) or ()]
+    views = tuple(dict.fromkeys((view.name, base.name) for view, base in pairs))
     for bounds in _shape_classes(nodes[0], target) if nodes else [()]:
         sizes = "".join(f"-to{greatest}" if greatest < MAX_DIM else "-long" for _, _, greatest in bounds)
-        variants += [Variant(name + sizes, bounds, aligned) for aligned, name in alignments.items()]
+        for aligned, name in alignments.items():
+            if views and name != "strided":
+                variants.append(Variant(f"{name}-v-in-k{sizes}", bounds, aligned, views))
+            variants.append(Variant(name + sizes, bounds, aligned))
     return variants
 
 
@@ -48,6 +54,9 @@ def assume(graph: GraphOp, variant: Variant) -> None:
     for bound in BoundOp.all_in(graph.body):
         if bound.name in variant.aligned:
             bound.aligned = True
+    for tensor in TensorOp.all_in(graph.body):
+        if bases := tuple(base for view, base in variant.views if view == tensor.name):
+            tensor.view_of = bases
 
 
 def _shape_classes(node: FlashOp, target: Target) -> list[Bounds]:

@@ -20,7 +20,7 @@ from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.runtime.arrays import Array, describe
 from attncc.runtime.planned_call import PlannedCall, WarmCall
 from attncc.runtime.replay import trace_with_guards
-from attncc.runtime.runner import Runner, remember
+from attncc.runtime.runner import Runner, first_at_each, remember
 
 from .call_keys import READERS, NotSymbolic, SymbolicSignature, fake_argument
 from .options import BY_VALUE, parse_options
@@ -82,6 +82,8 @@ def cached_call(bind: Bind, arrays: tuple[Any, ...], options: Mapping[str, Any],
     try:
         for x in (*arrays, *sources, *options.values()):
             READERS[type(x)](x, parts, addresses)
+        if len(set(addresses)) < len(addresses):  # v may be a view of k, which some variants assume
+            parts.append(first_at_each(addresses))
         warm = _CALLS.get(key := tuple(parts), _UNKNOWN)
     except (
         KeyError,

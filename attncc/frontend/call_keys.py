@@ -69,6 +69,7 @@ class SymbolicSignature:
     def __init__(self) -> None:
         self.numbers: list[Any] = []
         self.arrays = 0
+        self._fake_addresses: dict[int, int] = {}
 
     def of(self, x: Any, by_value: bool = False) -> tuple[Any, ...]:
         reader = READERS[type(x)]
@@ -87,7 +88,8 @@ class SymbolicSignature:
         if array.owner is not x:
             raise NotSymbolic
         value = x.item() if array.device == HOST and array.size == 1 else None
-        self.numbers += array.address % BASE_ALIGNMENT, value, *array.shape, *array.strides
+        fake = len(self._fake_addresses) * BASE_ALIGNMENT + array.address % BASE_ALIGNMENT
+        self.numbers += self._fake_addresses.setdefault(array.address, fake), value, *array.shape, *array.strides
         self.arrays += 1
         return "array", self.arrays - 1, len(array.shape), array.dtype, array.device
 

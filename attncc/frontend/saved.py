@@ -47,7 +47,8 @@ def _check_module(module: ir.Module) -> None:
     verify(module)
     for operation in ops_of(graph.body):
         bound = BoundOp.match(operation)
-        if bound.aligned if bound else not any(kind.match(operation) for kind in _SAVED_NODES):
+        assumed = bound and (bound.aligned or getattr(bound, "view_of", ()))
+        if assumed if bound else not any(kind.match(operation) for kind in _SAVED_NODES):
             raise FormatError(f"passes have been run on this graph's {operation.name}; use the graph as saved")
         if bound:
             for label in (bound.name, *getattr(bound, "shape", ()), *(bound.strides or ())):

@@ -23,8 +23,9 @@ InPlace = CpuLauncher | CudaLauncher
 
 @dataclass(frozen=True, eq=False, init=False)
 class FakeTensor(Array):
-    """An array's metadata, for planning a call. `address` is right only modulo 16, and is never dereferenced.
+    """An array's metadata, for planning a call. Its `address` is never dereferenced.
 
+    That is right modulo 16, and equals another fake tensor's only if the real ones are equal.
     `owner` is its position among the addresses of a call. `capsule` is the value of a host array of one element.
     """
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
@@ -73,6 +74,8 @@ class Runner:
         self._keys: dict[Any, str] = {spec.name: spec.name for spec in signature.tensors}
         self._keys |= {spec.uid: spec.name for spec in signature.tensors if spec.uid is not None}
         self._input_names = {spec.name for spec in signature.tensors if not spec.output}
+        views = {name for variant in variants for pair in variant.views for name in pair}
+        self._in_views = [n for n, spec in enumerate(self._inputs) if spec.name in views]
         queries = [node.q for node in signature.nodes[:1]]
         self._first_query = next((n for n, spec in enumerate(self._inputs) if spec.name in queries), 0)
         assert BASE_ALIGNMENT % target.alignment == 0
@@ -164,7 +167,8 @@ class Runner:
     def _prepared(self, arrays: list[Array], values: tuple[int, ...], strides: Strides = _DENSE) -> _CheckedCall:
         """The cached result of `_check`, ready to start. Values in host memory are checked on every call."""
         layouts = [(x.shape, x.strides, x.dtype, x.device, x.writeable, x.address % BASE_ALIGNMENT) for x in arrays]
-        call = self._calls.get(key := (os.getpid(), values, *strides.items(), *layouts))
+        shared = first_at_each([arrays[n].address for n in self._in_views]) if self._in_views else ()
+        call = self._calls.get(key := (os.getpid(), values, shared, *strides.items(), *layouts))
         if (self._options or self._indexed) and arrays[0].device == HOST:
             if call is None:  # first the shapes, then the values, and only then is anything compiled
                 self.signature.check_shapes(self._named(arrays))
@@ -239,9 +243,11 @@ class Runner:
     def _lay_out_new_arrays(self, call: _CheckedCall, strides: Strides) -> None:
         """Adds the outputs to `call.arrays`, and replaces each host input that lacks the graph's strides by a copy."""
 
+        addresses = count(WORKSPACE_ALIGNMENT, WORKSPACE_ALIGNMENT)  # NumPy cannot view 0, and equal ones mean a view
+
         def aligned(shape: tuple[int, ...], steps: tuple[int, ...], dtype: str) -> Array:
             in_bytes = tuple([step * ITEMSIZES[dtype] for step in steps])
-            return Array(WORKSPACE_ALIGNMENT, shape, in_bytes, dtype, device, None, True)  # NumPy cannot view address 0
+            return Array(next(addresses), shape, in_bytes, dtype, device, None, True)
 
         symbols, device = self.signature.check_shapes(self._named(call.arrays)), call.arrays[0].device
         for n, (spec, array) in enumerate(zip(self._inputs, call.arrays, strict=False)):
@@ -301,6 +307,11 @@ def _with_rank(array: Array, rank: int) -> Array:
     if any(size != 1 for size in array.shape[rank:]) or (len(array.shape) < rank and array.size != 1):
         return array
     return replace(array, shape=(array.shape + (1,) * rank)[:rank], strides=(array.strides + (0,) * rank)[:rank])
+
+
+def first_at_each(addresses: list[int]) -> tuple[int, ...]:
+    """For each address, the first position that has it. This is all that a variant's views ask of the addresses."""
+    return tuple(map(addresses.index, addresses))
 
 
 def remember(table: dict[object, T], key: object, value: T, limit: int = _MAX_CACHED_LAYOUTS) -> T:

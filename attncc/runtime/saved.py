@@ -98,10 +98,7 @@ class SavedKernel:
     def _of(path: object, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> SavedKernel:
         try:
             target = from_json(TargetInfo, manifest["target"])
-            binaries = {
-                from_json(Variant, {key: x[key] for key in Variant.__annotations__}): archive.unpack_binary(x, files)
-                for x in manifest["variants"]
-            }
+            binaries = {_variant_of(x): archive.unpack_binary(x, files) for x in manifest["variants"]}
             captured = {
                 x["name"]: np.frombuffer(files[x["file"]], NUMPY[x["dtype"]]).reshape(x["shape"])
                 for x in manifest["captured"]
@@ -113,3 +110,9 @@ class SavedKernel:
             return SavedKernel(files[archive.GRAPH].decode(), target, signature, binaries, captured, *versions)
         except archive.DAMAGE as error:
             raise FormatError(f"{path} is not a kernel saved by attncc: its manifest is wrong ({error!r})") from None
+
+
+def _variant_of(entry: Mapping[str, Any]) -> Variant:
+    fields = {"views": (), **entry}  # formats 1 and 2 have none
+    variant: Variant = from_json(Variant, {key: fields[key] for key in Variant.__annotations__})
+    return variant

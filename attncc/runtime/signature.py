@@ -210,10 +210,11 @@ class Signature:
 def choose_variant(
     variants: Sequence[Variant], dims: Mapping[str, int], arrays: Mapping[str, Array], alignment: int
 ) -> Variant:
-    """The first variant whose size bounds and alignment the call meets."""
+    """The first variant whose size bounds, alignment and views the call meets."""
     aligned = {name for name, array in arrays.items() if _is_aligned(array, alignment)}
     for variant in variants:
-        if aligned.issuperset(variant.aligned) and within(variant, dims):
+        viewed = (view in arrays and _is_view(arrays[view], arrays.get(base)) for view, base in variant.views)
+        if aligned.issuperset(variant.aligned) and within(variant, dims) and all(viewed):
             return variant
     raise ArgumentError(f"none of the variants {', '.join(x.name for x in variants)} serves these sizes and strides")
 
@@ -221,6 +222,12 @@ def choose_variant(
 def within(variant: Variant, dims: Mapping[str, int]) -> bool:
     """Whether the given dimensions lie within the variant's bounds."""
     return all(low <= dims.get(name, low) <= high for name, low, high in variant.bounds)
+
+
+def _is_view(view: Array, base: Array | None) -> bool:
+    if base is None or view.address != base.address or view.dtype != base.dtype:
+        return False
+    return view.shape[:-1] == base.shape[:-1] and view.shape[-1:] <= base.shape[-1:] and view.steps == base.steps
 
 
 def _is_aligned(array: Array, alignment: int) -> bool:

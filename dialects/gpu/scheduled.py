@@ -283,3 +283,24 @@ class PingPongArriveOp(ScheduledOp):
     """Lets the next warpgroup issue its matmuls, which then overlap this one's softmax."""
 
     NAME, RESULTS = "sched.ping_pong_arrive", 0
+
+
+class SendOp(ScheduledOp):
+    """The first column part passes scalars and tiles in registers to the second. It waits for the channel to empty."""
+
+    NAME, RESULTS = "sched.send", 0
+    values = Operands()
+
+    def verify(self) -> None:
+        in_registers = all(self.space(x) == RegisterLayout.SPACE for x in self.values if x.is_tile)
+        self.require(in_registers, "takes scalars and tiles in registers")
+
+
+class ReceiveOp(ScheduledOp):
+    """The second column part waits for the values of the next `sched.send`."""
+
+    NAME, RESULTS = "sched.receive", None
+
+    def verify(self) -> None:
+        sent = ([x.type for x in op.values] for op in SendOp.all_in(kernel_of(self.operation).body))
+        self.require([x.type for x in self.results] in sent, "gives types that no sched.send takes")

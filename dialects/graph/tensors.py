@@ -123,11 +123,15 @@ class BoundOp(Op):
 
 
 class TensorOp(BoundOp):
-    """An input. With `by_value` it has one element, which is passed as a launch argument, not in memory."""
+    """An input. With `by_value` it has one element, which is passed as a launch argument, not in memory.
+
+    `view_of` is a promise of the variant being compiled: the inputs whose first columns this one is.
+    """
 
     NAME = "attn.tensor"
     shape = Attr[tuple[Dim, ...]](tuple, items=(int, str))
     by_value = Attr[bool](bool, False)
+    view_of = Attr[tuple[str, ...]](tuple, (), items=(str,))
 
     @property
     def tensor(self) -> Val:

@@ -415,3 +415,22 @@ module @round_trip {
 }) {name = "k", tiling = {block_m = 64, block_n = 64, warps = 4, stages = 2, lhs_in_registers = false}, schedule = "warp-specialised", shared_limit = 65536,
     layouts = {registers = {space = "registers", rows = 16, columns = 8, lane = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps = 4},
                shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: sched.send: takes scalars and tiles in registers
+"tile.kernel"() ({
+  %rows = "tile.iota"() {axis = 0} : () -> tensor<64x1xi32, "shared">
+  "sched.send"(%rows) : (tensor<64x1xi32, "shared">) -> ()
+}) {name = "k", layouts = {shared = {space = "shared", row_bytes = 128, swizzled = true}}} : () -> ()
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: sched.receive: gives types that no sched.send takes
+"tile.kernel"() ({
+  %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
+  "sched.send"(%n) : (i32) -> ()
+  %got = "sched.receive"() : () -> f32
+}) {name = "k"} : () -> ()

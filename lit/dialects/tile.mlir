@@ -502,8 +502,41 @@ func.func @swap_odd_columns(%t: tensor<8x3xf32>) {
 
 // -----
 
+// CHECK: tile.part: gives an i32
+func.func @wide_part() {
+  %0 = "tile.part"() : () -> i64
+  return
+}
+
+// -----
+
 // CHECK: tile.swap_pairs: must give tensor<8x4xf32>
 func.func @swap_to_another_shape(%t: tensor<8x4xf32>) {
   %0 = "tile.swap_pairs"(%t) : (tensor<8x4xf32>) -> tensor<8x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: tile.slice: takes a tile and an i32
+func.func @slice_at_i64(%t: tensor<8x128xf16>, %first: i64) {
+  %0 = "tile.slice"(%t, %first) : (tensor<8x128xf16>, i64) -> tensor<8x64xf16>
+  return
+}
+
+// -----
+
+// CHECK: tile.slice: gives a multiple of 64 of its columns
+func.func @slice_too_wide(%t: tensor<8x128xf16>, %first: i32) {
+  %0 = "tile.slice"(%t, %first) : (tensor<8x128xf16>, i32) -> tensor<8x192xf16>
+  return
+}
+
+// -----
+
+// CHECK: tile.slice: must be the right operand of matmuls
+func.func @slice_in_registers(%t: tensor<8x128xf16>, %first: i32) {
+  %0 = "tile.slice"(%t, %first) : (tensor<8x128xf16>, i32) -> tensor<8x64xf16>
+  %1 = arith.negf %0 : tensor<8x64xf16>
   return
 }

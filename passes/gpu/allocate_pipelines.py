@@ -18,7 +18,7 @@ from attncc.dialects.gpu.scheduled import AcquireOp, CopyToSharedOp, FillOp, Pip
 from attncc.passes.support.rewriting import replace, uses_of
 from attncc.passes.target import Schedule, Target, Tiling
 
-from .assign_layouts import in_loop, side_of
+from .assign_layouts import in_loop, side_of, with_slices
 
 
 def allocate_pipelines(module: ir.Module, target: Target) -> None:
@@ -28,7 +28,8 @@ def allocate_pipelines(module: ir.Module, target: Target) -> None:
             with ir.InsertionPoint(tile.GridOp.all_in(kernel.body)[0].operation), copy.operation.location:
                 pipeline = PipelineOp.build(copy, stages, offset)
             offset = PipelineOp.defining(pipeline).end
-            last_user = [op for op in ops_of(copy.operation.block) if copy.result in uses_of(op)][-1]
+            tiles = set(with_slices(copy.result))
+            last_user = [op for op in ops_of(copy.operation.block) if not tiles.isdisjoint(uses_of(op))][-1]
             with ir.InsertionPoint.after(last_user), copy.operation.location:
                 ReleaseOp.create([pipeline])
             with ir.InsertionPoint(copy.operation), copy.operation.location:

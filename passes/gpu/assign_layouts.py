@@ -48,13 +48,22 @@ def _conversions(operand: Val) -> list[ir.Operation]:
     return chain
 
 
+def with_slices(x: Val) -> list[Val]:
+    return [x, *(op.result for op in map(tile.SliceOp.match, x.users) if op)]
+
+
+def unsliced(x: Val) -> Val:
+    return op.source if (op := tile.SliceOp.match(x.owner)) else x
+
+
 def _origin_of(operand: Val) -> tile.LoadOp | None:
     """The load that defines `operand`, if it is used only by matmuls, and always on the same side.
 
     The dQ MMA's right operand (K) counts as a left one: it shares that tile with K Q^T.
     """
     chain = _conversions(operand)
-    uses = [(tile.MatmulOp.match(use.owner.operation), use.operand_number) for use in operand.value.uses]
+    found = (use for x in with_slices(operand) for use in x.value.uses if not tile.SliceOp.match(use.owner.operation))
+    uses = [(tile.MatmulOp.match(use.owner.operation), use.operand_number) for use in found]
     sides = {None if matmul is None else side ^ matmul.transposed_lhs for matmul, side in uses}
     private = sides in ({0}, {1}) and all(len(results(op)[0].users) == 1 for op in chain[1:])
     return tile.LoadOp.match(chain[-1]) if chain and private else None
@@ -72,8 +81,9 @@ def in_loop(operation: ir.Operation) -> bool:
 
 def side_of(x: Val) -> str | None:
     """Whether a tile is the "lhs" or the "rhs" of matmuls other than the dQ MMA, or neither."""
-    matmuls = [matmul for user in x.users if (matmul := tile.MatmulOp.match(user)) and not matmul.transposed_lhs]
-    return None if not matmuls else "rhs" if any(matmul.rhs == x for matmul in matmuls) else "lhs"
+    users = (user for part in with_slices(x) for user in part.users)
+    matmuls = [matmul for user in users if (matmul := tile.MatmulOp.match(user)) and not matmul.transposed_lhs]
+    return None if not matmuls else "rhs" if any(unsliced(matmul.rhs) == x for matmul in matmuls) else "lhs"
 
 
 class _Assignment:
@@ -147,7 +157,9 @@ class _Assignment:
         found: dict[Val, bool] = {}
         copies: dict[Val, Val] = {}
         for matmul in matmuls:
-            rhs, ways = matmul.rhs, (found.get(matmul.rhs, matmul.transposed), matmul.transposed)
+            rhs = unsliced(matmul.rhs)
+            ways = found.get(rhs, matmul.transposed), matmul.transposed
+            matmul.require(rhs == matmul.rhs or self.target.slices_tiles, f"{self.target.name} cannot slice a tile")
             if len({self.target.shared_layout(rhs.shape[1], rhs.element, way) for way in ways}) > 1:
                 if rhs not in copies:
                     copier = Copier()
@@ -155,7 +167,7 @@ class _Assignment:
                         copier.copy(_conversions(rhs)[::-1])
                     copies[rhs] = copier[rhs]
                 matmul.operation.operands[1] = copies[rhs].value
-            found[matmul.rhs] = matmul.transposed
+            found[unsliced(matmul.rhs)] = matmul.transposed
         return found
 
     def _lhs_via_shared(self, lhs: Val) -> bool:
@@ -201,6 +213,8 @@ class _Assignment:
         with ir.InsertionPoint(load.operation), load.operation.location:
             type = tensor_type(value.shape, value.element, name)
             shared = scheduled.CopyToSharedOp.create([load.tensor, *load.origin], [type], axes=load.axes).result
+        for part in with_slices(value)[1:]:
+            part.value.set_type(tensor_type(part.shape, part.element, name))
         value.value.replace_all_uses_with(shared.value)
         for operation in _conversions(value):
             operation.erase()

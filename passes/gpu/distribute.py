@@ -30,6 +30,7 @@ from .codegen.fragment_order import fill_rows, load_fragments
 from .codegen.fragments import Fragment, access_of, each, is_fp8
 from .codegen.gathers import gather, scatter
 from .codegen.memory import Boxes, GlobalTensor, GlobalView, Pipeline, SharedTile
+from .codegen.messages import receive, send
 from .codegen.thread import CodegenTarget, Thread
 from .codegen.walker import Walker
 
@@ -58,7 +59,7 @@ def _has_arguments_in_memory(kernel: tile.KernelOp, target: Target) -> bool:
 def _is_setup(operation: ir.Operation) -> bool:
     """Whether the op does not access global memory. A view's region runs only where the view is used."""
     declarations = (tile.ArgumentOp, tile.TensorOp, tile.ViewOp, tile.WorkspaceOp, scheduled.PipelineOp)
-    if isinstance(op := Op.match(operation), (*declarations, tile.IotaOp, tile.BroadcastOp)):
+    if isinstance(op := Op.match(operation), (*declarations, tile.PartOp, tile.IotaOp, tile.BroadcastOp)):
         return True
     return op is None and all(_is_setup(inner) for block in blocks_of(operation) for inner in ops_of(block))
 
@@ -83,6 +84,8 @@ class _Distributor(Walker):
             self.has_waited = True
         elif not (self.has_waited or tile.GridOp.match(operation) or _is_setup(operation)):
             self._await_earlier_kernels()
+        if message := scheduled.ReceiveOp.match(operation):
+            return receive(self, message.results)
         if op := Op.match(operation):
             found = self._lower_op(op)
             return [] if found is None else [found]
@@ -170,6 +173,14 @@ class _Distributor(Walker):
     def _(self, op: tile.SwapPairsOp) -> Fragment:
         op.require(self.layout.vec > 1, "needs a layout that keeps neighbouring columns in one lane")
         return Fragment([[row[n ^ 1] for n in range(len(row))] for row in self.whole(op.source).rows])
+
+    @_lower_op.register
+    def _(self, op: tile.PartOp) -> Fragment:
+        return Fragment.of(self.thread.warp // self.layout.warps)
+
+    @_lower_op.register
+    def _(self, op: tile.SliceOp) -> object:
+        return self.lowered[op.source].columns(self.scalar(op.first), op.result.shape[1])
 
     @_lower_op.register
     def _(self, op: tile.ReduceOp) -> Fragment:
@@ -305,6 +316,10 @@ class _Distributor(Walker):
     @_lower_op.register
     def _(self, op: scheduled.HasRowsOp) -> Fragment:
         return Fragment.of(self.thread.first_row_of_group() < self.scalar(op.count))
+
+    @_lower_op.register
+    def _(self, op: scheduled.SendOp) -> None:
+        send(self, op.values)
 
     @_lower_op.register
     def _(self, op: scheduled.BarrierOp) -> None:

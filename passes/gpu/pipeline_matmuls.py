@@ -28,6 +28,8 @@ from attncc.dialects.gpu.scheduled import AcquireOp, PipelineUser, ReleaseOp, St
 from attncc.passes.support.rewriting import Copier, dependents, replace, uses_of
 from attncc.passes.target import Schedule, Target, Tiling
 
+from .assign_layouts import unsliced
+
 
 def pipeline_matmuls(module: ir.Module, target: Target) -> None:
     for kernel in tile.KernelOp.all_in(module.operation):
@@ -50,7 +52,8 @@ def _wait_late(block: ir.Block) -> None:
     releases: list[ReleaseOp] = []
 
     def reads(pipeline: Val, matmul: tile.MatmulOp) -> bool:
-        return any((op := AcquireOp.match(x.owner)) and op.pipeline == pipeline for x in (matmul.lhs, matmul.rhs))
+        tiles = (matmul.lhs, unsliced(matmul.rhs))
+        return any((op := AcquireOp.match(x.owner)) and op.pipeline == pipeline for x in tiles)
 
     def needs(operation: ir.Operation, matmul: tile.MatmulOp) -> bool:
         user = PipelineUser.match(operation)

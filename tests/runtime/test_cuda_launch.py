@@ -166,6 +166,23 @@ def test_a_cached_call_launches_what_the_general_path_does(mock, monkeypatch, re
     assert mock["depth"].value == 0
 
 
+def test_every_call_checks_that_v_is_a_view_of_k(mock, monkeypatch, request):
+    """All these calls have the same strides. The kernel for a view is not given v, nor its page table."""
+    monkeypatch.setattr("attncc.runtime.arrays._torch_device", lambda device: "cuda:1")
+    monkeypatch.setattr("attncc.runtime.cache.find_or_build", lambda *given: fresh(find_or_build(*given)))
+    request.addfinalizer(lambda: (clear_call_cache(), _kernel_for.cache_clear()))
+    caches, tables = torch.zeros(2, 6, 1, 64, 320, dtype=torch.float16), torch.zeros(2, 4, 2, dtype=torch.int32)
+    q = torch.zeros(4, 2, 1, 320, dtype=torch.float16)
+    for batch in (2, 2, 3, 4):  # the general path, the exact key, a new trace and its replay
+        for cache_of_v, table_of_v in [(0, 0), (1, 0), (0, 0), (0, 1)]:
+            v, table = caches[cache_of_v][..., :256], tables[table_of_v, :batch]
+            for wrap in (lambda x: x, lambda x: describe("k", x)):  # with the call cache, and with the runner's alone
+                attncc.attention(q[:batch], wrap(caches[0]), v, page_table_k=tables[0, :batch], page_table_v=table)
+                bound = [number for line in taken(mock["log"]) for number in line]
+                assert table.data_ptr() in bound
+                assert bound.count(v.data_ptr()) == 1 + (table_of_v == 1)
+
+
 def test_a_kernel_that_waits_for_the_one_before_it_is_started_early(mock):
     """The mock refuses a launch whose attributes do not suit its PTX."""
     builder, variant, binary = built("cuda:sm_80")

@@ -13,7 +13,7 @@ from attncc.passes.gpu.codegen.thread import CodegenTarget, Thread
 from attncc.passes.target import Schedule, TileRule, Tiling
 from attncc.runtime.cuda_driver import open_device
 
-from . import dq_mma, ptx
+from . import channel, dq_mma, ptx
 from .ampere import AmpereThread
 from .hopper import ALIGNMENT_BYTES, BARRIER_BYTES, HopperThread
 from .policy import HOPPER_BACKWARD_RULES, HOPPER_RULES, mma_sync_rules
@@ -30,7 +30,7 @@ class CudaTarget(CodegenTarget):
 
     def register_layout(self, tiling: Tiling, operand: str) -> RegisterLayout:
         # PTX ISA, the accumulator of mma.m16n8k16. wgmma's is four of these, stacked along the rows.
-        return RegisterLayout(16, 8, lane=((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), warps=tiling.warps)
+        return RegisterLayout(16, 8, lane=((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), warps=tiling.row_warps)
 
     def plain_layout(self, tiling: Tiling) -> RegisterLayout:
         """Each lane holds eight contiguous columns, for 16-byte accesses."""
@@ -44,7 +44,7 @@ class CudaTarget(CodegenTarget):
         return (self.shared_bytes + reserved) // tiling.blocks_per_sm - reserved
 
     def scratch_bytes(self, tiling: Tiling, operand: str) -> int:
-        return dq_mma.ds_bytes(tiling) + tiling.warps * tiling.epilogue_bytes
+        return dq_mma.ds_bytes(tiling) + tiling.warps * tiling.epilogue_bytes + channel.size_of(tiling)
 
     def for_narrow_kv(self, tiling: Tiling, d_qk: int, d_loaded: int) -> Tiling:
         """A stage also holds the narrow bytes. The epilogue's buffer makes way for them, and then the tile's keys."""
@@ -103,6 +103,7 @@ def _target(
         iree_device=device,
         assembly_suffix=".ptx",
         subgroup=32,
+        slices_tiles=True,
         transposed_via_shared=bool(specialised),
         precomputes_scalars=bool(specialised),
         overlaps_launches=bool(specialised),

@@ -141,7 +141,7 @@ class AmpereThread(Thread):
         if per_entry(source.pipeline.element) != 2:
             return super().read_transposed(source)
         (columns, height), lane = source.pipeline.shape, self.lane
-        at = source.indexer(lane // 16 * 8 + lane % 8, self.warp * 16 + (lane & 8))
+        at = source.indexer(lane // 16 * 8 + lane % 8, self.row_warp * 16 + (lane & 8))
         rows = []
         for row in self.layout.offsets(0, height)[::2]:
             addresses = (base_of(source.pipeline.memory) + at(column, row) for column in range(0, columns, 16))
@@ -162,7 +162,7 @@ class AmpereThread(Thread):
         if not is_sub_word(pipeline.element):
             at = source.indexer(self.start(0), self.start(1))
             return [pipeline.memory.load(at(row, column), "f32", 2) for row in rows]
-        at = source.indexer(self.warp * 16 + self.lane % 16, self.lane // 16 * 8)
+        at = source.indexer(self.row_warp * 16 + self.lane % 16, self.lane // 16 * 8)
         blocks = [ptx.load_matrices(base_of(pipeline.memory) + at(row, column)) for row in rows[::2]]
         return [block[half::2] for block in blocks for half in (0, 1)]
 

@@ -22,7 +22,7 @@ from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.gpu.codegen.thread import Emitter
 from attncc.passes.target import WARPGROUP_ROWS
 
-from . import dq_mma, epilogue, ptx, tma, v_transpose, wgmma
+from . import channel, dq_mma, epilogue, ptx, tma, v_transpose, wgmma
 from .ampere import AmpereThread, base_of
 from .producer import BarrierKind, Feed, Mbarriers
 from .work_queue import WorkQueue
@@ -43,8 +43,10 @@ class HopperThread(AmpereThread):
     def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
         super().__init__(target, kernel)
         self.groups = self.tiling.warps // 4  # of consumers
-        whole = 1 <= self.groups <= MAX_GROUPS and self.tiling.block_m == 16 * self.tiling.warps == 64 * self.groups
-        kernel.require(whole, f"needs 1 to {MAX_GROUPS} whole warpgroups, of 64 rows each")
+        whole = self.layout.warps % 4 == 0 and self.tiling.block_m == 16 * self.layout.warps
+        kernel.require(
+            whole and self.groups <= MAX_GROUPS, f"needs 1 to {MAX_GROUPS} whole warpgroups, of 64 rows each"
+        )
         self.threads, self.copiers = (1 + self.groups) * GROUP_THREADS, GROUP_THREADS
         pipelines = scheduled.PipelineOp.all_in(kernel.body)
         for op in (op for op in pipelines if isinstance(op.shared_layout, TransposedVLayout)):
@@ -159,7 +161,7 @@ class HopperThread(AmpereThread):
         self.feeds[pipeline].barriers.arrive(BarrierKind.EMPTY, count, self.lane.eq(0))
 
     def first_row_of_group(self) -> Val:
-        return self.warp // 4 * WARPGROUP_ROWS
+        return self.row_warp // 4 * WARPGROUP_ROWS
 
     def narrow_fp8(self, values: Sequence[Val], element: str) -> Val:
         pair = f"cvt.rn.satfinite.{ptx.type_name(element)}x2.f32"
@@ -174,8 +176,8 @@ class HopperThread(AmpereThread):
             assert isinstance(lhs, Fragment)
             return dq_mma.start(self, op, lhs, rhs, self.shared_base() + self.scratch_offset)
         if addend is not None and is_fp8(op.lhs.element):
-            return wgmma.add_in_parts(op, lhs, rhs, addend, self.warp // 4)
-        return wgmma.start(op, lhs, rhs, addend, self.warp // 4)
+            return wgmma.add_in_parts(op, lhs, rhs, addend, self.row_warp // 4)
+        return wgmma.start(op, lhs, rhs, addend, self.row_warp // 4)
 
     def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
         return wgmma.wait(started, pending)
@@ -192,7 +194,17 @@ class HopperThread(AmpereThread):
             return super().epilogue_layout(values, like)
         if self.tiling.atomic_dq:
             dq_mma.wait_for_buffer()
-        return epilogue.through_shared(values, self._epilogue_buffer(), self.opaque(self.lane), self.tiling.warps)
+        return epilogue.through_shared(values, self._epilogue_buffer(), self.opaque(self.lane), self.layout.warps)
+
+    def _channel(self) -> channel.Channel:
+        """Its buffer ends the scratch, just before the mbarriers."""
+        return channel.Channel(self, self.barriers - channel.size_of(self.tiling))
+
+    def send(self, own: Sequence[Val], by_row: Sequence[Val]) -> None:
+        self._channel().send(own, by_row)
+
+    def receive(self, own: Sequence[str], by_row: Sequence[str]) -> tuple[list[Val], list[Val]]:
+        return self._channel().receive(own, by_row)
 
     def ping_pong_wait(self) -> None:
         """Consumer warpgroup g waits on named barrier 1 + g, where the previous warpgroup arrives."""

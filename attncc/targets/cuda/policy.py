@@ -25,6 +25,15 @@ def _hopper_fp8(block_m: int, block_n: int, stages: int) -> Tiling:
     return replace(_hopper(block_m, block_n, rs=False, stages=stages), intra_warpgroup_overlap=False)
 
 
+def _wide_v(block_n: int) -> Tiling:
+    """For MLA: two warpgroups share 64 rows, and own 256 columns of O each.
+
+    Q and two stages fill shared memory. Intra-warpgroup overlap would hold both stages, and so stall the copies.
+    """
+    tiling = replace(_hopper(64, block_n, rs=False), warps=8, column_parts=2, share_scores=True)
+    return replace(tiling, intra_warpgroup_overlap=False, speculative_softmax=True)
+
+
 # With heads of 64, the softmax outlasts the matmuls, and it takes three or four warpgroups to hide its latency.
 _small_heads = partial(TileRule, head=64, itemsize=2, bias_room=False)
 HOPPER_RULES = (
@@ -45,7 +54,9 @@ HOPPER_RULES = (
     TileRule(replace(_hopper(128, 128), speculative_softmax=True), head=128, itemsize=2),
     TileRule(_hopper(64, 64, rs=False), queries=FEW_QUERIES, head=256, itemsize=2),
     TileRule(_hopper(128, 64, rs=False), head=256, itemsize=2),
-    TileRule(_hopper(64, 32, rs=False), head=576, itemsize=2),  # MLA
+    TileRule(_wide_v(64), head=576, itemsize=2, needs_v_in_k=True),
+    TileRule(_wide_v(32), head=576, itemsize=2),
+    TileRule(_hopper(64, 32, rs=False), head=576, itemsize=2),
 )
 
 # At block_n = 64, a wgmma with both operands in shared memory (SS) needs all of that memory's bandwidth. But the dK and

@@ -50,6 +50,8 @@ def _variant_facts(builder: Builder, variant: Variant) -> Facts:
         facts["serves"] = ", ".join(f"{name} from {low} to {high}" for name, low, high in variant.bounds)
     if variant.aligned:
         facts["dense, aligned"] = ", ".join(variant.aligned)
+    if variant.views:
+        facts["views"] = ", ".join(f"{view} of {base}" for view, base in variant.views)
     if others := [other.name for other in builder.variants if other != variant]:
         facts["other variants"] = ", ".join(others)
     return facts

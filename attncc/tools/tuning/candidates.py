@@ -30,5 +30,5 @@ def neighbours(tiling: Tiling, schedule: Schedule) -> Iterator[Tiling]:
         yield from (replace(tiling, warps=warps) for warps in (tiling.warps // 2, tiling.warps * 2) if warps)
     yield from (replace(tiling, stages=n) for n in (tiling.stages - 1, tiling.stages + 1) if n)
     for name, flag in asdict(tiling).items():
-        if isinstance(flag, bool) and name not in _FIXED:
+        if isinstance(flag, bool) and name not in _FIXED and (name != "share_scores" or tiling.column_parts > 1):
             yield replace(tiling, **{name: not flag})

@@ -50,7 +50,7 @@ class Problem:
         return with_changes(find_target(self.target), changes, self.few_queries)
 
     def variant_of(self, builder: Builder) -> Variant:
-        return next(variant for variant in builder.variants if within(variant, self.dims))
+        return next(variant for variant in builder.variants if within(variant, self.dims) and not variant.views)
 
 
 def default_tilings(problem: Problem) -> tuple[Tiling, ...]:

@@ -25,7 +25,7 @@ class ThreadBox:
         self.layout = layout
         self.thread, self.tensor, self.shape, self.row_at = thread, boxes.tensor, shape, boxes.rows_at(origin)
         self.starts = [
-            layout.start(n, thread.lane, thread.warp) if size > 1 else constant(0) for n, size in enumerate(shape)
+            layout.start(n, thread.lane, thread.row_warp) if size > 1 else constant(0) for n, size in enumerate(shape)
         ]
         self.offsets = [layout.offsets(side, size) for side, size in enumerate(shape)]
         self.limits, self.stride = boxes.locate(origin)[0], boxes.strides[1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from attncc.dialects.core.types import itemsize, parse_type, vector_type
@@ -156,6 +156,12 @@ class Pipeline:
 class SharedTile:
     pipeline: Pipeline
     stage: Val  # its offset in the pipeline's memory
+
+    def columns(self, first: Val, count: int) -> SharedTile:
+        """A view of `count` columns, from the start of one of the layout's boxes."""
+        pipeline, rows = self.pipeline, self.pipeline.shape[0]
+        skipped = first * (itemsize(pipeline.element) * rows * pipeline.layout.pitch // pipeline.layout.row_bytes)
+        return SharedTile(replace(pipeline, shape=(rows, count)), self.stage + skipped)
 
     def indexer(self, row: Val, column: Val) -> Callable[[int, int], Val]:
         """Maps constant (rows, columns) steps from (row, column) to offsets in the pipeline's memory.

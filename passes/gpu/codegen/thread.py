@@ -144,9 +144,14 @@ class Thread:
 
     # Lanes
 
+    @property
+    def row_warp(self) -> Val:
+        """This warp's number within its column part, which decides its rows."""
+        return self.warp % self.layout.warps if self.tiling.column_parts > 1 else self.warp
+
     def start(self, axis: int) -> Val:
         """This thread's first row or column of any tile in registers."""
-        return self.layout.start(axis, self.lane, self.warp)
+        return self.layout.start(axis, self.lane, self.row_warp)
 
     def shuffle_xor(self, x: Val, bits: int) -> Val:
         operands, mode = [x, constant(bits), constant(self.target.subgroup)], "#gpu.shuffle_mode<xor>"
@@ -269,6 +274,14 @@ class Thread:
 
     def first_row_of_group(self) -> Val:
         """The first of the rows that this thread's warpgroup holds."""
+        raise NotImplementedError
+
+    def send(self, own: Sequence[Val], by_row: Sequence[Val]) -> None:
+        """Passes words to the same thread of the second column part. The lanes of a row agree on those `by_row`."""
+        raise NotImplementedError
+
+    def receive(self, own: Sequence[str], by_row: Sequence[str]) -> tuple[list[Val], list[Val]]:
+        """The words of the next `send`, which have these types."""
         raise NotImplementedError
 
     def ping_pong_wait(self) -> None:

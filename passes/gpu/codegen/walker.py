@@ -54,7 +54,7 @@ class Walker:
     def scalars(self, values: Sequence[Val]) -> list[Val]:
         return [self.scalar(x) for x in values]
 
-    def _extent(self, x: Val) -> tuple[int, int]:
+    def extent(self, x: Val) -> tuple[int, int]:
         """The number of rows, and of entries per row, in a thread's fully expanded fragment of `x`."""
         if x.info.layout == MatrixLayout.SPACE:
             assert self.thread.matrices is not None
@@ -63,7 +63,7 @@ class Walker:
         return rows, -(-columns // per_entry(x.element))
 
     def whole(self, x: Val) -> Fragment:
-        return self.fragment(x).expanded(*self._extent(x))
+        return self.fragment(x).expanded(*self.extent(x))
 
     # Control flow
 
@@ -88,7 +88,7 @@ class Walker:
         self, values: Sequence[Val], cursors: Sequence[list[Cursor]], entries: Sequence[Val]
     ) -> list[Fragment]:
         fragments = []
-        for rows, columns in map(self._extent, values):
+        for rows, columns in map(self.extent, values):
             fragments.append(Fragment(in_groups(entries[: rows * columns], columns)))
             entries = entries[rows * columns :]
         self.cursors.update((c, entry) for group, entry in zip(cursors, entries, strict=True) for c in group)

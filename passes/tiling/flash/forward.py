@@ -28,7 +28,7 @@ from attncc.passes.target import Tiling
 from .block_sparse import BlockSparseIndices, KvIterator, kv_iterator
 from .epilogue import Accumulators, write_outputs
 from .inlining import Positions
-from .node import Program, TiledNode, filled, round_up
+from .node import Program, TiledNode, filled
 from .policy import needs_exact_max
 from .reductions import Reduction
 from .scores import Scores, matmul
@@ -37,6 +37,7 @@ from .speculative_softmax import SpeculativeSoftmax
 from .split_kv import PartialResults
 from .static_schedule import StaticSchedule, Unit
 from .tensors import KernelBuilder, Kernels
+from .values import ValueColumns
 from .work_list import WorkList
 
 # P is scaled by 2^offset, which takes 1 to just under the largest e4m3 or f16, so that small values survive.
@@ -49,8 +50,8 @@ class Forward:
     def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling) -> None:
         self.kernels, self.flash, self.tiling = kernels, flash, tiling
         self.d_v = flash.v.shape[-1] if {"o", "amax_o"} & set(flash.outputs) else None
-        parts = -(-(self.d_v or 1) // tiling.block_dv)
-        self.columns = round_up(-(-(self.d_v or 1) // parts), kernels.target.head_multiple)
+        self.values = ValueColumns(flash, kernels.target, tiling, self.d_v or 1)
+        self.columns = self.values.per_program
         self.sparse = BlockSparseIndices(kernels, flash, tiling) if tiling.block_sparse else None
         # With split-KV, the epilogue runs in the combine kernel.
         self.combine_tiling = kernels.target.combine_tiling or kernels.target.plain_tiling
@@ -130,22 +131,24 @@ class Forward:
         def step(number: Val, state: list[Val]) -> list[Val]:
             n_block, is_full = iterator.tile_at(number)
             keys = Positions.starting_at(first := n_block * tiling.block_n, 1, tiling.block_n)
-            s = scores.at(keys, is_full)  # [block_m, block_n]
+            k = scores.load_k(keys)
+            s = scores.of_product(scores.product(keys, k), keys, is_full)  # [block_m, block_n]
             p, rescale, *updated = softmax_step(s, *state[: len(statistics)])
             if not self.d_v:  # only the LSE or other statistics are wanted
                 return updated
             if flash.dropout_keep is not None:
                 p = where(scores.hooks.on_tile(flash.dropout_keep, scores.queries, keys), p, 0.0)
-            o, v = rescale(state[-1]), program.load("v", first, column, self.columns).to(scores.operand)
+            o, v = rescale(state[-1]), self.values.load(program, first, column, k)
             return [*updated, matmul(flash, p.to(scores.operand), v, o)]  # O = alpha O + P V
 
-        o = [filled(0.0, dtype, tiling.block_m, self.columns)] if self.d_v else []
+        o = [filled(0.0, dtype, tiling.block_m, self.values.per_part)] if self.d_v else []
         if tiling.skips_idle_rows:
             block = program.block
             tile.LiveRowsOp.create([block.span.length * program.node.blocks.group - block.first_row])
         m, row_sum, *rest = loop(iterator.start, iterator.stop, 1, statistics + o, step)
         row_sum = tile.ReduceOp.build("sum", row_sum) if tiling.partial_sums > 1 else row_sum
-        return Accumulators(m * scores.scale, row_sum, rest[-1] if o else None, column, 2.0**softmax.max_offset)
+        owned = self.values.first_of_part(column)
+        return Accumulators(m * scores.scale, row_sum, rest[-1] if o else None, owned, 2.0**softmax.max_offset)
 
     def _max_offset(self, operand: str) -> int:
         if itemsize(operand) == 1:

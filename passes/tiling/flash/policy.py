@@ -18,6 +18,7 @@ from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, WARPGROUP_ROWS, Schedu
 
 from .node import round_up
 from .scores import operand_bytes
+from .shared_kv import is_v_in_k
 
 SPECIAL_FUNCTIONS = {f"math.{name}" for name in ("tanh", "exp", "exp2")}  # each takes one slow instruction (MUFU)
 
@@ -36,6 +37,12 @@ def _has_special_functions(flash: FlashOp) -> bool:
     """Whether each score needs a special function besides the softmax's exponential."""
     varying = dependents(flash.score, arguments(flash.score)[:1])
     return any(op.name in SPECIAL_FUNCTIONS and results(op)[0] in varying for op in ops_of(flash.score))
+
+
+def _divisible_columns(flash: FlashOp) -> int:
+    """The columns of o that column parts may divide. An amax is recorded once for each program, so it allows none."""
+    records = any(output.startswith("amax") for output in flash.outputs)
+    return flash.v.shape[-1] if "o" in flash.outputs and not records and flash.implementation != "composite" else 0
 
 
 def needs_exact_max(flash: FlashOp) -> bool:
@@ -99,14 +106,15 @@ def _uses_work_list(flash: FlashOp, queries: int, keys: int) -> bool:
 
 def _forward_tiling(flash: FlashOp, target: Target, queries: int, keys: int) -> Tiling:
     head = max(flash.q.shape[-1], flash.v.shape[-1])
-    tiling = target.tiling_for(
-        queries, keys, head, operand_bytes(flash, target), _reads_bias_tile(flash), flash.mask is not None
-    )
+    bias_tile, masked, v_in_k = _reads_bias_tile(flash), flash.mask is not None, is_v_in_k(flash, target)
+    size, columns = operand_bytes(flash, target), _divisible_columns(flash)
+    tiling = target.tiling_for(queries, keys, head, size, bias_tile, masked, columns, v_in_k)
     if tiling is None:
         raise error_at(flash.operation, f"the head size {head} is more than {target.name} takes for {flash.q.element}")
-    if operand_bytes(flash, target) == 2 and 1 in (itemsize(flash.k.element), itemsize(flash.v.element)):
+    if size == 2 and 1 in (itemsize(flash.k.element), itemsize(flash.v.element)):
         d_qk, d_v = (round_up(x.shape[-1], target.head_multiple) for x in (flash.q, flash.v))
-        tiling = target.for_narrow_kv(tiling, d_qk, d_qk + min(d_v, tiling.block_dv))
+        of_v = 0 if v_in_k else min(d_v, tiling.block_dv * tiling.column_parts)
+        tiling = target.for_narrow_kv(tiling, d_qk, d_qk + of_v)
     speculates = tiling.speculative_softmax and tiling.conditional_rescale and _speculation_pays(flash, target)
     return replace(tiling, speculative_softmax=speculates, late_pv_wait=_has_special_functions(flash))
 

@@ -92,10 +92,12 @@ class Scores:
         capped = getattr(yielded(self.flash.score)[0].owner, "name", "") == "math.tanh"
         return abs(self.factor.constant) if capped and self.factor.constant is not None else math.inf
 
-    def product(self, keys: Positions) -> Val:
+    def load_k(self, keys: Positions) -> Val:
         assert keys.first is not None
-        k = self.program.load("k", keys.first, constant(0), self.d_qk).to(self.operand)
-        return matmul(self.flash, self.q, k, transposed=True)
+        return self.program.load("k", keys.first, constant(0), self.d_qk).to(self.operand)
+
+    def product(self, keys: Positions, k: Val | None = None) -> Val:
+        return matmul(self.flash, self.q, self.load_k(keys) if k is None else k, transposed=True)
 
     def at(self, keys: Positions, is_full: Val) -> Val:
         """`is_full` says that the mask keeps the whole tile."""
