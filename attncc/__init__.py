@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from attncc.frontend.graph import Graph
     from attncc.frontend.kernel import Kernel, compile, load
     from attncc.frontend.traced import capture
+    from attncc.frontend.warm_up import warm_up
     from attncc.testing.reference import reference
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "load",
     "merge",
     "reference",
+    "warm_up",
 ]
 
 # Imported on first use, so that loading and running a saved kernel never imports IREE's compiler.
@@ -64,6 +66,7 @@ _MODULES = {
     "load": "frontend.kernel",
     "merge": "api.merge",
     "reference": "testing.reference",
+    "warm_up": "frontend.warm_up",
 }
 
 

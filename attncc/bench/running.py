@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 
+from attncc.compiler.workers import Caller, Worker, share
 from attncc.core.errors import Error
 
 from .results import OURS, BenchResult, BenchRow, BenchSettings
 from .suites import DRAWN, FLEX, SUITES, Measurement, drawn_row
-from .workers import Caller, Worker, share
 
 
 class Job(NamedTuple):

@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from typing import Any
 
 from iree.compiler import ir
 
-from attncc.core.errors import ArgumentError
+from attncc.core.errors import ArgumentError, CompileError, DeviceError, Error
 from attncc.core.log import logger
 from attncc.core.variant import Variant
 from attncc.dialects.core.types import ir_context
@@ -66,6 +67,10 @@ class Builder:
         self._plans: dict[Variant, Plan] = {}
         self._binaries: dict[Variant, Binary] = {}  # so that a live kernel never compiles twice, whatever is evicted
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker. Binaries stay behind, since they hold this process's launchers."""
+        return vars(self) | {"_plans": {}, "_binaries": {}}
+
     def _derive_metadata(self, module: ir.Module) -> _Metadata:
         from . import pipeline
 
@@ -93,27 +98,50 @@ class Builder:
             self.text(variant, "kernel")
         return self._plans[variant]
 
-    def binary(self, variant: Variant) -> Binary:
+    def is_cached(self, variant: Variant) -> bool:
+        return variant in self._binaries or cache.find(digest_of(self._key, variant)) is not None
+
+    def binary(self, variant: Variant, worker: Callable[..., Any] | None = None) -> Binary:
+        """A `worker` does any compiling in its own process. The cache and the log are still this process's."""
         if variant not in self._binaries:
             key = digest_of(self._key, variant)
-            self._binaries[variant] = cache.find_or_build(key, lambda: self._compile(variant, key), source_is_unchanged)
+            self._binaries[variant] = cache.find_or_build(
+                key, lambda: self._compile(variant, key, worker), source_is_unchanged
+            )
         return self._binaries[variant]
 
-    def _compile(self, variant: Variant, key: str) -> Binary:
+    def _compile(self, variant: Variant, key: str, worker: Callable[..., Any] | None) -> Binary:
+        job = Compile(self._plain_text, self.target.name, self._key, variant)
+        what = f"{self.signature.summary} for {job.target}, variant {variant.name}"
+        logger().debug("compiling %s", what)
+        start = time.perf_counter()
+        try:
+            binary = worker(self._build_or_refuse, job) if worker else self._build(job)
+        except DeviceError as error:  # how a worker reports its own failure
+            raise CompileError(f"the worker that compiled {what} failed: {error}") from None
+        if isinstance(binary, Error):
+            raise binary
+        if logger().isEnabledFor(logging.INFO):
+            logger().info("compiled %s, in %.2f s: %s", what, time.perf_counter() - start, why_not_cached(job, key))
+        RECENT.append(job)
+        return binary
+
+    def _build_or_refuse(self, job: Compile) -> Binary | Error:
+        """So that an error reaches the caller's process as what it is."""
+        try:
+            return self._build(job)
+        except Error as error:
+            return error
+
+    def _build(self, job: Compile) -> Binary:
         from . import backend
 
         def dump_level(level: str, module: ir.Module) -> None:
             dump(job, f"{level}.mlir", to_text(module).encode())
 
-        job, dumps = Compile(self._plain_text, self.target.name, self._key, variant), os.environ.get("ATTNCC_DUMP")
-        what = f"{self.signature.summary} for {job.target}, variant {variant.name}"
-        logger().debug("compiling %s", what)
-        start = time.perf_counter()
-        text = self.text(variant, "kernel", dump_level if dumps else None)
-        binary = backend.compile_binary(text, self._plans[variant], self.target)
-        if logger().isEnabledFor(logging.INFO):
-            logger().info("compiled %s, in %.2f s: %s", what, time.perf_counter() - start, why_not_cached(job, key))
-        RECENT.append(job)
+        dumps = os.environ.get("ATTNCC_DUMP")
+        text = self.text(job.variant, "kernel", dump_level if dumps else None)
+        binary = backend.compile_binary(text, self._plans[job.variant], self.target)
         for name, code in binary.code.items() if dumps else ():
             dump(job, name, code)
         return binary

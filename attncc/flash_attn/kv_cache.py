@@ -75,8 +75,8 @@ class _Cache:
         """Returns q, rotated if there are tables, and each sequence's number of keys."""
         places = {"cache_batch_idx": self.rows, "cache_leftpad": self.starts, "page_table": self.table}
         q = self.q.transpose(1, 2) if rotary else None
-        by_head = [x.transpose(1, 2) for x in (k, v, self.k, self.v)]
-        q, lengths = append_kv(*by_head, cache_seqlens=ends, q=q, **places, **rotary)
+        k, v, k_cache, v_cache = (x.transpose(1, 2) for x in (k, v, self.k, self.v))
+        q, lengths = append_kv(k, v, k_cache, v_cache, cache_seqlens=ends, q=q, **places, **rotary)
         return self.q if q is None else q.transpose(1, 2), lengths
 
     def lengths(self, ends: Any) -> Any:

@@ -99,7 +99,7 @@ def _descale(name: str, x: Any, k: Array) -> Array | float:
             raise ArgumentTypeError(f"{name} was {x!r:.60}; it must be a number or a tensor")
         x = describe(name, x)
         if x.device != HOST or x.size != 1 or (x.shape and k.device == HOST):
-            return x  # type: ignore[no-any-return]
+            return x
         x = x.item()
     return apply(checked_descale, name, x)
 

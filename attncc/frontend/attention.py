@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError
@@ -52,6 +52,25 @@ class _Structure:
     code: Hashable
     wanted: frozenset[str] | None
     mods: list[Mod] = field(compare=False)
+
+
+class PreparedCall(NamedTuple):
+    """A `BoundKernel` whose kernel has not been looked up yet."""
+
+    structure: _Structure
+    inputs: Mapping[str, Any]
+    strides: Mapping[str, tuple[int, ...]]
+    into: Sequence[Array] = ()
+
+    def bound(self) -> BoundKernel:
+        return BoundKernel(kernel_for(self.structure)._runner, self.inputs, self.strides, self.into)
+
+
+WARM: dict[_Structure, Kernel] = {}  # those that `warm_up` has compiled whole. They are never dropped
+
+
+def kernel_for(structure: _Structure) -> Kernel:
+    return WARM.get(structure) or _kernel_for(structure)
 
 
 @lru_cache(maxsize=MAX_KERNELS)
@@ -128,10 +147,10 @@ def _add_arrays(call: CallInputs, options: ParsedOptions) -> None:
                 raise mask.misfit(axis, call.scores[axis])
 
 
-def bind_call(
+def prepare_call(
     call: CallInputs, options: ParsedOptions, has_window: bool, mods: Sequence[Mod], request: Request
-) -> BoundKernel:
-    """Adds the options to the call, and finds its kernel."""
+) -> PreparedCall:
+    """Adds the options to the call."""
     layout, target, wanted = request
     if not isinstance(target, str | None):
         raise ArgumentTypeError(f'target was {target!r:.60}; it must be a name such as "cpu" or "cuda"')
@@ -143,7 +162,7 @@ def bind_call(
     mods = [call.add_reads(mod) for mod in mods]
     settings = tuple((name, getattr(options, name)) for name in _STATIC)
     code = tuple((mod.option, mod.structure, *mod.reads.values()) for mod in mods)
-    kernel = _kernel_for(_Structure(target, tuple(call.inputs), settings, code, wanted, mods))
+    structure = _Structure(target, tuple(call.inputs), settings, code, wanted, mods)
     q, k, v = (call.bound[name] for name in "qkv")
     shapes = (
         {"dq": q.shape, "dk": k.shape, "dv": v.shape}
@@ -151,8 +170,8 @@ def bind_call(
         else {"out": (*q.shape[:-1], v.shape[-1])}
     )
     laid_out = zip(shapes.items(), (q, k, v), strict=False) if layout != "dense" else ()
-    return BoundKernel(
-        kernel._runner, call.bound, {name: result_strides(layout, shape, x.strides) for (name, shape), x in laid_out}
+    return PreparedCall(
+        structure, call.bound, {name: result_strides(layout, shape, x.strides) for (name, shape), x in laid_out}
     )
 
 
@@ -168,14 +187,25 @@ def _check_out(out: Array, call: CallInputs, options: ParsedOptions) -> None:
 
 
 def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod], request: Request) -> BoundKernel:
+    call = prepare_forward(arrays, keywords, mods, request)
+    if WARM and call.structure not in WARM:
+        general = prepare_forward(arrays, keywords, mods, request, general=True)
+        call = general if general.structure in WARM else call
+    return call.bound()
+
+
+def prepare_forward(
+    arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod], request: Request, general: bool = False
+) -> PreparedCall:
+    """`arrays` are q, k, v and perhaps out."""
     options, (layout, target, wanted), (q, k, v, *outs) = parse_options(keywords), request, arrays
     if options.dropout and options.seed is None:
         raise ArgumentError(f"dropout is {options.dropout} and there is no seed; deterministic=True needs one")
     request = (layout, target, wanted or (_OUT_AND_LSE if options.return_lse else _OUT))
-    call, into = CallInputs(q, k, v, options), [describe("out", x) for x in outs]
+    call, into = CallInputs(q, k, v, options, general), [describe("out", x) for x in outs]
     for out in into:
         _check_out(out, call, options)
-    return bind_call(call, options, keywords.get("window") is not None, mods, request)._replace(into=into)
+    return prepare_call(call, options, keywords.get("window") is not None, mods, request)._replace(into=into)
 
 
 def draws_seed(options: Mapping[str, Any]) -> bool:

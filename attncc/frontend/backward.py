@@ -12,7 +12,7 @@ from attncc.dialects.graph import Dim
 from attncc.dialects.graph.attention import output_shapes
 from attncc.runtime.autograd import forbid_derivative
 
-from .attention import Request, bind_call
+from .attention import Request, prepare_call
 from .call import CallInputs, describe_given
 from .call_cache import BoundKernel, arrays_in, cached_call, trace_score_mod
 from .graph import require_backward
@@ -75,7 +75,7 @@ def _bind(arrays: Sequence[Any], keywords: Mapping[str, Any], mods: Sequence[Mod
         call.add_saved(name, x, like)
     if d_lse is not None:
         call.add_saved("d_lse", d_lse, "lse")
-    return bind_call(call, options, keywords.get("window") is not None, mods, request)
+    return prepare_call(call, options, keywords.get("window") is not None, mods, request).bound()
 
 
 def gradients(

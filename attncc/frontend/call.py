@@ -28,9 +28,13 @@ class Input(NamedTuple):
 
 
 class CallInputs:
-    """`scores` is (B, Hq, Sq, Skv) in this call, and `symbols` is what the graph calls those sizes."""
+    """`scores` is (B, Hq, Sq, Skv) in this call, and `symbols` is what the graph calls those sizes.
 
-    def __init__(self, q: Any, k: Any, v: Any, options: ParsedOptions) -> None:
+    A `general` call is not specialised on sizes that happen to be equal or 1, so its graph serves all others too.
+    """
+
+    def __init__(self, q: Any, k: Any, v: Any, options: ParsedOptions, general: bool = False) -> None:
+        self.general = general
         self.inputs: list[Input] = []
         self.bound: dict[str, Any] = {}
         self.reads: dict[Hashable, str] = {}
@@ -107,7 +111,10 @@ class CallInputs:
         strides = [step * (size != 1) for size, step in zip(shape, (0,) * missing + array.strides, strict=True)]
         sizes, symbols = list(self.scores), list(self.symbols)
         for axis in (2, 3):
-            if shape[axis] not in (1, sizes[axis]):  # the runtime checks it against the longest length
+            if self.general:
+                if self.has_lengths:  # without the bounds that keep a size from broadcasting
+                    sizes[axis], symbols[axis] = shape[axis], f"any.{name}.{axis}"
+            elif shape[axis] not in (1, sizes[axis]):  # the runtime checks it against the longest length
                 sizes[axis], symbols[axis] = shape[axis], shape[axis] and f"{name}.{axis}"
             elif strides[axis] == 0 and sizes[axis] > 1:
                 sizes[axis] = symbols[axis] = 1
@@ -144,7 +151,7 @@ class CallInputs:
         names = {}
         for read, source in mod.reads.items():
             axes = tuple(
-                symbols[index.argument] if lengths.get(index.argument) == size else None
+                symbols[index.argument] if not self.general and lengths.get(index.argument) == size else None
                 for index, size in zip(read.operands, source.shape, strict=True)
             )
             name = self.reads.get(key := self.read_key(mod, source, axes))

@@ -75,7 +75,7 @@ def cached_call(bind: Bind, arrays: tuple[Any, ...], options: Mapping[str, Any],
     sources: Sequence[Any] = ()
     code = None
     if not _MOD_OPTIONS.isdisjoint(options):
-        options, mods = _traced(arrays[0], options)
+        options, mods = split_mods(arrays[0], options)
         sources, code = _sources(mods)
     parts: list[Any] = [bind, request, code, *options]
     addresses: list[int] = []
@@ -125,7 +125,7 @@ def _on_miss(
     return outputs
 
 
-def _traced(q: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Mod]]:
+def split_mods(q: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Mod]]:
     """Splits off the mods and traces them. That is done on every call, since their constants may have changed."""
     others = {name: x for name, x in options.items() if name not in _MOD_OPTIONS}
     given = {name: x for name in _MOD_OPTIONS if (x := options.get(name)) is not None}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from attncc.core.log import logger
 from attncc.core.variant import Variant
 from attncc.runtime.autograd import forbid_derivative
 from attncc.runtime.binary import CPU_DRIVER, TargetInfo
-from attncc.runtime.launchers import Launcher, check_device, load_launcher, most_processors
+from attncc.runtime.launchers import Launcher, check_device, device_named, load_launcher, most_processors
 from attncc.runtime.other_gpu import other_gpu
 from attncc.runtime.paths import user_file
 from attncc.runtime.runner import Runner, padded_workspace
@@ -104,12 +105,53 @@ class Kernel:
             )
         return padded_workspace(size)
 
+    def warm_up(self, device: object = None) -> None:
+        """Compiles every variant that is missing, in parallel, and loads all on `device`, so that no call waits.
+
+        Loading is a compile too on CUDA, where the driver turns PTX into machine code. By default the device is the
+        target's first.
+        """
+        warm_up_all([self], device_named(self._runner.target, device))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Compiles every variant and writes a `.attn` file. It stores the values that captured arrays have now."""
         source, runner = self._source, self._runner
         with user_file(path, "written") as file:
             binaries = {variant: source.binary(variant) for variant in source.variants}
             SavedKernel(source.graph_text, runner.target, source.signature, binaries, runner.defaults).write(file)
+
+
+def warm_up_all(kernels: Sequence[Kernel], device: str | None) -> None:
+    """Each variant is loaded while the others compile. Without a device, none is loaded."""
+    jobs: list[Any] = [(kernel._source, variant) for kernel in kernels for variant in kernel._source.variants]
+    target = kernels[0]._runner.target
+
+    def load(source: Builder | SavedKernel, variant: Variant) -> None:
+        if device is not None:
+            load_launcher(source.binary(variant), target, device)
+
+    if device is not None:
+        check_device(target, device)
+    if isinstance(kernels[0]._source, SavedKernel):  # only the runtime may be installed
+        for job in jobs:
+            load(*job)
+        return
+    from tqdm import tqdm
+
+    from attncc.compiler.parallel import compile_all
+
+    with closing(compile_all(jobs)) as compiled:
+        for job in tqdm(compiled, "attncc: warming up", len(jobs), unit="variant", disable=None):
+            load(*job)
+
+
+def with_defaults(kernel: Kernel, defaults: Mapping[str, Any]) -> Kernel:
+    """A compiled kernel, with values for inputs that a call does not name. It shares the original's binaries."""
+    assert isinstance(kernel, _CompiledKernel)
+    bound = object.__new__(_CompiledKernel)
+    Kernel.__init__(bound, kernel._source, kernel._runner.target, defaults)
+    bound._arguments = *kernel._arguments[:2], to_copy(defaults)
+    return bound
 
 
 def compile(graph: Graph, target: str | Target = "cpu", lazy: bool = False) -> Kernel:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -51,6 +52,24 @@ def check_device(target: TargetInfo, device: str = HOST) -> None:
         find_device().check_target(target.name, target.subgroup, target.matrix)
     if kind != "cuda":
         open_device(target.driver, int(index or 0))
+
+
+def is_present(target: TargetInfo) -> bool:
+    try:
+        check_device(target)
+    except DeviceError:
+        return False
+    return True
+
+
+def device_named(target: TargetInfo, device: object) -> str:
+    """Our name for a device that is written as in PyTorch. None is the first one whose arrays the target takes."""
+    own = next((kind for driver, kind in _IN_PLACE if driver == target.driver), HOST)
+    found = re.fullmatch(r"(cpu|cuda|rocm)(?::([0-9]{1,4}))?", own if device is None else str(device))
+    if not found:
+        raise ArgumentError(f'device was {device!r:.60}; it must be "cpu", "cuda:N" or "rocm:N"')
+    kind = own if (found[1], own) == ("cuda", "rocm") else found[1]  # PyTorch calls AMD's devices cuda too
+    return HOST if kind == HOST else f"{kind}:{int(found[2] or 0)}"
 
 
 def load_launcher(binary: Binary, target: TargetInfo, device: str) -> Launcher:

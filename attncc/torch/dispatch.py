@@ -105,6 +105,12 @@ def _needs_custom_op() -> bool:
     return has_mode or _are_functorch_transforms_active() or _is_tracing()
 
 
+def _is_compiled_inference() -> bool:
+    """torch.compile traces again when the grad mode changes. An exported program may be differentiated later."""
+    compiles = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return compiles and not is_grad_enabled() and not _are_functorch_transforms_active()
+
+
 def _is_constant(x: Any, grad_enabled: bool) -> bool:
     if type(x) is tuple:
         return PLAIN.issuperset(map(type, x))
@@ -187,6 +193,8 @@ def _run(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: ResultLayout
         elif _are_functorch_transforms_active() and not numbers:
             results = TransformedAttention.apply(to_text(static_args), layout, *inputs)
         else:
+            if _is_compiled_inference() and not (options.get("return_lse") or options.get(launching.WITH_MAX)):
+                static_args[launching.NO_LSE] = True  # the kernel of an eager call, and so of a warm-up
             results = tuple(attention_op(q, k, v, tensors, numbers, to_text(static_args), layout))
     elif needs_grad:
         results = Attention.apply(static_args, layout, *inputs)

@@ -16,6 +16,7 @@ from attncc.frontend.layouts import ResultLayout
 from .static_args import Options
 
 WITH_MAX = "with max"  # a private options key: also return the row max, which only FlexAttention exposes
+NO_LSE = "no lse"  # another: the custom op may leave out lse, since no backward can follow
 _ALL = ("out", "lse", "max")
 
 

@@ -27,15 +27,17 @@ _RESULTS = "Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse"
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], static_args: str, layout: ResultLayout
 ) -> list[Tensor]:
-    """Gives out, lse and perhaps max."""
-    options = join(from_text(static_args), tensors, numbers) | {"return_lse": True}
-    return list(launching.forward(q, k, v, options, layout))
+    """Gives out, and unless the call says NO_LSE, lse and perhaps max."""
+    options = join(from_text(static_args), tensors, numbers)
+    if options.pop(launching.NO_LSE, False):
+        return [launching.forward(q, k, v, options, layout)]
+    return list(launching.forward(q, k, v, options | {"return_lse": True}, layout))
 
 
 def _forward_into(
     q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], numbers: list[int], static_args: str, out: Tensor
 ) -> Tensor:
-    """Gives lse, or an empty tensor if the call does not ask for it: a warm-up has then compiled no kernel with one."""
+    """Gives lse, or an empty tensor if the call does not ask for it."""
     found = launching.forward(q, k, v, join(from_text(static_args), tensors, numbers) | {"out": out}, "dense")
     return q.new_empty(0) if found is out else found[1]
 
@@ -82,7 +84,8 @@ def _fake_forward(
         dtype = launching.torch_dtype(dtypes.canonical(options["out_dtype"], "out_dtype"))
     rows = q.shape[:3] if q.ndim == 4 else (q.shape[1], q.shape[0])
     real = launching.accumulator_of(q)
-    statistics = [q.new_empty(rows, dtype=real) for _ in range(2 if options.get(launching.WITH_MAX) else 1)]
+    count = 0 if options.get(launching.NO_LSE) else 2 if options.get(launching.WITH_MAX) else 1
+    statistics = [q.new_empty(rows, dtype=real) for _ in range(count)]
     return [_empty(q, (*q.shape[:-1], v.shape[-1]), dtype, layout), *statistics]
 
 

@@ -283,3 +283,16 @@ def test_a_missing_driver_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setattr(cuda_driver, "LIBRARY", str(tmp_path / "absent.so"))
     with pytest.raises(attncc.DeviceError, match="needs an NVIDIA GPU and NVIDIA's driver"):
         cuda_driver.Driver()
+
+
+def test_warming_a_loaded_kernel_has_the_driver_compile_it(mock):
+    builder, variant, binary = built("cuda:sm_80")
+    target = target_info(builder.target)
+    saved = SavedKernel(builder.graph_text, target, builder.signature, {variant: replace(binary, loaded={})}, {})
+    kernel = attncc.Kernel(saved, target, {})
+    kernel.warm_up(torch.device("cuda", 1))
+    assert mock["loads"].value == len(binary.code) and not taken(mock["log"])
+    kernel.execute(tensors(1))
+    assert mock["loads"].value == len(binary.code) and taken(mock["log"])
+    with pytest.raises(attncc.ArgumentError, match="device was 'gpu'"):
+        kernel.warm_up("gpu")

@@ -26,7 +26,7 @@ from attncc.bench.mods import Alibi, Bias, BiasThenCap, Documents, Neighbourhood
 from attncc.bench.results import BenchSettings, Ceiling  # noqa: E402
 from attncc.bench.sample import Sample  # noqa: E402
 from attncc.bench.storage import Packed, Paged  # noqa: E402
-from attncc.bench.workers import Worker  # noqa: E402
+from attncc.compiler.workers import Worker  # noqa: E402
 from attncc.tools.cli import main  # noqa: E402
 
 CASE = Case("f32", 2, 3, 40, 40, 64, causal=True)

@@ -23,10 +23,11 @@ from attncc.tools.tuning.candidates import neighbours
 
 torch = pytest.importorskip("torch")
 
-from attncc.bench import suites, workers  # noqa: E402
+from attncc.bench import suites  # noqa: E402
 from attncc.bench.benchmark import Benchmark  # noqa: E402
 from attncc.bench.cases import Case  # noqa: E402
 from attncc.bench.results import BenchSettings  # noqa: E402
+from attncc.compiler import workers  # noqa: E402
 from attncc.tools.cli.tune import _bench_problems  # noqa: E402
 from attncc.tools.tuning import search, trials  # noqa: E402
 

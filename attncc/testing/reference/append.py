@@ -20,7 +20,7 @@ def reference_append_kv(*, rotary_interleaved: bool = False, q_advances: bool = 
     New values are saturated, but not rounded. Rows of a packed q that belong to no sequence are NaN.
     """
     given = {name: np.asarray(x) if np.isscalar(x) else as_numpy(name, x) for name, x in named.items() if x is not None}
-    results = {name: given[name].astype(np.float64) for name in ("k_cache", "v_cache") if name in given}
+    results = {name: x.astype(np.float64) for name, x in given.items() if name in ("k_cache", "v_cache")}
     page_size, starts = given["k_cache"].shape[2], given.get("cache_seqlens")
 
     def rotated(name: str, at: Any, b: int, n: int) -> Array:
@@ -33,7 +33,7 @@ def reference_append_kv(*, rotary_interleaved: bool = False, q_advances: bool = 
             imaginary = real + (1 if rotary_interleaved else len(cos))
             turned = (x[:, real] + 1j * x[:, imaginary]) * (cos + 1j * sin)
             x[:, real], x[:, imaginary] = turned.real, turned.imag
-        return x  # type: ignore[no-any-return]
+        return x
 
     counts = np.zeros(0 if starts is None else len(starts), np.int64)
     for at, b, n in _tokens(given["k"], given.get("cu_seq_len_kv")):

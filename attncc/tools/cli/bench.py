@@ -73,7 +73,7 @@ def _measure(
     from attncc.bench.machine import find_ceiling
     from attncc.bench.running import Run
     from attncc.bench.suites import SUITES
-    from attncc.bench.workers import Worker
+    from attncc.compiler.workers import Worker
 
     processes, limit, warm = how
     known = {name for suite in SUITES.values() for row in suite.get(settings.family, ()) for name in row.baselines}

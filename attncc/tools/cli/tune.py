@@ -138,7 +138,7 @@ def command(
     require_torch("tune")
     from attncc.bench.machine import describe_machine, resolve_target
     from attncc.bench.results import BenchSettings
-    from attncc.bench.workers import Worker
+    from attncc.compiler.workers import Worker
     from attncc.tools.tuning.search import Search
 
     settings = BenchSettings(resolve_target(target), None, rounds, seconds)

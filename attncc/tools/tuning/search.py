@@ -13,8 +13,8 @@ from typing import Any
 from tqdm import tqdm
 
 from attncc.bench.results import BenchSettings
-from attncc.bench.workers import Caller, share
 from attncc.compiler.tuned_configs import Changes, TunedConfig, describe, device_of
+from attncc.compiler.workers import Caller, share
 from attncc.core.errors import DeviceError
 from attncc.passes.target import Tiling
 from attncc.targets import find_target

@@ -11,7 +11,7 @@ head, so that every access is wide and contiguous. The grid has three parts:
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from attncc.dialects import tile
@@ -142,7 +142,7 @@ class _Append:
         self.pages, _, self.page_size = map(kernel.size, node.cache_shape)  # a row of an unpaged cache is one page
 
     def build(self) -> None:
-        parts = [(self.keys.programs, self._append)]
+        parts: list[tuple[Val, Callable[[Val], None]]] = [(self.keys.programs, self._append)]
         if self.queries:
             parts.append((self.queries.programs, self._rotate_queries))
         if "seq_len_kv" in self.tensors:

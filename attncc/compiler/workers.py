@@ -1,16 +1,20 @@
 """Processes that keep their state from one call to the next, and that are replaced if a call fails or never ends.
 
-A kernel's fault spoils its process's CUDA context for good, and a kernel that hangs ends only with its process.
+The passes hold Python's lock, so compiling in parallel takes processes. So do benchmarks: a kernel's fault spoils its
+process's CUDA context for good, and a kernel that hangs ends only with its process.
+
+A worker is a new interpreter. A fork would not survive CUDA, and `multiprocessing` would run the user's script again.
 """
 
 from __future__ import annotations
 
-import multiprocessing
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -20,12 +24,13 @@ from attncc.core.errors import DeviceError
 
 T = TypeVar("T")
 Caller = Callable[..., Any]  # calls a function with arguments: a `Worker`, or `operator.call`
-_CONTEXT = multiprocessing.get_context("spawn")  # importing parts of PyTorch starts CUDA, which no fork survives
+_START = f"import sys; _, pipe, *sys.path = sys.argv; from {__name__} import serve; serve(int(pipe))"
 
 
-def _serve(pipe: Connection) -> None:
+def serve(descriptor: int) -> None:
+    pipe = Connection(descriptor)
     tqdm.set_lock(threading.RLock())  # Inductor's bars would make a semaphore, which a killed process leaks
-    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
             function, arguments = pipe.recv()
             try:
@@ -35,18 +40,18 @@ def _serve(pipe: Connection) -> None:
 
 
 class Worker:
-    """`limit` is the seconds that a call may take."""
+    """`limit` is the seconds that a call may take. Its functions must be importable."""
 
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float | None = None) -> None:
         self._limit = limit
-        self._running: tuple[Any, Connection] | None = None
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
         if self._running is None:
-            ours, theirs = _CONTEXT.Pipe()
-            self._running = (_CONTEXT.Process(target=_serve, args=(theirs,)), ours)
-            self._running[0].start()
-            theirs.close()
+            ours, theirs = Pipe()
+            with theirs:
+                command = [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)]
+                self._running = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]), ours
         pipe = self._running[1]
         try:
             pipe.send((function, arguments))
@@ -62,6 +67,7 @@ class Worker:
         running, self._running = self._running, None
         if running:
             running[0].kill()
+            running[0].wait()
 
 
 def share(workers: Sequence[Caller], work: Callable[[Caller, Any], T], jobs: Iterable[Any]) -> Iterator[T]:
