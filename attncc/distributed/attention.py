@@ -11,7 +11,7 @@ from attncc.core import dtypes
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.torch.autograd import align_gradients, forbid_second_derivative, wanted_names
 from attncc.torch.dispatch import autocast, check_differentiable, check_tensors
-from attncc.torch.launching import dense_gradients
+from attncc.torch.launching import dense_gradients, torch_dtype
 from attncc.torch.static_args import Options, join, split
 
 from . import rotation
@@ -57,17 +57,20 @@ class _RingAttention(torch.autograd.Function):
 
 def _check_shards(ring: RankRing, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Any]:
     """Checks this rank's q, k and v. Returns the properties that must be equal on every rank."""
-    invariants: dict[str, Any] = {"the type of q": q.dtype, "the device of q": q.device.type}
+    invariants: dict[str, Any] = {"the device of q": q.device.type}
     ring.check_device("q", q)
-    if dtypes.canonical(q.dtype, "the type of q") not in dtypes.FLOATS:
+    if (dtype := dtypes.canonical(q.dtype, "the type of q")) not in dtypes.FLOATS:
         raise ArgumentTypeError(f"q has type {q.dtype}; it must be a float type")
+    narrow = [torch_dtype(x) for x in dtypes.NARROW_CACHES if dtype in dtypes.WIDE_QUERIES]
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.ndim != 4 or x.shape[0] != q.shape[0]:
             raise ArgumentError(
                 f"{name} has shape {tuple(x.shape)}; it must be [batch, heads, seq, dim], with q's batch"
             )
-        if (x.dtype, x.device) != (q.dtype, q.device):
-            raise ArgumentTypeError(f"{name} is {x.dtype} on {x.device}; it must be like q, {q.dtype} on {q.device}")
+        if x.dtype not in (q.dtype, *narrow) or x.device != q.device:
+            allowed = f"like q, {q.dtype} on {q.device}" + ", or a narrow cache there, of fp8 or int8" * bool(narrow)
+            raise ArgumentTypeError(f"{name} is {x.dtype} on {x.device}; it must be {allowed}")
+        invariants[f"the type of {name}"] = x.dtype
         invariants[f"the shape of {name}"] = [*x.shape[:2], "S", x.shape[3]]
     if k.shape[2] != v.shape[2]:
         raise ArgumentError(f"k has {k.shape[2]} tokens and v {v.shape[2]}; they must match")

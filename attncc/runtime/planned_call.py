@@ -14,6 +14,7 @@ from .cuda_launch import CudaLauncher
 from .iree_launch import CpuLauncher
 from .overlap import overlap_check
 from .plan import BufferSpan, SizedPlan
+from .scalars import check_option_tensor
 from .signature import Signature
 
 WarmCall: TypeAlias = Callable[[list[int]], dict[str, Any]]
@@ -42,8 +43,8 @@ class PlannedCall:
 
     `spans` index a call's addresses: the inputs' from the front, and those of `new` from the back (negative).
     `given` holds all the caller's arrays if every call must check them. The `written` ones must overlap no other.
-    Lengths and page tables in host memory are checked if there are `values`: the bits of the by-value tensors, since
-    the window decides which pages are used.
+    Lengths, page tables and descales in host memory are checked if there are `values`: the bits of the by-value
+    tensors, since the window decides which pages are used.
     """
 
     signature: Signature
@@ -60,7 +61,7 @@ class PlannedCall:
         """A function from the inputs' addresses, to which it appends, to new outputs of the library of `like`."""
         makers = [(name, allocator(name, like, shape, strides, dtype)) for name, shape, strides, dtype in self.new]
         launch = self.launcher.bind(self.sized, self.spans) if self.launcher and self.sized else None
-        address_of, check = address_getter(like), None if self.values is None else self._check_indices
+        address_of, check = address_getter(like), None if self.values is None else self._check_values
         places = [x.owner for x in self.given]
         check_overlap = overlap_check(self.given, places, self.written, self.labels) if self.written else None
 
@@ -83,12 +84,15 @@ class PlannedCall:
 
         return run
 
-    def _check_indices(self, addresses: Sequence[int]) -> None:
+    def _check_values(self, addresses: Sequence[int]) -> None:
         layouts = {spec.name: x for spec, x in zip(self.signature.in_memory, self.given, strict=False)}
 
         def read(name: str) -> Any:
             return Array.view(replace(layouts[name], address=addresses[layouts[name].owner]))
 
+        for spec in self.signature.in_memory:
+            if spec.options:
+                check_option_tensor(spec, read(spec.name))
         self.signature.check_indices(layouts, read, self.values or ())
 
 

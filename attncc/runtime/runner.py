@@ -137,7 +137,7 @@ class Runner:
         arrays, values = self._split_inputs(inputs)
         arrays += into
         fakes, on_host = tuple(x for x in arrays if isinstance(x, FakeTensor)), arrays[0].device == HOST
-        if len(fakes) < len(arrays) or (self._options and on_host):
+        if len(fakes) < len(arrays):
             return None
         written = tuple([n for n in self._written if n < len(arrays)])
         if not all(has_nested_strides(arrays[n]) for n in written):  # only real addresses show if it overlaps itself
@@ -148,9 +148,9 @@ class Runner:
         new = call.outputs + [("", (padded_workspace(call.workspace_bytes),), None, "u8")] * bool(call.workspace_bytes)
         positions = [*(x.owner for x in fakes), *range(-len(new), 0), -1]  # the last is a dummy, if no workspace
         spans = tuple([(positions[n], call.arrays[n].offset, call.arrays[n].buffer_bytes) for n in call.buffers])
-        indexed = self._indexed and on_host
-        given = fakes if indexed or written else ()
-        checks = (given, written, self._labels, values if indexed else None)
+        has_values = bool(self._indexed or self._options) and on_host
+        given = fakes if has_values or written else ()
+        checks = (given, written, self._labels, values if has_values else None)
         return PlannedCall(self.signature, tuple(new), call.launcher, call.sized, spans, *checks)
 
     def _split_inputs(self, inputs: Mapping[str, Any]) -> tuple[list[Array], tuple[int, ...]]:
@@ -203,7 +203,7 @@ class Runner:
 
     def _check_values(self, arrays: Sequence[Array], values: Sequence[int]) -> None:
         for n, spec in self._options:
-            check_option_tensor(spec, arrays[n])
+            check_option_tensor(spec, arrays[n].view())
         if self._indexed:
             named = self._named(arrays)
             self.signature.check_indices(named, lambda name: named[name].view(), values)

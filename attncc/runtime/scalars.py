@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import numbers
 import struct
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attncc.core.dtypes import FLOATS, NUMPY
 from attncc.core.errors import ArgumentError, ArgumentTypeError
 from attncc.core.options import LIMITS, ROUNDING_SLACK
 
-from .arrays import HOST, Array, describe
+from .arrays import HOST, describe
 from .signature import TensorSpec
 
 _FORMATS = {
@@ -30,12 +32,12 @@ def check_option(spec: TensorSpec, value: float) -> None:
             raise ArgumentError(f"{spec.label} holds {value}; {option} must be {finite}{rule}")
 
 
-def check_option_tensor(spec: TensorSpec, array: Array) -> None:
+def check_option_tensor(spec: TensorSpec, values: NDArray[Any]) -> None:
     """Each limit on a tensor of several elements is a range, so its extremes stand for it. NaN is both of them."""
-    if array.size == 1:
-        check_option(spec, array.item())
-    elif array.size:
-        values = array.view().astype(np.float64)
+    if values.size == 1:
+        check_option(spec, values.item())
+    elif values.size:
+        values = values.astype(np.float64)
         for value in (values.min(), values.max()):
             check_option(spec, float(value))
 

@@ -48,6 +48,11 @@ def index_shape_rule(name: str, shape: tuple[Dim, ...]) -> str:
     return "" if fits else f"[{size}] or [{size}, 1, 1, 1]"
 
 
+def is_narrow_cache(element: str, q: str) -> bool:
+    """Whether a k or v of `element` is one that is widened to the type of q as it loads."""
+    return dtype_name(element) in NARROW_CACHES and dtype_name(q) in WIDE_QUERIES
+
+
 def element_of_output(output: str, inputs: str) -> str:
     """An output's element type, given that of q. `o` may have any other float type too."""
     if output == "o":
@@ -78,8 +83,7 @@ class AttentionOp(NodeOp):
         return "f64" if "f64" in (self.q.element, self.compute_dtype) else "f32"
 
     def is_narrow(self, cache: Val) -> bool:
-        """Whether k or v is stored in fewer bits than q, and so is widened as it loads."""
-        return cache.element != self.q.element
+        return is_narrow_cache(cache.element, self.q.element)
 
     @property
     def has_lengths(self) -> bool:

@@ -137,3 +137,17 @@ func.func @f(%b: i64) {
     "attn.yield"(%true, %true) : (i1, i1) -> ()
   }) {outputs = [], faults = ["a fault"], sizes = []} : (tensor<1x2x?x16xf16>, tensor<1x2x?x16xf16>, tensor<1x2x?x16xf16>) -> ()
 }) {io_dtype = "f16", name = "g"} : () -> ()
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: attn.kv_head: of is 'q'; it must be "k" or "v"
+%h = arith.constant 3 : i64
+%head = "attn.kv_head"(%h) {of = "q"} : (i64) -> i64
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: attn.kv_head: takes and gives an i32 or an i64
+%h = arith.constant 3 : i64
+%head = "attn.kv_head"(%h) {of = "k"} : (i64) -> f64

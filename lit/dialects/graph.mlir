@@ -646,3 +646,31 @@
       {outputs = ["amax_o"]}
       : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<2xf32>
 }) {io_dtype = "f32", name = "g"} : () -> ()
+
+// -----
+
+// CHECK: Error: {{.*}}k has type u8; it must match q, f16, or be one of f8e4m3, f8e5m2, i8
+"attn.graph"() ({
+  %q = "attn.tensor"() {name = "q", shape = [1, 2, 4, 8]} : () -> tensor<1x2x4x8xf16>
+  %k = "attn.tensor"() {name = "k", shape = [1, 2, 4, 8]} : () -> tensor<1x2x4x8xi8>
+  %o = "attn.sdpa"(%q, %k, %q) ({}, {}) {outputs = ["o"]}
+      : (tensor<1x2x4x8xf16>, tensor<1x2x4x8xi8>, tensor<1x2x4x8xf16>) -> tensor<1x2x4x8xf16>
+}) {io_dtype = "f16", name = "g"} : () -> ()
+
+// -----
+
+// CHECK: Error: {{.*}}descale_k has shape (4,); it must have one element, or broadcast to (1, 2)
+"attn.graph"() ({
+  %q = "attn.tensor"() {name = "q", shape = [1, 4, 4, 8]} : () -> tensor<1x4x4x8xf16>
+  %k = "attn.tensor"() {name = "k", shape = [1, 2, 4, 8]} : () -> tensor<1x2x4x8xsi8>
+  %descale = "attn.tensor"() {name = "descale", shape = [4]} : () -> tensor<4xf32>
+  %o = "attn.sdpa"(%q, %k, %k, %descale) ({}, {}) {outputs = ["o"], inputs = ["descale_k"]}
+      : (tensor<1x4x4x8xf16>, tensor<1x2x4x8xsi8>, tensor<1x2x4x8xsi8>, tensor<4xf32>) -> tensor<1x4x4x8xf16>
+}) {io_dtype = "f16", name = "g"} : () -> ()
+
+// -----
+
+// CHECK: Error: {{.*}}x is i8, so it is not by value
+"attn.graph"() ({
+  %x = "attn.tensor"() {name = "x", shape = [1], by_value = true} : () -> tensor<1xsi8>
+}) {io_dtype = "f16", name = "g"} : () -> ()

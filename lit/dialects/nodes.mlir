@@ -211,3 +211,11 @@
   %o = "attn.sdpa"(%x, %x, %x, %n) ({}, {}) {implementation = "composite", inputs = ["cu_seq_len_q"], outputs = ["o"]}
       : (tensor<1x1x1x8xf32>, tensor<1x1x1x8xf32>, tensor<1x1x1x8xf32>, tensor<2xi32>) -> tensor<1x1x1x8xf32>
 }) {io_dtype = "f32", name = "g"} : () -> ()
+
+// -----
+
+// CHECK: Error: {{.*}}an operand has type i8, which only attention's k and v may have
+"attn.graph"() ({
+  %x = "attn.tensor"() {name = "x", shape = [2, 3]} : () -> tensor<2x3xsi8>
+  %t = "attn.transpose"(%x) {shape = [3, 2]} : (tensor<2x3xsi8>) -> tensor<3x2xsi8>
+}) {io_dtype = "f32", name = "g"} : () -> ()

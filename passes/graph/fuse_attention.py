@@ -33,6 +33,7 @@ from attncc.dialects.graph import (
     graph_tensor_type,
     shape_of,
 )
+from attncc.dialects.graph.attention import is_narrow_cache
 from attncc.dialects.graph.nodes import NEW_AXIS, MatmulOp, PointwiseOp, SoftmaxOp, TransposeOp, ViewOp, common_float
 from attncc.passes.analysis.elements import Axes, Expression, can_inline
 from attncc.passes.analysis.score_masks import split_mask
@@ -157,7 +158,8 @@ def _fuse(found: _Attention) -> None:
         return (1, *shape_of(x))[-3]
 
     with ir.InsertionPoint(last.operation), last.operation.location:
-        q, k, v = (_converted(x, found.operand) for x in (found.q, found.k, found.v))
+        q = _converted(found.q, found.operand)
+        k, v = (x if is_narrow_cache(x.element, q.element) else _converted(x, q.element) for x in (found.k, found.v))
         inputs = [
             _broadcast(q, (batch, heads, queries, d_qk)),
             _broadcast(k, (batch, heads_of(k), keys, d_qk), transposed=found.k_transposed),

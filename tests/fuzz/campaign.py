@@ -15,7 +15,7 @@ from attncc.core.errors import ArgumentError, ArgumentTypeError, IRError, TraceE
 from attncc.targets import TARGET_NAMES
 
 from .options import STEPS
-from .shapes import Scope
+from .shapes import FORMS, Scope
 from .trial import Verdict, draw, judge
 
 HUNG_SECONDS = 300
@@ -147,7 +147,7 @@ def listed(kind):
 @click.option(
     "--without",
     default="",
-    callback=listed(click.Choice([*STEPS, "lengths", "pages", "misalignment", "huge_scores"])),
+    callback=listed(click.Choice([*STEPS, *FORMS, "descales", "misalignment", "huge_scores"])),
     help="Options to leave out, to shrink a failure, as in bias,lengths,pages,misalignment.",
 )
 @click.option("--show", is_flag=True, help="Print each kernel's first case.")

@@ -7,6 +7,12 @@ import numpy as np
 from attncc.core import dtypes
 
 _FRESH_VALUES = 2**18 + 3  # a larger array repeats these, with a period that no row or tile shares
+INT8_UNIT = 48  # what 1 is stored as in an int8 cache
+
+
+def poison(x):
+    """What fills the storage that must reach no result. An int8 cache has no NaN."""
+    return -128 if x.dtype == np.int8 else np.nan
 
 
 class Dice:
@@ -30,4 +36,6 @@ class Dice:
 
     def normal(self, shape, dtype):
         fresh = self.rng.standard_normal(min(int(np.prod(shape)), _FRESH_VALUES))
+        if dtype == "i8":
+            fresh = np.rint(fresh * INT8_UNIT).clip(-128, 127)
         return np.resize(fresh.astype(dtypes.NUMPY[dtype]), shape)

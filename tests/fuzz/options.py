@@ -5,9 +5,11 @@ import numpy as np
 from backward_cases import backward_of
 
 import attncc
+from attncc.core.dtypes import WIDE_QUERIES
 from attncc.core.options import FACTORS
 from attncc.dialects.graph import OUTPUTS
 
+from .dice import INT8_UNIT, poison
 from .mods import Mods
 from .shapes import Scope, Shapes
 
@@ -31,6 +33,8 @@ class Drawing(Shapes):
             chance = 0.7 if self.is_fp8 and step in ("factors", "out_dtype") else chance
             if self.fixed.chance(chance * (1 if step in _COMMON else self.richness)) and step not in scope.without:
                 getattr(self, step)()
+        self.enter("descales")
+        self.descales()
         for name, symbols in self.mods.reads.items():
             self.enter(name)
             self.add_read(name, symbols)
@@ -151,6 +155,19 @@ class Drawing(Shapes):
             if self.fixed.chance(0.7):
                 self.scalar(name, [x * (100 if name == "scale_s" else 1) for x in (0.5, 0.8, 1.3)])
 
+    def descales(self):
+        """Of each sequence and KV head. An int8 cache always has one."""
+        chance = 0.08 * self.richness if set(self.types.values()) <= set(WIDE_QUERIES) else 0.6
+        for name in "qkv":
+            option, source = f"descale_{name}", "v" if name == "v" else "k"
+            is_int8, heads = self.types[name] == "i8", self.case.shapes[source][1]
+            if (self.fixed.chance(chance) and "descales" not in self.scope.without) or is_int8:
+                symbols = self.fixed.pick(("B", heads), ("B", heads), (heads,), ("B", 1), (1, heads))
+                sizes = {"B": self.batch, heads: self.case.arrays[source].shape[1], 1: 1}
+                x = self.varied.rng.uniform(0.5, 1.5, [sizes[x] for x in symbols]) * self.varied.pick(1, 1, 1, -1)
+                self.options.pop(option, None)
+                self.add(option, (x / INT8_UNIT**is_int8).astype(self.fixed.pick("f4", "f4", "f2")), *symbols)
+
     def out_dtype(self):
         self.options["out_dtype"] = self.fixed.pick("f32", "bf16", "f16", *("f8e4m3", "f8e5m2") * (not self.backward))
 
@@ -187,11 +204,11 @@ class Drawing(Shapes):
                 table = given[f"page_table_{name}"].reshape(self.batch, -1)
                 pages = table[b, j // self.page]
                 alone = (table.ravel() == pages[:, None]).sum(1) == 1
-                given[name][pages[alone], :, j[alone] % self.page] = np.nan
+                given[name][pages[alone], :, j[alone] % self.page] = poison(given[name])
             elif self.packed[1]:
-                given[name][(np.cumsum(keys) - keys)[b] + j] = np.nan
+                given[name][self.offsets[1][b] + j] = poison(given[name])
             else:
-                given[name][b, :, j] = np.nan
+                given[name][b, :, j] = poison(given[name])
 
     def add_read(self, name, symbols):
         shape, rng = [(self.sizes | {"tokens": max(self.room)}).get(x, x) for x in symbols], self.varied.rng

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 from option_cases import Case
 
+from attncc.core.dtypes import NARROW_CACHES, WIDE_QUERIES
 from attncc.passes.target import FEW_QUERIES, SHORT_KEYS
 
-from .dice import Dice
+from .dice import Dice, poison
 
 TYPES = ("f32", "f32", "f16", "f16", "bf16", "bf16", "f8e4m3", "f8e5m2", "f64")
 SMALL_HEADS = ((5, 3), (1, 1), (16, 16), (32, 24), (32, 48), (40, 40), (64, 64), (64, 64))
 HEADS = (*SMALL_HEADS, (72, 72), (80, 80), (96, 24), (128, 128), (128, 128), (64, 160), (192, 128), (256, 256))
 WIDE_HEADS = ((320, 320), (576, 512), (16, 520))  # which no GPU's backward takes
+FORMS = ("lengths", "pages", "gaps", "narrow_caches")  # of storage, which `without` may name
 # Lengths within which every target keeps to one binary. The last of each has no upper limit but our own.
 QUERY_CLASSES = ((1, 16), (17, FEW_QUERIES), *[(FEW_QUERIES + 1, 700)] * 4)
 KEY_CLASSES = ((1, 256), (1, 256), (257, SHORT_KEYS), (SHORT_KEYS + 1, 1024), (1025, 1500))
@@ -68,6 +70,13 @@ class Shapes:
         self.packed = [fixed.chance(0.4) and self.variable, fixed.chance(0.5) and self.variable and not self.page]
         is_plain = self.classes[0][0] > FEW_QUERIES and not self.page and not self.variable
         self.square = fixed.chance(0.25) and is_plain and (self.classes[1][0] == 1 or not scope.small)
+        self.enter("narrow caches")
+        is_narrow = self.fixed.chance(0.2) and self.dtype in WIDE_QUERIES and "narrow_caches" not in scope.without
+        k = self.fixed.pick(*NARROW_CACHES)
+        cache = self.fixed.pick((k, k), (k, k), (k, self.dtype), (self.dtype, k), (k, self.fixed.pick(*NARROW_CACHES)))
+        self.types = dict(zip("qkv", (self.dtype, *(cache if is_narrow else [self.dtype] * 2)), strict=True))
+        self.enter("gaps")
+        self.has_gaps = [self.fixed.chance(0.35) and packed and "gaps" not in scope.without for packed in self.packed]
         self.enter("sizes")
         self.draw_sizes(number)
         self.enter("storage")
@@ -142,41 +151,52 @@ class Shapes:
         return np.array(values, self.fixed.pick(np.int32, np.int64))
 
     def values(self, name, side, heads, size):
-        x = self.varied.normal((self.batch, heads, self.room[side], size), self.dtype)
-        if name == "k" and self.varied.chance(0.3):  # the maximum then moves far, early or late
+        x = self.varied.normal((self.batch, heads, self.room[side], size), self.types[name])
+        if name == "k" and x.dtype != np.int8 and self.varied.chance(0.3):  # the maximum then moves far, early or late
             gains = np.linspace(0.25, 4, self.room[1], dtype=np.float32)[:: self.varied.pick(1, 1, -1), None]
             x = (x * gains).astype(x.dtype)
         for b, length in enumerate(self.lengths[side]) if self.variable else ():
-            x[b, :, length:] = np.nan
+            x[b, :, length:] = poison(x)
         return np.broadcast_to(x[:, :1], x.shape) if self.sized.chance(0.04) else x
 
     def store(self):
         symbols = {"none": ("Hq",) * 3, "both": ("Hq", "Hk", "Hk"), "apart": ("Hq", "Hk", "Hv")}[self.grouping]
         sizes, spare = (self.head_sizes[0], *self.head_sizes), [self.sized.pick(0, 0, 5) for _ in range(2)]
+        self.offsets = [np.cumsum([0, *self.draw_rooms(side)]) for side in (0, 1)]
         for name, side, heads, symbol, size in zip("qkv", (0, 1, 1), self.heads, symbols, sizes, strict=True):
             x, lengths = self.values(name, side, heads, size), self.lengths[side]
             if name in self.paged:
                 self.store_pages(name, x, symbol)
             elif self.packed[side]:
-                used = self.batch * self.room[side] if self.interface == "static" else lengths.sum()
-                least, greatest = self.classes[side]
-                rows = np.full((max(used, np.clip(used + spare[side], least, greatest)), heads, size), np.nan, x.dtype)
-                rows[: lengths.sum()] = np.concatenate([x[b, :, :n].swapaxes(0, 1) for b, n in enumerate(lengths)])
+                used = self.batch * self.room[side] if self.interface == "static" else self.offsets[side][-1]
+                tokens = max(used, np.clip(used + spare[side], *self.classes[side]))
+                rows = np.full((tokens, heads, size), poison(x), x.dtype)
+                for b, (start, n) in enumerate(zip(self.offsets[side], lengths, strict=False)):
+                    rows[start : start + n] = x[b, :, :n].swapaxes(0, 1)
                 self.add(name, rows, f"tokens{side}", symbol, size)
             else:
                 self.add(name, x, "B", symbol, ("Sq", "Skv")[side], size)
-        for side, lengths, packed in zip(("q", "kv"), self.lengths, self.packed, strict=True) if self.variable else ():
+        for n, side in enumerate(("q", "kv")) if self.variable else ():
             ones = self.fixed.pick((), (), (1, 1, 1))
-            if packed or self.fixed.chance(0.4):
-                self.add(f"cu_seq_len_{side}", self.integers(np.cumsum([0, *lengths])).reshape(-1, *ones), "N", *ones)
-            else:
-                self.add(f"seq_len_{side}", self.integers(lengths).reshape(-1, *ones), "B", *ones)
+            if has_offsets := self.packed[n] or self.fixed.chance(0.4):
+                self.add(f"cu_seq_len_{side}", self.integers(self.offsets[n]).reshape(-1, *ones), "N", *ones)
+            if self.has_gaps[n] or not has_offsets:
+                self.add(f"seq_len_{side}", self.integers(self.lengths[n]).reshape(-1, *ones), "B", *ones)
+
+    def draw_rooms(self, side):
+        """Each sequence's length, and the gap after it."""
+        lengths, room = self.lengths[side], self.room[side]
+        return (
+            [self.varied.pick(n, room, self.varied.between(n, room)) for n in lengths]
+            if self.has_gaps[side]
+            else lengths
+        )
 
     def store_pages(self, name, x, heads):
         """In a shuffled pool. Sequences may share their first pages, and entries past a length hold garbage."""
         count, lengths, rng = self.room[1] // self.page, self.lengths[1], self.varied.rng
         table = rng.permutation(self.batch * count + 2)[2:].reshape(self.batch, count)
-        pool = np.full((self.batch * count + 2, x.shape[1], self.page, x.shape[3]), np.nan, x.dtype)
+        pool = np.full((self.batch * count + 2, x.shape[1], self.page, x.shape[3]), poison(x), x.dtype)
         pool[table] = x.reshape(self.batch, x.shape[1], count, self.page, -1).swapaxes(1, 2)
         shared = self.varied.between(0, lengths[0] // self.page) * self.varied.chance(0.3)
         table[-1, :shared] = table[0, :shared]

@@ -170,6 +170,23 @@ def test_other_types(ranks):
     ranks.run(rank_checks_other_types)
 
 
+def rank_checks_narrow_caches():
+    q, k, v = leaves()
+    k, v = (40 * k.detach()).to(torch.int8), v.detach().to(torch.float8_e4m3fn)
+    options = {"descale_k": torch.tensor([[0.02, 0.03], [0.04, 0.01]]), "descale_v": torch.tensor([0.5, 2.0])}
+    whole = unshard(q.detach()).requires_grad_()
+    found = ring_attention(q, k, v, causal=True, **options)
+    expected = attncc.attention(whole, unshard(k), unshard(v), causal=True, **options)
+    for out in (found, expected):
+        out.sin().sum().backward()
+    torch.testing.assert_close((found, q.grad), (shard(expected), shard(whole.grad)))
+
+
+@pytest.mark.sampled(1)
+def test_narrow_caches(ranks):
+    ranks.run(rank_checks_narrow_caches)
+
+
 def rank_recomputes():
     def gradients(run):
         return torch.autograd.grad(run(lambda *x: ring_attention(*x, causal=True).sin(), *inputs).sum(), inputs)

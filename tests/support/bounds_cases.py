@@ -7,6 +7,7 @@ from backward_cases import backward_of
 from option_cases import Source, plain_case, score_mod
 
 QUERIES, KEYS = 70, 90
+GAPS = (70, 0, 3, 200)  # tokens after each packed sequence
 
 
 def mask_mod(body):
@@ -139,9 +140,9 @@ def stored(storage, queries, keys, dtype="f16", **options):
     return case
 
 
-def with_gaps(queries, keys, dtype, gaps=(70, 0, 3, 200), **options):
-    """Packed sequences, each followed by that many tokens of NaN."""
-    rooms = [[n + gap for n, gap in zip(lengths, gaps, strict=False)] for lengths in (queries, keys)]
+def with_gaps(queries, keys, dtype, gaps=(GAPS, GAPS), **options):
+    """Packed sequences, with NaN in the gaps, of which the queries and the keys each have their own."""
+    rooms = [[n + gap for n, gap in zip(*side, strict=False)] for side in zip((queries, keys), gaps, strict=True)]
     case = stored("packed", *rooms, dtype, seq_len_q=queries, seq_len_kv=keys, **options)
     for name, side in zip("qkv", ("q", "kv", "kv"), strict=True):
         offsets = case.arrays[f"cu_seq_len_{side}"]
@@ -206,18 +207,22 @@ BAD_SEQUENCES = {
     "queries past the tokens": ("packed", "cu_seq_len_q", 3, 10, [2]),
     "offsets that fall": ("packed", "cu_seq_len_q", 1, 8, [0, 1, 2]),
     "offsets that start late": ("packed", "cu_seq_len_q", 0, 2, [0, 1, 2]),
+    "keys past their room": ("key gaps", "seq_len_kv", 1, 71, [1]),
+    "queries past their room": ("key gaps", "seq_len_q", slice(2), [4, -1], [0, 1]),
+    "room past the tokens": ("key gaps", "cu_seq_len_kv", 3, 10**4, [2]),
 }
 
 
 def assert_sequences_fail(name, run, backward=False, longest=90):
     """`run` takes a case, and gives its outputs. The other sequences keep their bits."""
     storage, *change, concerned = BAD_SEQUENCES[name]
-    case = stored(storage, [3, 3, 3], [40, 70, longest])
+    lengths = [3, 3, 3], [40, 70, longest]
+    case = with_gaps(*lengths, "f16", ((0, 0, 0), GAPS)) if storage == "key gaps" else stored(storage, *lengths)
     case = backward_of(case) if backward else case
     good, bad = run(case), run(spoiled(case, *change))
     for output in ["dq"] if backward else ["o", "lse"]:
         x, y = (found[output].astype(np.float32) for found in (good, bad))
-        x, y = ((z.T if output == "lse" and storage == "packed" else z).reshape(3, -1) for z in (x, y))
+        x, y = ((z.T if output == "lse" and z.ndim == 2 else z).reshape(3, -1) for z in (x, y))
         x[concerned] = np.nan
         np.testing.assert_array_equal(y, x, output)
     assert not backward or all(np.isnan(bad[output].astype(np.float32)).any() for output in ("dk", "dv"))

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 from backward_cases import backward_of
-from bounds_cases import stored
+from bounds_cases import assert_nan_in, spoiled, stored
 
 from attncc.core import dtypes
 
@@ -34,8 +34,17 @@ def narrow(storage, lengths, q, k, v, backward=False, **options):
 CACHES = [
     (16, DECODING, "bf16", "f8e4m3", "f8e4m3"),
     (16, DECODING, "bf16", "i8", "i8"),
-    ("packed", PREFILL, "f16", "i8", "f8e5m2"),
+    ("gaps", PREFILL, "f16", "i8", "f8e5m2"),
     ("padded", DECODING, "f32", "f8e4m3", "i8"),
     (3, PREFILL, "bf16", "f8e5m2", "bf16"),
     ("plain", ([70], [100]), "f32", "i8", "f32"),
 ]
+
+
+def assert_bad_descales_fail(run, backward=False):
+    """`run` takes a case, and gives its outputs. Only the sequence and the heads of the bad value get NaN."""
+    case = narrow("padded", ([2, 2, 2], [96, 96, 96]), "f16", "i8", "f8e4m3", backward)
+    for name, b, head, value in (("descale_k", 1, 0, 1e35), ("descale_v", 2, 1, np.inf)):
+        for output, x in run(spoiled(case, name, (b, head), value)).items():
+            group = x.shape[1] // 2
+            assert_nan_in(lambda n, h, i: (n == b) & (h // group == head), {output: x})  # noqa: B023

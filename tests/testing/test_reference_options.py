@@ -9,7 +9,7 @@ from option_cases import plain_case
 
 import attncc
 from attncc.accuracy import check, low_precision_baseline
-from attncc.core.options import FACTORS
+from attncc.core.options import FACTORS, PER_KV_HEAD
 from attncc.dialects.graph import OUTPUTS
 from attncc.testing.reference.dropout import draws, philox
 from attncc.testing.reference.formula import standard_slopes
@@ -49,13 +49,17 @@ def by_loops(case):
     q, heads = x["q"], x["q"].shape[1]
     numbers = {"scale": q.shape[-1] ** -0.5, "left": -1, "right": -1} | dict.fromkeys(FACTORS, 1)
     numbers |= dict.fromkeys(["softcap", "align", "dropout", "seed", "offset"], 0)
-    n = {name: np.asarray(x.get(name, default)).item() for name, default in numbers.items()}
+    n = {name: np.asarray(x.get(name, default)).item() for name, default in numbers.items() if name not in PER_KV_HEAD}
+
+    def descale(name, source, b, h):
+        given, shared = np.asarray(x.get(f"descale_{name}", 1)), x[source].shape[1]
+        return given.item() if given.size == 1 else read(f"descale_{name}", 1, b, h // (heads // shared))
 
     def length(side, b):
-        if f"cu_seq_len_{side}" in x:
-            return int(np.diff(x[f"cu_seq_len_{side}"].ravel())[b])
         if f"seq_len_{side}" in x:
             return int(x[f"seq_len_{side}"].ravel()[b])
+        if f"cu_seq_len_{side}" in x:
+            return int(np.diff(x[f"cu_seq_len_{side}"].ravel())[b])
         table = x.get("page_table_k") if side == "kv" else None
         return x[side[0]].shape[2] * (1 if table is None else table[0].size)
 
@@ -81,10 +85,11 @@ def by_loops(case):
         k, v = (x[name][place(name, b, h, j)] for name in "kv")
         slope = read("alibi", standard_slopes(heads)[h] * ("alibi" in x), b, h)
         sink = x["sinks"].ravel()[h] if "sinks" in x else -np.inf
+        scale = descale("q", "k", b, h) * descale("k", "k", b, h) * n["scale"]
         for i in np.arange(length("q", b)):
             row, p = place("q", b, h, i), i + (len(j) - length("q", b)) * n["align"]
             bias = read("bias", 0, b, h, i, j)
-            s = biased = k @ q[row] * n["descale_q"] * n["descale_k"] * n["scale"] + bias - slope * abs(p - j)
+            s = biased = k @ q[row] * scale + bias - slope * abs(p - j)
             s = n["softcap"] * np.tanh(s / n["softcap"]) if n["softcap"] else s
             s = x["score_mod"](s, b, h, i, j) if "score_mod" in x else s
             s = np.where(bias < -8192, biased, s)
@@ -103,7 +108,7 @@ def by_loops(case):
                 weights *= draws(n["seed"], n["offset"], b, h, i, j) >= round(n["dropout"] * 65536)
                 weights *= (read("dropout_mask", 1, b, h, i, j) != 0) * n["dropout_scale"] / (1 - n["dropout"])
                 seen = s > -np.inf  # values that no query sees may be NaN
-                out[row] = weights[seen] * n["scale_s"] @ v[seen] * n["descale_s"] * n["descale_v"]
+                out[row] = weights[seen] * n["scale_s"] @ v[seen] * n["descale_s"] * descale("v", "v", b, h)
     found = {name: a.T if q.ndim == 3 else a for name, a in found.items()}
     return found | {"o": out * n["scale_o"], "amax_s": [amax_s], "amax_o": [np.abs(out).max()]}
 

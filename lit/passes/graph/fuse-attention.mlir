@@ -263,3 +263,25 @@
   %t = "attn.transpose"(%x) {shape = [3, 2]} : (tensor<2x3xf32>) -> tensor<3x2xf32>
   "attn.output"(%t) {name = "t"} : (tensor<3x2xf32>) -> ()
 }) {io_dtype = "f32", name = "g"} : () -> ()
+
+// -----
+
+// A cast of an fp8 k is not stored: the node widens it as it loads.
+// CHECK-LABEL: "attn.graph"
+// CHECK-NOT: attn.pointwise
+// CHECK: "attn.sdpa"
+// CHECK: (tensor<1x2x4x8xf32>, tensor<1x2x4x8xf8E4M3FN>, tensor<1x2x4x8xf32>)
+!x = tensor<1x2x4x8xf32>
+"attn.graph"() ({
+  %x = "attn.tensor"() {name = "x", shape = [1, 2, 4, 8]} : () -> !x
+  %k = "attn.tensor"() {name = "k", shape = [1, 2, 4, 8]} : () -> tensor<1x2x4x8xf8E4M3FN>
+  %wide = "attn.pointwise"(%k) ({
+  ^bb0(%element: f64):
+    "attn.yield"(%element) : (f64) -> ()
+  }) {shape = [1, 2, 4, 8]} : (tensor<1x2x4x8xf8E4M3FN>) -> !x
+  %kt = "attn.transpose"(%wide) {shape = [1, 2, 8, 4]} : (!x) -> tensor<1x2x8x4xf32>
+  %s = "attn.matmul"(%x, %kt) {shape = [1, 2, 4, 4]} : (!x, tensor<1x2x8x4xf32>) -> tensor<1x2x4x4xf32>
+  %p = "attn.softmax"(%s) {shape = [1, 2, 4, 4]} : (tensor<1x2x4x4xf32>) -> tensor<1x2x4x4xf32>
+  %o = "attn.matmul"(%p, %x) {shape = [1, 2, 4, 8]} : (tensor<1x2x4x4xf32>, !x) -> !x
+  "attn.output"(%o) {name = "o"} : (!x) -> ()
+}) {io_dtype = "f32", name = "g"} : () -> ()

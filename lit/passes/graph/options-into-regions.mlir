@@ -226,3 +226,29 @@ module @unused {
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
+
+// -----
+
+// Each descale is read at the sequence, and at the head of its own tensor.
+// CHECK-LABEL: module @descales {
+// CHECK: %[[OF_K:[0-9]+]] = "attn.tensor"() {name = "of_k"
+// CHECK: %[[OF_V:[0-9]+]] = "attn.tensor"() {name = "of_v"
+// CHECK: ^bb0(%{{arg[0-9]+}}: f64, %[[B:arg[0-9]+]]: i64, %[[H:arg[0-9]+]]: i64,
+// CHECK: %[[HK:[0-9]+]] = "attn.kv_head"(%[[H]]) {of = "k"}
+// CHECK: "attn.read"(%[[OF_K]], %[[B]], %[[HK]])
+// CHECK: %[[HV:[0-9]+]] = "attn.kv_head"({{.*}}) {of = "v"}
+// CHECK: "attn.read"(%[[OF_V]], %[[HV]])
+// CHECK: "attn.yield"({{.*}}) : (f64, f64)
+!q = tensor<3x4x1x8xbf16>
+!kv = tensor<3x2x64x8xsi8>
+module @descales {
+  "attn.graph"() ({
+    %q = "attn.tensor"() {name = "q", shape = [3, 4, 1, 8]} : () -> !q
+    %kv = "attn.tensor"() {name = "kv", shape = [3, 2, 64, 8]} : () -> !kv
+    %of_k = "attn.tensor"() {name = "of_k", shape = [3, 2]} : () -> tensor<3x2xf32>
+    %of_v = "attn.tensor"() {name = "of_v", shape = [2]} : () -> tensor<2xf32>
+    %o = "attn.sdpa"(%q, %kv, %kv, %of_k, %of_v) ({}, {}) {outputs = ["o"], inputs = ["descale_k", "descale_v"]}
+        : (!q, !kv, !kv, tensor<3x2xf32>, tensor<2xf32>) -> !q
+    "attn.output"(%o) {name = "o"} : (!q) -> ()
+  }) {io_dtype = "bf16", name = "g"} : () -> ()
+}

@@ -213,3 +213,38 @@ module @gradient_rule {
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
+
+// -----
+
+// A backward scales dK after the GQA sum. It folds a factor of the KV head, and leaves one of the query head.
+// CHECK-LABEL: module @factor_of_a_group {
+// CHECK: ^bb0(%[[S:arg[0-9]+]]: f64, %{{arg[0-9]+}}: i64, %[[H:arg[0-9]+]]: i64,
+// CHECK: arith.mulf
+// CHECK: %[[OWN:[0-9]+]] = arith.sitofp %[[H]]
+// CHECK: %[[SCORE:[0-9]+]] = arith.mulf %[[S]], %[[OWN]]
+// CHECK: "attn.yield"(%[[SCORE]])
+// CHECK: ^bb0(%{{arg[0-9]+}}: i64, %[[H:arg[0-9]+]]: i64):
+// CHECK-NEXT: %[[HK:[0-9]+]] = "attn.kv_head"(%[[H]])
+// CHECK-NEXT: %[[FACTOR:[0-9]+]] = arith.sitofp %[[HK]]
+// CHECK-NEXT: "attn.yield"(%[[FACTOR]])
+!x = tensor<1x4x64x8xf16>
+!kv = tensor<1x2x64x8xf16>
+!lse = tensor<1x4x64xf32>
+module @factor_of_a_group {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 4, 64, 8]} : () -> !x
+    %kv = "attn.tensor"() {name = "kv", shape = [1, 2, 64, 8]} : () -> !kv
+    %lse = "attn.tensor"() {name = "lse", shape = [1, 4, 64]} : () -> !lse
+    %dq = "attn.flash_backward"(%x, %kv, %kv, %x, %x, %lse) ({
+    ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+      %own = arith.sitofp %h : i64 to f64
+      %hk = "attn.kv_head"(%h) {of = "k"} : (i64) -> i64
+      %shared = arith.sitofp %hk : i64 to f64
+      %t = arith.mulf %s, %own : f64
+      %r = arith.mulf %t, %shared : f64
+      "attn.yield"(%r) : (f64) -> ()
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+        : (!x, !kv, !kv, !x, !x, !lse) -> !x
+    "attn.output"(%dq) {name = "dq"} : (!x) -> ()
+  }) {io_dtype = "f16", name = "g"} : () -> ()
+}

@@ -53,14 +53,19 @@ class SeqlenInfo:
 
     def _stated_room(self, b: Val) -> Val:
         assert self.offsets is not None
-        return self._read(self.offsets, b + 1) - self._read(self.offsets, b)
+        return self._read(self.offsets, self._after(b)) - self._read(self.offsets, b)
+
+    def _after(self, b: Val) -> Val:
+        """b + 1. A batch of no sequences still has programs, which zero its tokens, and it has just one offset."""
+        assert self.offsets is not None
+        return minimum(b + 1, self.kernel.size(graph.shape_of(self.offsets)[0]) - 1)
 
     def room(self, b: Val) -> Span:
         """The rows of storage that a sequence owns: its own, and the padding or the gap after them."""
         if not self.packed:
             return Span(constant(0), self.storage)
         start = self.start_of(b)
-        return Span(start, maximum(self.start_of(b + 1), start) - start)
+        return Span(start, maximum(self.start_of(self._after(b)), start) - start)
 
     def used(self, b: Val, room: Span) -> Span:
         """The part of its `room` that a sequence fills. A bad length fills it all, so that each row can get NaN."""
