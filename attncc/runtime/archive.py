@@ -24,7 +24,7 @@ from .foreign_files import HEAD_BYTES, kind_of, kind_of_zip
 from .json_fields import from_json
 from .plan import Plan
 
-FORMAT_VERSION = 2  # a superset of version 1, whose readers would misread launches that share a kernel
+FORMAT_VERSION = 3  # a superset of the earlier ones, whose readers would not check gaps or descales by head
 MANIFEST, GRAPH = "manifest.json", "graph.mlir"
 MAX_BYTES = 1 << 30  # unpacked
 _MAX_MANIFEST_BYTES = 16 << 20

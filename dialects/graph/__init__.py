@@ -21,7 +21,7 @@ __all__ = [
     "OutputOp", "ReadOp", "SdpaOp", "TensorOp", "YieldOp", "graph_tensor_type", "shape_of",
 ]  # fmt: skip
 
-FORMAT_VERSION = 2  # every graph of version 1 is also one of version 2, whose mods may hold more ops
+FORMAT_VERSION = 3  # each is a superset of the last: 2 has more ops in mods; 3 narrow caches, descales by head and gaps
 FORMAT_VERSION_ATTRIBUTE = "attn.format_version"
 
 

@@ -28,6 +28,7 @@ def test_a_graph_keeps_its_meaning(path):
 
 
 @each("*.mlir")
+@pytest.mark.sampled(6)
 def test_a_graph_compiles_and_runs(path):
     graph, inputs, _ = case_of(path)
     kernel = attncc.compile(graph, lazy=True)

@@ -49,6 +49,18 @@ def options():
     return g
 
 
+def serving():
+    g = attncc.Graph("serving", io_dtype="bf16")
+    q = g.tensor("q", (12, 4, 16))
+    k, v = (g.tensor(name, (90, 2, 16), dtype=dtype) for name, dtype in (("k", "i8"), ("v", "f8e4m3")))
+    tensors = {name: g.tensor(name, (3, 2), dtype="f32") for name in ("descale_k", "descale_v")}
+    for side in ("q", "kv"):
+        sizes = {f"seq_len_{side}": 3, f"cu_seq_len_{side}": 4}
+        tensors |= {name: g.tensor(name, (size,), dtype="i32") for name, size in sizes.items()}
+    g.output(g.sdpa(q, k, v, **tensors).o, "o")
+    return g
+
+
 def nodes():
     g = attncc.Graph("nodes")
     q, k, v = (g.tensor(name, (2, 5, 8)) for name in "qkv")
@@ -60,14 +72,14 @@ def nodes():
 def main():
     folder = Path(str(max(FORMAT_VERSION, archive.FORMAT_VERSION)))
     folder.mkdir()
-    for build in (forward, backward, options, nodes):
+    for build in (forward, backward, options, serving, nodes):
         graph = build()
         graph.save(folder / f"{graph.name}.mlir")
         inputs = random_inputs(graph, {"B": 1}) | graph.captured
         values = {f"in.{name}": x.astype(np.float32) if x.dtype.kind == "V" else x for name, x in inputs.items()}
         values |= {f"out.{name}": x.astype(np.float32) for name, x in attncc.reference(graph, **inputs).items()}
         np.savez_compressed(folder / f"{graph.name}.npz", **values)
-        for name, target in TARGETS.items() if build in (forward, backward) else ():
+        for name, target in TARGETS.items() if build in (forward, backward, serving) else ():
             attncc.compile(graph, target).save(folder / f"{graph.name}.{name}.attn")
 
 

@@ -104,9 +104,9 @@ def test_a_pickled_graph_keeps_its_captures():
     ("damage", "message"),
     [
         (lambda text: text.replace("attn.format_version", "attn.other"), "attn.format_version is missing"),
-        (lambda text: text.replace("format_version = 2", "format_version = 3"), "version 3.*upgrade"),
-        (lambda text: text.replace("format_version = 2", "format_version = 0"), "is 0"),
-        (lambda text: text.replace("format_version = 2 : i64", 'format_version = "1"'), "must be 1 or more"),
+        (lambda text: text.replace("format_version = 3", "format_version = 4"), "version 4.*upgrade"),
+        (lambda text: text.replace("format_version = 3", "format_version = 0"), "is 0"),
+        (lambda text: text.replace("format_version = 3 : i64", 'format_version = "1"'), "must be 1 or more"),
         (lambda text: text[: len(text) // 2], "damaged"),
         (lambda text: "", "not a saved graph"),
         (lambda text: "module attributes {attn.format_version = 1} {}", "one attn.graph"),

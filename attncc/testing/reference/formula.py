@@ -113,7 +113,7 @@ class Formula:
 
     def _product(self, names: Sequence[str], b: Array, h: Array) -> Array:
         """Of those options: a number, or one for each of the block's heads."""
-        total = math.prod(self.numbers[name] for name in names)
+        total: Array = math.prod(self.numbers[name] for name in names)
         return total[b, h].astype(self.arithmetic.real) if np.ndim(total) else total
 
     def results(self) -> dict[Val, Array]:

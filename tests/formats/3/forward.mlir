@@ -1,0 +1,31 @@
+#loc2 = loc("write.py":21:9)
+module attributes {attn.format_version = 3 : i64} {
+  "attn.graph"() ({
+    %0 = "attn.tensor"() {name = "q", shape = ["B", 2, 80, 16], uid = 1 : i64} : () -> tensor<?x2x80x16xbf16> loc(#loc1)
+    %1 = "attn.tensor"() {name = "k", shape = ["B", 2, 80, 16], uid = 2 : i64} : () -> tensor<?x2x80x16xbf16> loc(#loc1)
+    %2 = "attn.tensor"() {name = "v", shape = ["B", 2, 80, 16], uid = 3 : i64} : () -> tensor<?x2x80x16xbf16> loc(#loc1)
+    %3 = "attn.tensor"() {name = "capture0", shape = [2]} : () -> tensor<2xf32> loc(#loc2)
+    %4:7 = "attn.sdpa"(%0, %1, %2) ({
+    ^bb0(%arg0: f64 loc("write.py":21:9), %arg1: i64 loc("write.py":21:9), %arg2: i64 loc("write.py":21:9), %arg3: i64 loc("write.py":21:9), %arg4: i64 loc("write.py":21:9)):
+      %5 = "attn.read"(%3, %arg2) : (tensor<2xf32>, i64) -> f32 loc(#loc3)
+      %6 = arith.extf %5 : f32 to f64 loc(#loc3)
+      %7 = arith.mulf %arg0, %6 : f64 loc(#loc4)
+      %cst = arith.constant 3.000000e+00 : f64 loc(#loc4)
+      %8 = arith.divf %7, %cst : f64 loc(#loc4)
+      %9 = math.tanh %8 : f64 loc(#loc5)
+      %10 = arith.mulf %cst, %9 : f64 loc(#loc6)
+      "attn.yield"(%10) : (f64) -> () loc(#loc2)
+    }, {
+    }) {causal = true, outputs = ["o", "lse", "max", "sum_exp", "rng_dump", "amax_s", "amax_o"]} : (tensor<?x2x80x16xbf16>, tensor<?x2x80x16xbf16>, tensor<?x2x80x16xbf16>) -> (tensor<?x2x80x16xbf16>, tensor<?x2x80xf32>, tensor<?x2x80xf32>, tensor<?x2x80xf32>, tensor<?x2x80x80xf32>, tensor<1xf32>, tensor<1xf32>) loc(#loc2)
+    "attn.output"(%4#0) {name = "o", uid = 4 : i64} : (tensor<?x2x80x16xbf16>) -> () loc(#loc7)
+    "attn.output"(%4#1) {name = "lse", uid = 5 : i64} : (tensor<?x2x80xf32>) -> () loc(#loc8)
+  }) {io_dtype = "bf16", name = "forward"} : () -> () loc(#loc)
+} loc(#loc)
+#loc = loc("write.py":18:9)
+#loc1 = loc("write.py":19:16)
+#loc3 = loc("write.py":21:86)
+#loc4 = loc("write.py":21:82)
+#loc5 = loc("write.py":21:74)
+#loc6 = loc("write.py":21:70)
+#loc7 = loc("write.py":22:5)
+#loc8 = loc("write.py":23:5)

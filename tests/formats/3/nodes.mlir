@@ -1,0 +1,35 @@
+#loc3 = loc("write.py":67:72)
+#loc6 = loc("write.py":67:14)
+module attributes {attn.format_version = 3 : i64} {
+  "attn.graph"() ({
+    %0 = "attn.tensor"() {name = "q", shape = [2, 5, 8], strides = [40, 8, 1]} : () -> tensor<2x5x8xf32> loc(#loc1)
+    %1 = "attn.tensor"() {name = "k", shape = [2, 5, 8], strides = [40, 8, 1]} : () -> tensor<2x5x8xf32> loc(#loc1)
+    %2 = "attn.tensor"() {name = "v", shape = [2, 5, 8], strides = [40, 8, 1]} : () -> tensor<2x5x8xf32> loc(#loc1)
+    %3 = "attn.tensor"() {name = "keep", shape = [5, 5], strides = [5, 1]} : () -> tensor<5x5xi1> loc(#loc2)
+    %4 = "attn.pointwise"(%0) ({
+    ^bb0(%arg0: f64 loc("write.py":67:72)):
+      %cst = arith.constant 2.500000e-01 : f64 loc(#loc3)
+      %10 = arith.mulf %arg0, %cst : f64 loc(#loc3)
+      "attn.yield"(%10) : (f64) -> () loc(#loc3)
+    }) {shape = [2, 5, 8]} : (tensor<2x5x8xf32>) -> tensor<2x5x8xf32> loc(#loc3)
+    %5 = "attn.transpose"(%1) {shape = [2, 8, 5]} : (tensor<2x5x8xf32>) -> tensor<2x8x5xf32> loc(#loc4)
+    %6 = "attn.matmul"(%4, %5) {shape = [2, 5, 5]} : (tensor<2x5x8xf32>, tensor<2x8x5xf32>) -> tensor<2x5x5xf32> loc(#loc5)
+    %7 = "attn.pointwise"(%3, %6) ({
+    ^bb0(%arg0: i1 loc("write.py":67:14), %arg1: f64 loc("write.py":67:14)):
+      %cst = arith.constant 0xFFF0000000000000 : f64 loc(#loc6)
+      %10 = arith.select %arg0, %arg1, %cst : f64 loc(#loc6)
+      "attn.yield"(%10) : (f64) -> () loc(#loc6)
+    }) {shape = [2, 5, 5]} : (tensor<5x5xi1>, tensor<2x5x5xf32>) -> tensor<2x5x5xf32> loc(#loc6)
+    %8 = "attn.softmax"(%7) {shape = [2, 5, 5]} : (tensor<2x5x5xf32>) -> tensor<2x5x5xf32> loc(#loc7)
+    %9 = "attn.matmul"(%8, %2) {shape = [2, 5, 8]} : (tensor<2x5x5xf32>, tensor<2x5x8xf32>) -> tensor<2x5x8xf32> loc(#loc8)
+    "attn.output"(%9) {name = "o", strides = [40, 8, 1]} : (tensor<2x5x8xf32>) -> () loc(#loc9)
+  }) {io_dtype = "f32", name = "nodes"} : () -> () loc(#loc)
+} loc(#loc)
+#loc = loc("write.py":65:9)
+#loc1 = loc("write.py":66:16)
+#loc2 = loc("write.py":67:23)
+#loc4 = loc("write.py":67:82)
+#loc5 = loc("write.py":67:63)
+#loc7 = loc("write.py":68:23)
+#loc8 = loc("write.py":68:14)
+#loc9 = loc("write.py":68:5)
