@@ -167,6 +167,9 @@ class Feed:
         coordinates = tma.coordinates_of(destination, origin, first, rows)  # the wait below hides its page-table load
         if tma.is_resized(destination):
             self._resize_map(count, rows, lane)
+        if self.thread.tiling.l2_prefetch:
+            with when(lane < pages):
+                tma.prefetch(destination, self.tensor_map, coordinates)
         wait_for_stage()
         barrier = self.barriers.at(self.copied, count)
         tma.expect_tile(destination, barrier, lane.eq(0))

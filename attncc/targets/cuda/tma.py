@@ -149,3 +149,10 @@ def start_copy(to: SharedTile, row: Val, tensor_map: Val, corner: Sequence[Val],
         box = address_of(to) + row * pipeline.layout.pitch + pipeline.layout.offset(rows, 0, column * size)
         operands = box, tensor_map, barrier, corner[0] + column, *corner[1:]
         ptx.asm(f"{copy}{hint} [$0], [$1, {ptx.vector(3, rank)}], [$2]{policy};", *operands)
+
+
+def prefetch(pipeline: Pipeline, tensor_map: Val, corner: Sequence[Val]) -> None:
+    """One thread asks L2 for the box that `start_copy` will copy."""
+    text = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global [$0, {ptx.vector(1, len(corner))}];"
+    for column in range(0, pipeline.shape[1], pipeline.layout.row_bytes // itemsize(pipeline.element)):
+        ptx.asm(text, tensor_map, corner[0] + column, *corner[1:])
