@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 from append_cases import BAD_INDICES, CACHES, KINDS, Kind, check, check_bad_index, draw
 
+from attncc.compiler import pipeline
 from attncc.compiler.builder import Builder, target_info
+from attncc.dialects.core.types import ir_context
 from attncc.frontend.append import graph_of, structure_of
+from attncc.interpreter import run_module
 from attncc.runtime.runner import Runner
 from attncc.simulator.graph import _decoded
 from attncc.targets import find_target
@@ -38,6 +41,16 @@ def test_drawn_calls(target, name):
     for seed in range(2):
         given = draw(KINDS[name], seed, most=2)
         check(given, lambda given=given: simulate(given, target))
+
+
+def test_the_tile_program_in_the_interpreter():
+    given = draw(Kind("slots", True, pairs=16, interleaved=True, rotary="positions"), batch=3)
+    builder, _ = built(given, "cuda:sm_90a")
+    pages, _, page_size, _ = given["k_cache"].shape
+    dims = {"S": len(given["k"]), "pages": pages, "page_size": page_size, "positions": len(given["rotary_cos"])}
+    with ir_context():
+        module = pipeline.lower(builder.graph_text, builder.target, builder.variants[-1], "tile")
+        check(given, lambda: (run_module(module, given, dims), None))
 
 
 @pytest.mark.parametrize("name", BAD_INDICES)

@@ -111,6 +111,13 @@ class AmpereThread(Thread):
     def narrow(self, low: Val, high: Val, element: str) -> Val:
         return ptx.asm(f"cvt.rn.{element}x2.f32 $0, $2, $1;", low, high, gives=["i32"], pure=True)[0]
 
+    def narrow_fp8(self, values: Sequence[Val], element: str) -> Val:
+        if element not in self.target.fp8_operands:
+            return super().narrow_fp8(values, element)
+        pair = f"cvt.rn.satfinite.{ptx.type_name(element)}x2.f32"
+        text = f"{{ .reg .b16 low, high; {pair} low, $2, $1; {pair} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
+        return ptx.asm(text, *values, gives=["i32"], pure=True)[0]
+
     def fp8_to_f16(self, word: Val, element: str) -> list[Val]:
         if element not in self.target.fp8_operands:
             return super().fp8_to_f16(word, element)

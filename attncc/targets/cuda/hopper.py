@@ -163,11 +163,6 @@ class HopperThread(AmpereThread):
     def first_row_of_group(self) -> Val:
         return self.row_warp // 4 * WARPGROUP_ROWS
 
-    def narrow_fp8(self, values: Sequence[Val], element: str) -> Val:
-        pair = f"cvt.rn.satfinite.{ptx.type_name(element)}x2.f32"
-        text = f"{{ .reg .b16 low, high; {pair} low, $2, $1; {pair} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
-        return ptx.asm(text, *values, gives=["i32"], pure=True)[0]
-
     def matmul(
         self, op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:

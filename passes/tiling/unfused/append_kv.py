@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from attncc.dialects import tile
 from attncc.dialects.core.control import loop, when
 from attncc.dialects.core.types import itemsize
-from attncc.dialects.core.values import Val, apply, constant, maximum, minimum, where
+from attncc.dialects.core.values import Val, constant, maximum, minimum, where
 from attncc.dialects.graph import TensorOp, shape_of
 from attncc.dialects.graph.append import AppendKvOp
 from attncc.passes.tiling.flash.epilogue import saturated
@@ -298,4 +298,6 @@ def _narrowed(x: Val, element: str) -> Val:
     """Rounds to nearest, and saturates in 8 bits. An i8 has no NaN, and gets 0 for one."""
     if element != "si8":
         return saturated(x, element).to(element)
-    return apply("math.roundeven", where(x.eq(x), maximum(minimum(x, 127.0), -128.0), 0.0)).to("i32").to("i8")
+    bits, fraction = ("i64", 52) if x.element == "f64" else ("i32", 23)
+    clamped = where(x.eq(x), maximum(minimum(x, 127.0), -128.0), 0.0)
+    return (clamped + 1.5 * 2**fraction).bitcast(bits).to("i8")  # the sum rounds to an integer, in its low byte
