@@ -7,6 +7,7 @@ from xetla_cases import require
 
 import attncc
 from attncc.frontend.attention import attend
+from attncc.runtime.cuda_driver import open_device
 
 torch = pytest.importorskip("torch")
 
@@ -85,3 +86,18 @@ def test_a_graph_replays_into_out(compiled):
         case[0].normal_()
         graph.replay()
         assert_right(out, *case)
+
+
+def test_after_a_warm_up_a_graph_captures_lengths_that_no_call_has_had(caplog):
+    attncc.warm_up(*qkv(2), scale=1 / 8)
+    caplog.set_level("INFO", "attncc")
+    caplog.clear()
+    device, graph = open_device(torch.cuda.current_device()), torch.cuda.CUDAGraph()
+    cases = [qkv(keys, queries) for keys in (1, 600) for queries in (1, 20, 300)]
+    loaded = len(device._functions)
+    with torch.cuda.graph(graph):
+        found = [attncc.attention(*case, scale=1 / 8) for case in cases]
+    graph.replay()
+    for out, case in zip(found, cases, strict=True):
+        assert_right(out, *case)
+    assert not caplog.records and len(device._functions) == loaded
