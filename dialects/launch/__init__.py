@@ -59,7 +59,7 @@ class ShapeOp(Op):
         self.require(types == ("i32", "i64"), "takes an i32 count of blocks and an i64 count of bytes")
 
 
-def join_atomically(kind: str, pointer: Val, term: Val) -> Val:
+def join_atomically(kind: str, pointer: Val, term: Val, **scope: str) -> Val:
     """An atomic "sum" or "max", which gives the old value. Relaxed ordering is enough: it guards no other memory."""
     operation, monotonic = {"sum": 1, "max": 7}[kind], 2  # in LLVM's enums
-    return emit("llvm.atomicrmw", [pointer, term], [term.type], bin_op=operation, ordering=monotonic)[0]
+    return emit("llvm.atomicrmw", [pointer, term], [term.type], bin_op=operation, ordering=monotonic, **scope)[0]

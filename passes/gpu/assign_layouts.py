@@ -92,9 +92,10 @@ class _Assignment:
         self.multiplies = bool(tile.MatmulOp.all_in(kernel.body))  # without matmuls, no copy can be overlapped
         tiling, operand = self.tiling, operand_of(kernel)
         plain = target.copy_layout if tiling.row_major else target.plain_layout
-        self.registers = target.register_layout(tiling, operand) if self.multiplies else plain(tiling)
         if tiling.block_n == 1:
             self.registers = RegisterLayout.down_lanes(target.subgroup)
+        else:
+            self.registers = target.register_layout(tiling, operand) if self.multiplies else plain(tiling)
         self.layouts: dict[str, Layout] = {REGISTERS: self.registers}
         self.matrices = target.matrix_layout(self.tiling, operand_of(kernel))
         self.free = self.limit = target.shared_bytes_for(self.tiling) - target.scratch_bytes(tiling, operand)

@@ -102,6 +102,15 @@ def _convert_pair(ins: Instruction, type: str) -> Step:
     return ins.compute(pack, "b32", "f32", "f32")
 
 
+@instruction(r"fma\.rn\.(bf16|f16)x2")
+def _multiply_add_pairs(ins: Instruction, type: str) -> Step:
+    def multiply_add(*words: Array) -> Array:
+        a, b, c = (x.copy().view(TYPES[type]).astype(np.float64) for x in words)
+        return (a * b + c).astype(TYPES[type]).view(np.uint32)
+
+    return ins.compute(multiply_add, "b32", "b32", "b32", "b32")
+
+
 @instruction(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32", since=89)
 def _convert_pair_to_fp8(ins: Instruction, type: str) -> Step:
     largest = float(ml_dtypes.finfo(TYPES[type]).max)

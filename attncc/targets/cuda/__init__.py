@@ -33,8 +33,9 @@ class CudaTarget(CodegenTarget):
         return RegisterLayout(16, 8, lane=((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), warps=tiling.row_warps)
 
     def plain_layout(self, tiling: Tiling) -> RegisterLayout:
-        """Each lane holds eight contiguous columns, for 16-byte accesses."""
-        return RegisterLayout(16, 32, lane=((0, 8), (0, 16), (1, 0), (2, 0), (4, 0)), warps=tiling.warps)
+        """Each lane holds eight contiguous columns, for 16-byte accesses; of the combine kernel's small tiles, four."""
+        rows, vec = min(tiling.block_m, 16), min(tiling.block_n // 4, 8)
+        return RegisterLayout(rows, 4 * vec, lane=((0, vec), (0, 2 * vec), (1, 0), (2, 0), (4, 0)), warps=tiling.warps)
 
     def dq_layout(self, tiling: Tiling, shape: tuple[int, ...]) -> DqLayout | None:
         return dq_mma.dq_layout(tiling, shape) if self.schedule is Schedule.SPECIALISED else None
@@ -48,9 +49,12 @@ class CudaTarget(CodegenTarget):
 
     def for_narrow_kv(self, tiling: Tiling, d_qk: int, d_loaded: int) -> Tiling:
         """A stage also holds the narrow bytes. The epilogue's buffer makes way for them, and then the tile's keys."""
-        if self.schedule is not Schedule.SPECIALISED or tiling.blocks_per_sm > 1 or tiling.warps > 8:
+        if self.schedule is not Schedule.SPECIALISED:
             return tiling
-        staged = replace(tiling, widens_in_shared=True)
+        # The second producer warpgroup leaves registers for two consumers, with Q in shared memory.
+        warps = min(tiling.warps, 8)
+        staged = replace(tiling, block_m=tiling.block_m * warps // tiling.warps, warps=warps, blocks_per_sm=1)
+        staged = replace(staged, widens_in_shared=True, lhs_in_registers=tiling.lhs_in_registers and warps == 4)
         for block_n in (n for n in (128, 64, 32) if n <= tiling.block_n):
             for stages, epilogue_bytes in product((4, 3, 2), (tiling.epilogue_bytes, 0)):
                 staged = replace(staged, block_n=block_n, stages=stages, epilogue_bytes=epilogue_bytes)
@@ -96,7 +100,7 @@ def _target(
         coarse_operands=FP8,
         rules=specialised + mma_sync_rules(for_pipelines, itemsizes=(4,) if specialised else (2, 4)),
         backward_rules=HOPPER_BACKWARD_RULES if specialised else (),
-        combine_tiling=Tiling(16, 32),
+        combine_tiling=Tiling(8, 16),
         alignment=16,
         head_multiple=32,
         parallel_programs=programs,

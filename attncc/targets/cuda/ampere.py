@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 from attncc.dialects import tile
 from attncc.dialects.core.types import itemsize
-from attncc.dialects.core.values import Val, apply, constant, where
+from attncc.dialects.core.values import Like, Val, apply, constant, where
 from attncc.passes.gpu.codegen.fragments import Fragment, is_sub_word, per_entry
 from attncc.passes.gpu.codegen.memory import GlobalMemory, Memory, Pipeline, RawMemory, SharedTile
 from attncc.passes.gpu.codegen.thread import Thread
@@ -71,7 +71,7 @@ class AmpereThread(Thread):
         r, t, zero = self.lane // 4, self.lane % 4, constant(0.0, "f32")
 
         def from_lane(onward: int, x: Val) -> Val:
-            return ptx.asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", x, self.lane + onward & 31, gives=["f32"])[0]
+            return ptx.shuffle(x, self.lane + onward & 31)
 
         # An odd sum goes to the lane a row up. From the top row that is the bottom one, 8 columns on.
         merged = {n: where(r.eq(0), x, 0.0) for n, x in sums.items() if n % 2 and n + 7 not in sums}
@@ -125,8 +125,21 @@ class AmpereThread(Thread):
         text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {pair} $0, low; {pair} $1, high; }}"
         return ptx.asm(text, word, gives=["i32"] * 2, pure=True)
 
-    def into_low_byte(self, word: Val, byte: int, upper: int) -> Val:
-        return ptx.permute(word, constant(upper), constant(0x7650 + byte))
+    def i8_to_pairs(self, word: Val, element: str) -> list[Val]:
+        """Each byte becomes the low bits of a float, from which the rest is subtracted, two at a time.
+
+        In f16 that is the byte plus 128 under 1024. bf16 has room for 7 bits, under 128, so the sign goes in the term.
+        """
+        fma, pairs = f"fma.rn.{element}x2 $0, $1, $2, $3;", []
+        terms: tuple[Like, ...]
+        for selector in (0x4140, 0x4342):
+            if element == "f16":
+                terms = ptx.permute(word ^ 0x80808080, constant(0x64), constant(selector)), 0x3C003C00, 0xE480E480
+            else:
+                pair = ptx.permute(word, constant(0), constant(selector))
+                terms = pair & 0x007F007F | 0x43004300, 0x3F803F80, pair & 0x00800080 | 0xC300C300
+            pairs += ptx.asm(fma, *terms, gives=["i32"], pure=True)
+        return pairs
 
     def widen_fp8(self, word: Val, element: str) -> list[Val]:
         if element not in self.target.fp8_operands:

@@ -15,7 +15,7 @@ from attncc.dialects.core.control import branch, when
 from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, constant, minimum
 from attncc.dialects.gpu import scheduled
-from attncc.dialects.gpu.layouts import RegisterLayout, TransposedVLayout
+from attncc.dialects.gpu.layouts import RegisterLayout, TransposedVLayout, WidenedLayout
 from attncc.passes.gpu.codegen.fragments import Fragment, is_fp8
 from attncc.passes.gpu.codegen.memory import GlobalTensor, Pipeline, RawMemory, SharedTile
 from attncc.passes.gpu.codegen.target import GpuTarget
@@ -29,7 +29,7 @@ from .work_queue import WorkQueue
 
 GROUP_THREADS = 128
 MAX_GROUPS = 4  # of consumers; more would have too few registers for a step
-REGISTER_FILE = 65536
+REGISTER_FILE, MAX_REGISTERS = 65536, 240
 MAX_MULTIPROCESSORS = 144  # of a whole GH100; it bounds the workspace before the device is known
 # Shared memory beyond the pipelines: slack to align them, and the mbarriers.
 ALIGNMENT_BYTES, BARRIER_BYTES = scheduled.PipelineOp.ALIGNMENT, 1024
@@ -47,8 +47,9 @@ class HopperThread(AmpereThread):
         kernel.require(
             whole and self.groups <= MAX_GROUPS, f"needs 1 to {MAX_GROUPS} whole warpgroups, of 64 rows each"
         )
-        self.threads, self.copiers = (1 + self.groups) * GROUP_THREADS, GROUP_THREADS
         pipelines = scheduled.PipelineOp.all_in(kernel.body)
+        self.producers = 1 + any(isinstance(op.shared_layout, WidenedLayout) for op in pipelines)  # warpgroups
+        self.threads, self.copiers = (self.producers + self.groups) * GROUP_THREADS, self.producers * GROUP_THREADS
         for op in (op for op in pipelines if isinstance(op.shared_layout, TransposedVLayout)):
             op.require(op.result.shape[1] % v_transpose.ROWS == 0, f"transposes {v_transpose.ROWS} rows at a time")
         self.pipeline_count = len(pipelines)
@@ -65,7 +66,7 @@ class HopperThread(AmpereThread):
         self._shared = RawMemory(self.shared_base() + (ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES)
         self.barriers = self.shared_base() + barriers_at
         # The shuffle proves to ptxas that the index is warp-uniform, so values derived from it use uniform registers.
-        self.warp = ptx.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.warp, gives=["i32"])[0] - 4
+        self.warp = ptx.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.warp, gives=["i32"])[0] - 4 * self.producers
         self.workspace = RawMemory.of(launch.BufferOp.build(None, written=True), "i64").base
 
     def describe_launch(self, programs: Val) -> None:
@@ -80,18 +81,15 @@ class HopperThread(AmpereThread):
         self._set_up(pipelines)
         feeds = self.feeds.values()
         one_thread = all(feed.needs_one_thread for feed in feeds) and not self.queue
-        producer_registers = max(24 if one_thread else 32, *(feed.registers for feed in feeds))
-        at_entry = REGISTER_FILE // (self.threads * self.tiling.blocks_per_sm) // 8 * 8
-        consumer_registers = (at_entry * (1 + self.groups) - producer_registers) // self.groups // 8 * 8
-        producer_registers = min(
-            at_entry * (1 + self.groups) - consumer_registers * self.groups, at_entry
-        )  # and the rest
-        reallocates = self.groups * self.tiling.blocks_per_sm > 1
+        producer_registers, consumer_registers = self._registers(
+            max(24 if one_thread else 32, *(x.registers for x in feeds))
+        )
+        reallocates = self.threads * self.tiling.blocks_per_sm > 2 * GROUP_THREADS
 
         def produce() -> list[Val]:
             if reallocates:
                 ptx.asm(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
-            with when(self.id < (1 if one_thread else GROUP_THREADS)):
+            with when(self.id < (1 if one_thread else self.copiers)):
                 for feed in feeds:
                     if feed.by_tma:
                         with when(feed.issues()):
@@ -115,6 +113,13 @@ class HopperThread(AmpereThread):
             return []
 
         branch(self.warp < 0, produce, consume)  # consumer warps count from 0
+
+    def _registers(self, least: int) -> tuple[int, int]:
+        """For each thread of a producer, which needs the `least`, and of a consumer. Both are multiples of 8."""
+        at_entry = REGISTER_FILE // (self.threads * self.tiling.blocks_per_sm) // 8 * 8
+        total = at_entry * (self.producers + self.groups)
+        consumer = min((total - least * self.producers) // self.groups // 8 * 8, MAX_REGISTERS)
+        return min((total - consumer * self.groups) // self.producers // 8 * 8, at_entry), consumer
 
     def _set_up(self, pipelines: Sequence[Pipeline]) -> None:
         """Builds the tensor maps and initialises the mbarriers, overlapped with the end of the previous kernel."""

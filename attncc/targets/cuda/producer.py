@@ -2,12 +2,12 @@
 
 Each stage has two mbarriers: the producer and its copies arrive on FULL, and each consumer warp on EMPTY. A tile that
 is converted in shared memory (the fp8 V transpose, or a narrow KV cache) has a third, COPIED, for its copy. The
-producer's last warps then convert it and arrive on FULL, while its first warp runs ahead with the next copies.
+producer's later warps then convert it and arrive on FULL, while its first two run ahead with the next copies.
 
     the tile's rows                       are copied by
     lie at one stride                     TMA, from one thread
     lie in pages of 8, 16, ... rows       TMA, from one warp, a lane for each page. K and V have a warp each
-    lie anywhere else                     cp.async, in gathered_rows.py
+    lie anywhere else                     cp.async (gathered_rows.py). K and V have two warps each
     are unaligned, or change their type   all threads, through registers
 """
 
@@ -27,7 +27,7 @@ from attncc.passes.gpu.codegen.thread import Thread
 from . import gathered_rows, ptx, tma, v_transpose, widening
 from .ampere import base_of
 
-WARPS = 4  # of the producer
+COPYING_WARPS = 2  # where tiles are converted, the producer's other warps do that
 
 
 class BarrierKind(IntEnum):
@@ -92,8 +92,10 @@ class Feed:
         self.gathered = self.destination.copies_whole_chunks and not self.by_tma
         self.copied = BarrierKind.COPIED if self.converters else BarrierKind.FULL
         self.read_once = read_once and pipeline.boxes.evenly_strided  # sequences may share pages
-        self.gathering_warps = 1 if self.converters else WARPS
         self.warp = thread.id // 32
+        # Q is pipeline 0, and shares V's warps, whose first tile is needed later than K's.
+        self.warps = 2 if self.gathered and not self.converters else 1
+        self.first_warp = (pipeline.number + 1) % 2 * self.warps
 
     @property
     def needs_one_thread(self) -> bool:
@@ -102,9 +104,11 @@ class Feed:
     @property
     def registers(self) -> int:
         """What the producer needs for it."""
-        if not (self.by_tma or self.gathered) or self.converters == widening.WARPS:
+        if not (self.by_tma or self.gathered):
             return 56
-        return 24 if self.needs_one_thread else 40 if self.gathered and self.converters else 32
+        if self.converters == widening.WARPS or (self.gathered and self.converters):
+            return 40
+        return 24 if self.needs_one_thread else 32
 
     @property
     def _map_rows(self) -> RawMemory:
@@ -112,17 +116,15 @@ class Feed:
         return RawMemory(self.barriers.end)
 
     def initialise(self, consumer_warps: int) -> None:
-        copiers = 1 if self.by_tma else 32 * (self.gathering_warps if self.gathered else WARPS)
+        copiers = 1 if self.by_tma else 32 * self.warps if self.gathered else self.thread.copiers
         arrivals = {BarrierKind.FULL: 32 * self.converters, BarrierKind.EMPTY: consumer_warps, self.copied: copiers}
         self.barriers.initialise(arrivals)
         if self.by_tma and tma.is_resized(self.pipeline):
             self._map_rows.store(constant(0), [constant(self.pipeline.boxes.contig_rows)])
 
     def issues(self) -> Val:
-        """Whether this thread starts the TMA copies. Q is pipeline 0, so K has the first warp and V the second."""
-        if not self.by_pages:
-            return self.thread.id.eq(0)
-        return self.warp.eq(0 if self.converters > 2 else (self.pipeline.number + 1) % 2)
+        """Whether this thread starts the TMA copies."""
+        return self.warp.eq(self.first_warp) if self.by_pages else self.thread.id.eq(0)
 
     def fill(self, count: Val, origin: Sequence[Val], registers: int) -> None:
         """`registers` is how many may hold data, in a copy through them."""
@@ -136,15 +138,16 @@ class Feed:
             with when(self.issues()):
                 self._start_tma(count, origin, wait_for_stage)
         elif self.gathered:
-            with when(self.warp < self.gathering_warps):
-                gathered_rows.copy(to, origin, self.warp, self.gathering_warps, thread.lane, wait_for_stage)
+            with when((self.warp // self.warps).eq(self.first_warp // self.warps)):
+                lane = thread.opaque(thread.lane)  # or every address is hoisted, and then spilled
+                gathered_rows.copy(to, origin, self.warp % self.warps, self.warps, lane, wait_for_stage)
                 ptx.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barriers.at(self.copied, count))
         else:
             BoxCopy(thread, to, origin).run(registers, wait_for_stage)
             self._publish(self.copied, count)
         if self.converters:
-            with when(self.warp >= WARPS - self.converters):
-                self._convert(count, self.warp - (WARPS - self.converters))
+            with when((self.warp >= COPYING_WARPS) & (self.warp < COPYING_WARPS + self.converters)):
+                self._convert(count, self.warp - COPYING_WARPS)
 
     def _publish(self, kind: BarrierKind, count: Val) -> None:
         ptx.asm("fence.proxy.async.shared::cta;")  # wgmma reads through the asynchronous proxy

@@ -61,6 +61,11 @@ def store_matrices(address: Val, words: Sequence[Val]) -> None:
     asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {vector(1, 4)};", address, *words)
 
 
+def shuffle(x: Val, lane: Like) -> Val:
+    """`x` as that lane has it."""
+    return asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", x, lane, gives=[x.element])[0]
+
+
 def permute(low: Val, high: Val, selector: Val) -> Val:
     """Each nibble of the selector names one of the eight bytes."""
     return asm("prmt.b32 $0, $1, $2, $3;", low, high, selector, gives=["i32"], pure=True)[0]

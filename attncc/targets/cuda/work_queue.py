@@ -29,14 +29,16 @@ class WorkQueue:
     def claim(self, counter: RawMemory, count: Val) -> None:
         """Each block starts with the program of its own number, so the counter begins after those."""
         with when(self.thread.id.eq(0)):
-            number = join_atomically("sum", counter.pointer(constant(0, "i64")), constant(1)) + self.thread.blocks
+            number = (
+                join_atomically("sum", counter.pointer(constant(0, "i64")), constant(1), syncscope="device")
+                + self.thread.blocks
+            )
             self.barriers.wait(BarrierKind.EMPTY, count, earlier=True)
             self.numbers.store(count % SLOTS * 4, [number])
             self.barriers.arrive(BarrierKind.FULL, count)
 
     def take(self, count: Val) -> Val:
         self.barriers.wait(BarrierKind.FULL, count)
-        (number,) = self.numbers.load(count % SLOTS * 4, "i32")
-        (number,) = ptx.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", number, gives=["i32"])  # so it is warp-uniform
+        number = ptx.shuffle(*self.numbers.load(count % SLOTS * 4, "i32"), 0)  # so ptxas knows that it is uniform
         self.barriers.arrive(BarrierKind.EMPTY, count, self.thread.lane.eq(0))
         return number

@@ -22,6 +22,8 @@ def convert(
             return [pair for word in row for pair in thread.fp8_to_f16(word, source)][: -(-count // 2)]
         row = [x for word in row for x in thread.widen_fp8(word, source)][:count]
     elif source == "i8" and row[0].element == "i32":
+        if per_entry(result) == 2:
+            return [pair for word in row for pair in thread.i8_to_pairs(word, result)][: -(-count // 2)]
         row = [x for word in row for x in thread.widen_i8(word)][:count]
     elif source == "i8":
         row = [apply("arith.sitofp", x, element="f32") for x in row]

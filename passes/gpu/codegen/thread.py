@@ -17,7 +17,7 @@ from attncc.passes.support.narrow_floats import narrow_bits
 from attncc.passes.support.rewriting import reapply
 from attncc.passes.target import Tiling
 
-from .fragments import Fragment, access_of, into_entries, zero_extend
+from .fragments import Fragment, access_of, in_groups, into_entries, zero_extend
 from .memory import GlobalMemory, GlobalTensor, Memory, Pipeline, RawMemory, SharedTile
 from .target import GpuTarget, operand_of
 
@@ -222,11 +222,12 @@ class Thread:
 
     def widen_i8(self, word: Val) -> list[Val]:
         """Four int8 as f32. Each, plus 128, becomes the low byte of 2^23: a conversion instruction is far slower."""
-        return [self.into_low_byte(word ^ 0x80808080, n, 0x4B000000).bitcast("f32") - (2.0**23 + 128) for n in range(4)]
+        biased = ((word ^ 0x80808080) >> 8 * n & 0xFF | 0x4B000000 for n in range(4))
+        return [x.bitcast("f32") - (2.0**23 + 128) for x in biased]
 
-    def into_low_byte(self, word: Val, byte: int, upper: int) -> Val:
-        """One byte of `word` under the three upper bytes of a constant."""
-        return word >> 8 * byte & 0xFF | upper
+    def i8_to_pairs(self, word: Val, element: str) -> list[Val]:
+        """The same four numbers as 16-bit floats, in two words."""
+        return [self.narrow(low, high, element) for low, high in in_groups(self.widen_i8(word), 2)]
 
     def fp8_to_f16(self, word: Val, element: str) -> list[Val]:
         """The same four numbers in two words."""

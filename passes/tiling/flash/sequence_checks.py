@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import math
 from functools import reduce
+from itertools import product
 
 from attncc.core.options import PAGE_TABLES
 from attncc.dialects import tile
 from attncc.dialects.core.control import loop, repeat, when
+from attncc.dialects.core.types import TypeInfo
 from attncc.dialects.core.values import Val, broadcast, ceil_div, constant, maximum, minimum, where
 from attncc.dialects.flash import ADDRESSING, FlashBackwardOp, FlashOp
 from attncc.passes.target import Target
@@ -23,7 +25,8 @@ from .sequences import PageTable, SeqlenInfo, seen_keys
 from .tensors import KernelBuilder, Kernels, split_number
 
 KEYS_PER_PROGRAM, MAX_WAYS = 512, 32  # how the checking kernel splits one sequence's pages over programs
-FLAGS = 8  # and how the plan kernel does
+FLAGS, PAGES_PER_FLAG = 8, 256  # and how the plan kernel does
+IN_FLIGHT = 4  # tiles of page numbers, in the plan kernel
 
 
 def _is_unchecked(flash: FlashOp, target: Target) -> bool:
@@ -35,6 +38,11 @@ def _checks_itself(flash: FlashOp) -> bool:
     return not isinstance(flash, FlashBackwardOp) and len(flash.q.shape) == 4
 
 
+def _tables(flash: FlashOp, kernel: KernelBuilder) -> list[PageTable]:
+    pools = zip(PAGE_TABLES, (flash.k, flash.v), strict=True)
+    return [PageTable(kernel, pool, flash.tensors[name]) for name, pool in pools if name in flash.inputs]
+
+
 def _count_faults(flash: FlashOp, kernel: KernelBuilder, b: Val, first: Val, stop: Val) -> Val:
     """Checks a sequence's lengths, and its pages from key `first` to `stop`.
 
@@ -42,19 +50,24 @@ def _count_faults(flash: FlashOp, kernel: KernelBuilder, b: Val, first: Val, sto
     """
     rows, columns, one = kernel.tiling.block_m, kernel.tiling.block_n, constant(1.0, flash.accumulator)
     valid = SeqlenInfo(flash, "q", kernel).is_valid(b) & SeqlenInfo(flash, "kv", kernel).is_valid(b)
-    count, step = where(valid, filled(0.0, one.element, rows, 1), one), columns if columns > 1 else rows
-    for name, pool in (("page_table_k", flash.k), ("page_table_v", flash.v)):
-        if name in flash.inputs:
-            table = PageTable(kernel, pool, flash.tensors[name])
-            end = where(first < stop, ceil_div(stop, table.page_size), 0)
+    count = where(valid, filled(0.0, one.element, rows, 1), one)
+    tables = _tables(flash, kernel)
+    axis, step, offsets = (
+        (1, columns, range(1)) if columns > 1 else (0, rows * IN_FLIGHT, range(0, rows * IN_FLIGHT, rows))
+    )
+    spans = [(first // table.page_size, ceil_div(stop, table.page_size)) for table in tables]
 
-            def add(entry: Val, state: list[Val], table: PageTable = table, end: Val = end) -> list[Val]:
-                pages = table.read(b, minimum(entry + tile.IotaOp.build(int(columns > 1), step), end - 1))
-                wrong = where((pages < 0) | (pages >= table.pool_size.to(pages.element)), one, 0.0)
-                wrong = broadcast(wrong, wrong.info._replace(shape=(rows, columns)))
-                return [state[0] + (tile.ReduceOp.build("sum", wrong) if columns > 1 else wrong)]
+    def add(entry: Val, state: list[Val]) -> list[Val]:
+        wrong, entries = constant(False, "i1"), entry + tile.IotaOp.build(axis, step // len(offsets))
+        for (table, (start, end)), offset in product(zip(tables, spans, strict=True), offsets):
+            pages = table.read(b, minimum(entries + (start + offset), end - 1))
+            wrong |= (pages < 0) | (pages >= table.pool_size.to(pages.element))
+        found = broadcast(where(wrong, one, 0.0), TypeInfo("tensor", one.element, (rows, columns)))
+        return [state[0] + (tile.ReduceOp.build("sum", found) if columns > 1 else found)]
 
-            (count,) = loop(first // table.page_size, end, step, [count], add, unroll=False)
+    if tables:
+        most = where(first < stop, reduce(maximum, [end - start for start, end in spans]), 0)
+        (count,) = loop(0, most, step, [count], add, unroll=False)
     return count
 
 
@@ -65,10 +78,6 @@ def _has_fault(flash: FlashOp, kernel: KernelBuilder, b: Val, way: Val, ways: Va
     share = ceil_div(stop - first, ways)
     faults = _count_faults(flash, kernel, b, first + way * share, minimum(first + (way + 1) * share, stop))
     return tile.ReduceAllOp.build("max", faults) > 0.0
-
-
-def _is_paged(flash: FlashOp) -> bool:
-    return not set(flash.inputs).isdisjoint(PAGE_TABLES)
 
 
 def is_disordered(seqlen: SeqlenInfo, b: Val) -> Val:
@@ -83,23 +92,29 @@ class SequenceFaults:
     """A few flags for each sequence. The plan kernel sets them, and the forward starts from NaN if any is set."""
 
     def __init__(self, kernels: Kernels, flash: FlashOp) -> None:
-        self.flash, self.ways = flash, FLAGS if _is_paged(flash) else 1
-        self.flags = kernels.allocate("i32", lambda kernel: [maximum(self.programs(kernel), self.ways)])
+        self.flash = flash
+        self.flags = kernels.allocate("i32", lambda kernel: [maximum(self.programs(kernel), FLAGS)])
 
     @staticmethod
     def of(kernels: Kernels, flash: FlashOp) -> SequenceFaults | None:
         return SequenceFaults(kernels, flash) if _is_unchecked(flash, kernels.target) else None
 
+    def _ways(self, kernel: KernelBuilder) -> Val:
+        entries = [table.entries for table in _tables(self.flash, kernel)]
+        return minimum(ceil_div(reduce(maximum, entries, constant(1)), PAGES_PER_FLAG), FLAGS)
+
     def programs(self, kernel: KernelBuilder) -> Val:
-        return kernel.size(self.flash.score_shape[0]) * self.ways
+        return kernel.size(self.flash.score_shape[0]) * self._ways(kernel)
 
     def check(self, kernel: KernelBuilder, number: Val) -> None:
-        found = _has_fault(self.flash, kernel, number // self.ways, number % self.ways, constant(self.ways))
+        ways = self._ways(kernel)
+        found = _has_fault(self.flash, kernel, number // ways, number % ways, ways)
         tile.StoreScalarOp.create([found.to("i32"), kernel.buffer(self.flags, written=True), number])
 
     def has_any(self, kernel: KernelBuilder, b: Val) -> Val:
-        flags = (tile.GatherOp.build(kernel.buffer(self.flags), [b * self.ways + n]) for n in range(self.ways))
-        return reduce(Val.__or__, flags).ne(0)
+        ways, flags = self._ways(kernel), kernel.buffer(self.flags)
+        places = [b * ways + minimum(ways - 1, n) for n in range(int(ways.constant or FLAGS))]
+        return reduce(Val.__or__, [tile.GatherOp.build(flags, [place]) for place in places]).ne(0)
 
     def overwrite_all(self, kernel: KernelBuilder, number: Val, programs: Val) -> None:
         """One program's share of the heads, in results that are packed."""
@@ -129,7 +144,7 @@ def check_sequences(kernels: Kernels, flash: FlashOp) -> None:
     with kernels.kernel("check_sequences", kernels.target.plain_tiling) as kernel:
         fill = NanFill(flash, kernel, dict(zip(flash.outputs, flash.results, strict=True)))
         sequences, ways = kernel.size(flash.score_shape[0]), constant(1)
-        if _is_paged(flash):
+        if _tables(flash, kernel):
             ways = maximum(minimum(fill.keys.storage // KEYS_PER_PROGRAM, MAX_WAYS), 1)
         with kernel.grid(sequences * ways) as number:
             way, b = split_number(number, ways)

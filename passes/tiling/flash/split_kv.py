@@ -4,8 +4,9 @@ workspace, and a combine kernel merges them in a fixed order. A schedule says wh
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from attncc.dialects import tile
 from attncc.dialects.core.control import loop
@@ -20,7 +21,8 @@ MAX_SPLITS, MAX_WAVES = 128, 4
 MAX_TILES = 2**20  # a longer block is priced as this long, so that no cost overflows
 OVERHEAD = 2  # what starting and ending a program costs, in key tiles
 COMBINED = 16  # splits that the combine kernel merges in the time of one key tile
-UNROLL = 4  # splits whose loads it has in flight at once
+UNROLL = 4  # splits whose loads it has in flight at once; of small tiles, it takes more while they last
+IN_FLIGHT = 2048  # elements
 
 
 def splits_for(blocks: Val, tiles: Val, wave: int, overhead: Like = OVERHEAD) -> Val:
@@ -32,6 +34,12 @@ def splits_for(blocks: Val, tiles: Val, wave: int, overhead: Like = OVERHEAD) ->
         cost = ceil_div(blocks * splits, wave) * (ceil_div(tiles, splits) + overhead) + splits // COMBINED
         best, least = where(cost < least, splits, best), minimum(cost, least)
     return best
+
+
+def _pairwise(join: Callable[[Val, Val], Val], terms: Sequence[Val]) -> Val:
+    """A tree, since reroll-loops would turn a long chain into a loop, whose loads wait for one another."""
+    half = len(terms) // 2
+    return join(_pairwise(join, terms[:half]), _pairwise(join, terms[half:])) if half else terms[0]
 
 
 @dataclass(frozen=True)
@@ -94,23 +102,24 @@ class PartialResults:
             axes, shape = ((2, 3), (rows, columns)) if column else ((2, tile.NO_AXIS), (rows, 1))
             return tile.LoadOp.build(self._view(kernel, buffer, written=False), origin, axes, shape)
 
-        def step(first: Val, state: list[Val]) -> list[Val]:
-            numbers = [first + n for n in range(UNROLL)]
+        def step(unroll: int, first: Val, state: list[Val]) -> list[Val]:
+            numbers = [first + n for n in range(unroll)]
             parts = [
                 [load(self.row_maxima, split), load(self.row_sums, split)]
                 + ([load(self.outputs, split, column)] if self.outputs else [])
                 for split in numbers
             ]
-            m = state[0]
-            for part in parts:
-                m = maximum(m, part[0])
+            m = maximum(state[0], _pairwise(maximum, [part[0] for part in parts]))
             shift = finite_or_zero(m)
-            sums = [x * exp(state[0] - shift) for x in state[1:]]
-            for split, part in zip(numbers, parts, strict=True):
-                weight = where(split < count, exp(part[0] - shift), 0.0)
-                sums = [fma(more, weight, x) for more, x in zip(part[1:], sums, strict=True)]
-            return [m, *sums]
+            weights = [where(n < count, exp(part[0] - shift), 0.0) for n, part in zip(numbers, parts, strict=True)]
+            terms = [[x * weight for x in part[1:]] for part, weight in zip(parts, weights, strict=True)]
+            alpha, sums = exp(state[0] - shift), (_pairwise(Val.__add__, xs) for xs in zip(*terms, strict=True))
+            return [m, *(fma(x, alpha, more) for x, more in zip(state[1:], sums, strict=True))]
 
         state = [filled(-math.inf, real, rows, 1), filled(0.0, real, rows, 1)]
-        m, row_sum, *o = loop(0, count, UNROLL, state + [filled(0.0, real, rows, columns)] * bool(self.outputs), step)
+        state, done = state + [filled(0.0, real, rows, columns)] * bool(self.outputs), constant(0)
+        if (wide := IN_FLIGHT // (rows * columns)) >= 4 * UNROLL:
+            done = (count + (wide - UNROLL - 1)) // wide * wide
+            state = loop(0, done, wide, state, partial(step, wide), unroll=False)
+        m, row_sum, *o = loop(done, count, UNROLL, state, partial(step, UNROLL), unroll=False)
         return Accumulators(m, row_sum, o[0] if o else None, column)
