@@ -47,7 +47,7 @@ def _check_module(module: ir.Module) -> None:
     verify(module)
     for operation in ops_of(graph.body):
         bound = BoundOp.match(operation)
-        assumed = bound and (bound.aligned or getattr(bound, "view_of", ()))
+        assumed = bound and (bound.aligned or "view_of" in operation.attributes)
         if assumed if bound else not any(kind.match(operation) for kind in _SAVED_NODES):
             raise FormatError(f"passes have been run on this graph's {operation.name}; use the graph as saved")
         if bound:
