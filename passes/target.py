@@ -87,7 +87,6 @@ class Workarounds:
 
     late_pv_wait: bool = False  # a scheduling barrier stops ptxas from hoisting PV's wait above the softmax's exp2
     tma_row_vectors: bool = False  # TMA also fetches LSE and delta, for steps too short to hide a plain load
-    l2_prefetch: bool = False  # a tile that waits for a free stage is fetched into L2, for pipelines of few stages
     epilogue_bytes: int = 0  # shared memory per warp for the epilogue, which coalesces the stores of fragments
 
     def __post_init__(self) -> None:

@@ -12,10 +12,7 @@ from attncc.simulator import simulate
 from attncc.targets import find_target
 
 HOPPER = find_target("cuda:sm_90a")
-
-
-def hopper_with(**flags):
-    return replace(HOPPER, rules=tuple(replace(x, tiling=replace(x.tiling, **flags)) for x in HOPPER.rules))
+REDUNDANT = replace(HOPPER, rules=tuple(replace(x, tiling=replace(x.tiling, share_scores=False)) for x in HOPPER.rules))
 
 
 def has_views(graph, target=HOPPER):
@@ -32,7 +29,7 @@ def test_only_wide_heads_on_a_target_that_slices_get_the_variant():
 
 def test_declared_strides_that_differ_rule_the_variant_out():
     case = mla("packed", [1], [9])
-    assert has_views(replace(case, strides={"k": (576, 576, 1), "v": (576, 576, 1)}).graph())
+    assert has_views(replace(case, strides={"k": (576, 576, 1), "v": (576, 512, 1)}).graph())
     assert not has_views(replace(case, strides={"k": (576, 576, 1), "v": (512, 512, 1)}).graph())
 
 
@@ -52,18 +49,17 @@ def test_on_hopper(name, view):
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize("name", ["prefill", "an int8 cache", "f32", "416 and 384"])
+@pytest.mark.parametrize("name", ["decoding", "prefill", "an int8 cache", "f32", "416 and 384"])
 def test_on_ampere(name):
     case = with_v_in_k(MLA_CASES[name]())
     case.assert_right(simulate(case.graph(), "cuda:sm_80", case.arrays))
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize("name", ["128 heads", "a maximum that grows", "a bias"])
-def test_sharing_the_scores_and_prefetching_change_no_bit(name):
+@pytest.mark.parametrize("name", ["decoding", "a maximum that grows", "a bias"])
+def test_sharing_the_scores_changes_no_bit(name):
     case = with_v_in_k(MLA_CASES[name]())
-    targets = (hopper_with(share_scores=flag, l2_prefetch=flag) for flag in (True, False))
-    shared, redundant = (simulate(case.graph(), target, case.arrays) for target in targets)
+    shared, redundant = (simulate(case.graph(), target, case.arrays) for target in (HOPPER, REDUNDANT))
     for output in shared:
         np.testing.assert_array_equal(shared[output].astype(np.float32), redundant[output].astype(np.float32))
 

@@ -198,18 +198,6 @@ def _load(ins: Instruction, rank: str, hint: str) -> Step:
     return load
 
 
-@instruction(r"cp\.async\.bulk\.prefetch\.tensor\.([1-5])d\.L2\.global(?:\.tile)?", since=90)
-def _prefetch(ins: Instruction, rank: str) -> Step:
-    """It changes only the time, but its map and its box must be as valid as a copy's."""
-    getters = _tensor_operand(ins, ins.takes(1)[0], rank)
-
-    def prefetch(state: WarpState) -> None:
-        for thread, *where in zip(state.lanes.threads.tolist(), *(get(state).tolist() for get in getters), strict=True):
-            _box(state, thread, 0, *where)
-
-    return prefetch
-
-
 @instruction(r"cp\.async\.bulk\.tensor\.([1-5])d\.global\.shared::cta(?:\.tile)?\.bulk_group", since=90)
 def _store(ins: Instruction, rank: str) -> Step:
     tensor, source = ins.takes(2)

@@ -128,7 +128,7 @@ class AmpereThread(Thread):
     def i8_to_pairs(self, word: Val, element: str) -> list[Val]:
         """Each byte becomes the low bits of a float, from which the rest is subtracted, two at a time.
 
-        In f16 that is the byte plus 128 under 1024. bf16 has room for 7 bits, under 128, so the sign goes in the term.
+        In f16 that is the byte plus 128 under 1024. bf16 has room for 7 bits, under 128, so it subtracts 128 or 256.
         """
         fma, pairs = f"fma.rn.{element}x2 $0, $1, $2, $3;", []
         terms: tuple[Like, ...]
@@ -136,8 +136,8 @@ class AmpereThread(Thread):
             if element == "f16":
                 terms = ptx.permute(word ^ 0x80808080, constant(0x64), constant(selector)), 0x3C003C00, 0xE480E480
             else:
-                pair = ptx.permute(word, constant(0), constant(selector))
-                terms = pair & 0x007F007F | 0x43004300, 0x3F803F80, pair & 0x00800080 | 0xC300C300
+                pair = ptx.permute(word, constant(0x43), constant(selector))
+                terms = pair & 0xFF80FF80, 0xBF80BF80, pair & 0xFF7FFF7F
             pairs += ptx.asm(fma, *terms, gives=["i32"], pure=True)
         return pairs
 

@@ -166,18 +166,20 @@ class Feed:
     def _start_tma(self, count: Val, origin: Sequence[Val], wait_for_stage: Callable[[], None]) -> None:
         destination, lane = self.destination, self.thread.lane if self.by_pages else constant(0)
         pages, rows = destination.shape[0] // destination.boxes.contig_rows, tma.rows_of_map(destination, origin)
-        first = lane % pages * destination.boxes.contig_rows
+        # The pieces of a page's rows are neighbours in memory, so neighbouring lanes take them if there are enough.
+        columns = tma.columns_of(destination)
+        across = len(columns) if self.by_pages and pages * len(columns) <= 32 else 1
+        first = lane // across % pages * destination.boxes.contig_rows
         coordinates = tma.coordinates_of(destination, origin, first, rows)  # the wait below hides its page-table load
         if tma.is_resized(destination):
             self._resize_map(count, rows, lane)
-        if self.thread.tiling.l2_prefetch:
-            with when(lane < pages):
-                tma.prefetch(destination, self.tensor_map, coordinates)
         wait_for_stage()
         barrier = self.barriers.at(self.copied, count)
         tma.expect_tile(destination, barrier, lane.eq(0))
-        with when(lane < pages):
-            tma.start_copy(destination.tile(count), first, self.tensor_map, coordinates, barrier, self.read_once)
+        with when(lane < pages * across):
+            for column in columns[::across]:
+                corner = first, lane % across * columns.step + column
+                tma.start_copy(destination.tile(count), corner, self.tensor_map, coordinates, barrier, self.read_once)
 
     def _resize_map(self, count: Val, rows: Val, lane: Val) -> None:
         def sync() -> None:

@@ -139,20 +139,18 @@ def expect_tile(pipeline: Pipeline, barrier: Val, elected: Val) -> None:
         ptx.asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", barrier)
 
 
-def start_copy(to: SharedTile, row: Val, tensor_map: Val, corner: Sequence[Val], barrier: Val, read_once: bool) -> None:
-    """One thread copies the tile's box that starts at `row`, in as many pieces as the swizzle needs."""
-    pipeline, rank = to.pipeline, len(corner)
-    (rows, columns), size = pipeline.shape, itemsize(pipeline.element)
-    copy = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+def columns_of(pipeline: Pipeline) -> range:
+    """Where a box's pieces start. The swizzle limits their width."""
+    return range(0, pipeline.shape[1], pipeline.layout.row_bytes // itemsize(pipeline.element))
+
+
+def start_copy(
+    to: SharedTile, corner: tuple[Val, Val], tensor_map: Val, box: Sequence[Val], barrier: Val, read_once: bool
+) -> None:
+    """One thread copies a piece of the box with those coordinates, to that row and column of the tile."""
+    (row, column), pipeline = corner, to.pipeline
+    place = (column // columns_of(pipeline).step * pipeline.shape[0] + row) * pipeline.layout.pitch
+    copy = f"cp.async.bulk.tensor.{len(box)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     hint, policy = (".L2::cache_hint", f", {_EVICT_FIRST:#x}") if read_once else ("", "")
-    for column in range(0, columns, pipeline.layout.row_bytes // size):
-        box = address_of(to) + row * pipeline.layout.pitch + pipeline.layout.offset(rows, 0, column * size)
-        operands = box, tensor_map, barrier, corner[0] + column, *corner[1:]
-        ptx.asm(f"{copy}{hint} [$0], [$1, {ptx.vector(3, rank)}], [$2]{policy};", *operands)
-
-
-def prefetch(pipeline: Pipeline, tensor_map: Val, corner: Sequence[Val]) -> None:
-    """One thread asks L2 for the box that `start_copy` will copy."""
-    text = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global [$0, {ptx.vector(1, len(corner))}];"
-    for column in range(0, pipeline.shape[1], pipeline.layout.row_bytes // itemsize(pipeline.element)):
-        ptx.asm(text, tensor_map, corner[0] + column, *corner[1:])
+    operands = address_of(to) + place, tensor_map, barrier, box[0] + column, *box[1:]
+    ptx.asm(f"{copy}{hint} [$0], [$1, {ptx.vector(3, len(box))}], [$2]{policy};", *operands)

@@ -10,7 +10,6 @@ from attncc.passes.target import Schedule, Tiling
 # Not tuned: they say which kernel a tiling is for, or `flash/policy.py` sets them.
 _FIXED: tuple[str, ...] = ("dkdv", "atomic_dq", "row_major", "late_pv_wait", "pack_gqa", "split_kv", "block_sparse")
 _FIXED += ("work_list", "skips_idle_rows", "widens_in_shared", "streams_kv")
-_FOR_WIDE_V = ("share_scores", "l2_prefetch")
 _STEPS = ((1, 2), (2, 3), (3, 2), (2, 1))
 _GRANULE = 16  # of block_m and block_n: what matrix units and vector registers hold
 
@@ -31,5 +30,5 @@ def neighbours(tiling: Tiling, schedule: Schedule) -> Iterator[Tiling]:
         yield from (replace(tiling, warps=warps) for warps in (tiling.warps // 2, tiling.warps * 2) if warps)
     yield from (replace(tiling, stages=n) for n in (tiling.stages - 1, tiling.stages + 1) if n)
     for name, flag in asdict(tiling).items():
-        if isinstance(flag, bool) and name not in _FIXED and (name not in _FOR_WIDE_V or tiling.column_parts > 1):
+        if isinstance(flag, bool) and name not in _FIXED and (name != "share_scores" or tiling.column_parts > 1):
             yield replace(tiling, **{name: not flag})
