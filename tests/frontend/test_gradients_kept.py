@@ -121,7 +121,9 @@ WITHOUT_DERIVATIVE = {
     "a Kernel's capture": from_a_capture,
     "attention_backward": from_the_backward,
     "a cache's query": lambda x, learned: flash_attn_with_kvcache(learned, x, x),
-    "a cache's new keys": lambda x, learned: flash_attn_with_kvcache(x, x, x, learned, x.clone(), cache_seqlens=0),
+    "a cache's new keys": lambda x, learned: flash_attn_with_kvcache(
+        x, *x.repeat(2, 1, 1, 1, 1), learned, x, cache_seqlens=0
+    ),
 }
 
 

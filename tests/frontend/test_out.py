@@ -62,7 +62,7 @@ def test_a_warm_call_takes_no_general_path_and_still_checks_addresses(monkeypatc
     for _ in range(2):
         np.testing.assert_array_equal(attncc.attention(**inputs, **OPTIONS, out=both[..., 1, :]), expected)
         with pytest.raises(attncc.ArgumentError, match="out overlaps q"):
-            attncc.attention(**inputs, **OPTIONS, out=both[..., 0, :])
+            attncc.attention(**inputs, **OPTIONS, out=both.reshape(2, 4, 5, -1)[..., 4 : 4 + D])
     np.testing.assert_array_equal(inputs["q"], qkv()["q"])
 
 
