@@ -58,7 +58,7 @@ def outcome(function, *arguments):
         return None
     (call,) = found
     launch = call.launcher and (call.launcher.variant, astuple(call.sized))
-    return id(call.signature), call.new, launch, call.spans, [astuple(x) for x in call.indexed]
+    return id(call.signature), call.new, launch, call.spans, [astuple(x) for x in call.given]
 
 
 @pytest.mark.parametrize("seed", range(200))
