@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -50,16 +50,21 @@ class Case:
     order: str = "BHSD"
     group: int = 1  # GQA group size: the query heads that share a KV head
     backward: bool = False  # the gradients alone are timed
-    deterministic: bool = False
+    deterministic: bool | Literal["auto"] = False
 
     SYMBOLIC: ClassVar[bool] = True  # whether its graph has symbolic sizes, so that cases share their kernels
     LEARNED: ClassVar[tuple[str, ...]] = ()  # inputs beside q, k and v that get a gradient; their first axis is heads
 
     def __str__(self) -> str:
-        heads = f"H{self.heads}" if self.group == 1 else f"Hq{self.heads} Hkv{self.heads // self.group}"
-        lengths = f"S{self.keys}" if self.queries == self.keys else f"Sq{self.queries} Skv{self.keys}"
+        heads, lengths = self._heads(), self._lengths()
         options = " causal" * self.causal + " bias" * self.bias + f" {self.order}" * (self.order != "BHSD")
         return f"{'backward ' * self.backward}{self.dtype} B{self.batch} {heads} {lengths} D{self.dim}{options}"
+
+    def _heads(self) -> str:
+        return f"H{self.heads}" if self.group == 1 else f"Hq{self.heads} Hkv{self.heads // self.group}"
+
+    def _lengths(self) -> str:
+        return f"S{self.keys}" if self.queries == self.keys else f"Sq{self.queries} Skv{self.keys}"
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -72,6 +77,10 @@ class Case:
     @property
     def dim_v(self) -> int:
         return self.dim
+
+    @property
+    def stats_shape(self) -> tuple[int, ...]:
+        return (self.batch, self.heads, self.queries)
 
     @property
     def narrow(self) -> Mapping[str, str]:
@@ -122,7 +131,7 @@ class Case:
         graph = Graph("attention", io_dtype=self.dtype)
         arrays = self.inputs(partial(np.broadcast_to, _zero(self.dtype)))
         if self.backward:
-            arrays |= {"o": arrays["q"], "stats": np.broadcast_to(_zero("f32"), arrays["q"].shape[:3])}
+            arrays |= {"o": arrays["d_o"], "stats": np.broadcast_to(_zero("f32"), self.stats_shape)}
         by_key = ("B", "H" if self.group == 1 else "Hkv", "Skv")
         symbols: dict[str, tuple[Dim, ...]] = {"k": by_key, "v": by_key, "bias": ("B", 1, "Sq", "Skv")}
         x = {}
@@ -136,8 +145,8 @@ class Case:
             graph.output(found.captures[0] if name[1:] in self.LEARNED else getattr(found, name), name)
         return graph
 
-    def _stored(self, fill: Fill, length: int, order: str, group: int = 1) -> Any:
-        sizes = {"B": self.batch, "H": self.heads // group, "S": length, "D": self.dim}
+    def _stored(self, fill: Fill, length: int, dim: int, order: str, group: int = 1) -> Any:
+        sizes = {"B": self.batch, "H": self.heads // group, "S": length, "D": dim}
         x, axes = fill(tuple(sizes[axis] for axis in order)), list(order)
         for place, axis in enumerate("BHS"):  # by swaps, which NumPy and PyTorch spell alike
             found = axes.index(axis)
@@ -147,18 +156,18 @@ class Case:
     def inputs(self, fill: Fill, fill_q_and_k: Fill | None = None) -> dict[str, Any]:
         """The bias's rows are padded to a multiple of 32. Tables are NumPy's, whatever `fill` makes."""
         inputs = {
-            "q": self._stored(fill_q_and_k or fill, self.queries, self.order),
-            "k": self._stored(fill_q_and_k or fill, self.keys, self.order, self.group),
-            "v": self._stored(fill, self.keys, self.order, self.group),
+            "q": self._stored(fill_q_and_k or fill, self.queries, self.dim, self.order),
+            "k": self._stored(fill_q_and_k or fill, self.keys, self.dim, self.order, self.group),
+            "v": self._stored(fill, self.keys, self.dim_v, self.order, self.group),
         }
         if self.bias:
             inputs["bias"] = fill((self.batch, 1, self.queries, -(-self.keys // 32) * 32))[..., : self.keys]
         if self.backward:
-            inputs["d_o"] = self._stored(fill, self.queries, self.order)
+            inputs["d_o"] = self._stored(fill, self.queries, self.dim_v, self.order)
         return inputs
 
     def outputs(self, fill: Fill, fill_f32: Fill) -> dict[str, Any]:
-        return {"o": self._stored(fill, self.queries, self.order)}
+        return {"o": self._stored(fill, self.queries, self.dim_v, self.order)}
 
 
 @dataclass(frozen=True)
@@ -193,8 +202,8 @@ class Capped(Case):
 
     def outputs(self, fill: Fill, fill_f32: Fill) -> dict[str, Any]:
         return {
-            "o": self._stored(fill, self.queries, "SBHD"),
-            "stats": fill_f32((self.batch, self.heads, self.queries)),
+            "o": self._stored(fill, self.queries, self.dim_v, "SBHD"),
+            "stats": fill_f32(self.stats_shape),
         }
 
 

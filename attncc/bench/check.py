@@ -1,11 +1,12 @@
 """Checks a case's outputs by the accuracy rule, on some of its heads, with PyTorch on the device that they are on.
 
-A forward is checked on some rows of those heads. A key's gradient sums over every row, so a backward takes them all.
+A forward is checked on some rows of those heads. A key's gradient sums over every row, so a backward takes them all,
+of every head that shares the key.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any, TypeAlias
@@ -51,6 +52,7 @@ class _Formula:
         self.scale = self.mods.scale or case.dim**-0.5
         self.j = torch.arange(len(self.x["k"]), device=head["q"].device)[None]
         self.b, self.h = self.j[:, :1], self.j[:, :1] + h  # `head` is a batch of one, but mods see its own number
+        self.sink = head["sinks"][h].to(self.real) if "sinks" in head else None
         self.rounding = Rounding(torch, case.dtype, "f32")
         self.bounds: dict[str, Any] = {}
 
@@ -71,6 +73,8 @@ class _Formula:
     def forward(self, rows: Any) -> dict[str, Any]:
         case, s = self.case, self.scores(self.products(rows), rows).detach()
         weights, lse, p_scale = s.softmax(1), s.logsumexp(1), P_SCALES.get(case.dtype, 1.0)
+        if self.sink is not None:
+            weights, lse = weights * (lse - self.sink).sigmoid()[:, None], lse.logaddexp(self.sink)
         o = self.rounded(weights * p_scale, case.dtype) @ self.x["v"] / p_scale
         if self.exact:
             errors = self.rounding.forward(self.softmax(rows, s, weights), o)
@@ -78,7 +82,8 @@ class _Formula:
             self.bounds["stats"] = stored(torch, lse, errors.lse[:, 0], "f32")
         return {"o": self.rounded(o, case.out_dtype), "stats": lse}
 
-    def backward(self, most_rows: int) -> dict[str, Any]:
+    def _gradients(self, most_rows: int) -> tuple[dict[str, Any], Any, ErrorSum, ErrorSum]:
+        """This head's gradients before they are rounded, and the errors of dq, dk and dv."""
         x, dtype = self.x, self.case.dtype
         sums = {f"d{name}": torch.zeros_like(y) for name, y in ({n: x[n] for n in "qkv"} | self.learned).items()}
         dq_error, dk_error, dv_error = torch.zeros_like(x["q"]), ErrorSum(0, 0), ErrorSum(0, 0)
@@ -101,6 +106,15 @@ class _Formula:
             sums["dv"] += self.rounded(weights, dtype).T @ d_o
             for name, share in zip(self.learned, shares, strict=True):
                 sums[f"d{name}"] += share
+        return sums, dq_error, dk_error, dv_error
+
+    def backward(self, most_rows: int, group: Iterable[_Formula]) -> dict[str, Any]:
+        """`group` is the other heads that share k and v."""
+        dtype, (sums, dq_error, dk_error, dv_error) = self.case.dtype, self._gradients(most_rows)
+        for other in group:
+            shares, _, dk_share, dv_share = other._gradients(most_rows)
+            sums |= {name: sums[name] + shares[name] for name in ("dk", "dv")}
+            dk_error, dv_error = dk_error.plus(dk_share), dv_error.plus(dv_share)
         if self.exact:
             found = {"dq": dq_error, "dk": dk_error.bound, "dv": dv_error.bound}
             self.bounds = {name: stored(torch, sums[name], error, dtype) for name, error in found.items()}
@@ -112,7 +126,8 @@ class Check:
 
     def __init__(self, case: Case, inputs: Arrays) -> None:
         self._case, budget = case, SAMPLED_SCORES[inputs["q"].device.type]
-        count = min(max(1 if case.backward else 2, budget // (case.queries * case.keys)), _MOST_HEADS)
+        scores = case.queries * case.keys * (case.group if case.backward else 1)
+        count = min(max(1 if case.backward else 2, budget // scores), _MOST_HEADS)
         self._heads = [divmod(int(n), case.heads) for n in evenly_spaced(case.batch * case.heads, count)]
         if case.backward and case.LEARNED:  # a table's gradient sums over the batch
             self._heads = [(b, case.heads - 1) for b in range(case.batch)]
@@ -129,9 +144,12 @@ class Check:
         for b, h in self._heads:
             head = case.head_of(inputs, b, h)
             formula = _Formula(case, head, h, exact)
-            results.append(
-                formula.backward(self._most_rows) if case.backward else formula.forward(self._rows(head["q"]))
-            )
+            if case.backward:
+                others = (n for n in range(case.heads) if n != h and n // case.group == h // case.group)
+                group = (_Formula(case, case.head_of(inputs, b, n), n, exact) for n in others)
+                results.append(formula.backward(self._most_rows, group))
+            else:
+                results.append(formula.forward(self._rows(head["q"])))
             bounds.append(formula.bounds)
         return self._by_name(results), self._by_name(bounds)
 

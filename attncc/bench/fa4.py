@@ -9,6 +9,7 @@ from typing import Any
 from .batches import Batch
 from .cases import Arrays, Case
 from .implementations import Implementation
+from .layers import Layer
 from .mods import SoftCap, Window
 from .storage import Packed
 
@@ -23,16 +24,24 @@ def _interface() -> Any:
 
 def takes(case: Case) -> bool:
     """Whether `dense` has keywords for the whole case."""
-    return type(case) in (Case, SoftCap, Window) and not case.bias
+    return type(case) in (Case, Layer, SoftCap, Window) and not case.bias
 
 
-def dense(case: Case, inputs: Arrays, target: str) -> Implementation:
-    attention, (q, k, v) = _interface().flash_attn_func, (inputs[name].swapaxes(1, 2) for name in "qkv")
-    options: dict[str, Any] = {"causal": case.causal, "num_splits": _BEST_SPLITS}
+def _options(case: Case, inputs: Arrays) -> dict[str, Any]:
+    options: dict[str, Any] = {"causal": case.causal, "deterministic": bool(case.deterministic)}
+    if isinstance(case, Layer):
+        options["window_size"] = case.window_bounds or (None, None)
+        options |= {"softcap": case.softcap or 0.0, "learnable_sink": inputs.get("sinks")}
     if isinstance(case, SoftCap):
         options["softcap"] = case.cap
     if isinstance(case, Window):
         options["window_size"] = (case.width, 0)
+    return options
+
+
+def dense(case: Case, inputs: Arrays, target: str) -> Implementation:
+    attention, (q, k, v) = _interface().flash_attn_func, (inputs[name].swapaxes(1, 2) for name in "qkv")
+    options = _options(case, inputs) | ({} if case.backward else {"num_splits": _BEST_SPLITS})
     return Implementation(lambda: {"o": attention(q, k, v, **options)[0].swapaxes(1, 2)})
 
 
@@ -44,8 +53,9 @@ def packed(case: Case, inputs: Arrays, target: str) -> Implementation:
         "cu_seqlens_k": inputs["cu_seq_len_kv"],
         "max_seqlen_q": longest,
         "max_seqlen_k": longest,
+        **_options(case, inputs),
     }
-    return Implementation(lambda: {"o": attention(**arguments, causal=case.causal)[0]})
+    return Implementation(lambda: {"o": attention(**arguments)[0]})
 
 
 def _paged_arguments(batch: Batch, inputs: Arrays) -> dict[str, Any]:

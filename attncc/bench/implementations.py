@@ -17,6 +17,7 @@ import attncc
 from attncc.core import dtypes
 
 from .cases import Arrays, Case
+from .layers import Layer
 from .storage import Packed
 
 
@@ -80,12 +81,26 @@ def sdpa(backend: str | None = None) -> Factory:
     return entry
 
 
-def packed_flash(case: Case, inputs: Arrays, target: str) -> Implementation:
-    """The variable-length kernel behind `torch.nn.attention.varlen`, whose own signature changes between versions."""
-    assert isinstance(case, Packed)
-    arrays, longest = [inputs[name] for name in ("q", "k", "v", "cu_seq_len_q", "cu_seq_len_kv")], max(case.lengths)
-    forward = torch.ops.aten._flash_attention_forward
-    return Implementation(lambda: {"o": forward(*arrays, longest, longest, 0.0, case.causal, False)[0]})
+def efficient(case: Case, inputs: Arrays, target: str) -> Implementation:
+    """PyTorch's memory-efficient kernel takes wide heads. It has no GQA, so each call repeats k and v."""
+
+    def call() -> Arrays:
+        k, v = (inputs[name].repeat_interleave(case.group, 1) if case.group > 1 else inputs[name] for name in "kv")
+        return {"o": scaled_dot_product_attention(inputs["q"], k, v, is_causal=case.causal)}
+
+    return Implementation(call, partial(sdpa_kernel, SDPBackend.EFFICIENT_ATTENTION))
+
+
+def flash(case: Case, inputs: Arrays, target: str) -> Implementation:
+    """The kernel behind SDPA's flash back end and `torch.nn.attention.varlen`, for windows and packed sequences."""
+    assert isinstance(case, Layer)
+    left, right = case.window_bounds or (None, None)
+    forward = partial(torch.ops.aten._flash_attention_forward, window_size_left=left, window_size_right=right)
+    if isinstance(case, Packed):
+        arrays, longest = [inputs[name] for name in ("q", "k", "v", "cu_seq_len_q", "cu_seq_len_kv")], max(case.lengths)
+        return Implementation(lambda: {"o": forward(*arrays, longest, longest, 0.0, case.causal, False)[0]})
+    arrays = [*(inputs[name].swapaxes(1, 2) for name in "qkv"), None, None, case.queries, case.keys]
+    return Implementation(lambda: {"o": forward(*arrays, 0.0, case.causal, False)[0].swapaxes(1, 2)})
 
 
 def flex(case: Case, inputs: Arrays, target: str, flash: bool = False) -> Implementation:

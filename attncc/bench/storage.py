@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .cases import Arrays, Case, Fill
+from .layers import Layer
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,13 @@ class Paged(Case):
 
 
 @dataclass(frozen=True)
-class Packed(Case):
+class Packed(Layer):
     """Sequences lie end to end. Their lengths are drawn uniformly from `shortest` to `keys`."""
 
     shortest: int = 16
 
-    SYMBOLIC = False
-
-    def __str__(self) -> str:
-        lengths = f"{self.batch} lengths from {self.shortest} to {self.keys}"
-        return f"{self.dtype} H{self.heads} D{self.dim}, {lengths}{', causal' * self.causal}"
+    def _shape(self) -> str:
+        return f"{self._heads()} D{self.dim}, {self.batch} lengths from {self.shortest} to {self.keys}"
 
     @property
     def lengths(self) -> list[int]:
@@ -54,13 +52,22 @@ class Packed(Case):
 
     @property
     def scores(self) -> int:
-        return sum(n * n for n in self.lengths) // (2 if self.causal else 1)
+        return sum(map(self._scores_in, self.lengths))
+
+    @property
+    def stats_shape(self) -> tuple[int, ...]:
+        return (self.heads, sum(self.lengths))
+
+    def _stored(self, fill: Fill, length: int, dim: int, order: str, group: int = 1) -> Any:
+        return fill((sum(self.lengths), self.heads // group, dim))
 
     def inputs(self, fill: Fill, fill_q_and_k: Fill | None = None) -> dict[str, Any]:
         offsets = np.cumsum([0, *self.lengths], dtype=np.int32)
-        arrays = {name: fill((sum(self.lengths), self.heads, self.dim)) for name in "qkv"}
-        return arrays | {"cu_seq_len_q": offsets, "cu_seq_len_kv": offsets}
+        return super().inputs(fill, fill_q_and_k) | {"cu_seq_len_q": offsets, "cu_seq_len_kv": offsets}
 
     def head_of(self, arrays: Arrays, b: int, h: int) -> dict[str, Any]:
-        start, stop = sum(self.lengths[:b]), sum(self.lengths[: b + 1])
-        return {name: x[start:stop, h][None, None] for name, x in arrays.items() if not name.startswith("cu_")}
+        rows = slice(sum(self.lengths[:b]), sum(self.lengths[: b + 1]))
+        kept = {name: x.T if name == "stats" else x for name, x in arrays.items() if not name.startswith("cu_")}
+        return kept | {
+            name: x[rows, h * x.shape[1] // self.heads][None, None] for name, x in kept.items() if x.ndim > 1
+        }

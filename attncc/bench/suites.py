@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
@@ -13,7 +13,9 @@ from .batches import Batch
 from .benchmark import Benchmark
 from .cases import CAPPED, XETLA, Case
 from .cold import ColdCompile
-from .implementations import Factory, attention, backward, backward_of, execute, flex, packed_flash, sdpa
+from .implementations import Factory, attention, backward, backward_of, efficient, execute, flash, flex, sdpa
+from .layers import Layer
+from .models import MODELS
 from .mods import MODS, Alibi, Documents, Prefix, SoftCap, Window
 from .per_request import sdpa_per_request
 from .storage import Packed, Paged
@@ -50,6 +52,25 @@ def _plain_and_causal(case: Case) -> list[Case]:
     return [case, replace(case, causal=True)]
 
 
+def _layer_peers(family: str, layer: Layer) -> dict[str, Factory]:
+    """PyTorch's kernels that have the layer's options."""
+    if layer.sinks or layer.softcap:
+        return {}
+    if layer.window or isinstance(layer, Packed):
+        return {"flash": flash}
+    cudnn = _CUDNN if family == "cuda" else {}
+    return cudnn | ({"efficient": efficient} if layer.dim > 256 else _FLASH)
+
+
+def _models(family: str, rows: Callable[[list[Case], Mapping[str, Factory]], list[Benchmark]]) -> list[Benchmark]:
+    return [row for layer in MODELS for row in rows([layer], _layer_peers(family, layer))]
+
+
+def _deterministic(cases: Iterable[Case]) -> list[Benchmark]:
+    """The default of `attention_backward`. FlashAttention 4 is the only peer."""
+    return _backwards((replace(case, deterministic="auto") for case in cases), {})
+
+
 def _decode(baselines: Mapping[str, Factory]) -> list[Benchmark]:
     return [
         Benchmark(
@@ -81,7 +102,9 @@ def drawn_row(family: str, seed: int, number: int) -> Measurement:
 
 def with_fa4(family: str, row: Measurement) -> Measurement:
     """Adds FlashAttention 4, if installed: directly where its keywords cover the case, and under FlexAttention."""
-    if family != "cuda" or not fa4.VERSION or not isinstance(row, Benchmark) or row.clock or row.case.deterministic:
+    if family != "cuda" or not fa4.VERSION or not isinstance(row, Benchmark) or row.clock:
+        return row
+    if row.case.deterministic is True:  # batch-invariant, which it is not
         return row
     case, peers = row.case, dict[str, Factory]()
     if isinstance(case, Batch):
@@ -146,13 +169,17 @@ _ROWS: dict[str, dict[str, Sequence[Measurement]]] = {
     },
     "grid": {family: _forwards(*grid) for family, grid in _GRIDS.items()},
     "grid-backward": {family: _backwards(*grid) for family, grid in _GRIDS.items()},
+    "grid-deterministic": dict.fromkeys(_GPUS, _deterministic(_GPU_GRID)),
+    "models": {family: _models(family, _forwards) for family in _GPUS},
+    "models-backward": {family: _models(family, _backwards) for family in _GPUS},
+    "models-deterministic": dict.fromkeys(_GPUS, _deterministic(MODELS)),
     "xetla": dict.fromkeys(("cpu", *_GPUS), tuple(Benchmark(case, execute, _SDPA) for case in XETLA)),
     "sparse": {
         **dict.fromkeys(_GPUS, _forwards([kind("bf16", *_LONG) for kind in (Window, Documents, Prefix)], _FLEX)),
         "cpu": [Benchmark(Window(*_ON_CPU, width=256), attention, {}, extra_cases={"ours, unmasked": Case(*_ON_CPU)})],
     },
     "packed": dict.fromkeys(
-        _GPUS, _forwards(_plain_and_causal(Packed("bf16", 64, 16, 4096, 4096, 128)), {"flash": packed_flash})
+        _GPUS, _forwards(_plain_and_causal(Packed("bf16", 64, 16, 4096, 4096, 128)), {"flash": flash})
     ),
     "backward": {
         "cuda": _backward(_CUDNN),

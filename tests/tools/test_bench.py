@@ -22,6 +22,7 @@ from attncc.bench.benchmark import Benchmark, random_inputs  # noqa: E402
 from attncc.bench.cases import Capped, Case, random_fill  # noqa: E402
 from attncc.bench.cold import ColdCompile  # noqa: E402
 from attncc.bench.implementations import Implementation, attention, execute, sdpa  # noqa: E402
+from attncc.bench.layers import Layer  # noqa: E402
 from attncc.bench.mods import Alibi, Bias, BiasThenCap, Documents, Neighbourhood, Prefix, Relative, SoftCap, Window  # noqa: E402
 from attncc.bench.results import BenchSettings, Ceiling  # noqa: E402
 from attncc.bench.sample import Sample  # noqa: E402
@@ -150,6 +151,27 @@ def test_gradients_are_checked(case):
     results = run(Benchmark(replace(case, backward=True), implementations.backward, baselines)).results
     assert results["attncc"].problem is None
     assert not baselines or results["SDPA"].wrong != (type(case) in (Case, Bias))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer("bf16", 2, 6, 50, 50, 48, True, order="BSHD", group=3, value_dim=32, window=9, sinks=True, softcap=2.0),
+        Packed("bf16", 3, 4, 60, 60, 32, True, group=2, window=20, sinks=True),
+    ],
+    ids=str,
+)
+@pytest.mark.sampled(1)
+def test_a_layer_is_checked_with_its_options(layer, backward):
+    ours = implementations.backward if backward else attention
+
+    def without_sinks(case, inputs, target):
+        return ours(case, {name: x for name, x in inputs.items() if name != "sinks"}, target)
+
+    results = run(Benchmark(replace(layer, backward=backward), ours, {"no sinks": without_sinks})).results
+    assert results["attncc"].problem is None
+    assert results["no sinks"].wrong
 
 
 @pytest.mark.parametrize("case", [CASE, CAPPED, *SCORED, *MASKED, *STORED], ids=str)

@@ -142,7 +142,8 @@ def command(
     warm: bool,
 ) -> None:
     """Times suites: capped, dense, cpu, mods, mods-backward, decode, decode-drawn, decode-sweep, fp8, loop, grid,
-    grid-backward, xetla, sparse, packed, backward, compile.
+    grid-backward, grid-deterministic, models, models-backward, models-deterministic, xetla, sparse, packed, backward,
+    compile.
 
     The default is all that suit the target.
 
