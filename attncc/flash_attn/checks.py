@@ -14,6 +14,7 @@ from attncc.core.errors import ArgumentError, ArgumentTypeError
 PADDED = ("batch", "seqlen", "heads", "dim")
 PACKED = ("tokens", "heads", "dim")
 PAGED = ("blocks", "block_size", "heads", "dim")
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def check_shape(name: str, x: Any, sizes: Sequence[int | str]) -> None:
@@ -42,10 +43,13 @@ def check_indices(q: torch.Tensor, name: str, x: Any, *sizes: int | str) -> None
     check_tensor(q, name, x, sizes, (torch.int32, torch.int64))
 
 
-def check_keys(q: torch.Tensor, names: tuple[str, str], k: Any, v: Any, leading: Sequence[int | str]) -> None:
-    """`leading` are the sizes that come before the heads."""
-    check_tensor(q, names[0], k, (*leading, "heads", q.shape[-1]), (q.dtype,))
-    check_tensor(q, names[1], v, (*k.shape[:-1], "dim"), (q.dtype,))
+def check_keys(
+    q: torch.Tensor, names: tuple[str, str], k: Any, v: Any, leading: Sequence[int | str], narrow: bool = False
+) -> None:
+    """`leading` are the sizes that come before the heads. With `narrow`, k and v may be 8-bit under a wider q."""
+    types = (q.dtype, *FP8, torch.int8) if narrow and q.itemsize > 1 else (q.dtype,)
+    check_tensor(q, names[0], k, (*leading, "heads", q.shape[-1]), types)
+    check_tensor(q, names[1], v, (*k.shape[:-1], "dim"), (k.dtype,))
     if q.shape[-2] and (not k.shape[-2] or q.shape[-2] % k.shape[-2]):
         raise ArgumentError(f"{names[0]} has {k.shape[-2]} heads; that must divide the {q.shape[-2]} of q")
 

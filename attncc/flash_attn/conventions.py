@@ -59,14 +59,20 @@ def check_slopes(q: torch.Tensor, slopes: Any, batch: int) -> None:
         check_tensor(q, "alibi_slopes", slopes, (batch, heads) if getattr(slopes, "ndim", 1) > 1 else (heads,), FLOATS)
 
 
-def _query_offsets(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-    """Lkv - Lq of each sequence: the first query's position among the keys."""
-    if q.ndim == 3:
-        return (options["cu_seq_len_kv"] - options["cu_seq_len_q"]).diff()
-    if "seq_len_kv" in options:
-        return options["seq_len_kv"] - q.shape[2]
-    pages = options["page_table_k"].shape[1] if "page_table_k" in options else 1
-    return torch.full(q.shape[:1], pages * k.shape[2] - q.shape[2], dtype=torch.int32, device=q.device)
+def _lengths(x: torch.Tensor, side: str, options: dict[str, Any]) -> Any:
+    if (lengths := options.get(f"seq_len_{side}")) is not None:
+        return lengths
+    if (offsets := options.get(f"cu_seq_len_{side}")) is not None:
+        return offsets.diff()
+    return x.shape[2] * (options["page_table_k"].shape[1] if side == "kv" and "page_table_k" in options else 1)
+
+
+def query_offsets(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    """Lkv - Lq of each sequence: the first query's position among the keys. `q` and `k` are in attncc's layout."""
+    offsets = _lengths(k, "kv", options) - _lengths(q, "q", options)
+    if isinstance(offsets, torch.Tensor):
+        return offsets
+    return torch.full(q.shape[:1], offsets, dtype=torch.int32, device=q.device)
 
 
 def _alibi_mod(slopes: torch.Tensor, offsets: torch.Tensor) -> Any:
@@ -80,17 +86,24 @@ def _alibi_mod(slopes: torch.Tensor, offsets: torch.Tensor) -> Any:
     return score_mod
 
 
-def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slopes: Any, options: dict[str, Any]) -> Any:
-    """`out`, or `(out, lse)` if the options ask. Heads are the last axis but one of every tensor."""
-    q, k, v = (x.transpose(1, 2) if x.ndim == 4 else x for x in (q, k, v))
+def add_alibi(q: torch.Tensor, k: torch.Tensor, slopes: Any, options: dict[str, Any]) -> None:
+    """`q` and `k` are in attncc's layout."""
     if slopes is not None and ("softcap" in options or (slopes.requires_grad and torch.is_grad_enabled())):
-        options["score_mod"] = _alibi_mod(slopes, _query_offsets(q, k, options))
+        options["score_mod"] = _alibi_mod(slopes, query_offsets(q, k, options))
     elif slopes is not None:
         options["alibi"] = slopes
-    has_lse = options["return_lse"]
-    results = dispatch.attend(q, k, v, options, "bshd")
-    out = results[0] if has_lse else results
-    out = out.transpose(1, 2) if out.ndim == 4 else out
-    if not has_lse:
-        return out
-    return out, results[1].masked_fill(results[1] == -math.inf, math.inf)  # version 2's mark of a row with no key
+
+
+def transposed(x: torch.Tensor) -> torch.Tensor:
+    """From flash_attn's layout to attncc's, or back. Packed tensors are the same in both."""
+    return x.transpose(1, 2) if x.ndim == 4 else x
+
+
+def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slopes: Any, options: dict[str, Any]) -> Any:
+    """`out`, or `(out, lse)` if the options ask. Heads are the last axis but one of every tensor."""
+    q, k, v = transposed(q), transposed(k), transposed(v)
+    add_alibi(q, k, slopes, options)
+    if not options["return_lse"]:
+        return transposed(dispatch.attend(q, k, v, options, "bshd"))
+    out, lse = dispatch.attend(q, k, v, options, "bshd")
+    return transposed(out), lse.masked_fill(lse == -math.inf, math.inf)  # version 2's mark of a row with no key

@@ -257,7 +257,7 @@ def test_a_bad_place_that_the_adapter_cannot_read_is_left_to_the_kernels(name, m
     given, untouched = (bad_cache_call(name, "cpu", torch.float32) for _ in range(2))
     with pytest.raises(attncc.ArgumentError, match=r"cache_|block_table|rotary_cos"):
         flash_attn.flash_attn_with_kvcache(**given)
-    monkeypatch.setattr(flash_attn.kv_cache, "is_readable", lambda x: False)
+    monkeypatch.setattr(flash_attn.cache, "is_readable", lambda x: False)
     with pytest.raises(attncc.ArgumentError, match=r"(cache_\w+|page_table) holds"):
         flash_attn.flash_attn_with_kvcache(**given)
     assert all(torch.equal(given[cache], untouched[cache]) for cache in ("k_cache", "v_cache"))
