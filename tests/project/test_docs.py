@@ -122,7 +122,8 @@ def test_the_api_reference_leaves_nothing_out():
     pytest.importorskip("torch")
     text = API.read_text()
     listed = {name for name, _ in SIGNATURE.findall(text)} | set(re.findall(r"`(attncc\.[A-Z]\w+)`", text))
-    for path in ("attncc", "attncc.torch", "attncc.flash_attn", "attncc.distributed", "attncc.Graph", "attncc.Kernel"):
+    adapters = ("attncc.torch", "attncc.flash_attn", "attncc.flash_attn_interface", "attncc.distributed")
+    for path in ("attncc", *adapters, "attncc.Graph", "attncc.Kernel"):
         owner = pkgutil.resolve_name(path)
         names = [name for name in getattr(owner, "__all__", dir(owner)) if not name.startswith("_")]
         assert {f"{path}.{name}" for name in names if callable(getattr(owner, name))} <= listed

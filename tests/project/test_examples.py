@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from attncc.bench.cases import CAPPED, XETLA
@@ -39,3 +40,11 @@ def test_learned_mod():
     losses, table = example["train"]()
     assert losses[-1] < losses[0] / 100
     assert example["DELAY"] in table.argmax(axis=1)
+
+
+def test_continuous_batching(capsys, monkeypatch):
+    pytest.importorskip("torch")
+    warmed = []  # a real warm-up compiles a dozen variants; tests/hardware/ runs it
+    monkeypatch.setattr("attncc.warm_up", lambda *arrays, **options: warmed.append(options))
+    runpy.run_path(f"{EXAMPLES}/continuous_batching.py")["main"]()
+    assert len(warmed) == 1 and "7 requests" in capsys.readouterr().out

@@ -59,7 +59,9 @@ def test_every_call_that_worked_still_does(line):
     assert all(x.default is not x.empty for x in added)
 
 
-@pytest.mark.parametrize("module", ["attncc", "attncc.torch", "attncc.flash_attn", "attncc.distributed"])
+@pytest.mark.parametrize(
+    "module", ["attncc", "attncc.torch", "attncc.flash_attn", "attncc.flash_attn_interface", "attncc.distributed"]
+)
 def test_every_exported_name_is_pinned(module):
     pinned = {re.split(r"[:.(]", x.removeprefix(f"{module}:"))[0] for x in FUNCTIONS if x.startswith(f"{module}:")}
     assert set(imported(module).__all__) == pinned | ({*ERRORS, "__version__"} if module == "attncc" else set())
