@@ -15,7 +15,7 @@ def quantise(case, name, dtype, batch):
     x = case.arrays[name].astype(np.float32)
     largest = 127 if dtype == "i8" else float(ml_dtypes.finfo(dtypes.NUMPY[dtype]).max)
     scaled = np.clip(x * (largest / 3), -largest - (dtype == "i8"), largest)
-    case.add(name, (np.rint(scaled) if dtype == "i8" else scaled).astype(dtypes.NUMPY[dtype]))
+    case.add(name, (np.rint(np.nan_to_num(scaled, nan=-128)) if dtype == "i8" else scaled).astype(dtypes.NUMPY[dtype]))
     descales = np.random.default_rng(ord(name)).uniform(1.5, 4, (batch, x.shape[1])) / largest
     case.add(f"descale_{name}", descales.astype(np.float32))
 
