@@ -37,6 +37,7 @@ class TileSizes:
     blocks_per_sm: int = 1  # persistent blocks that share a multiprocessor
     partial_sums: int = 1  # independent accumulators of a row sum, added together after the last step
     column_parts: int = 1  # warpgroups that share the same rows, and own up to `block_dv` columns of o each
+    block_d: int = 1024  # a backward sums S and dP over chunks of this many columns, if a head is wider
 
     def __post_init__(self) -> None:
         sizes = (getattr(self, x.name) for x in fields(TileSizes))
@@ -64,6 +65,7 @@ class Algorithm:
     conditional_rescale: bool = False  # o and the row sum are rescaled only when the row max has grown far
     speculative_softmax: bool = False  # a step reuses the last row max, and is redone if its row sum is too large
     share_scores: bool = False  # of two column parts, the first does QK^T and the softmax, and sends P to the second
+    slices_head: bool = False  # a gradient's matmul takes a slice of the tile that S used, and loads none of its own
     dkdv: bool = False  # the backward's dKdV kernel: rows are keys, and each step takes `block_n` queries
     atomic_dq: bool = False  # the dKdV kernel also adds to dq atomically, so there is no dQ kernel
     # Chosen for every target alike, by passes/tiling/flash/policy.py:

@@ -186,6 +186,7 @@ class _Assignment:
         )
         (rows, columns), size = load.result.shape, itemsize(load.result.element)
         one_row = load.axes[0] == tile.NO_AXIS and tensor.sizes[-1].constant == columns <= LONGEST_ROW
+        one_row &= in_loop(load.operation) or not self.tiling.share_scores  # the receiver of scores skips branches
         whole = (rows > 1 or (one_row and self.tiling.tma_row_vectors)) and columns * size % 32 == 0
         wanted = self.target.bias_tiles_via_shared and whole and each_step and self.multiplies
         return bool(wanted) and size <= 4 and self._size(load.result) <= self.free

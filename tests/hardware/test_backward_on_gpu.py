@@ -5,6 +5,7 @@ import pytest
 from backward_cases import EDGES, everything_summed, plain_case
 from one_pass_cases import ONE_PASS
 from test_options_on_gpu import tensors_of
+from wide_head_cases import WIDE_HEADS
 
 import attncc
 
@@ -28,6 +29,12 @@ def test_long_sequences(target, size, causal, deterministic):
     found = case.backward(tensors := tensors_of(case), target=target)
     assert {x.device for x in found.values()} == {tensors["q"].device}
     case.assert_right(found)
+
+
+@pytest.mark.parametrize("name", WIDE_HEADS)
+def test_wide_heads(target, name):
+    case = WIDE_HEADS[name]()
+    case.assert_right(case.backward(tensors_of(case), target=target))
 
 
 @pytest.mark.parametrize("name", ONE_PASS)

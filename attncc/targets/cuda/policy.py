@@ -34,6 +34,17 @@ def _wide_v(block_n: int) -> Tiling:
     return replace(tiling, intra_warpgroup_overlap=False, speculative_softmax=True)
 
 
+def _wide_backward_rules() -> list[TileRule]:
+    """For heads above 256. The 64 rows of K and V, and one stage of Q and dO, fill shared memory.
+
+    Two warpgroups own half of a gradient's columns each, and share dS. Where they may not, programs split the columns.
+    """
+    alone = replace(_hopper(64, 32, rs=False, stages=1), slices_head=True, intra_warpgroup_overlap=False)
+    halves = replace(alone, block_dv=320, warps=8, column_parts=2, share_scores=True)
+    tilings = [replace(x, dkdv=dkdv, tma_row_vectors=dkdv) for x in (halves, alone) for dkdv in (False, True)]
+    return [TileRule(tiling, head=576, itemsize=2) for tiling in tilings]
+
+
 # With heads of 64, the softmax outlasts the matmuls, and it takes three or four warpgroups to hide its latency.
 _small_heads = partial(TileRule, head=64, itemsize=2, bias_room=False)
 HOPPER_RULES = (
@@ -85,6 +96,7 @@ HOPPER_BACKWARD_RULES = (  # the dQ kernel's, and then the dKdV kernel's
     TileRule(replace(_ATOMIC_DQ, stages=1, epilogue_bytes=0), head=256, itemsize=2),
     TileRule(_LARGE_NO_MODS, head=256, itemsize=2, bias_room=False),
     TileRule(_LARGE_HEADS, head=256, itemsize=2),
+    *_wide_backward_rules(),
 )
 
 

@@ -16,6 +16,7 @@ from .ampere import a_operand, address_of
 from .v_transpose import is_transposed
 
 DEPTH_BYTES = 32  # wgmma's K extent in bytes: k16 for 16-bit types, k32 for fp8
+MOST_COLUMNS = 256  # of one instruction
 PART = 64  # output columns per wgmma in two-level fp8 accumulation
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
 
@@ -29,13 +30,17 @@ def _in_rows(registers: Sequence[Val]) -> Fragment:
     return Fragment([[x for n, x in enumerate(registers) if n // 2 % 2 == row] for row in range(2)])
 
 
-def _descriptor(name: str, start: str, layout: SharedLayout, rows: int, first: int, mn_major: bool) -> str:
+def _descriptor(
+    name: str, start: str, layout: SharedLayout, rows: int, first: int, mn_major: bool, byte: int = 0
+) -> str:
     """PTX that sets `name` to the matrix descriptor of a k-slice, which starts at row (MN-major) or byte `first`.
+
+    MN-major, its columns start at `byte`.
 
     Fields count 16 bytes. The low word has the address and the leading byte offset (between boxes; used only when
     MN-major). The high word has the stride byte offset (between groups of eight rows) and the swizzle mode.
     """
-    offset = layout.offset(rows, first, 0) if mn_major else layout.offset(rows, 0, first)
+    offset = layout.offset(rows, first, byte) if mn_major else layout.offset(rows, 0, first)
     in_boxes = mn_major and not isinstance(layout, TransposedVLayout)
     low = (rows * layout.row_bytes // 16 if in_boxes else 1) << 16 | offset // 16
     high = 8 * layout.row_bytes // 16 | _SWIZZLES[layout.row_bytes] << 30
@@ -68,6 +73,8 @@ def start(
     if fp8:  # a lane's four k indices are not contiguous, and only a transposed V is permuted to match
         permuted = is_transposed(rhs.pipeline)
         op.require(isinstance(lhs, Fragment) == permuted, "takes fp8 from registers only with a transposed V")
+    may_cut = not (op.transposed or fp8)
+    op.require(columns <= MOST_COLUMNS or may_cut, f"gives at most {MOST_COLUMNS} columns, but for a 16-bit V")
     count = columns // 2  # registers of the result
     if isinstance(lhs, SharedTile):
         inputs = [_address_field(rhs, part.start), _address_field(lhs, group * 64)]
@@ -76,14 +83,17 @@ def start(
     text = "{ .reg .b32 low; .reg .b64 a; .reg .b64 b; wgmma.fence.sync.aligned; "
     for step in range(steps):
         first = step * (DEPTH_BYTES if op.transposed else depth)
-        text += _descriptor("b", f"${count}", rhs.pipeline.layout, rhs.pipeline.shape[0], first, not op.transposed)
         if isinstance(lhs, SharedTile):
             source = lhs.pipeline
             text += _descriptor("a", f"${count + 1}", source.layout, source.shape[0], step * DEPTH_BYTES, False)
         a, transpose_a = ("a", "0, ") if isinstance(lhs, SharedTile) else (ptx.vector(count + 1 + 4 * step, 4), "")
         scale_d = int(addend is not None or step > 0)
-        text += f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{element}.{element} {ptx.vector(0, count)}, "
-        text += f"{a}, b, {scale_d}, 1, 1" + ("; " if fp8 else f", {transpose_a}{int(not op.transposed)}; ")
+        for column in range(0, columns, MOST_COLUMNS):
+            n, layout, rows = min(columns - column, MOST_COLUMNS), rhs.pipeline.layout, rhs.pipeline.shape[0]
+            text += _descriptor("b", f"${count}", layout, rows, first, not op.transposed, column * 2)
+            sums = ptx.vector(column // 2, n // 2)
+            text += f"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.f32.{element}.{element} {sums}, "
+            text += f"{a}, b, {scale_d}, 1, 1" + ("; " if fp8 else f", {transpose_a}{int(not op.transposed)}; ")
     text += "wgmma.commit_group.sync.aligned; }"
     if addend is None:
         return _in_rows(ptx.asm(text, *inputs, gives=["f32"] * count))

@@ -24,8 +24,9 @@ from attncc.passes.target import Tiling
 from .block_sparse import BlockSparseIndices
 from .derivatives import BackwardStep, Derivatives, out_scale_of, product_factor
 from .epilogue import store
+from .head_columns import first_column, padded_size, split_columns
 from .inlining import Term
-from .node import Program, TiledNode, filled, paired, round_up
+from .node import Program, TiledNode, filled, paired
 from .paged_sums import PagedSum
 from .preprocess import LseAndDelta
 from .reductions import Reduction
@@ -70,8 +71,12 @@ class Backward:
         if outputs:
             scheduler = scheduler_for(self.kernels, sparse := self._sparse(self.dkdv_tiling))
             same_heads = shape_of(self.flash.k)[1] == shape_of(self.flash.v)[1]
-            fit = sum(self._split(name, self.dkdv_tiling)[1] for name in outputs) <= self.dkdv_tiling.block_dv
-            for group in [outputs] if same_heads and fit else [[name] for name in outputs]:
+            columns = sum(
+                padded_size(self.results[name].shape[-1], self.dkdv_tiling, self.kernels.target) for name in outputs
+            )
+            for group in (
+                [outputs] if same_heads and columns <= self.dkdv_tiling.block_dv else [[name] for name in outputs]
+            ):
                 tiling = self.dkdv_tiling
                 if tiling.atomic_dq and "dk" not in group:  # without V and dS, it has room for another stage
                     tiling = replace(tiling, atomic_dq=False, stages=max(tiling.stages, 2), ping_pong=True)
@@ -88,17 +93,12 @@ class Backward:
             self._build_dq_kernel(self.scattered)
 
     def _split(self, output: str, tiling: Tiling) -> tuple[int, int]:
-        """Over how many programs a gradient's columns are split, and how many each takes."""
-        size = self.results[output].shape[-1]
-        columns = round_up(-(-size // -(-size // tiling.block_dv)), self.kernels.target.head_multiple)
-        return -(-size // columns), columns
+        return split_columns(self.results[output].shape[-1], tiling, self.kernels.target)
 
     def _add_product(self, output: str, derivatives: Derivatives, step: BackwardStep, column: Val, total: Val) -> Val:
         """Adds a step's part of dq, dk or dv."""
         lhs = step.kept_p if output == "dv" else step.ds_factor * step.dp_minus_delta()
-        rhs = step.operands.get(RIGHT_OPERANDS[output])
-        if rhs is None or rhs.shape[1] != total.shape[1]:
-            rhs = derivatives.load(RIGHT_OPERANDS[output], step.first, column, total.shape[1])
+        rhs = derivatives.right_operand(RIGHT_OPERANDS[output], step, column, total.shape[1])
         if derivatives.operand == "f16" and self.kernels.target.flushes_f16:
             # Gradients have no upper bound, so only the small ones can be scaled up. They take a matmul of their own.
             small = apply("math.absf", lhs) < LEAST_F16
@@ -132,7 +132,7 @@ class Backward:
             block = paired(number, blocks.per_head, dkdv=True) if uneven else block
             block = order.block_at(kernel, number, batch, head * group_size, block) if order else block
             widths = [self._split(output, self.dkdv_tiling)[1] for output in outputs]
-            column = part * widths[0]
+            column = first_column(kernel.tiling, part, widths[0])
 
             def query_head(n: Val, totals: list[Val]) -> list[Val]:
                 program = node.program(batch, head * group_size + n, block)
@@ -189,7 +189,7 @@ class Backward:
         magnitudes = partial(Reduction, kernels, "sum", self.real, count, tiling.block_m)
         sums = {name: ScatteredSum(kernels, self.results[name], magnitudes(), counts) for name in scattered}
         with self._query_programs("backward_dq", parts, scheduler) as (derivatives, part, number):
-            program, column = derivatives.program, part * width
+            program, column = derivatives.program, first_column(tiling, part, width)
 
             def measure(step: BackwardStep, state: list[Val]) -> list[Val]:
                 sizes = dict(zip(scattered, state, strict=False))

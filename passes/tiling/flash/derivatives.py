@@ -7,16 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+from attncc.dialects import tile
 from attncc.dialects.core.control import branch, loop
 from attncc.dialects.core.values import Val, apply, broadcast, constant, fma, where
 from attncc.dialects.flash import FlashBackwardOp
 
 from .block_sparse import BlockSparseIndices, kv_iterator
+from .head_columns import head_multiple, padded_size
 from .inlining import Positions, Term
 from .node import Program, round_up
 from .preprocess import LseAndDelta
-from .scores import apply_mask, matmul, operand_of, sign_and_scale
+from .scores import apply_mask, matmul, operand_of, product_in_chunks, sign_and_scale
 from .softmax import LOG2_E
 from .tensors import Buffer
 
@@ -66,18 +69,55 @@ class Derivatives:
         self.late_factor = stats.in_base(scale)
         pairs = [("q", "k"), ("d_o", "v")][: 1 + needs_dp]
         self.pairs = [pair[::-1] if self.dkdv else pair for pair in pairs]
-        at, rows = (block.b, block.heads, block.span, block.first_row), node.tiling.block_m
-        self.own = {
-            name: node.rows.load(name, *at, constant(0), (rows, self.depth(name))).to(self.operand)
-            for name, _ in self.pairs
-        }
+        whole = [name for name, _ in self.pairs if self.depth(name) <= node.tiling.block_d]
+        self.own = {name: self._load_own(name, constant(0), self.depth(name)) for name in whole}
 
     def depth(self, name: str) -> int:
         size = (self.flash.q if name in ("q", "k") else self.flash.v).shape[-1]
-        return round_up(size, self.program.node.kernel.target.head_multiple)
+        return round_up(size, head_multiple(self.program.node.tiling, self.program.node.kernel.target))
+
+    def _load_own(self, name: str, column: Val, columns: int) -> Val:
+        node, block = self.program.node, self.program.block
+        at = (block.b, block.heads, block.span, block.first_row)
+        return node.rows.load(name, *at, column, (node.tiling.block_m, columns)).to(self.operand)
 
     def load(self, name: str, first: Val, column: Val, columns: int) -> Val:
         return self.program.load(name, first, column, columns).to(self.operand)
+
+    def _load_for_slices(self, name: str, first: Val) -> Val:
+        node = self.program.node
+        return self.load(name, first, constant(0), padded_size(self.depth(name), node.tiling, node.kernel.target))
+
+    def right_operand(self, name: str, step: BackwardStep, column: Val, columns: int) -> Val:
+        """Those columns of the step's tile, for a gradient's matmul."""
+        loaded = step.operands.get(name)
+        if self.program.node.tiling.slices_head:
+            whole = self._load_for_slices(name, step.first) if loaded is None else loaded
+            return tile.SliceOp.build(whole, column, columns)
+        if loaded is not None and loaded.shape[1] == columns:
+            return loaded
+        return self.load(name, step.first, column, columns)
+
+    def _products(self, first: Val) -> tuple[list[Val], dict[str, Val]]:
+        """S and perhaps dP, and the tiles that were loaded whole for them."""
+        operands: dict[str, Val] = {}
+        slices = self.program.node.tiling.slices_head and len(self.pairs) > 1
+
+        def product(own: str, other: str) -> Val:
+            depth = self.depth(other)
+            if own not in self.own:
+                chunks = partial(self._load_own, own), partial(self.load, other, first)
+                return product_in_chunks(self.program, depth, *chunks)
+            if slices and other in ("q", "k"):
+                operands[other] = self._load_for_slices(other, first)
+                rhs = tile.SliceOp.build(operands[other], constant(0), depth)
+            else:
+                operands[other] = rhs = self.load(other, first, constant(0), depth)
+            return matmul(self.flash, self.own[own], rhs, transposed=True)
+
+        # The sliced tile is held to the end of a step. With dP first, its next copy has that matmul to hide behind.
+        order = -1 if slices else 1
+        return [product(*pair) for pair in self.pairs[::order]][::order], operands
 
     def main_loop(self, sparse: BlockSparseIndices | None, state: list[Val], visit: Visit) -> list[Val]:
         iterator = kv_iterator(self.program, sparse)
@@ -91,8 +131,7 @@ class Derivatives:
     def at(self, first: Val, is_full: Val) -> BackwardStep:
         """For the columns from `first`. `is_full` says that the mask keeps the whole tile."""
         flash, program, stats = self.flash, self.program, self.stats
-        columns, operands, products = Positions.starting_at(first, 1, self.count), {}, []
-        tiling = program.node.tiling
+        columns, tiling = Positions.starting_at(first, 1, self.count), program.node.tiling
         queries = (first, self.count) if self.dkdv else (program.block.first_row, tiling.block_m)
 
         def load(terms: Buffer) -> Val:
@@ -100,10 +139,7 @@ class Derivatives:
 
         # Shared memory is slow while matmuls run, so read the LSE before them if there are registers to spare.
         offset = load(stats.offsets) if tiling.tma_row_vectors and self.count <= 64 else None
-        for own, other in self.pairs:
-            operands[other] = self.load(other, first, constant(0), self.depth(other))
-            products.append(matmul(flash, self.own[own], operands[other], transposed=True))
-
+        products, operands = self._products(first)
         offset = offset if offset is not None else load(stats.offsets)
         s = broadcast(program.on_tile(flash.score, self.rows, columns, products[0]), products[0].info)
         exponent = fma(s, self.first_factor, offset)

@@ -21,6 +21,7 @@ from .scores import operand_bytes
 from .shared_kv import is_v_in_k
 
 SPECIAL_FUNCTIONS = {f"math.{name}" for name in ("tanh", "exp", "exp2")}  # each takes one slow instruction (MUFU)
+WHOLE_HEAD = 256  # the widest whose Q, K, V and dO every GPU can hold together
 
 
 def _reads_bias_tile(flash: FlashOp, *others: ir.Block | None) -> bool:
@@ -65,24 +66,36 @@ def _allows_atomic_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
     return able and isinstance(flash, FlashBackwardOp) and flash.unordered and {"dq", "dk"} <= set(flash.outputs)
 
 
+def _chunked_tiling(target: Target, head: int, size: int) -> Tiling | None:
+    """For a head that the forward takes. Its chunks need the room of a forward's tiles at WHOLE_HEAD."""
+    takes, tiling = (target.tiling_for(MAX_DIM, MAX_DIM, x, size, bias_tile=True) for x in (head, WHOLE_HEAD))
+    return takes and tiling and replace(tiling, block_d=WHOLE_HEAD // 2, stages=1)
+
+
 def backward_tiling(flash: FlashOp, target: Target, keys: int, *, dkdv: bool) -> Tiling:
     """Of the dKdV or the dQ kernel. Without a backward rule, that of a forward whose head is d_qk + d_v serves."""
     sizes, size = [x.shape[-1] for x in (flash.q, flash.v)], operand_bytes(flash, target)
     sparse = flash.mask is not None and not flash.banded and keys > SHORT_KEYS
     # A score mod or dropout keeps another tile in registers, as a bias does.
     bias_tile = yielded(flash.score)[0] != arguments(flash.score)[0] or flash.dropout_keep is not None
+    # Column parts would each add the terms of a gradient that the score mod gives.
+    divisible = max(sizes) if set(flash.outputs) <= {"dq", "dk", "dv", "dsinks"} else 0
     for rule in target.backward_rules:
         allowed = not rule.tiling.atomic_dq or _allows_atomic_dq(flash, target, rule.tiling)
-        fits = rule.fits(MAX_DIM, keys, max(sizes), size, bias_tile, flash.mask is not None)
+        fits = rule.fits(MAX_DIM, keys, max(sizes), size, bias_tile, flash.mask is not None, divisible)
         if rule.tiling.dkdv == dkdv and allowed and fits:
             # Short of registers, ptxas 13.0 and 12.8 overwrite wgmma's register operand (RS) with a later matmul's.
             in_registers = rule.tiling.lhs_in_registers and target.schedule is not Schedule.SPECIALISED
             return replace(rule.tiling, block_sparse=sparse, lhs_in_registers=in_registers)
     width = sum(round_up(head, target.head_multiple) for head in sizes)
-    if (tiling := target.tiling_for(MAX_DIM, MAX_DIM, width, size, bias_tile=True)) is None:
+    chunked = max(sizes) > WHOLE_HEAD and target.schedule is not Schedule.SERIAL
+    whole = target.tiling_for(MAX_DIM, MAX_DIM, width, size, bias_tile=True)
+    if (tiling := _chunked_tiling(target, max(sizes), size) if chunked else whole) is None:
         takes = f"a backward of {flash.q.element} takes on {target.name}"
         raise error_at(flash.operation, f"the head sizes {sizes[0]} and {sizes[1]} are more than {takes}")
     tiling = replace(tiling, dkdv=dkdv, block_sparse=sparse)
+    if chunked:
+        return tiling
     q_row, kv_row = width * size, 2 * width * size  # a step's tiles may be staged twice, once transposed
     too_large = target.schedule is Schedule.MULTISTAGE and tiling.shared_bytes(q_row, kv_row) > target.shared_bytes
     if too_large and tiling.lhs_in_registers:

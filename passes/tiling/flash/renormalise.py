@@ -8,6 +8,7 @@ A call may hold only some of the keys that made its lse: the new sum is used onl
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import reduce
 
 from attncc.dialects import tile
@@ -31,6 +32,7 @@ LSE_TOLERANCE = {"f32": 2.0**-19, "f64": 2.0**-48}
 
 def renormalise(kernels: Kernels, stats: LseAndDelta, tiling: Tiling) -> None:
     """Adds the kernel. It has few programs, because nearly always each only reads its head's flag."""
+    tiling = replace(tiling, warps=tiling.row_warps, column_parts=1)
     with kernels.kernel("renormalise", tiling) as kernel:
         node = TiledNode(stats.flash, kernel, tiling)
         blocks = node.blocks

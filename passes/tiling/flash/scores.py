@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import branch, yielded
+from attncc.dialects.core.control import branch, loop, yielded
 from attncc.dialects.core.types import itemsize, tensor_type
 from attncc.dialects.core.values import Val, broadcast, constant, where
 from attncc.dialects.flash import FlashOp
@@ -13,8 +15,10 @@ from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import FEW_QUERIES, Target
 
 from .inlining import Hooks, Positions
-from .node import Program, round_up
+from .node import Program, filled, round_up
 from .score_slope import has_bounded_slope
+
+Chunk = Callable[[Val, int], Val]  # loads so many columns of an operand, from the first that is given
 
 
 def operand_of(flash: FlashOp, target: Target) -> str:
@@ -65,6 +69,17 @@ def matmul(flash: FlashOp, lhs: Val, rhs: Val, *accumulator: Val, transposed: bo
     ).result
 
 
+def product_in_chunks(program: Program, depth: int, lhs: Chunk, rhs: Chunk) -> Val:
+    """`lhs @ rhs.T` over `depth` columns, of which `block_d` are loaded at a time."""
+    flash, tiling = program.flash, program.node.tiling
+
+    def add(column: Val, sums: list[Val]) -> list[Val]:
+        return [matmul(flash, lhs(column, tiling.block_d), rhs(column, tiling.block_d), sums[0], transposed=True)]
+
+    zeros = filled(0.0, flash.accumulator, tiling.block_m, tiling.block_n)
+    return loop(0, depth, tiling.block_d, [zeros], add, unroll=False)[0]
+
+
 def sign_and_scale(factor: Val) -> tuple[Val, Val]:
     """Splits `factor` into a sign (1, -1, 0 or NaN), which multiplies exactly, and a positive scale."""
     sign = where(factor > 0.0, 1.0, where(factor < 0.0, -1.0, factor))
@@ -83,8 +98,16 @@ class Scores:
         self.queries = Positions(queries, None if node.tiling.pack_gqa else block.first)
         self.factor = program.factor()
         self.sign, self.scale = sign_and_scale(self.factor)
-        box = node.blocks.box(node.kernel.input(flash.q), block, constant(0))
-        self.q = tile.LoadOp.build(*box, (node.tiling.block_m, self.d_qk)).to(self.operand)
+        self.q = self._load_q(constant(0), self.d_qk) if self.d_qk <= node.tiling.block_d else None
+
+    def _load_q(self, column: Val, columns: int) -> Val:
+        node = self.program.node
+        box = node.blocks.box(node.kernel.input(self.flash.q), self.program.block, column)
+        return tile.LoadOp.build(*box, (node.tiling.block_m, columns)).to(self.operand)
+
+    def _load_k(self, keys: Positions, column: Val, columns: int) -> Val:
+        assert keys.first is not None
+        return self.program.load("k", keys.first, column, columns).to(self.operand)
 
     @property
     def bound(self) -> float:
@@ -93,10 +116,11 @@ class Scores:
         return abs(self.factor.constant) if capped and self.factor.constant is not None else math.inf
 
     def load_k(self, keys: Positions) -> Val:
-        assert keys.first is not None
-        return self.program.load("k", keys.first, constant(0), self.d_qk).to(self.operand)
+        return self._load_k(keys, constant(0), self.d_qk)
 
     def product(self, keys: Positions, k: Val | None = None) -> Val:
+        if self.q is None:
+            return product_in_chunks(self.program, self.d_qk, self._load_q, partial(self._load_k, keys))
         return matmul(self.flash, self.q, self.load_k(keys) if k is None else k, transposed=True)
 
     def at(self, keys: Positions, is_full: Val) -> Val:
