@@ -25,6 +25,7 @@ class Layer(Case):
     def __str__(self) -> str:
         shape = self._shape()
         options = f" window {self.window}" * bool(self.window) + " sinks" * self.sinks + " softcap" * bool(self.softcap)
+        options += " deterministic" * bool(self.deterministic)
         name, values = f"{self.name}: " * bool(self.name), f" Dv{self.dim_v}" * (self.dim_v != self.dim)
         return f"{name}{'backward ' * self.backward}{self.dtype} {shape}{values}{options}{' causal' * self.causal}"
 

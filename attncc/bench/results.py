@@ -12,6 +12,8 @@ from pathlib import Path
 from attncc.core.errors import FormatError
 
 OURS, FASTEST = "attncc", "the fastest peer"
+CLIFFS = "cliffs"  # the suite whose summary lists them
+MOST_BEHIND = 1.05  # the goal for attncc's time over a peer's
 MOST_STEP = 1.2  # the goal for what one more request may multiply a batch's time by
 
 
@@ -124,7 +126,7 @@ HEADING = (
     f"{'':16} {'µs':>11} {'spread':>7} {'end to end':>11} {'TFLOP/s':>8} {'TB/s':>8} "
     f"{'ceiling':>8} {'error':>6} {'speedup':>8}"
 )
-_WORST = 3
+_WORST, _FURTHEST = 3, 5
 
 
 def by_suite(rows: Sequence[BenchRow]) -> dict[str, list[BenchRow]]:
@@ -149,6 +151,20 @@ def _mean(ran: Sequence[tuple[float, BenchRow]]) -> float:
     return statistics.geometric_mean(speedup for speedup, _ in ran)
 
 
+def _cliffs(rows: Sequence[BenchRow]) -> Iterator[str]:
+    ours = [(row.results[OURS], row) for row in rows if row.results[OURS].timing]
+    shares = sorted((x.share_of_ceiling, row.case) for x, row in ours if x.share_of_ceiling)
+    if shares:
+        yield f"{CLIFFS}: furthest from the roofline"
+        yield from (f"  {share:.0%} on {case}" for share, case in shares[:_FURTHEST])
+    compared = sorted(((x.speedup, row) for x, row in ours if x.speedup), key=lambda x: x[0])
+    behind = [(speedup, row) for speedup, row in compared if speedup * MOST_BEHIND < 1]
+    yield f"{CLIFFS}: {len(behind)} of the {len(compared)} rows that a peer ran take over {MOST_BEHIND}x its time"
+    for speedup, row in behind:
+        peer = next(name for name, x in row.results.items() if name != OURS and x.speedup == speedup)
+        yield f"  {speedup:.2f}x the speed of {peer} on {row.case}"
+
+
 def summary(rows: Sequence[BenchRow]) -> Iterator[str]:
     for suite, own in by_suite(rows).items():
         for baseline, ran in speedups(own).items():
@@ -156,8 +172,10 @@ def summary(rows: Sequence[BenchRow]) -> Iterator[str]:
             line = f"{suite}: {_mean(ran):.2f}x the speed of {baseline}, as the geometric mean of {count} cases"
             plain, causal = ([x for x in ran if x[1].causal == wanted] for wanted in (False, True))
             yield line + (f" (plain {_mean(plain):.2f}x, causal {_mean(causal):.2f}x)" if plain and causal else "")
-            if len(ran) > _WORST:
+            if len(ran) > _WORST and suite != CLIFFS:
                 yield from (f"  {x:.2f}x on {row.case}" for x, row in sorted(ran, key=lambda x: x[0])[:_WORST])
+        if suite == CLIFFS:
+            yield from _cliffs(own)
 
 
 def as_json(machine: Mapping[str, str], rows: Sequence[BenchRow]) -> bytes:

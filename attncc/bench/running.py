@@ -16,19 +16,20 @@ from attncc.compiler.workers import Caller, Worker, share
 from attncc.core.errors import Error
 
 from .results import OURS, BenchResult, BenchRow, BenchSettings
-from .suites import DRAWN, FLEX, SUITES, Measurement, drawn_row
+from .suites import DRAWN, DRAWS, FLEX, SUITES, Measurement, drawn_rows
 
 
 class Job(NamedTuple):
     suite: str
     family: str
     place: int
-    seed: int = 0  # of a drawn batch
+    seed: int = 0  # of a suite that is drawn
+    draws: int = DRAWS
 
     @property
     def measurement(self) -> Measurement:
-        if self.suite == DRAWN:
-            return drawn_row(self.family, self.seed, self.place)
+        if self.suite in DRAWN:
+            return drawn_rows(self.suite, self.family, self.seed, self.draws)[self.place]
         return SUITES[self.suite][self.family][self.place]
 
     @property

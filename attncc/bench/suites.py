@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
-from . import fa4, workloads
+from . import drawn_layers, fa4, workloads
 from .batch_check import BatchCheck
 from .batches import Batch
 from .benchmark import Benchmark
@@ -18,13 +18,14 @@ from .layers import Layer
 from .models import MODELS
 from .mods import MODS, Alibi, Documents, Prefix, SoftCap, Window
 from .per_request import sdpa_per_request
+from .results import CLIFFS
 from .storage import Packed, Paged
 from .sweep import Sweep
 from .timing import time_loop
 
 Measurement = Benchmark | ColdCompile | Sweep
 FLEX, FA4 = "FlexAttention", "FA4"
-DRAWN, DRAWS = "decode-drawn", 16
+DRAWS = 16
 _GPUS = ("cuda", "rocm")
 _SIZES = {"cuda": workloads.FULL, "rocm": workloads.FULL, "cpu": workloads.SMALL}
 _CUDNN, _FLASH = {"cuDNN": sdpa("CUDNN_ATTENTION")}, {"flash": sdpa("FLASH_ATTENTION")}
@@ -56,6 +57,8 @@ def _layer_peers(family: str, layer: Layer) -> dict[str, Factory]:
     """PyTorch's kernels that have the layer's options."""
     if layer.sinks or layer.softcap:
         return {}
+    if family == "cpu":
+        return {} if layer.window or isinstance(layer, Packed) else _SDPA
     if layer.window or isinstance(layer, Packed):
         return {"flash": flash}
     cudnn = _CUDNN if family == "cuda" else {}
@@ -95,9 +98,23 @@ def _table(family: str) -> list[Benchmark]:
     return [_serving(family, batch) for batch in workloads.table(_SIZES[family])]
 
 
+def _drawn_batch(family: str, seed: int, number: int) -> list[Benchmark]:
+    return [_serving(family, workloads.drawn(_SIZES[family], seed, number))]
+
+
+def _drawn_layer(family: str, seed: int, number: int) -> list[Benchmark]:
+    """Its forward and its backward. On a GPU, every fourth backward is the deterministic one."""
+    layer = drawn_layers.drawn(drawn_layers.SMALL if family == "cpu" else drawn_layers.FULL, seed, number)
+    peers, deterministic = _layer_peers(family, layer), family != "cpu" and number % 4 == 3
+    return _forwards([layer], peers) + (_deterministic([layer]) if deterministic else _backwards([layer], peers))
+
+
+DRAWN = {"decode-drawn": _drawn_batch, CLIFFS: _drawn_layer}
+
+
 @cache
-def drawn_row(family: str, seed: int, number: int) -> Measurement:
-    return with_fa4(family, _serving(family, workloads.drawn(_SIZES[family], seed, number)))
+def drawn_rows(suite: str, family: str, seed: int, draws: int) -> list[Measurement]:
+    return [with_fa4(family, row) for number in range(draws) for row in DRAWN[suite](family, seed, number)]
 
 
 def with_fa4(family: str, row: Measurement) -> Measurement:
@@ -161,7 +178,7 @@ _ROWS: dict[str, dict[str, Sequence[Measurement]]] = {
         "rocm": _table("rocm") + _decode(_FLASH),
         "cpu": _table("cpu") + _forwards([Case("f32", 1, 32, 1, 16384, 128, group=group) for group in (1, 4)], _SDPA),
     },
-    DRAWN: {family: [drawn_row(family, 0, number) for number in range(DRAWS)] for family in _SIZES},
+    **{suite: {family: drawn_rows(suite, family, 0, DRAWS) for family in _SIZES} for suite in DRAWN},
     "decode-sweep": {family: [Sweep(*x) for x in workloads.sweeps(size)] for family, size in _SIZES.items()},
     "fp8": dict.fromkeys(_GPUS, _FP8),
     "loop": {

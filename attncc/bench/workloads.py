@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,14 +71,15 @@ def sweeps(size: Size) -> list[tuple[Batch, int]]:
     ]
 
 
+def log_uniform(rng: random.Random, least: int, most: int) -> int:
+    """As likely in each octave."""
+    return round(math.exp(rng.uniform(math.log(least), math.log(most))))
+
+
 def drawn(size: Size, seed: int, number: int) -> Batch:
     """Batch `number` of a seed is the same however many are drawn."""
     rng = random.Random(f"{seed} {number}")
-
-    def between(least: int, most: int) -> int:
-        """As likely in each octave."""
-        return round(math.exp(rng.uniform(math.log(least), math.log(most))))
-
+    between = partial(log_uniform, rng)
     group, kv_heads = rng.choice((1, 2, 3, 4, 5, 6, 7, 8, 12, 16)), rng.choice((1, 2, 4, 8, 8))
     kv_heads = min(kv_heads, size.kv_heads) * (4 if group == 1 else 1)
     dim, page = rng.choice((64, 128, 128, 256)), rng.choice((1, 2, 4, 8, 16, 16, 32, 48, 64, 128, 256))

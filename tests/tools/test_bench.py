@@ -24,7 +24,7 @@ from attncc.bench.cold import ColdCompile  # noqa: E402
 from attncc.bench.implementations import Implementation, attention, execute, sdpa  # noqa: E402
 from attncc.bench.layers import Layer  # noqa: E402
 from attncc.bench.mods import Alibi, Bias, BiasThenCap, Documents, Neighbourhood, Prefix, Relative, SoftCap, Window  # noqa: E402
-from attncc.bench.results import BenchSettings, Ceiling  # noqa: E402
+from attncc.bench.results import BenchResult, BenchRow, BenchSettings, Ceiling, Timing, summary  # noqa: E402
 from attncc.bench.sample import Sample  # noqa: E402
 from attncc.bench.storage import Packed, Paged  # noqa: E402
 from attncc.compiler.workers import Worker  # noqa: E402
@@ -214,6 +214,34 @@ def test_rows_are_chosen_by_their_words():
         "backward bf16 B4 H16 S4096 D128 ALiBi",
         "f16 B32 H16 S512 D128",
         "f16 B1 H16 S16384 D128",
+    ]
+
+
+def test_drawn_layers_follow_their_seed_and_cover_the_options():
+    from attncc.tools.cli.bench import choose_jobs
+
+    many, few = ([x.measurement.case for x in choose_jobs(["cliffs"], "cuda", [], 5, draws)] for draws in (60, 2))
+    assert many[:4] == few and str(many[5]).startswith("layer-5-2: backward")
+    assert many[0] != suites.SUITES["cliffs"]["cuda"][0].case
+    for option in ("backward", "causal", "window", "sinks", "softcap", "deterministic"):
+        assert {bool(getattr(x, option)) for x in many} == {False, True}, option
+    assert {type(x) for x in many} == {Layer, Packed} and any(x.queries != x.keys for x in many)
+
+
+def test_the_sweep_ends_with_its_cliffs():
+    def row(name, share, **peers):
+        timing = Timing(1, 1, 1, 1, 1, "")
+        ours = BenchResult(0.1, timing, 1, min(peers.values(), default=None), share_of_ceiling=share)
+        return BenchRow("cliffs", name, {"attncc": ours} | {x: BenchResult(speedup=y) for x, y in peers.items()})
+
+    rows = [row("level", 0.7, a=0.96), row("behind", 0.5, a=1.2, b=0.9), row("alone", 0.2)]
+    assert list(summary([*rows, BenchRow("cliffs", "failed", {"attncc": BenchResult(problem="no")})]))[-6:] == [
+        "cliffs: furthest from the roofline",
+        "  20% on alone",
+        "  50% on behind",
+        "  70% on level",
+        "cliffs: 1 of the 2 rows that a peer ran take over 1.05x its time",
+        "  0.90x the speed of b on behind",
     ]
 
 

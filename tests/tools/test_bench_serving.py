@@ -190,7 +190,7 @@ def test_flash_attention_4_joins_the_cuda_rows_that_it_can_express(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["decode", "--target", "cpu", "--seed", "1"], "--seed and --draws are for the suite decode-drawn"),
+        (["decode", "--target", "cpu", "--seed", "1"], "--seed and --draws are for the suites decode-drawn and cliffs"),
         (["--no-peers", "--peer", "SDPA"], "--no-peers runs no baseline"),
         (["--draws", "0"], "--draws"),
     ],

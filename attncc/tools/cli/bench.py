@@ -41,7 +41,7 @@ def choose_jobs(
     names: Sequence[str], family: str, only: Sequence[str], seed: int | None = None, draws: int | None = None
 ) -> list[Job]:
     from attncc.bench.running import Job
-    from attncc.bench.suites import DRAWN, SUITES
+    from attncc.bench.suites import DRAWN, DRAWS, SUITES, drawn_rows
 
     suitable = [name for name, suite in SUITES.items() if family in suite]
     for name in names:
@@ -49,12 +49,11 @@ def choose_jobs(
             raise ArgumentError(f"SUITE was {name!r}; it must be one of {', '.join(SUITES)}")
         if name not in suitable:
             raise ArgumentError(f"the suite {name} is not for {family} targets; theirs are {', '.join(suitable)}")
-    counts = {name: len(SUITES[name][family]) for name in names or suitable}
-    if DRAWN in counts:
-        counts[DRAWN] = draws or counts[DRAWN]
-    elif (seed, draws) != (None, None):
-        raise ArgumentError(f"--seed and --draws are for the suite {DRAWN}, which is not in this run")
-    jobs = [Job(name, family, place, seed or 0) for name, count in counts.items() for place in range(count)]
+    if (seed, draws) != (None, None) and DRAWN.keys().isdisjoint(names or suitable):
+        raise ArgumentError(f"--seed and --draws are for the suites {' and '.join(DRAWN)}, which are not in this run")
+    how = seed or 0, draws or DRAWS
+    rows = {x: drawn_rows(x, family, *how) if x in DRAWN else SUITES[x][family] for x in names or suitable}
+    jobs = [Job(name, family, place, *how) for name, own in rows.items() for place in range(len(own))]
     kept: set[Job] = set()
     for words in only:
         if not (found := {x for x in jobs if all(x.words & set(word.split(",")) for word in words.split())}):
@@ -110,8 +109,8 @@ def _stored(files: Sequence[str]) -> tuple[dict[str, str], list[BenchRow]]:
 @only_option
 @click.option("--peer", "baselines", multiple=True, metavar="NAME", help="Only this baseline. Repeat for more.")
 @click.option("--no-peers", is_flag=True, help="Only attncc.")
-@click.option("--seed", type=click.IntRange(0), help="Of the batches of decode-drawn. Default: 0.")
-@click.option("--draws", type=click.IntRange(1, 1000), help="How many batches decode-drawn has. Default: 16.")
+@click.option("--seed", type=click.IntRange(0), help="Of cliffs and decode-drawn. Default: 0.")
+@click.option("--draws", type=click.IntRange(1, 1000), help="How many layers or batches they draw. Default: 16.")
 @click.option("--json", "file", metavar="FILE", help="Also stores every figure, as each row ends.")
 @click.option("--plot", metavar="FILE.png", help="Also draws them.")
 @click.option("--from", "sources", multiple=True, metavar="FILE", help="Runs nothing: takes what --json has stored.")
@@ -143,7 +142,7 @@ def command(
 ) -> None:
     """Times suites: capped, dense, cpu, mods, mods-backward, decode, decode-drawn, decode-sweep, fp8, loop, grid,
     grid-backward, grid-deterministic, models, models-backward, models-deterministic, xetla, sparse, packed, backward,
-    compile.
+    cliffs, compile.
 
     The default is all that suit the target.
 
