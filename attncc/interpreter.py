@@ -209,9 +209,9 @@ class _Interpreter:
             if not (count and all(gates[: len(grid.conditions)])):
                 return []
             if grid.queue is not None:
-                fits = 0 <= gates[-1][0] <= count and gates[-1][1] == 0
+                fits = gates[-1][0] >= 0 and gates[-1][1] == 0
                 grid.require(fits, f"has {count} programs, but its queue starts with {gates[-1][:2]}")
-                count = gates[-1][0]
+                count = np.minimum(count, gates[-1][0])
             for number in range(int(count)):
                 body(np.int32(number))
             return []
@@ -239,7 +239,8 @@ class _Interpreter:
             combine = np.add if reduce.kind == "sum" else np.fmax
             return lambda x: combine.reduce(x.reshape(shape[0], -1, shape[1]), axis=1)
         if total := tile.ReduceAllOp.match(operation):
-            return partial(np.sum, dtype=dtype) if total.kind == "sum" else partial(np.fmax.reduce, axis=None)
+            join = {"sum": np.add, "max": np.fmax, "min": np.fmin, "or": np.bitwise_or}[total.kind]
+            return partial(join.reduce, axis=None, dtype=dtype)
         if tile.IotaOp.match(operation):
             return lambda: np.arange(max(shape), dtype=dtype).reshape(shape)
         if tile.PartOp.match(operation):

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from attncc.core.options import LENGTHS, PAGE_TABLES
 
-from .core.control import arguments
+from .core.control import arguments, yielded
 from .core.op import Attr, Op, Operand, Operands, OptionalRegion, Region
+from .core.types import parse_type
 from .core.values import Val
 from .graph import AttentionOp, Dim, ReadOp
 from .graph.backward import SAVED, GradientsOp
 
-# What each hook takes and gives. "s" is a real number, "keep" a boolean, and any other name an index.
+# What each hook takes and gives. "s" is a real number, "keep" a boolean, "wide" any number of i64, and any other name
+# an index.
 SIGNATURES = {
     "score": ("s b h i j", "s"),
     "factor": ("b h", "s"),
@@ -18,6 +22,7 @@ SIGNATURES = {
     "key_range": ("b h i i", "j j"),
     "is_full": ("b h i i j j", "keep"),
     "non_empty": ("b h i i j j", "keep"),
+    "terms": ("b h i j", "wide"),
     "sink": ("b h", "s"),
     "dropout_keep": ("b h i j", "keep"),
     "out_scales": ("b h", "s s"),
@@ -29,7 +34,7 @@ ADDRESSING = LENGTHS + PAGE_TABLES
 
 
 def hook_types(names: str, real: str, index: str) -> list[str]:
-    return [{"s": real, "keep": "i1"}.get(name, index) for name in names.split()]
+    return [{"s": real, "keep": "i1", "wide": "i64"}.get(name, index) for name in names.split()]
 
 
 class FlashOp(AttentionOp):
@@ -39,6 +44,7 @@ class FlashOp(AttentionOp):
     key_range   takes a block's first and last query, and gives a [start, stop) outside which they see no key
     is_full     also takes a first and a last key, and is true only if the mask keeps that whole block
     non_empty   takes the same, and is false only if the mask hides that whole block
+    terms       gives integers that depend on only one of i and j. Those two hooks may take their `attn.summary`
     out_scales  are the factors of the output before and after `amax_o` is taken
 
     Its extra inputs say where sequences lie (ADDRESSING). `in_bounds` names tensors that have an element for every
@@ -58,6 +64,7 @@ class FlashOp(AttentionOp):
     sink = OptionalRegion()
     dropout_keep = OptionalRegion()
     out_scales = OptionalRegion()
+    terms = OptionalRegion()
     in_bounds = Attr[tuple[str, ...]](tuple, (), items=(str,))
     banded = Attr[bool](bool, False)
     window = Attr[tuple[int | str, ...]](tuple, (), items=(int, str))
@@ -78,7 +85,9 @@ class FlashOp(AttentionOp):
         self.require(len(self.window) in (0, 3) and named, "window must hold three numbers or names of inputs")
         types = (self.accumulator, "i32") if self.narrowed else ("f64", "i64")
         for name, (takes, gives) in SIGNATURES.items():
-            self.verify_region(name, getattr(self, name, None), hook_types(takes, *types), hook_types(gives, *types))
+            block = getattr(self, name, None)
+            count = len(yielded(block)) if gives == "wide" and block is not None and len(block.operations) else 1
+            self.verify_region(name, block, hook_types(takes, *types), hook_types(gives, *types) * count)
 
 
 class FlashBackwardOp(GradientsOp, FlashOp):
@@ -142,6 +151,29 @@ class AccumulateOp(Op):
     def verify(self) -> None:
         self.require(self.value.is_float and not self.value.shape, "adds one float")
         self.require(len(self.indices) == len(self.tensor.shape), "needs an index for each axis of the tensor")
+
+
+class SummaryOp(Op):
+    """In `is_full` or `non_empty`: a bound on a result of the `terms` hook, over the block's queries or its keys.
+
+    It is at most their "min", at least their "max", or has the bits of their "or". UNKNOWN bounds any.
+    """
+
+    NAME, PURE = "attn.summary", True
+    UNKNOWN: ClassVar = {"min": -(2**63), "max": 2**63 - 1, "or": -1}
+    term = Attr[int](int)
+    kind = Attr[str](str)
+
+    @classmethod
+    def build(cls, term: int, kind: str) -> Val:
+        return cls.create([], [parse_type("i64")], term=term, kind=kind).result
+
+    def verify(self) -> None:
+        self.require(self.kind in self.UNKNOWN, f'kind is {self.kind!r}; it must be "min", "max" or "or"')
+        self.require(str(self.result.type) == "i64", "gives an i64")
+        flash = FlashOp.match(self.operation.parent)
+        count = len(yielded(flash.terms)) if flash and flash.terms is not None else 0
+        self.require(0 <= self.term < count, f"term is {self.term}; the terms hook gives {count}")
 
 
 class KvHeadOp(Op):

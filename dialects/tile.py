@@ -16,7 +16,7 @@ from iree.compiler import ir
 from .core.control import arguments, results, terminator
 from .core.op import Attr, Op, Operand, Operands, Region, error_at, walk
 from .core.types import BITS, FLOAT_BITS, TypeInfo, make_type, parse_type, tensor_type
-from .core.values import Val
+from .core.values import Val, maximum, minimum
 
 NO_AXIS = -1
 
@@ -195,8 +195,8 @@ class GridOp(Op):
     Programs with nearby numbers read the same data. A CTA takes `per_cta` consecutive ones, to balance load.
     No program runs unless the `conditions` hold. Unlike `count`, they may be read from memory.
 
-    The last of the `gates` may be a `queue`: a tensor of i32, whose first word says how many of the programs run. They
-    then differ in cost, and should start in order as the device has room. The second word is 0, for a target's count.
+    The last of the `gates` may be a `queue`: a tensor of i32, whose first word limits how many of the programs run.
+    They differ in cost, and should start in order as the device has room. The second word is 0, for a target's count.
     """
 
     NAME, RESULTS = "tile.grid", 0
@@ -513,9 +513,15 @@ class ReduceOp(Op):
 
 
 class ReduceAllOp(Op):
-    """Reduces a [rows, 1] tile to a scalar sum or maximum. There is no cross-warp step, so it needs a single warp."""
+    """Reduces a [rows, 1] tile to a scalar. There is no cross-warp step, so it needs a single warp."""
 
     NAME, PURE = "tile.reduce_all", True
+    JOINS: ClassVar[dict[str, Callable[[Val, Val], Val]]] = {
+        "sum": Val.__add__,
+        "max": maximum,
+        "min": minimum,
+        "or": Val.__or__,
+    }
     source = Operand()
     kind = Attr[str](str)
 
@@ -525,9 +531,10 @@ class ReduceAllOp(Op):
 
     def verify(self) -> None:
         source = self.source
-        self.require(self.kind in ("max", "sum"), f'kind is {self.kind!r}; it must be "max" or "sum"')
-        takes = source.is_float or (source.element, self.kind) == ("i32", "sum")
-        self.require(is_tile(source) and takes and source.shape[1] == 1, "takes a [rows, 1] float tile, or sums i32")
+        takes = is_tile(source) and source.shape[1] == 1 and (source.is_float or source.element in ("i32", "i64"))
+        self.require(takes, "takes a [rows, 1] float tile, or one of i32 or i64")
+        kinds = ("sum", "max") if source.is_float else tuple(self.JOINS)
+        self.require(self.kind in kinds, f"kind is {self.kind!r}; it must be one of {', '.join(kinds)}")
         self.require(str(self.result.type) == source.element, f"gives one {source.element}")
 
 

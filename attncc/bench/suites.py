@@ -21,6 +21,7 @@ from .per_request import sdpa_per_request
 from .results import CLIFFS
 from .storage import Packed, Paged
 from .sweep import Sweep
+from .tables import table_rows
 from .timing import time_loop
 
 Measurement = Benchmark | ColdCompile | Sweep
@@ -194,6 +195,11 @@ _ROWS: dict[str, dict[str, Sequence[Measurement]]] = {
     "sparse": {
         **dict.fromkeys(_GPUS, _forwards([kind("bf16", *_LONG) for kind in (Window, Documents, Prefix)], _FLEX)),
         "cpu": [Benchmark(Window(*_ON_CPU, width=256), attention, {}, extra_cases={"ours, unmasked": Case(*_ON_CPU)})],
+    },
+    **{
+        name: {"cpu": table_rows("f32", 1, 64, gradients=gradients)}
+        | dict.fromkeys(_GPUS, table_rows("bf16", 4, 128, gradients=gradients))
+        for name, gradients in (("tables", False), ("tables-backward", True))
     },
     "packed": dict.fromkeys(
         _GPUS, _forwards(_plain_and_causal(Packed("bf16", 64, 16, 4096, 4096, 128)), {"flash": flash})

@@ -24,7 +24,7 @@ module @round_trip {
     ^bb0(%b: i64, %h: i64, %i0: i64, %i1: i64):
       %keys = "attn.length"(%b) {axis = 3} : (i64) -> i64
       "attn.yield"(%i0, %keys) : (i64, i64) -> ()
-    }, {}, {}, {}, {}, {}, {}) {outputs = ["o"], inputs = ["seq_len_kv"], banded = true, in_bounds = ["x"]}
+    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], inputs = ["seq_len_kv"], banded = true, in_bounds = ["x"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1xi32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -40,7 +40,7 @@ module @round_trip {
   %o = "attn.flash"(%x, %x, %x, %bias) ({
   ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
     "attn.yield"(%s) : (f64) -> ()
-  }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], inputs = ["bias"]}
+  }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], inputs = ["bias"]}
       : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1xf32>) -> tensor<1x2x?x8xf32>
   "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
 }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -51,7 +51,7 @@ module @round_trip {
 // CHECK-SAME: attn.flash: region 0 must hold one block
 "attn.graph"() ({
   %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>
-  %o = "attn.flash"(%x, %x, %x) ({}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+  %o = "attn.flash"(%x, %x, %x) ({}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
       : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
   "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
 }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -69,7 +69,7 @@ module @round_trip {
   ^bb0(%b: i64, %h: i64, %i: i64, %j: i64):
     %keep = arith.cmpi sle, %j, %i : i64
     "attn.yield"(%keep) : (i1) -> ()
-  }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+  }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
       : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
   "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
 }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -86,7 +86,7 @@ module @round_trip {
   }, {}, {
   ^bb0(%b: i64, %h: i64, %i0: i64, %i1: i64):
     "attn.yield"(%i0) : (i64) -> ()
-  }, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+  }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
       : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
   "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
 }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -118,7 +118,7 @@ func.func @f(%b: i64) {
   %o = "attn.flash"(%x, %x, %x) ({
   ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
     "attn.yield"(%s) : (f64) -> ()
-  }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], window = ["left", 0, 1]}
+  }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], window = ["left", 0, 1]}
       : (tensor<1x2x?x16xf16>, tensor<1x2x?x16xf16>, tensor<1x2x?x16xf16>) -> tensor<1x2x?x16xf16>
 }) {io_dtype = "f16", name = "g"} : () -> ()
 
@@ -131,7 +131,7 @@ func.func @f(%b: i64) {
   "attn.check_reads"(%x, %x, %x) ({
   ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
     "attn.yield"(%s) : (f64) -> ()
-  }, {}, {}, {}, {}, {}, {}, {}, {}, {
+  }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {
   ^bb0(%b: i64, %h: i64, %i: i64, %j: i64):
     %true = arith.constant true
     "attn.yield"(%true, %true) : (i1, i1) -> ()
@@ -151,3 +151,21 @@ func.func @f(%b: i64) {
 // CHECK-SAME: attn.kv_head: takes and gives an i32 or an i64
 %h = arith.constant 3 : i64
 %head = "attn.kv_head"(%h) {of = "k"} : (i64) -> f64
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: attn.summary: kind is 'sum'; it must be "min", "max" or "or"
+%sum = "attn.summary"() {kind = "sum", term = 0} : () -> i64
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: attn.summary: term is 0; the terms hook gives 0
+%least = "attn.summary"() {kind = "min", term = 0} : () -> i64
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: attn.summary: gives an i64
+%least = "attn.summary"() {kind = "min", term = 0} : () -> i32

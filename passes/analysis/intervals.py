@@ -8,7 +8,7 @@ the result is a bounds about every call; with values it is code that bounds one 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -35,6 +35,20 @@ class Interval(NamedTuple):
 
     def within(self, other: Interval) -> bool:
         return other.low <= self.low and self.high <= other.high
+
+
+class Facts(NamedTuple):
+    """What is known of one tile from data. `may_equal` has equalities, and is false if their sides share no value.
+
+    `as_assumed` tells whether the values that `Ranges` was given a range for are within it.
+    """
+
+    spans: Mapping[Val, Interval] = {}
+    may_equal: Mapping[Val, Val] = {}
+    as_assumed: Bound = True
+
+
+NO_FACTS = Facts()
 
 
 def range_of_type(element: str) -> Interval:
@@ -122,6 +136,12 @@ def _comparison(predicate: str, a: Interval, b: Interval) -> Interval | None:
     return None
 
 
+def _if_may_equal(predicate: str, a: Interval, may_equal: Val) -> Interval:
+    """Tightens the bounds of an "eq" or a "ne"."""
+    unless = Interval(True, may_equal)
+    return _conjunction(a, unless) if predicate == "eq" else _negation(_conjunction(_negation(a), unless))
+
+
 def _logic(operation: ir.Operation, *args: Interval) -> Interval | None:
     """Ops whose last operand is a boolean."""
     match operation.name:
@@ -201,17 +221,21 @@ def _range_of_length(flash: FlashOp, axis: int) -> Interval:
 class Ranges:
     """The static range of each integer and boolean of `block`, when its index arguments are within `limits`.
 
-    A limit that is a number n means the range from 0 to n.
+    A limit that is a number n means the range from 0 to n. The values in `assumed` are taken to have those ranges.
     """
 
-    def __init__(self, block: ir.Block, limits: Sequence[int | Interval]) -> None:
-        self.block = block
+    def __init__(
+        self, block: ir.Block, limits: Sequence[int | Interval], assumed: Mapping[Val, Interval] | None = None
+    ) -> None:
+        self.block, self.assumed = block, assumed or {}
         indices = [x for x in arguments(block) if not x.is_float]
         self.of = {x: Interval(0, n) if isinstance(n, int) else n for x, n in zip(indices, limits, strict=True)}
         self.wrapping: set[Val] = set()  # may overflow or come from data, so no rule holds for them
         for operation, result in _integer_ops(block):
             if (number := result.constant) is not None:
                 found: Interval | None = Interval(number, number)
+            elif result in self.assumed:
+                found = self.assumed[result]
             elif dim := DimOp.match(operation):
                 found = Interval(*graph_of(operation).range_of(shape_of(dim.tensor)[dim.axis]))
             elif length := LengthOp.match(operation):
@@ -225,7 +249,7 @@ class Ranges:
                 self.wrapping.add(result)
             self.of[result] = found
 
-    def at_run_time(self, given: Sequence[Val | Interval]) -> dict[Val, Interval]:
+    def at_run_time(self, given: Sequence[Val | Interval], facts: Facts = NO_FACTS) -> dict[Val, Interval]:
         """Emits bounds for each value, given each argument as one value or as an interval within its limits."""
         pairs = list(zip(arguments(self.block), given, strict=True))
         intervals = {x: interval for x, interval in pairs if isinstance(interval, Interval)}
@@ -235,13 +259,24 @@ class Ranges:
         for x in self.of:
             if x not in varying:
                 number = exact[x].constant
-                point = number if number is not None else exact[x] if x.element == "i1" else _widen(exact[x])
+                point = number if number is not None else exact[x] if x.element == "i1" else widen(exact[x])
                 intervals[x] = Interval(point, point)
+        intervals |= facts.spans
+        unsure = set[Val]()  # integers whose bounds rest on an assumption
         for operation, result in _integer_ops(self.block):
-            if result in varying:
+            if result in varying and result not in facts.spans:
                 with operation.location:
                     found = None if result in self.wrapping else _rule(operation, intervals, self.of)
-                    intervals[result] = self._refine(operation, intervals, found or self.of[result])
+                    found = self._refine(operation, intervals, found or self.of[result])
+                    if result in facts.may_equal:
+                        found = _if_may_equal(predicate_of(operation), found, facts.may_equal[result])
+                    if result.element != "i1" and any(x in unsure or x in self.assumed for x in operands(operation)):
+                        unsure.add(result)
+                    elif not unsure.isdisjoint(operands(operation)):
+                        found = Interval(
+                            _both(found.low, facts.as_assumed), _either(found.high, _not(facts.as_assumed))
+                        )
+                    intervals[result] = found
         return intervals
 
     def _refine(self, operation: ir.Operation, intervals: dict[Val, Interval], loose: Interval) -> Interval:
@@ -258,8 +293,8 @@ class Ranges:
         (exact,) = Copier({x: as_val(intervals[x].low, "i64") for x in sources}).rewrite(operation)
         if exact.element == "i1":
             return Interval(_both(uniform, exact), _either(_not(uniform), exact))
-        return Interval(*(choose(uniform, _widen(exact), bound) for bound in loose))
+        return Interval(*(choose(uniform, widen(exact), bound) for bound in loose))
 
 
-def _widen(x: Val) -> Val:
+def widen(x: Val) -> Val:
     return x if x.element == "i64" else values.apply("arith.extsi", x, element="i64")

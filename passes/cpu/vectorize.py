@@ -135,7 +135,7 @@ class _Vectorizer(Copier):
         elif total := ReduceAllOp.match(operation):
             total.require(ScratchReadOp.match(total.source.owner) is not None, UNSCHEDULED)
             rows = [program.scratch_of(total.source).load(row, 0) for row in range(total.source.shape[ROWS])]
-            return [reduce(maximum if total.kind == "max" else Val.__add__, rows)]
+            return [reduce(total.JOINS[total.kind], rows)]
         elif gather := GatherOp.match(operation):
             stored = program.tensors[gather.tensor].gather(self.each(gather.indices))
             return [from_stored(stored, gather.result.element)]

@@ -130,7 +130,7 @@ class _Distributor(Walker):
         queue = None if op.queue is None else self.lowered[op.queue]
         if queue:
             self._await_earlier_kernels()
-            (count,) = queue.memory.load(queue.offset, "i32")
+            count = minimum(count, *queue.memory.load(queue.offset, "i32"))
         for condition in self.scalars(op.conditions):
             count = where(condition, count, 0)
 
@@ -196,12 +196,18 @@ class _Distributor(Walker):
         return Fragment.of(self._reduce(op.kind, self.whole(op.source).flat(), axis=0))
 
     def _reduce(self, kind: str, entries: Sequence[Val], axis: int) -> Val:
-        combine: Callable[[Val, Val], Val] = self.thread.row_max_step if kind == "max" else Val.__add__
+        combine = self.thread.row_max_step if kind == "max" and entries[0].is_float else tile.ReduceAllOp.JOINS[kind]
         # Two independent chains hide the instruction latency.
         x = reduce(combine, [reduce(combine, chain) for chain in (entries[::2], entries[1::2]) if chain])
         for bit in self.layout.lane_bits(axis):
-            x = combine(x, self.thread.shuffle_xor(x, bit))
+            x = combine(x, self._shuffle(x, bit))
         return x
+
+    def _shuffle(self, x: Val, bit: int) -> Val:
+        if x.element != "i64":
+            return self.thread.shuffle_xor(x, bit)
+        low, high = (self.thread.shuffle_xor(half.to("i32"), bit).to("i64") for half in (x, x >> 32))
+        return low & 0xFFFFFFFF | high << 32
 
     @_lower_op.register
     def _(self, op: tile.AnyOp) -> Fragment:

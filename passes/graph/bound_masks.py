@@ -5,8 +5,9 @@ After:   key_range: [0, last_i + 1)    is_full: last_j <= first_i    banded
 
 Comparisons in which j stands alone, joined by `and` and `or`, are solved for j. If `and` alone joins them and
 there is nothing else, the mask is a band and that range is all there is to know. Any other mask is block-sparse,
-and also gets `non_empty` if interval arithmetic can decide some tiles. A mask that is pure data, or very long, gets no
-hook: its tiles are classed by evaluating it.
+and also gets `non_empty` if interval arithmetic can decide some tiles. A mask that reads tables at i or at j also gets
+`terms`, whose summaries those two hooks take. One that is pure data, or very long, gets no hook: its tiles are classed
+by evaluating it.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.values import Val, as_val, predicate_of
 from attncc.dialects.flash import FlashBackwardOp, FlashOp
 from attncc.passes.analysis.intervals import Interval, Ranges, choose, greatest, least
+from attncc.passes.analysis.terms import Terms
 from attncc.passes.support.hooks import add_hook, copy_without_hooks, index_limits, require_scalar_code
 from attncc.passes.support.rewriting import dependents
 from attncc.passes.target import Target
@@ -42,12 +44,14 @@ class _Bounds:
         self.flash, self.ranges = flash, Ranges(mask, index_limits(flash, "mask"))
         self.keep, self.j = yielded(mask)[0], arguments(mask)[3]
         self.on_j = dependents(mask, [self.j])
-        self.slopes = self._slopes(mask)
+        self.slopes, self.terms = self._slopes(mask), Terms(mask, index_limits(flash, "mask"))
 
     def add_hooks(self) -> None:
         solved = [self._slope_of_comparison(part) is not None for part in self._parts(self.keep) if part in self.on_j]
         if any(solved) or not solved:
             add_hook(self.flash, "key_range", self._key_range)
+        if self.terms.all:
+            add_hook(self.flash, "terms", self.terms.evaluate)
         self._add_test("is_full", "low", useless=False)
         joins = [x.owner for x in self.on_j if _is_join(x)]
         exact = self.ranges.wrapping.isdisjoint(dependents(self.ranges.block, arguments(self.ranges.block)[2:]))
@@ -58,8 +62,8 @@ class _Bounds:
 
     def _add_test(self, name: str, end: str, *, useless: bool) -> None:
         def test(b: Val, h: Val, first_i: Val, last_i: Val, first_j: Val, last_j: Val) -> Val:
-            spans = self.ranges.at_run_time([b, h, Interval(first_i, last_i), Interval(first_j, last_j)])
-            return as_val(getattr(spans[self.keep], end), "i1")
+            given = [b, h, Interval(first_i, last_i), Interval(first_j, last_j)]
+            return as_val(getattr(self.terms.ranges.at_run_time(given, self.terms.facts())[self.keep], end), "i1")
 
         # The bindings cannot erase an MLIR block, so build the hook on a scratch op first to see if it is constant.
         trial = copy_without_hooks(self.flash)

@@ -17,7 +17,7 @@ from iree.compiler import ir
 from attncc.dialects.core.control import operands, yielded
 from attncc.dialects.core.types import parse_type
 from attncc.dialects.core.values import Val, apply, binary, constant, maximum, minimum, where
-from attncc.dialects.flash import AccumulateOp, FlashOp, KvHeadOp, LengthOp
+from attncc.dialects.flash import AccumulateOp, FlashOp, KvHeadOp, LengthOp, SummaryOp
 from attncc.dialects.graph import DimOp, FloorDivOp, FloorOp, ReadOp
 from attncc.dialects.graph.mods import WIDE, GradientRuleOp
 from attncc.passes.analysis.intervals import Interval, Ranges, range_of_type
@@ -40,7 +40,13 @@ def narrow_types(module: ir.Module, target: Target) -> None:
         narrowed = copy_without_hooks(flash)
         for name, block in hooks_of(flash).items():
             narrower = Narrower(Ranges(block, index_limits(flash, name)), flash.accumulator)
-            add_hook(narrowed, name, partial(narrower.hook, block), flash.accumulator, "i32")
+            add_hook(
+                narrowed,
+                name,
+                partial(narrower.hook, block, "i64" if name == "terms" else "i32"),
+                flash.accumulator,
+                "i32",
+            )
         replace(flash.operation, narrowed.results)
 
 
@@ -52,9 +58,9 @@ class Narrower(Copier):
         super().__init__()
         self.ranges, self.real = ranges.of, real
 
-    def hook(self, block: ir.Block, *inputs: Val) -> list[Val]:
+    def hook(self, block: ir.Block, gives: str, *inputs: Val) -> list[Val]:
         self.inline(block, inputs)
-        return [self._operand(x, "i32") for x in yielded(block)]
+        return [self._operand(x, gives) for x in yielded(block)]
 
     def _width(self, *values: Val) -> str:
         return "i32" if all(self.ranges[x].within(I32) for x in values if str(x.type) == "i64") else "i64"
@@ -81,6 +87,8 @@ class Narrower(Copier):
         if read := ReadOp.match(operation):
             indices = [self._index(read.tensor, axis, x) for axis, x in enumerate(read.indices)]
             return ReadOp.create([read.tensor, *indices], [result.type]).results
+        if SummaryOp.match(operation):
+            return super().rewrite(operation)
         if dim := DimOp.match(operation):
             return [DimOp.create([dim.tensor], [parse_type("i32")], axis=dim.axis).result]
         if length := LengthOp.match(operation):

@@ -11,7 +11,7 @@ from attncc.dialects.core.op import attributes_of, blocks_of, error_at, ops_of
 from attncc.dialects.core.types import BITS, parse_type
 from attncc.dialects.core.values import Val
 from attncc.dialects.flash import SIGNATURES, AccumulateOp, FlashOp, KvHeadOp, hook_types
-from attncc.dialects.graph import AttentionOp, GraphOp, YieldOp
+from attncc.dialects.graph import AttentionOp, GraphOp, ReadOp, YieldOp
 
 from .rewriting import dependents
 
@@ -52,6 +52,19 @@ def depends_on(flash: FlashOp, hook: str, argument: str) -> bool:
         return False
     roots = [x for name, x in zip(SIGNATURES[hook][0].split(), arguments(block), strict=True) if name == argument]
     return not dependents(block, roots).isdisjoint(yielded(block))
+
+
+def varies_by_batch(flash: FlashOp, hook: str) -> bool:
+    """Whether sequences differ in what a hook gives, or in the positions at which it runs."""
+    return depends_on(flash, hook, "b") or any("seq_len" in name for name in flash.inputs)
+
+
+def reads_each_score(hook: ir.Block | None) -> bool:
+    """Whether a hook that ends in i and j reads an element which depends on both."""
+    if hook is None:
+        return False
+    on_i, on_j = (dependents(hook, [x]) for x in arguments(hook)[-2:])
+    return any(read.result in on_i and read.result in on_j for read in ReadOp.all_in(hook))
 
 
 def varying_within_group(block: ir.Block, h: Val, of: str = "k") -> set[Val]:

@@ -17,7 +17,7 @@ from attncc.dialects.core.control import arguments, operands, yielded
 from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.types import ir_context
 from attncc.dialects.core.values import Val
-from attncc.dialects.flash import FlashOp
+from attncc.dialects.flash import FlashOp, SummaryOp
 from attncc.dialects.graph import DimOp, ReadOp, TensorOp
 from attncc.dialects.module import parse, verify
 from attncc.passes.analysis.intervals import Ranges
@@ -85,6 +85,15 @@ def element_at(array, *indices):
     return array[tuple(np.clip(np.where(x < 0, x + size, x), 0, size - 1) for x, size in sizes)]
 
 
+def summary_of(summary, inputs, tables):
+    """Over each rectangle. A term depends on one of i and j, so a path from corner to corner has all its values."""
+    b, h, first_i, last_i, first_j, last_j = (x[..., None] for x in inputs)
+    steps = np.arange(max(np.max(last_i - first_i), np.max(last_j - first_j)) + 1)
+    path = np.minimum(first_i + steps, last_i), np.minimum(first_j + steps, last_j)
+    values = call(FlashOp(summary.operation.parent).terms, b, h, *path, tables=tables)[summary.term]
+    return {"min": np.minimum, "max": np.maximum, "or": np.bitwise_or}[summary.kind].reduce(values, axis=-1)
+
+
 def trace_of(block, inputs, tables=TABLES):
     """Every value of a hook. Nothing in it may be poison or trap."""
     found = dict(zip(arguments(block), inputs, strict=True))
@@ -92,6 +101,8 @@ def trace_of(block, inputs, tables=TABLES):
         given = [found.get(x) for x in operands(operation)]
         if read := ReadOp.match(operation):
             value = element_at(tables[TensorOp.defining(read.tensor).name], *given[1:])
+        elif summary := SummaryOp.match(operation):
+            value = summary_of(summary, inputs, tables)
         elif dim := DimOp.match(operation):
             value = np.asarray(dim.tensor.shape[dim.axis], scalar_ops.DTYPES[dim.result.element])
         else:
@@ -182,6 +193,16 @@ def test_each_op_on_operands_of_either_sign(function):
         return (forms[0] < 2) ^ (forms[1] > 1) ^ (forms[2] == 0) ^ (forms[3] > h)
 
     check_mask(mask, "S")
+
+
+@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.sampled(1)
+def test_tables_that_are_compared_or_subtracted(name):
+    def mask(table, h, i, j):
+        x, y = table(name, i // 5), table(name, j // 4)
+        return (x != y) & (x - y < 3) | (table(name, (x + y) % 5) > 3) & (x >= y)
+
+    check_mask(mask, SIDE)
 
 
 @pytest.mark.parametrize(

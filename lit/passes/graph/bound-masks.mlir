@@ -18,7 +18,7 @@ module @causal_range {
     ^bb0(%b: i64, %h: i64, %i: i64, %j: i64):
       %keep = arith.cmpi sle, %j, %i : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -43,7 +43,7 @@ module @causal_is_full {
     ^bb0(%b: i64, %h: i64, %i: i64, %j: i64):
       %keep = arith.cmpi sle, %j, %i : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -71,7 +71,7 @@ module @mirrored {
       %c = arith.constant 4 : i64
       %keep = arith.cmpi slt, %d, %c : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -97,7 +97,7 @@ module @union {
       %own = arith.cmpi eq, %j, %i : i64
       %keep = arith.ori %first, %own : i1
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -124,7 +124,7 @@ module @unsolved {
       %block = "attn.floor_div"(%j, %c) : (i64, i64) -> i64
       %keep = arith.cmpi eq, %block, %h : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -149,7 +149,37 @@ module @data {
     ^bb0(%b: i64, %h: i64, %i: i64, %j: i64):
       %keep = "attn.read"(%m, %i, %j) : (tensor<?x?xi1>, i64, i64) -> i1
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+        : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
+    "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
+  }) {io_dtype = "f32", name = "g"} : () -> ()
+}
+
+// -----
+
+// A table that is read at i or at j is bounded by its summaries. An equality also compares their filters.
+// CHECK-LABEL: module @documents {
+// CHECK: "attn.summary"() {kind = "min", term = 0 : i64}
+// CHECK: "attn.summary"() {kind = "max", term = 1 : i64}
+// CHECK: "attn.summary"() {kind = "or", term = 2 : i64}
+// CHECK: ^bb0(%{{arg[0-9]+}}: i64, %{{arg[0-9]+}}: i64, %[[I:arg[0-9]+]]: i64, %[[J:arg[0-9]+]]: i64):
+// CHECK: %[[OF_I:[a-z0-9_-]+]] = "attn.read"(%{{.*}}, %[[I]])
+// CHECK: %[[OF_J:[a-z0-9_-]+]] = "attn.read"(%{{.*}}, %[[J]])
+// CHECK: "attn.yield"(%[[OF_I]], %[[OF_J]],
+module @documents {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 2, "S", 8]} : () -> tensor<1x2x?x8xf32>
+    %doc = "attn.tensor"() {name = "doc", shape = ["S"]} : () -> tensor<?xi64>
+    %o = "attn.flash"(%x, %x, %x) ({
+    ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
+      "attn.yield"(%s) : (f64) -> ()
+    }, {
+    ^bb0(%b: i64, %h: i64, %i: i64, %j: i64):
+      %of_i = "attn.read"(%doc, %i) : (tensor<?xi64>, i64) -> i64
+      %of_j = "attn.read"(%doc, %j) : (tensor<?xi64>, i64) -> i64
+      %keep = arith.cmpi eq, %of_i, %of_j : i64
+      "attn.yield"(%keep) : (i1) -> ()
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -174,7 +204,7 @@ module @overflow {
       %far = arith.addi %j, %c : i64
       %keep = arith.cmpi sle, %far, %i : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -193,7 +223,7 @@ module @no_mask {
     %o = "attn.flash"(%x, %x, %x) ({
     ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
       "attn.yield"(%s) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -212,7 +242,7 @@ module @no_mask {
   ^bb0(%b: i32, %h: i32, %i: i32, %j: i32):
     %keep = arith.cmpi sle, %j, %i : i32
     "attn.yield"(%keep) : (i1) -> ()
-  }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+  }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
       : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
   "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
 }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -231,7 +261,7 @@ module @no_mask {
     %low, %high = arith.mulsi_extended %i, %j : i64
     %keep = arith.cmpi sle, %j, %i : i64
     "attn.yield"(%keep) : (i1) -> ()
-  }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+  }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
       : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
   "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
 }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -250,7 +280,7 @@ module @no_mask {
     %keep = arith.cmpi sle, %j, %late : i64
     %late = arith.addi %i, %i : i64
     "attn.yield"(%keep) : (i1) -> ()
-  }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+  }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
       : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
   "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
 }) {io_dtype = "f32", name = "g"} : () -> ()

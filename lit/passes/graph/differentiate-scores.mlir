@@ -13,7 +13,7 @@ module @identity {
     %dq = "attn.flash_backward"(%x, %x, %x, %x, %x, %lse) ({
     ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
       "attn.yield"(%s) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, !lse) -> !x
     "attn.output"(%dq) {name = "dq"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -43,7 +43,7 @@ module @soft_cap {
       %t = math.tanh %s : f64
       %r = arith.mulf %t, %cap : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, !lse) -> !x
     "attn.output"(%dq) {name = "dq"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -69,7 +69,7 @@ module @unbounded_slope {
     ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
       %r = math.exp %s : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, !lse) -> !x
     "attn.output"(%dq) {name = "dq"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -98,7 +98,7 @@ module @capture {
       %half = arith.constant 0.5 : f64
       %r = math.fma %w, %half, %s : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse", "capture0"], outputs = ["dq", "dcapture0"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse", "capture0"], outputs = ["dq", "dcapture0"]}
         : (!x, !x, !x, !x, !x, !lse, tensor<128xf64>) -> (!x, tensor<128xf64>)
     "attn.output"(%dq) {name = "dq"} : (!x) -> ()
     "attn.output"(%dcapture0) {name = "dcapture0"} : (tensor<128xf64>) -> ()
@@ -124,7 +124,7 @@ module @plain_read {
       %rest = arith.remf %w, %w : f64
       %r = arith.addf %s, %rest : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, !lse) -> !x
     "attn.output"(%dq) {name = "dq"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -146,7 +146,7 @@ module @step {
     ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
       %r = math.floor %s : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, !lse) -> !x
     "attn.output"(%dq) {name = "dq"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -172,7 +172,7 @@ module @own_slope {
       %slope = math.cos %s : f64
       %r = "attn.add_gradient"(%cut, %s, %slope) : (f64, f64, f64) -> f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, tensor<1x2x64xf32>) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -196,7 +196,7 @@ module @tie {
       %c = arith.constant 0.0 : f64
       %r = arith.maximumf %s, %c {attn.tie = 0.25} : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, tensor<1x2x64xf32>) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -216,7 +216,7 @@ module @no_derivative {
     ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
       %r = math.atan %s : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, !lse) -> !x
     "attn.output"(%dq) {name = "dq"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -235,7 +235,7 @@ module @narrowed {
     %dq = "attn.flash_backward"(%x, %x, %x, %x, %x, %lse) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       "attn.yield"(%s) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, !lse) -> !x
     "attn.output"(%dq) {name = "dq"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -262,7 +262,7 @@ module @shared_factor {
       %scaled = arith.mulf %s, %scale : f64
       %t = math.tanh %scaled : f64
       "attn.yield"(%t) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !x, !x, !x, !x, !lse) -> !x
     "attn.output"(%dq) {name = "dq"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()

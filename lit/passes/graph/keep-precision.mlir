@@ -15,7 +15,7 @@ module @flows {
       %nan = arith.cmpf une, %l, %l : f64
       %r = arith.select %nan, %s, %l : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
@@ -37,7 +37,7 @@ module @decides_as_f64 {
       %f = math.floor %l : f64
       %r = arith.addf %s, %f : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
@@ -66,7 +66,7 @@ module @decides_as_f32 {
       %m = arith.extf %l32 : f32 to f64
       %r = math.floor %m : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
@@ -85,7 +85,7 @@ module @score_decides {
       %t = math.tanh %s : f64
       %r = math.roundeven %t : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
@@ -108,7 +108,7 @@ module @f64_data {
       %d = arith.subf %ti, %tj : f64
       %r = arith.addf %s, %d : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
@@ -130,7 +130,7 @@ module @f64_slope {
       %d = arith.mulf %slope, %n : f64
       %r = arith.addf %s, %d : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }

@@ -10,7 +10,7 @@ module @floats {
     ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
       %r = math.tanh %s : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -29,7 +29,7 @@ module @f64_inputs {
     ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
       %r = math.tanh %s : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], compute_dtype = "f64"}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], compute_dtype = "f64"}
         : (tensor<1x2x?x8xf64>, tensor<1x2x?x8xf64>, tensor<1x2x?x8xf64>) -> tensor<1x2x?x8xf64>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf64>) -> ()
   }) {io_dtype = "f64", name = "g"} : () -> ()
@@ -48,7 +48,7 @@ module @huge_constant {
       %c = arith.constant -1.0e300 : f64
       %r = arith.addf %s, %c : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -70,7 +70,7 @@ module @difference {
       %r = arith.subi %i, %j : i64
       %keep = arith.cmpi sle, %r, %h : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -95,7 +95,7 @@ module @wide_sum {
       %r = arith.addi %i, %j : i64
       %keep = arith.cmpi sle, %r, %h : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -118,7 +118,7 @@ module @short_product {
       %r = arith.muli %i, %j : i64
       %keep = arith.cmpi sle, %r, %h : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x4096x8xf32>, tensor<1x2x4096x8xf32>, tensor<1x2x4096x8xf32>) -> tensor<1x2x4096x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x4096x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -144,7 +144,7 @@ module @power_of_two {
       %r = "attn.floor_div"(%d, %c) : (i64, i64) -> i64
       %keep = arith.cmpi sle, %r, %h : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -168,7 +168,7 @@ module @unsigned {
       %r = "attn.floor_mod"(%j, %c) : (i64, i64) -> i64
       %keep = arith.cmpi sle, %r, %h : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -191,7 +191,7 @@ module @any_divisor {
       %r = "attn.floor_div"(%j, %i) : (i64, i64) -> i64
       %keep = arith.cmpi sle, %r, %h : i64
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -213,7 +213,7 @@ module @plain_index {
     ^bb0(%b: i64, %h: i64, %i: i64, %j: i64):
       %keep = "attn.read"(%m, %j) : (tensor<9xi1>, i64) -> i1
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -241,7 +241,7 @@ module @negative_index {
       %d = arith.subi %i, %j : i64
       %keep = "attn.read"(%m, %d) : (tensor<9xi1>, i64) -> i1
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -262,7 +262,7 @@ module @already_narrow {
     ^bb0(%b: i32, %h: i32, %i: i32, %j: i32):
       %keep = arith.cmpi sle, %j, %i : i32
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -287,7 +287,7 @@ module @wide {
       %d = arith.subf %ti, %c {attn.wide = true} : f64
       %r = arith.addf %s, %d : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
@@ -308,7 +308,7 @@ module @powers {
       %p = math.powf %c, %s : f64
       %r = math.powf %c, %p {attn.exact = true} : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }

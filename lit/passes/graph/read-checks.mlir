@@ -71,15 +71,15 @@ module @remainder {
 
 // -----
 
-// Keys may lie before the window of the first query, so the view of them has a first row. On a GPU, a kernel checks
-// the offsets of packed queries.
+// Keys may lie before the window of the first query, so the view of them has a first row. On a GPU, the plan kernel
+// checks the offsets of packed queries.
 // CHECK-LABEL: module @packed_window {
 // CHECK: window = [9, -1, 1]
 // CPU-LABEL: module @packed_window {
 // CPU: first = 5
 // CPU-NOT: check_sequences
 // GPU-LABEL: module @packed_window {
-// GPU: name = "check_sequences
+// GPU: name = "plan
 module @packed_window {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = ["T", 2, 16]} : () -> tensor<?x2x16xf16>

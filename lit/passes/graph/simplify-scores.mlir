@@ -17,7 +17,7 @@ module @last_factor {
       %up = arith.mulf %a, %s : f64
       %down = arith.divf %up, %c : f64
       "attn.yield"(%down) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -39,7 +39,7 @@ module @factor_of_a_head {
       %gain = arith.sitofp %h : i64 to f64
       %r = arith.mulf %s, %gain : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -62,7 +62,7 @@ module @fused {
       %scaled = arith.mulf %s, %c : f64
       %r = arith.addf %key, %scaled : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -85,7 +85,7 @@ module @fused_difference {
       %scaled = arith.mulf %s, %c : f64
       %r = arith.subf %scaled, %key : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -108,7 +108,7 @@ module @shared_product {
       %sum = arith.addf %scaled, %key : f64
       %r = arith.maximumf %sum, %scaled : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -128,7 +128,7 @@ module @factor_of_a_key {
       %key = arith.sitofp %j : i64 to f64
       %r = arith.mulf %s, %key : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -150,7 +150,7 @@ module @exact_division {
       %third = arith.divf %key, %c : f64
       %r = arith.addf %s, %third : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -169,7 +169,7 @@ module @score_as_divisor {
       %c = arith.constant 3.0 : f64
       %r = arith.divf %c, %s : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -190,7 +190,7 @@ module @exact {
       %d = arith.divf %s, %c {attn.exact = true} : f64
       %r = math.floor %d : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
@@ -209,7 +209,7 @@ module @gradient_rule {
     ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
       %r = "attn.detach"(%s) : (f64) -> f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f32", name = "g"} : () -> ()
 }
@@ -243,7 +243,7 @@ module @factor_of_a_group {
       %t = arith.mulf %s, %own : f64
       %r = arith.mulf %t, %shared : f64
       "attn.yield"(%r) : (f64) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
         : (!x, !kv, !kv, !x, !x, !lse) -> !x
     "attn.output"(%dq) {name = "dq"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()

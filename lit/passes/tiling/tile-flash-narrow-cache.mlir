@@ -25,6 +25,6 @@
   %o = "attn.flash"(%q, %k, %v) ({
   ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
     "attn.yield"(%s) : (f32) -> ()
-  }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!q, !k, !v) -> !q
+  }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!q, !k, !v) -> !q
   "attn.output"(%o) {name = "o"} : (!q) -> ()
 }) {io_dtype = "bf16", name = "g"} : () -> ()

@@ -17,7 +17,7 @@ module @both {
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       %t = math.tanh %s : f32
       "attn.yield"(%t) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f8e4m3", name = "g"} : () -> ()
 }
@@ -36,7 +36,7 @@ module @only_wide {
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       %t = math.floor %s : f32
       "attn.yield"(%t) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f8e4m3", name = "g"} : () -> ()
 }

@@ -20,7 +20,7 @@ module @speculative {
     %o = "attn.flash"(%x, %x, %x) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       "attn.yield"(%s) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
 }
@@ -47,7 +47,7 @@ module @conditional_rescale {
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       %t = math.exp %s : f32
       "attn.yield"(%t) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
 }
@@ -74,7 +74,7 @@ module @tight_cap {
     ^bb0(%b: i32, %h: i32):
       %cap = arith.constant 0.8 : f32
       "attn.yield"(%cap) : (f32) -> ()
-    }, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
+    }, {}, {}, {}, {}) {outputs = ["o"]} : (!x, !x, !x) -> !x
     "attn.output"(%o) {name = "o"} : (!x) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
 }
@@ -99,7 +99,7 @@ module @true_maximum {
     ^bb0(%b: i32, %h: i32):
       %cap = arith.constant 0.8 : f32
       "attn.yield"(%cap) : (f32) -> ()
-    }, {}, {}, {}) {outputs = ["o", "max"]} : (!x, !x, !x) -> (!x, tensor<1x1x256xf32>)
+    }, {}, {}, {}, {}) {outputs = ["o", "max"]} : (!x, !x, !x) -> (!x, tensor<1x1x256xf32>)
     "attn.output"(%o) {name = "o"} : (!x) -> ()
     "attn.output"(%m) {name = "m"} : (tensor<1x1x256xf32>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()

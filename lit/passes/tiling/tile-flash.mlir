@@ -22,7 +22,7 @@ module @online_softmax {
     %o = "attn.flash"(%x, %x, %x) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       "attn.yield"(%s) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>) -> tensor<1x2x256x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x256x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -41,7 +41,7 @@ module @whole_tiles {
     %o = "attn.flash"(%x, %x, %x) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       "attn.yield"(%s) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>) -> tensor<1x2x256x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x256x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -64,7 +64,7 @@ module @ragged {
     %o = "attn.flash"(%x, %kv, %kv) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       "attn.yield"(%s) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x256x32xf16>, tensor<1x2x?x32xf16>, tensor<1x2x?x32xf16>) -> tensor<1x2x256x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x256x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -93,7 +93,7 @@ module @covered {
     ^bb0(%b: i32, %h: i32, %i0: i32, %i1: i32, %j0: i32, %j1: i32):
       %all = arith.cmpi ule, %j1, %i0 : i32
       "attn.yield"(%all) : (i1) -> ()
-    }, {}, {}, {}, {}, {}) {outputs = ["o"], banded = true}
+    }, {}, {}, {}, {}, {}, {}) {outputs = ["o"], banded = true}
         : (tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>) -> tensor<1x2x256x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x256x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -119,7 +119,7 @@ module @key_range {
     ^bb0(%b: i32, %h: i32, %i0: i32, %i1: i32):
       %stop = arith.muli %i1, %i1 : i32
       "attn.yield"(%i0, %stop) : (i32, i32) -> ()
-    }, {}, {}, {}, {}, {}, {}) {outputs = ["o"], banded = true}
+    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], banded = true}
         : (tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>) -> tensor<1x2x256x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x256x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -140,7 +140,7 @@ module @shapes {
       %key = arith.sitofp %j : i32 to f32
       %r = math.fma %s, %row, %key : f32
       "attn.yield"(%r) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>) -> tensor<1x2x256x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x256x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -160,7 +160,7 @@ module @box {
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       %r = "attn.read"(%t, %i, %j) : (tensor<256x256xf32>, i32, i32) -> f32
       "attn.yield"(%r) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>) -> tensor<1x2x256x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x256x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -181,7 +181,7 @@ module @gather {
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       %r = "attn.read"(%t, %i, %j) : (tensor<9x9xf32>, i32, i32) -> f32
       "attn.yield"(%r) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>) -> tensor<1x2x256x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x256x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -211,7 +211,7 @@ module @tile_lists {
     ^bb0(%b: i32, %h: i32, %i: i32, %j: i32):
       %keep = arith.cmpi sle, %j, %i : i32
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x1024x32xf16>, tensor<1x2x1024x32xf16>, tensor<1x2x1024x32xf16>) -> tensor<1x2x1024x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x1024x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -232,7 +232,7 @@ module @no_lists_for_a_band {
     ^bb0(%b: i32, %h: i32, %i: i32, %j: i32):
       %keep = arith.cmpi sle, %j, %i : i32
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], banded = true}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], banded = true}
         : (tensor<1x2x1024x32xf16>, tensor<1x2x1024x32xf16>, tensor<1x2x1024x32xf16>) -> tensor<1x2x1024x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x1024x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -257,7 +257,7 @@ module @split_keys {
     %o = "attn.flash"(%x, %kv, %kv) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       "attn.yield"(%s) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x2x1x32xf16>, tensor<1x2x4096x32xf16>, tensor<1x2x4096x32xf16>) -> tensor<1x2x1x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x1x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -276,7 +276,7 @@ module @deterministic {
     %o = "attn.flash"(%x, %kv, %kv) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       "attn.yield"(%s) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], deterministic = true}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], deterministic = true}
         : (tensor<1x4x1x32xf16>, tensor<1x1x4096x32xf16>, tensor<1x1x4096x32xf16>) -> tensor<1x4x1x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x4x1x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -298,7 +298,7 @@ module @packed_heads {
     %o = "attn.flash"(%x, %kv, %kv) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       "attn.yield"(%s) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x4x2x32xf16>, tensor<1x1x64x32xf16>, tensor<1x1x64x32xf16>) -> tensor<1x4x2x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x4x2x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -306,9 +306,9 @@ module @packed_heads {
 
 // -----
 
-// Heads with different masks are not packed.
+// Heads with different masks are packed too.
 // CHECK-LABEL: module @heads_that_disagree {
-// CHECK: pack_gqa = false
+// CHECK: pack_gqa = true
 module @heads_that_disagree {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = [1, 4, 2, 32]} : () -> tensor<1x4x2x32xf16>
@@ -320,7 +320,7 @@ module @heads_that_disagree {
     ^bb0(%b: i32, %h: i32, %i: i32, %j: i32):
       %keep = arith.cmpi sle, %j, %h : i32
       "attn.yield"(%keep) : (i1) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
         : (tensor<1x4x2x32xf16>, tensor<1x1x64x32xf16>, tensor<1x1x64x32xf16>) -> tensor<1x4x2x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x4x2x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -344,7 +344,7 @@ module @lengths {
     %o = "attn.flash"(%x, %kv, %kv, %seq_len_kv) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       "attn.yield"(%s) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], inputs = ["seq_len_kv"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], inputs = ["seq_len_kv"]}
         : (tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>, tensor<1x2x256x32xf16>, tensor<1xi32>) -> tensor<1x2x256x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x256x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -370,7 +370,7 @@ module @pages {
     %o = "attn.flash"(%x, %kv, %kv, %seq_len_kv, %page_table_k, %page_table_v) ({
     ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
       "attn.yield"(%s) : (f32) -> ()
-    }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], inputs = ["seq_len_kv", "page_table_k", "page_table_v"]}
+    }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], inputs = ["seq_len_kv", "page_table_k", "page_table_v"]}
         : (tensor<1x2x256x32xf16>, tensor<10x2x16x32xf16>, tensor<10x2x16x32xf16>, tensor<1xi32>, tensor<1x4xi32>, tensor<1x4xi32>) -> tensor<1x2x256x32xf16>
     "attn.output"(%o) {name = "o"} : (tensor<1x2x256x32xf16>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
@@ -396,7 +396,7 @@ module @pages {
   %o = "attn.flash"(%x, %x, %x) ({
   ^bb0(%s: f64, %b: i64, %h: i64, %i: i64, %j: i64):
     "attn.yield"(%s) : (f64) -> ()
-  }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
+  }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"]}
       : (tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>, tensor<1x2x?x8xf32>) -> tensor<1x2x?x8xf32>
   "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf32>) -> ()
 }) {io_dtype = "f32", name = "g"} : () -> ()
@@ -410,7 +410,7 @@ module @pages {
   %o = "attn.flash"(%x, %x, %x) ({
   ^bb0(%s: f64, %b: i32, %h: i32, %i: i32, %j: i32):
     "attn.yield"(%s) : (f64) -> ()
-  }, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], compute_dtype = "f64"}
+  }, {}, {}, {}, {}, {}, {}, {}, {}, {}) {outputs = ["o"], compute_dtype = "f64"}
       : (tensor<1x2x?x8xf64>, tensor<1x2x?x8xf64>, tensor<1x2x?x8xf64>) -> tensor<1x2x?x8xf64>
   "attn.output"(%o) {name = "o"} : (tensor<1x2x?x8xf64>) -> ()
 }) {io_dtype = "f64", name = "g"} : () -> ()

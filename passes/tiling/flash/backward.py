@@ -26,15 +26,15 @@ from .derivatives import BackwardStep, Derivatives, out_scale_of, product_factor
 from .epilogue import store
 from .head_columns import first_column, padded_size, split_columns
 from .inlining import Term
-from .node import Program, TiledNode, filled, paired
+from .node import Program, TiledNode, filled
 from .paged_sums import PagedSum
 from .preprocess import LseAndDelta
 from .reductions import Reduction
 from .renormalise import renormalise
 from .scatter import FloatSum, ScatteredSum
 from .scores import matmul, operand_of
-from .tensors import Buffer, KernelBuilder, Kernels, split_number
-from .tile_scheduler import TileScheduler, scheduler_for
+from .tensors import Buffer, KernelBuilder, Kernels
+from .tile_scheduler import TileScheduler, grid_of_blocks
 
 # The tile that each gradient's matmul takes on its right.
 RIGHT_OPERANDS = {"dq": "k", "dk": "q", "dv": "d_o"}
@@ -69,7 +69,8 @@ class Backward:
     def build(self) -> None:
         outputs: list[str] = [name for name in ("dv", "dk") if name in self.results]
         if outputs:
-            scheduler = scheduler_for(self.kernels, sparse := self._sparse(self.dkdv_tiling))
+            sparse = self._sparse(self.dkdv_tiling)
+            scheduler = sparse.scheduler if sparse else None
             same_heads = shape_of(self.flash.k)[1] == shape_of(self.flash.v)[1]
             columns = sum(
                 padded_size(self.results[name].shape[-1], self.dkdv_tiling, self.kernels.target) for name in outputs
@@ -125,12 +126,9 @@ class Backward:
     ) -> None:
         """A program takes a block of keys of one KV head through each query head of its GQA group."""
         node, source = TiledNode(self.flash, kernel, kernel.tiling), outputs[0].removeprefix("d")
-        blocks, parts, group_size = node.blocks, self._split(outputs[0], kernel.tiling)[0], node.rows.group_size(source)
-        heads, uneven = kernel.size(shape_of(getattr(self.flash, source))[1]), self._is_uneven(node)
-        with kernel.grid(blocks.batches * heads * blocks.per_head * parts, per_cta=2 if uneven else None) as number:
-            block, part, head, batch = split_number(number, blocks.per_head, parts, heads)
-            block = paired(number, blocks.per_head, dkdv=True) if uneven else block
-            block = order.block_at(kernel, number, batch, head * group_size, block) if order else block
+        parts, group_size = self._split(outputs[0], kernel.tiling)[0], node.rows.group_size(source)
+        heads = kernel.size(shape_of(getattr(self.flash, source))[1])
+        with grid_of_blocks(node, heads, parts, order) as (_, batch, head, block, part):
             widths = [self._split(output, self.dkdv_tiling)[1] for output in outputs]
             column = first_column(kernel.tiling, part, widths[0])
 
@@ -173,13 +171,10 @@ class Backward:
             shape = kernel.tiling.block_m, self.stats.depth
             self._store("dq", program, tile.LoadOp.build(kernel.buffer(sums), [*origin, constant(0)], (2, 3), shape))
 
-    def _is_uneven(self, node: TiledNode) -> bool:
-        return self.flash.mask is not None and not node.blocks.seqlen.packed
-
     def _build_dq_kernel(self, scattered: Sequence[str]) -> None:
         """The dQ kernel also measures the terms of scattered gradients. A second one adds them."""
         kernels, tiling, wants_dq = self.kernels, self.dq_tiling, "dq" in self.results
-        scheduler = scheduler_for(kernels, sparse := self._sparse(tiling))
+        scheduler = sparse.scheduler if (sparse := self._sparse(tiling)) else None
         parts, width = self._split("dq", tiling) if wants_dq else (1, 0)
 
         def count(kernel: KernelBuilder) -> Val:
@@ -230,11 +225,7 @@ class Backward:
         """Inside a new kernel's grid: a program's tiles, its part of the columns, its number."""
         with self.kernels.kernel(name, self.dq_tiling) as kernel:
             node = TiledNode(self.flash, kernel, self.dq_tiling)
-            blocks, uneven = node.blocks, self._is_uneven(node)
-            with kernel.grid(blocks.count * parts, per_cta=2 if uneven else None) as number:
-                block, part, head, batch = split_number(number, blocks.per_head, parts, blocks.head_groups)
-                block = paired(number, blocks.per_head) if uneven else block
-                block = scheduler.block_at(kernel, number, batch, head, block) if scheduler else block
+            with grid_of_blocks(node, node.blocks.head_groups, parts, scheduler) as (number, batch, head, block, part):
                 derivatives = Derivatives(self.flash, node.program(batch, head, block), self.stats, needs_dp=True)
                 yield derivatives, part, number
 

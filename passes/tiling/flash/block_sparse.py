@@ -1,35 +1,49 @@
 """Block-sparse indices for a non-band mask: two small kernels list the non-empty key tiles of each block of queries.
-For a dKdV kernel, queries and keys change places.
+For a dKdV kernel, queries and keys change places. Both run over batch and head only if the mask depends on them.
 
-The first classifies each tile as empty, partial or full, by interval arithmetic where it can, and otherwise by
-evaluating the mask. The second drops the empty ones. Both run over batch and head only if the mask depends on them.
+`classify` searches for the groups of tiles that the mask may keep (tile_search.py), and evaluates it on those tiles
+that bounds leave in doubt (tile_classes.py). It records a group as two words, with a bit for each tile: which keep a
+score, and which hide one. `list` turns the records into a list of tiles.
 
-A block's list has at most MAX_CELLS entries, which keeps memory linear in the lengths: past that, neighbouring tiles
-are classified together as one cell.
+Memory stays linear in the lengths. A block that keeps more than MAX_ENTRIES tiles lists cells of 2, 4 or more
+neighbours. One whose tiles lie in more than MAX_ENTRIES groups visits its whole range.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import reduce
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import branch, loop, repeat, when
-from attncc.dialects.core.values import Val, ceil_div, constant, fma, maximum, minimum, where
+from attncc.dialects.core.control import branch, loop, when
+from attncc.dialects.core.values import Val, ceil_div, constant, maximum, minimum, where
 from attncc.dialects.flash import FlashOp
-from attncc.passes.support.hooks import depends_on, greatest_sizes
+from attncc.passes.support.hooks import depends_on, greatest_sizes, reads_each_score, varies_by_batch
 from attncc.passes.target import Tiling
 
 from .blocks import bit_length
-from .inlining import Hooks, Positions
 from .node import Program, TiledNode, filled
 from .tensors import KernelBuilder, Kernels, split_number
+from .tile_classes import HIDES, KEEPS, class_of
+from .tile_scheduler import TileScheduler, needs_scheduler
+from .tile_search import BlockSearch, TileSearch, as_bits, each_bit
 
-MAX_CELLS = 1024
-KEEPS, HIDES = 1, 2  # the bits of a class: a partial cell has both
-WAYS = 64  # the most programs that share one block's cells
-STRIPS = 4  # programs that share a cell's rows, where the cells are too few to fill the device
+MAX_ENTRIES = 1024  # of a block's list, and of its records
+STRIPS = 4  # the most programs that share a tile's rows
+WHOLE_RANGE = 30  # the shift of a cell that holds any number of tiles
+FULL_COST, PARTIAL_COST = 2, 3  # a mask adds about half to a tile's time
+
+
+class Record(IntEnum):
+    GROUP, KEEPS, HIDES = range(3)
+
+
+class Header(IntEnum):
+    """Of a list, whose cells have 2^SHIFT tiles. Each entry after it is twice a cell's first tile, plus 1 if full."""
+
+    TILES, SHIFT = range(2)
 
 
 @dataclass(frozen=True)
@@ -58,142 +72,167 @@ def kv_iterator(program: Program, sparse: BlockSparseIndices | None = None) -> K
     return KvIterator(*program.column_tiles(), tile_at)
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """The key tiles from `start` to `stop`, in cells of 2^shift."""
-
-    start: Val
-    stop: Val
-    shift: Val
-
-    @property
-    def count(self) -> Val:
-        return (self.stop - self.start + (constant(1) << self.shift) - 1) >> self.shift
-
-    def tiles(self, cell: Val) -> tuple[Val, Val]:
-        return self.start + (cell << self.shift), minimum(self.start + (cell + 1 << self.shift), self.stop)
-
-
 class BlockSparseIndices:
-    """The constructor adds the two kernels. A list's entry is twice a cell's first tile, plus 1 if the cell is full."""
+    """The constructor adds the kernels."""
 
     def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling) -> None:
-        self.flash, self.tiling = flash, tiling
-        self.by_batch = depends_on(flash, "mask", "b") or any("seq_len" in name for name in flash.inputs)
-        self.by_head = depends_on(flash, "mask", "h")
-        self.classes = kernels.allocate("i32", lambda kernel: [*self._shape(kernel), self._strips(kernel)])
-        self.lists = kernels.allocate("i32", self._shape)  # each starts with its number of tiles
-        self.costs = kernels.allocate("i32", lambda kernel: self._shape(kernel)[:3])  # of each block's whole list
-        with kernels.kernel("classify", kernels.target.plain_tiling) as kernel:
+        self.flash, self.tiling, plain = flash, tiling, kernels.target.plain_tiling
+        self.by_batch, self.by_head = varies_by_batch(flash, "mask"), depends_on(flash, "mask", "h")
+        self.most_tiles = -(-greatest_sizes(flash)[2 if tiling.dkdv else 3] // tiling.block_n)
+        self.lists = kernels.allocate("i32", lambda kernel: [*self.rows(kernel), self._room(kernel, 1) + len(Header)])
+        self.counts = kernels.allocate("i32", self.rows)  # of a block's records
+        self.costs = kernels.allocate("i32", self.rows)  # of its tiles, if all that are in doubt are partial
+        self.scheduler = TileScheduler(kernels, tiling, self.costs) if needs_scheduler(kernels.target, tiling) else None
+        self.search = TileSearch(kernels, flash, tiling)
+        self.records = kernels.allocate("i32", self._shape_of_records)
+        with kernels.kernel("classify", plain) as kernel:
             self._classify(kernel)
-        with kernels.kernel("list", kernels.target.plain_tiling) as kernel:
+        with kernels.kernel("list", plain) as kernel:
             self._list(kernel)
 
-    def _shape(self, kernel: KernelBuilder) -> list[Val]:
-        node = TiledNode(self.flash, kernel, self.tiling)
-        blocks, cells = node.blocks, minimum(ceil_div(node.columns.seqlen.storage, self.tiling.block_n), MAX_CELLS)
+    def rows(self, kernel: KernelBuilder) -> list[Val]:
+        """The batches, heads and blocks that have a list."""
+        blocks = TiledNode(self.flash, kernel, self.tiling).blocks
         batches = blocks.batches if self.by_batch else minimum(blocks.batches, 1)
-        heads = blocks.head_groups if self.by_head else minimum(blocks.head_groups, 1)
-        return [batches, heads, blocks.per_head, cells + 1]
+        return [batches, blocks.head_groups if self.by_head else minimum(blocks.head_groups, 1), blocks.per_head]
 
-    def _cells(self, program: Program) -> _Cells:
-        start, stop = program.column_tiles()
-        fits = greatest_sizes(self.flash)[2 if self.tiling.dkdv else 3] <= MAX_CELLS * self.tiling.block_n
-        return _Cells(start, stop, constant(0) if fits else bit_length(maximum(stop - start - 1, 0) // MAX_CELLS))
+    def _room(self, kernel: KernelBuilder, tiles: int) -> Val:
+        """The entries that a block needs, if each stands for that many tiles."""
+        columns = TiledNode(self.flash, kernel, self.tiling).columns.seqlen.storage
+        return minimum(ceil_div(columns, self.tiling.block_n * tiles), MAX_ENTRIES)
 
-    def _strips(self, kernel: KernelBuilder) -> Val:
-        batches, heads, blocks, cells = self._shape(kernel)
-        few = batches * heads * blocks <= 16 * kernel.target.parallel_programs // cells
-        return where(few, STRIPS, 1)
+    def _sharing(self, kernel: KernelBuilder) -> tuple[Val, Val]:
+        """If blocks are too few to fill the device: the programs that share a block's groups, and that share a group.
+
+        Each repeats the search, so there are many only where bounds will leave most tiles in doubt.
+        """
+        doubts = self.flash.non_empty is None or reads_each_score(self.flash.mask)
+        programs = kernel.target.parallel_programs * (32 if doubts else 8)
+        spare = maximum(programs // maximum(reduce(Val.__mul__, self.rows(kernel)), 1), 1)
+        ways = maximum(minimum(spare, self._room(kernel, self.search.fan_out)), 1)
+        return ways, minimum(constant(1) << bit_length(spare // ways) - 1, self.search.fan_out * STRIPS)
+
+    def _shape_of_records(self, kernel: KernelBuilder) -> list[Val]:
+        groups, shares = self._room(kernel, self.search.fan_out), self._sharing(kernel)[1]
+        return [*self.rows(kernel), groups, constant(len(Record)), shares]
 
     def _classify(self, kernel: KernelBuilder) -> None:
-        node, (batches, heads, blocks, entries) = TiledNode(self.flash, kernel, self.tiling), self._shape(kernel)
-        classes, ways, strips = kernel.buffer(self.classes, written=True), minimum(entries, WAYS), self._strips(kernel)
-        with kernel.grid(batches * heads * blocks * ways * strips) as number:
-            strip, way, block, head, batch = split_number(number, strips, ways, blocks, heads)
-            program = node.program(batch, head, block)
-            cells = self._cells(program)
+        node, (batches, heads, blocks) = TiledNode(self.flash, kernel, self.tiling), self.rows(kernel)
+        records, (ways, shares) = kernel.buffer(self.records, written=True), self._sharing(kernel)
+        with kernel.grid(batches * heads * blocks * ways * shares) as number:
+            share, way, block, head, batch = split_number(number, shares, ways, blocks, heads)
+            search = self.search.of(node.program(batch, head, block))
 
-            def classify(cell: Val) -> None:
-                first, stop = (x * self.tiling.block_n for x in cells.tiles(cell))
-                last = minimum(stop, program.columns.length) - 1
-                non_empty = program.test("non_empty", first, last, True)
-                is_full = program.test("is_full", first, last, False)
-                (found,) = branch(
-                    non_empty & ~is_full,
-                    lambda: program.over_heads(
-                        "mask", lambda hooks: [self._evaluate(program, hooks, strip, strips, first, last)], Val.__or__
-                    ),
-                    lambda: [where(is_full, KEEPS, HIDES)],
-                )
-                tile.StoreScalarOp.create([found, classes, batch, head, block, cell, strip])
+            def visit(group: Val, state: list[Val]) -> list[Val]:
+                count, cost = state
+                non_empty = search.non_empty(0, group)
+                is_full, visible = non_empty & search.is_full(group), as_bits(non_empty)
+                with when(visible.ne(0) & (count % ways).eq(way) & (count < MAX_ENTRIES)):
+                    words = self._resolve(search, group, non_empty & ~is_full, share, shares)
+                    for field, x in zip(Record, (group, words[0] | as_bits(is_full), words[1] | ~visible), strict=True):
+                        tile.StoreScalarOp.create([x, records, batch, head, block, count, constant(field), share])
+                costs = where(non_empty, where(is_full, FULL_COST, PARTIAL_COST), 0)
+                return [count + visible.ne(0).to("i32"), cost + tile.ReduceAllOp.build("sum", costs)]
 
-            repeat(way, cells.count, ways, classify)
+            totals = search.each_group([constant(0)] * 2, visit)
+            with when((share | way).eq(0)):
+                for buffer, x in zip((self.counts, self.costs), totals, strict=True):
+                    tile.StoreScalarOp.create([x, kernel.buffer(buffer, written=True), batch, head, block])
 
-    def _evaluate(
-        self, program: Program, hooks: Hooks, strip: Val, strips: Val, first_column: Val, last_column: Val
-    ) -> Val:
-        """The class of a strip's share, from every element of the mask. Counts are f32, and exact within a row."""
-        sizes = program.node.kernel.tiling
-        block, mask, zeros = program.block, self.flash.mask, filled(0.0, "f32", sizes.block_m, 1)
-        one = constant(1.0, "f32")
-        assert mask is not None
+    def _resolve(self, search: BlockSearch, group: Val, doubtful: Val, share: Val, shares: Val) -> list[Val]:
+        """A share's bits of a record's two words. Shares take different tiles, and if there are enough, strips."""
+        fan_out = self.search.fan_out
+        strips, own = maximum(shares // fan_out, 1), (tile.IotaOp.build(0, fan_out) & shares - 1).eq(share % fan_out)
 
-        def down(first_row: Val, counts: list[Val]) -> list[Val]:
-            rows = Positions.starting_at(first_row, 0, sizes.block_m)
-            wanted = (rows.all >= block.first) & (rows.all <= block.last)
+        def add(place: Val, words: list[Val]) -> list[Val]:
+            found = class_of(search.program, group * fan_out + place, share // fan_out, strips)
+            return [x | (found & bit).ne(0).to("i32") << place for x, bit in zip(words, (KEEPS, HIDES), strict=True)]
 
-            def across(first: Val, sums: list[Val]) -> list[Val]:
-                columns = Positions.starting_at(first, 1, sizes.block_n)
-                inside = where((columns.all >= first_column) & (columns.all <= last_column), one, 0.0)
-                keep = hooks.on_tile(mask, *program.queries_first(rows, columns))
-                return [fma(where(keep, one, 0.0), inside, sums[0])]
+        return each_bit(as_bits(doubtful & own), [constant(0)] * 2, add)
 
-            start = first_column // sizes.block_n * sizes.block_n
-            nothing = filled(0.0, "f32", sizes.block_m, sizes.block_n)
-            kept = tile.ReduceOp.build("sum", loop(start, last_column + 1, sizes.block_n, [nothing], across)[0])
-            hidden = (last_column + 1 - first_column).to("f32") - kept
-            return [x + where(wanted, more, 0.0) for x, more in zip(counts, (kept, hidden), strict=True)]
+    def _record(self, kernel: KernelBuilder, row: list[Val], number: Val) -> list[Val]:
+        """The union of its shares."""
+        records, rows = kernel.buffer(self.records), kernel.tiling.block_m
+        shares = tile.TensorOp.defining(records).sizes[-1]
 
-        start = (block.first // sizes.block_m + strip) * sizes.block_m
-        counts = loop(start, block.last + 1, strips * sizes.block_m, [zeros, zeros], down)
-        kept, hidden = (tile.ReduceAllOp.build("sum", count) > 0.0 for count in counts)
-        return where(kept, KEEPS, 0) | where(hidden, HIDES, 0)
+        def join(first: Val, words: list[Val]) -> list[Val]:
+            share = minimum(first + tile.IotaOp.build(0, rows), shares - 1)
+            return [words[n] | tile.GatherOp.build(records, [*row, number, constant(n), share]) for n in Record]
+
+        words = loop(0, shares, rows, [filled(0, "i32", rows, 1)] * len(Record), join, unroll=False)
+        return [tile.ReduceAllOp.build("or", x) for x in words]
+
+    def _cells(self, keeps: Val, shift: Val) -> Val:
+        """Flags the first tile of each cell that keeps a score."""
+        places = tile.IotaOp.build(0, self.search.fan_out)
+        return (places & (constant(1) << shift) - 1).eq(0) & _in_cell(keeps, places, shift).ne(0)
+
+    def _shift(self, kernel: KernelBuilder, row: list[Val], count: Val) -> Val:
+        """The least with which the list fits."""
+        fan_out = self.search.fan_out
+        if self.most_tiles <= MAX_ENTRIES:
+            return constant(0)
+
+        def add(number: Val, sums: list[Val]) -> list[Val]:
+            keeps = self._record(kernel, row, number)[Record.KEEPS]
+            return [x + self._cells(keeps, constant(shift)).to("i32") for shift, x in enumerate(sums)]
+
+        zeros = [filled(0, "i32", fan_out, 1)] * (fan_out.bit_length() - 1)
+        sums = loop(0, where(count * fan_out > MAX_ENTRIES, count, 0), 1, zeros, add, unroll=False)
+        return reduce(Val.__add__, ((tile.ReduceAllOp.build("sum", x) > MAX_ENTRIES).to("i32") for x in sums))
 
     def _list(self, kernel: KernelBuilder) -> None:
-        node, (batches, heads, blocks, _) = TiledNode(self.flash, kernel, self.tiling), self._shape(kernel)
-        classes, lists = kernel.buffer(self.classes), kernel.buffer(self.lists, written=True)
-        strips = [minimum(self._strips(kernel) - 1, n) for n in range(STRIPS)]
+        node, (batches, heads, blocks) = TiledNode(self.flash, kernel, self.tiling), self.rows(kernel)
+        lists, fan_out = kernel.buffer(self.lists, written=True), self.search.fan_out
         with kernel.grid(batches * heads * blocks) as number:
-            block, head, batch = split_number(number, blocks, heads)
-            cells = self._cells(node.program(batch, head, block))
+            row = split_number(number, blocks, heads)[::-1]
+            search, count = self.search.of(node.program(*row)), tile.GatherOp.build(kernel.buffer(self.counts), row)
 
-            def append(cell: Val, state: list[Val]) -> list[Val]:
-                entries, tiles, cost = state
-                by_strip = (tile.GatherOp.build(classes, [batch, head, block, cell, n]) for n in strips)
-                found = reduce(Val.__or__, by_strip)
-                first, stop = cells.tiles(cell)
-                with when(visible := (found & KEEPS).ne(0)):
-                    tile.StoreScalarOp.create(
-                        [first * 2 + found.eq(KEEPS).to("i32"), lists, batch, head, block, entries + 1]
-                    )
-                cost += where(visible, where(found.eq(KEEPS), 2, 3), 0)  # a mask adds about half to a tile's time
-                return [entries + visible.to("i32"), tiles + where(visible, stop - first, 0), cost]
+            def put(place: Val, x: Val) -> None:
+                tile.StoreScalarOp.create([x, lists, *row, place])
 
-            _, tiles, cost = loop(0, cells.count, 1, [constant(0)] * 3, append)
-            tile.StoreScalarOp.create(
-                [cost << cells.shift, kernel.buffer(self.costs, written=True), batch, head, block]
-            )
-            tile.StoreScalarOp.create([tiles, lists, batch, head, block, constant(0)])
+            def list_cells() -> list[Val]:
+                shift = self._shift(kernel, row, count)
+
+                def of_record(number: Val, state: list[Val]) -> list[Val]:
+                    group, keeps, hides = self._record(kernel, row, number)
+
+                    def append(place: Val, state: list[Val]) -> list[Val]:
+                        first = group * fan_out + place
+                        put(state[0], first * 2 + _in_cell(hides, place, shift).eq(0).to("i32"))
+                        return [state[0] + 1, state[1] + minimum(constant(1) << shift, search.stop - first)]
+
+                    return each_bit(keeps if shift.constant == 0 else as_bits(self._cells(keeps, shift)), state, append)
+
+                return [loop(0, count, 1, [constant(len(Header)), constant(0)], of_record, unroll=False)[1], shift]
+
+            def list_range() -> list[Val]:
+                put(constant(len(Header)), search.start * 2)
+                return [search.stop - search.start, constant(WHOLE_RANGE)]
+
+            if self.scheduler:
+                self.scheduler.sort(kernel, *row)
+            fits = (count <= MAX_ENTRIES) | (self.most_tiles <= MAX_ENTRIES * fan_out)
+            for field, x in zip(Header, branch(fits, list_cells, list_range), strict=True):
+                put(constant(field), x)
 
     def iterator(self, program: Program) -> KvIterator:
         """Only the last cell of a list can be short, so a step's cell and its place in that follow from a shift."""
-        lists, shift = program.node.kernel.buffer(self.lists), self._cells(program).shift
-        batch, block = program.block.place
+        lists, (batch, block) = program.node.kernel.buffer(self.lists), program.block.place
         row = [batch if self.by_batch else constant(0), program.block.heads if self.by_head else constant(0), block]
 
+        def read(place: Val) -> Val:
+            return tile.GatherOp.build(lists, [*row, place])
+
+        shift = read(constant(Header.SHIFT)) if self.most_tiles > MAX_ENTRIES else constant(0)
+
         def tile_at(step: Val) -> tuple[Val, Val]:
-            entry = tile.GatherOp.build(lists, [*row, (step >> shift) + 1])
+            entry = read((step >> shift) + len(Header))
             return (entry >> 1) + (step & (constant(1) << shift) - 1), (entry & 1).ne(0)
 
-        return KvIterator(constant(0), tile.GatherOp.build(lists, [*row, constant(0)]), tile_at)
+        return KvIterator(constant(0), read(constant(Header.TILES)), tile_at)
+
+
+def _in_cell(bits: Val, place: Val, shift: Val) -> Val:
+    """The 2^shift bits from `place` on."""
+    return bits >> place & constant(-1) >> 32 - (constant(1) << shift)

@@ -147,10 +147,10 @@ class Blocks:
 
 
 def bit_length(x: Val) -> Val:
-    """`int.bit_length` of an i32 that is not negative."""
+    """`int.bit_length` of an i32, taken as unsigned."""
     length = constant(0)
     for width in (16, 8, 4, 2, 1):
-        shift = where(x >= 1 << width, width, 0)
+        shift = where((x >> width).ne(0), width, 0)
         x, length = x >> shift, length + shift
     return length + x
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import branch, loop, repeat, when
+from attncc.dialects.core.control import repeat, when
 from attncc.dialects.core.values import Val, broadcast, constant, maximum, minimum, where
 from attncc.dialects.flash import CheckReadsOp, FlashOp
 from attncc.passes.support.hooks import depends_on
@@ -18,6 +18,7 @@ from .node import Program, TiledNode, filled
 from .scores import Scores
 from .sequences import SeqlenInfo
 from .tensors import KernelBuilder, Kernels, split_number
+from .tile_search import BlockSearch, TileSearch, as_bits, each_bit
 
 BY_QUERY = ("o", "dq", "lse", "max", "sum_exp")
 BY_KEY = ("dk", "dv")
@@ -88,10 +89,10 @@ class NanFill:
 def check_reads(kernels: Kernels, check: CheckReadsOp) -> None:
     """The kernel has no programs if sizes rule out a fault, and one head stands for all if they cannot differ."""
     tiling = kernels.target.plain_tiling
+    search = TileSearch(kernels, check, tiling, wanted=lambda kernel: _possible(check, kernel)[0])
     with kernels.kernel("check_reads", tiling) as kernel:
         node, sizes = TiledNode(check, kernel, tiling), [kernel.size(size) for size in check.score_shape]
-        b, h, i, j = (maximum(size - 1, 0) for size in sizes)
-        possible, by_head = Hooks(check, kernel, b, h, (sizes[2], sizes[3])).of_head(check.possible, i, j)
+        possible, by_head = _possible(check, kernel)
         heads, blocks = where(by_head, sizes[1], minimum(sizes[1], 1)), node.blocks
         count = where(possible & (sizes[3] > 0), blocks.batches * heads * blocks.per_head, 0)
         ways = minimum(16 * kernels.target.parallel_programs // maximum(count, 1), sizes[3] // (4 * tiling.block_n))
@@ -99,7 +100,7 @@ def check_reads(kernels: Kernels, check: CheckReadsOp) -> None:
         with kernel.grid(count * ways) as number:
             way, block, head, batch = split_number(number, ways, blocks.per_head, heads)
             program = node.program(batch, head, block)
-            found = _faults_of_rows(program, way, ways)
+            found = _faults_of_rows(search.of(program), way, ways)
             with when((fault := tile.ReduceAllOp.build("max", found)) > 0.0):
                 if kernels.target.reports_faults:
                     _report(kernel, check, fault.to("i32") - 1)
@@ -107,8 +108,15 @@ def check_reads(kernels: Kernels, check: CheckReadsOp) -> None:
                     _overwrite(program, check, found, heads)
 
 
-def _faults_of_rows(program: Program, way: Val, ways: Val) -> Val:
+def _possible(check: CheckReadsOp, kernel: KernelBuilder) -> list[Val]:
+    sizes = [kernel.size(size) for size in check.score_shape]
+    b, h, i, j = (maximum(size - 1, 0) for size in sizes)
+    return Hooks(check, kernel, b, h, (sizes[2], sizes[3])).of_head(check.possible, i, j)
+
+
+def _faults_of_rows(search: BlockSearch, way: Val, ways: Val) -> Val:
     """The number of a fault for each row, or 0."""
+    program, fan_out = search.program, search.search.fan_out
     check, tiling, block = program.flash, program.node.tiling, program.block
     rows, real = Positions.starting_at(block.first_row, 0, tiling.block_m), check.accumulator
     scores = Scores(program) if depends_on(check, "score", "s") else None
@@ -120,13 +128,12 @@ def _faults_of_rows(program: Program, way: Val, ways: Val) -> Val:
         faults = broadcast(faults, faults.info._replace(shape=(tiling.block_m, tiling.block_n)))
         return maximum(found, tile.ReduceOp.build("max", faults))
 
-    def step(number: Val, state: list[Val]) -> list[Val]:
-        first = number * tiling.block_n
-        last = minimum(first + tiling.block_n, program.columns.length) - 1
-        return branch(program.test("non_empty", first, last, True), lambda: [evaluate(first, *state)], lambda: state)
+    def visit(group: Val, state: list[Val]) -> list[Val]:
+        first = group * fan_out
+        own = search.non_empty(0, group) & ((first + tile.IotaOp.build(0, fan_out)) % ways).eq(way)
+        return each_bit(as_bits(own), state, lambda place, state: [evaluate((first + place) * tiling.block_n, *state)])
 
-    start, stop = program.column_tiles()
-    (found,) = loop(start + way, stop, ways, [filled(0.0, real, tiling.block_m, 1)], step, unroll=False)
+    (found,) = search.each_group([filled(0.0, real, tiling.block_m, 1)], visit)
     return where(rows.all < block.span.length, found, 0.0)
 
 

@@ -60,7 +60,7 @@ class Forward:
         self.schedule = (
             WorkList(kernels, flash, tiling, self._parts(self.columns), self.combine_tiling.block_m)
             if tiling.work_list
-            else StaticSchedule(kernels, flash, tiling, self._parts(self.columns), self.sparse)
+            else StaticSchedule(flash, tiling, self._parts(self.columns), self.sparse)
         )
         rows = self.schedule.partial_rows
         self.partial = PartialResults(kernels, flash.accumulator, rows, self.d_v) if tiling.split_kv else None

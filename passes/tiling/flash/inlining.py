@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
 from attncc.dialects import graph, tile
 from attncc.dialects.core.control import operands
-from attncc.dialects.core.values import Val, maximum, minimum
-from attncc.dialects.flash import AccumulateOp, FlashOp, KvHeadOp, LengthOp
+from attncc.dialects.core.values import Val, constant, maximum, minimum
+from attncc.dialects.flash import AccumulateOp, FlashOp, KvHeadOp, LengthOp, SummaryOp
 from attncc.passes.support.rewriting import Copier, is_elementwise, reapply
 
 from .sequences import SideTensors
 from .tensors import KernelBuilder
+
+Summary = Mapping[tuple[int, str], Val]  # the value of each `attn.summary`, by its term and kind
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Hooks:
     b: Val
     h: Val
     lengths: tuple[Val, Val]
+    summary: Summary | None = None
 
     def of_head(self, hook: ir.Block, *inputs: Val) -> list[Val]:
         """For a hook that takes b and h, and then scalars."""
@@ -83,6 +86,9 @@ class _Inliner(Copier):
             pairs = zip(self.each(term.indices), self._lasts(term.tensor), strict=True)
             self.terms.append(Term(term.output, self[term.value], [minimum(*pair) for pair in pairs]))
             return []
+        if summary := SummaryOp.match(operation):
+            known = self.hooks.summary
+            return [known[summary.term, summary.kind] if known else constant(summary.UNKNOWN[summary.kind], "i64")]
         if dim := graph.DimOp.match(operation):
             return [self.kernel.size(graph.shape_of(dim.tensor)[dim.axis])]
         if length := LengthOp.match(operation):

@@ -11,8 +11,8 @@ from attncc.dialects.core.control import arguments, results, yielded
 from attncc.dialects.core.op import error_at, ops_of
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.flash import FlashBackwardOp, FlashOp
-from attncc.dialects.graph import ReadOp, shape_of
-from attncc.passes.support.hooks import depends_on
+from attncc.dialects.graph import shape_of
+from attncc.passes.support.hooks import depends_on, reads_each_score
 from attncc.passes.support.rewriting import dependents
 from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, WARPGROUP_ROWS, Schedule, Target, Tiling
 
@@ -26,12 +26,7 @@ WHOLE_HEAD = 256  # the widest whose Q, K, V and dO every GPU can hold together
 
 def _reads_bias_tile(flash: FlashOp, *others: ir.Block | None) -> bool:
     """Whether a hook that runs on every tile, or one of the `others`, reads an element for each score."""
-    for hook in (flash.score, flash.dropout_keep, *others):
-        if hook is not None:
-            on_i, on_j = (dependents(hook, [x]) for x in arguments(hook)[-2:])
-            if any(read.result in on_i and read.result in on_j for read in ReadOp.all_in(hook)):
-                return True
-    return False
+    return any(map(reads_each_score, (flash.score, flash.dropout_keep, *others)))
 
 
 def _has_special_functions(flash: FlashOp) -> bool:

@@ -10,11 +10,11 @@ from attncc.dialects.flash import FlashOp
 from attncc.passes.target import Tiling
 
 from .block_sparse import BlockSparseIndices
-from .node import Program, TiledNode, paired
+from .node import Program, TiledNode
 from .sequence_checks import initial_row_sum
 from .split_kv import Splits, splits_for
-from .tensors import KernelBuilder, Kernels, split_number
-from .tile_scheduler import scheduler_for
+from .tensors import KernelBuilder, split_number
+from .tile_scheduler import grid_of_blocks
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,9 @@ Run = Callable[[Unit], None]
 class StaticSchedule:
     """Every block has the same number of splits. `parts` programs share the columns of v."""
 
-    def __init__(
-        self, kernels: Kernels, flash: FlashOp, tiling: Tiling, parts: int, sparse: BlockSparseIndices | None
-    ) -> None:
+    def __init__(self, flash: FlashOp, tiling: Tiling, parts: int, sparse: BlockSparseIndices | None) -> None:
         self.flash, self.tiling, self.parts = flash, tiling, parts
-        self.scheduler = scheduler_for(kernels, sparse)
+        self.scheduler = sparse.scheduler if sparse else None
 
     def _count(self, kernel: KernelBuilder) -> Val:
         def choose() -> Val:
@@ -75,13 +73,14 @@ class StaticSchedule:
         """Neighbouring programs take the query blocks of one head, and then the next head: they share k and v."""
         node, count = TiledNode(self.flash, kernel, self.tiling), self._count(kernel)
         queries = node.blocks
-        uneven = self.flash.mask is not None and not queries.seqlen.packed and not self.tiling.split_kv
-        with kernel.grid(queries.count * self.parts * count, per_cta=2 if uneven else None) as number:
+        if not self.tiling.split_kv:
+            with grid_of_blocks(node, queries.head_groups, self.parts, self.scheduler) as at:
+                run(Unit(at.number, node.program(at.batch, at.head, at.block), at.part, None, constant(0)))
+            return
+        with kernel.grid(queries.count * self.parts * count) as number:
             block, part, split, heads, b = split_number(
                 number, queries.per_head, self.parts, count, queries.head_groups
             )
-            block = paired(number, queries.per_head) if uneven else block  # a short one with a long one
-            block = self.scheduler.block_at(kernel, number, b, heads, block) if self.scheduler else block
             program = node.program(b, heads, block)
             run(Unit(number, program, part, self._splits(program), split))
 

@@ -1,79 +1,106 @@
-"""Orders query blocks by work, so that a round-robin scheduler stays balanced under a block-sparse mask.
+"""The order in which a kernel's programs take their blocks.
 
-A persistent kernel pairs the last block with the first, and so on inwards. That evens out any work that rises from
-block to block, so a small kernel first sorts the blocks by the cost of their non-empty tiles.
+A persistent kernel under a block-sparse mask takes them from a queue, in sections of a few heads. Within a section the
+largest blocks come first, so that the smallest fill the end, and its heads are few enough to stay in L2.
 """
 
 from __future__ import annotations
 
-from attncc.dialects import tile
-from attncc.dialects.core.control import loop
-from attncc.dialects.core.values import Val, constant, maximum, minimum, where
-from attncc.passes.target import Schedule
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from .block_sparse import BlockSparseIndices
-from .node import filled
-from .tensors import KernelBuilder, Kernels, split_number
+from attncc.core.variant import MAX_DIM
+from attncc.dialects import tile
+from attncc.dialects.core.control import loop, when
+from attncc.dialects.core.values import Val, constant, maximum, minimum
+from attncc.passes.target import Schedule, Target, Tiling
+
+from .node import TiledNode, filled, paired
+from .tensors import Buffer, KernelBuilder, Kernels, split_number
 
 SORTED_TOGETHER = 256  # neighbouring blocks; it keeps the sorting linear in the length
-GOLDEN_RATIO = 40503  # its fraction, in units of 2^-16
+SECTION_WAVES = 2
+QUEUES = 2  # the most kernels that share one set of indices: those for dK and dV, or for dQ and a mod's reads
 
 
-def scheduler_for(kernels: Kernels, sparse: BlockSparseIndices | None) -> TileScheduler | None:
-    """Only warp-specialised kernels are persistent. Elsewhere the hardware schedules blocks dynamically."""
-    if sparse is None or kernels.target.schedule != Schedule.SPECIALISED:
-        return None
-    rows = sparse.flash.k if sparse.tiling.dkdv else sparse.flash.q
-    return TileScheduler(kernels, sparse) if len(rows.shape) == 4 and not sparse.tiling.split_kv else None
+class Place(NamedTuple):
+    """A program's number, and its work."""
+
+    number: Val
+    batch: Val
+    head: Val
+    block: Val
+    part: Val
+
+
+def needs_scheduler(target: Target, tiling: Tiling) -> bool:
+    """Only warp-specialised kernels are persistent. Elsewhere the hardware starts programs as it has room."""
+    return target.schedule is Schedule.SPECIALISED and not (tiling.split_kv or tiling.work_list)
 
 
 class TileScheduler:
-    """The constructor adds the sorting kernel."""
+    """`costs` has one for each block, and a batch and a head axis that may be 1."""
 
-    def __init__(self, kernels: Kernels, sparse: BlockSparseIndices) -> None:
-        self.sparse, self.blocks = sparse, kernels.allocate("i32", sparse.costs.shape)
-        with kernels.kernel("sort", kernels.target.plain_tiling) as kernel:
-            self._sort(kernel)
+    def __init__(self, kernels: Kernels, tiling: Tiling, costs: Buffer) -> None:
+        self.tiling, self.costs, self.order = tiling, costs, kernels.allocate("i32", costs.shape)
+        self.queues = [kernels.allocate("i32", _queue_shape) for _ in range(QUEUES)]
+        self.unused = iter(self.queues)
 
-    def _sort(self, kernel: KernelBuilder) -> None:
-        """A block's place is the number of blocks that cost less, or the same and come before it."""
-        (batches, heads, blocks), rows = self.blocks.shape(kernel), kernel.tiling.block_m
-        costs = kernel.buffer(self.sparse.costs)
-        with kernel.grid(batches * heads * blocks) as number:
-            block, head, batch = split_number(number, blocks, heads)
-            own, start = tile.GatherOp.build(costs, [batch, head, block]), block // SORTED_TOGETHER * SORTED_TOGETHER
-            stop = minimum(start + SORTED_TOGETHER, blocks)
+    def _turned(self, block: Val, blocks: Val) -> Val:
+        """Blocks of equal cost go in this order, which is largest first under a causal mask."""
+        return block if self.tiling.dkdv else blocks - 1 - block
 
-            def count(first: Val, counts: list[Val]) -> list[Val]:
-                others = first + tile.IotaOp.build(0, rows)
-                cost = tile.LoadOp.build(costs, [batch, head, first], (2, tile.NO_AXIS), (rows, 1))
-                earlier = (others < stop) & ((cost < own) | (cost.eq(own) & (others < block)))
-                return [counts[0] + where(earlier, constant(1.0, "f32"), 0.0)]
+    def sort(self, kernel: KernelBuilder, batch: Val, head: Val, block: Val) -> None:
+        """One block's part, in an earlier kernel. It follows those that cost more, or the same and precede it."""
+        costs, rows = kernel.buffer(self.costs), kernel.tiling.block_m
+        blocks, own_cost = tile.TensorOp.defining(costs).sizes[2], tile.GatherOp.build(costs, [batch, head, block])
+        own = self._turned(block, blocks)
+        start = own // SORTED_TOGETHER * SORTED_TOGETHER
+        stop = minimum(start + SORTED_TOGETHER, blocks)
 
-            counts = loop(start, stop, rows, [filled(0.0, "f32", rows, 1)], count)
-            place = start + tile.ReduceAllOp.build("sum", *counts).to("i32")
-            tile.StoreScalarOp.create([block, kernel.buffer(self.blocks, written=True), batch, head, place])
+        def count(first: Val, counts: list[Val]) -> list[Val]:
+            others = first + tile.IotaOp.build(0, rows)
+            cost = tile.GatherOp.build(costs, [batch, head, self._turned(minimum(others, stop - 1), blocks)])
+            return [counts[0] + ((others < stop) & (cost + (others < own).to("i32") > own_cost)).to("i32")]
 
-    def block_at(self, kernel: KernelBuilder, number: Val, batch: Val, head: Val, place: Val) -> Val:
-        """Pairs still differ in cost, and round-robin gives one SM only every gcd(pairs, SMs)-th of them.
+        place = start + tile.ReduceAllOp.build("sum", *loop(start, stop, rows, [filled(0, "i32", rows, 1)], count))
+        tile.StoreScalarOp.create([block, kernel.buffer(self.order, written=True), batch, head, place])
+        with when((batch | head | block).eq(0)):
+            for queue in self.queues:
+                for n, word in enumerate((2 * MAX_DIM - 1, 0)):  # every program runs, and none is taken yet
+                    tile.StoreScalarOp.create([constant(word), kernel.buffer(queue, written=True), constant(n)])
 
-        So each time the pair-to-SM mapping repeats, pair indices shift by frac(round * 0.618) * gcd(pairs, SMs).
-        """
-        sms = kernel.target.parallel_programs
-        blocks = kernel.once("ordered blocks", lambda: self.blocks.shape(kernel)[2])
-        pair, pairs = minimum(place, blocks - 1 - place), blocks // 2
-        gap = kernel.once("gap", lambda: _gcd(blocks // 2, sms))
-        rounds = number // blocks // (sms // gap)
-        rotation = (rounds * GOLDEN_RATIO & 0xFFFF) * gap >> 16
-        rotated = where(pair < pairs, (pair + rotation) % maximum(pairs, 1), pair)
-        row = [batch if self.sparse.by_batch else constant(0), head if self.sparse.by_head else constant(0)]
-        place = where(place.eq(pair), rotated, blocks - 1 - rotated)
-        return tile.GatherOp.build(kernel.buffer(self.blocks), [*row, place])
+    @contextmanager
+    def grid(self, node: TiledNode, heads: Val, parts: int) -> Iterator[Place]:
+        """Sections are counted from the end, so that the first is the short one."""
+        kernel, blocks, order = node.kernel, node.blocks, node.kernel.buffer(self.order)
+        all_heads, each = blocks.batches * heads, maximum(blocks.per_head * parts, 1)
+        section = maximum(minimum(SECTION_WAVES * kernel.target.parallel_programs // each, all_heads), 1)
+        count, (batches, own_heads, _) = all_heads * blocks.per_head * parts, tile.TensorOp.defining(order).sizes
+        with kernel.grid(count, queue=kernel.buffer(next(self.unused), written=True)) as number:
+            part, place, sections = split_number(count - 1 - number, parts, section * blocks.per_head)
+            head, back = split_number(place, minimum(section, all_heads - sections * section))
+            head, batch = split_number(all_heads - 1 - (sections * section + head), heads)
+            row = [minimum(batch, batches - 1), head * (own_heads // heads)]  # a KV head's first query head
+            yield Place(number, batch, head, tile.GatherOp.build(order, [*row, blocks.per_head - 1 - back]), part)
 
 
-def _gcd(x: Val, n: int) -> Val:
-    found = constant(1)
-    for divisor in range(2, n + 1):
-        if n % divisor == 0:
-            found = where((x % divisor).eq(0), divisor, found)
-    return found
+def _queue_shape(kernel: KernelBuilder) -> list[Val]:
+    return [constant(2)]
+
+
+@contextmanager
+def grid_of_blocks(node: TiledNode, heads: Val, parts: int, scheduler: TileScheduler | None) -> Iterator[Place]:
+    """A grid with `parts` programs for each block of each head. Neighbours take the blocks of one head.
+
+    Without a scheduler, a mask is taken to be causal: a CTA gets a short block and a long one.
+    """
+    if scheduler:
+        with scheduler.grid(node, heads, parts) as place:
+            yield place
+        return
+    blocks, uneven = node.blocks, node.flash.mask is not None and not node.blocks.seqlen.packed
+    with node.kernel.grid(blocks.batches * heads * blocks.per_head * parts, per_cta=2 if uneven else None) as number:
+        block, part, head, batch = split_number(number, blocks.per_head, parts, heads)
+        yield Place(number, batch, head, paired(number, blocks.per_head, node.tiling.dkdv) if uneven else block, part)
