@@ -47,7 +47,7 @@ def flash_attn_func(
         q, k, v, q.shape[0], softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
         attention_chunk=attention_chunk, descales=(q_descale, k_descale, v_descale), sinks=sinks, qv=qv, out=out,
     )  # fmt: skip
-    options.update(deterministic=deterministic, return_lse=bool(return_attn_probs))
+    options.update(deterministic=deterministic or None, return_lse=bool(return_attn_probs))
     return attend(q, k, v, options, qv=qv, chunk=attention_chunk, out=out)
 
 
@@ -146,7 +146,8 @@ def flash_attn_varlen_func(
     )  # fmt: skip
     check_slopes(q, alibi_slopes, batch)
     check_count("num_splits", num_splits)
-    options.update(training_options(dropout_p, deterministic or num_splits == 1, False), return_lse=has_lse, **places)
+    invariant = deterministic or num_splits == 1 or None  # not False, so that a plain `warm_up` covers the call
+    options.update(training_options(dropout_p, invariant, False), return_lse=has_lse, **places)
     is_cache = table is not None
     return attend(q, k, v, options, qv=qv, chunk=attention_chunk, slopes=alibi_slopes, out=out, is_cache=is_cache)
 

@@ -70,7 +70,7 @@ def flash_attn_with_kvcache(
         out=out,
     )  # fmt: skip
     check_count("num_splits", num_splits)
-    options.update(deterministic=num_splits == 1, return_lse=bool(return_softmax_lse), **places)
+    options.update(deterministic=num_splits == 1 or None, return_lse=bool(return_softmax_lse), **places)
     rotary = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_interleaved": bool(rotary_interleaved)}
     if rotary_seqlens is not None:
         check_indices(q, "rotary_seqlens", rotary_seqlens, batch)

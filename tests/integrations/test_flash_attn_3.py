@@ -22,6 +22,7 @@ from flash_attn_cases import Draw, assert_accurate, cache_arguments  # noqa: E40
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from attncc import flash_attn_interface as fa3  # noqa: E402
+from attncc.frontend import attention as frontend  # noqa: E402
 
 DESCALES = "q_descale k_descale v_descale"
 BAND = "window_size attention_chunk softcap"
@@ -53,6 +54,22 @@ def test_positional_arguments_are_those_of_the_package(name):
 @pytest.mark.parametrize("band", [{}, {"window_size": [7, 0]}, {"causal": False, "window_size": [3, 3]}], ids=str)
 def test_a_mixed_batch_from_vllm(band):
     check_varlen(vllm_call(grouped(), QUERIES, KEYS, **band))
+
+
+def test_it_shares_the_kernels_of_attention(monkeypatch):
+    """So `attncc.warm_up` serves it too."""
+    given, structures, kernel_for = (
+        vllm_call(grouped(), [2, 5], [9, 21], k_descale=None, v_descale=None),
+        [],
+        frontend.kernel_for,
+    )
+    monkeypatch.setattr(frontend, "kernel_for", lambda x: structures.append(x) or kernel_for(x))
+    q, k, v, table, starts, lengths = map(given.get, ("q", "k", "v", "block_table", "cu_seqlens_q", "seqused_k"))
+    places = {"cu_seq_len_q": starts, "seq_len_kv": lengths, "page_table_k": table, "page_table_v": table}
+    attncc.attention(q, k.transpose(1, 2), v.transpose(1, 2), causal=True, align="bottom_right", **places)
+    fa3.flash_attn_varlen_func(**given)
+    fa3.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, page_table=table, cu_seqlens_q=starts, causal=True)
+    assert len(structures) >= 3 and len(set(structures)) == 1
 
 
 VLLM_OPTIONS = {

@@ -7,6 +7,8 @@ import os
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 
@@ -18,6 +20,7 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="",
 )  # fmt: skip
 
+import tokenizers
 import torch
 import transformers
 from flash_attn_3_cases import offsets, places, pool, varlen
@@ -26,7 +29,7 @@ from vllm import LLM, SamplingParams
 from vllm.config import AttentionConfig, CacheConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, CrossAttention
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
@@ -153,40 +156,96 @@ def test_a_layer_on_a_batch_that_is_padded_for_a_cuda_graph(name):
     assert_accurate({"out": out[:38]}, *({"out": varlen(x, **given)["out"]} for x in (torch.float64, draw.dtype)))
 
 
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Starts an engine on a Transformers model. vLLM's CPU platform takes only its own back ends, unless patched."""
+def test_mla_over_an_fp8_cache():
+    draw, queries, keys, scale = Draw("cpu", torch.bfloat16, (4, 1), 48), [1, 3, 0], [40, 17, 0], torch.tensor(0.25)
+    sizes = {"q_lora_rank": None, "kv_lora_rank": 32, "qk_nope_head_dim": 8, "qk_rope_head_dim": 16, "qk_head_dim": 24}
+    with set_current_vllm_config(VllmConfig()):
+        impl = AttentionBackendEnum["ATTNCC_MLA"].get_class().get_impl_cls()(
+            4, 48, 0.2, 1, None, None, "fp8", None, "decoder", None, **sizes, v_head_dim=8, kv_b_proj=None
+        )  # fmt: skip
+    full, table = pool(draw, keys, 16, 3, 48)
+    full, q, starts = full.to(torch.float8_e4m3fn), draw.values(4, 4), offsets(draw, queries)
+    blocks, rows = map(torch.cat, zip(*(places(full, b, None, keys, table) for b in range(3)), strict=True))
+    new, cache = (full.float()[blocks, rows] * scale).to(draw.dtype), torch.zeros(9, 16, 48, dtype=torch.uint8)
+    impl.do_kv_cache_update(new[:, 0, :32], new[..., 32:], cache, blocks * 16 + rows, "fp8", scale)
+    decode = SimpleNamespace(query_start_loc=starts, seq_lens=draw.indices(keys), block_table=table)
+    batch, layer = SimpleNamespace(decode=decode), SimpleNamespace(_k_scale=scale)
+    out, _ = impl.forward_mqa(q.split([32, 16], -1), cache.view(full.dtype), batch, layer)
+    given = {
+        "q": q, "k": full, "v": full[..., :32], "cu_seqlens_q": starts, "seqused_k": keys, "page_table": table,
+        "softmax_scale": 0.2, "causal": True, "k_descale": scale.expand(3, 1), "v_descale": scale.expand(3, 1),
+    }  # fmt: skip
+    assert_accurate({"out": out}, *({"out": varlen(x, **given)["out"]} for x in (torch.float64, draw.dtype)))
 
-    def asked_for(cls, backend, attn_selector_config, num_heads=None):
-        assert (
-            backend.get_class().validate_configuration(device_capability=H100, **attn_selector_config._asdict()) == []
-        )
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """vLLM's CPU platform takes only its own back ends, and gives MLA no chunked prefill unless it finds AMX."""
+    update_config = CpuPlatform.check_and_update_config
+
+    def asked_for(backend, attn_selector_config, num_heads=None):
+        assert not backend.get_class().validate_configuration(device_capability=H100, **attn_selector_config._asdict())
         return backend.get_path()
 
-    monkeypatch.setattr(CpuPlatform, "get_attn_backend_cls", classmethod(asked_for))
-    monkeypatch.setattr(
-        CpuPlatform, "get_mla_prefill_backend_cls", lambda *_: MLAPrefillBackendEnum["ATTNCC"].get_class()
-    )
+    def with_chunked_prefill(config):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+            update_config(config)
+
+    prefill = MLAPrefillBackendEnum["ATTNCC"].get_class()
+    monkeypatch.setattr(CpuPlatform, "get_attn_backend_cls", staticmethod(asked_for))
+    monkeypatch.setattr(CpuPlatform, "get_mla_prefill_backend_cls", staticmethod(lambda selector: prefill))
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(with_chunked_prefill))
     monkeypatch.setattr(torch.ops._C, "init_cpu_memory_env", lambda nodes: None, raising=False)  # not in this wheel
+    yield
+    _cached_get_attn_backend.cache_clear()
+
+
+def test_cross_attention(as_on_a_gpu):
+    draw, queries, keys = Draw("cpu", torch.bfloat16, (4, 2), 32), [3, 1], [20, 35]
+    config = VllmConfig(attention_config=AttentionConfig(backend="ATTNCC"))
+    with set_current_vllm_config(config), set_default_torch_dtype(draw.dtype):
+        layer = CrossAttention(4, 32, 0.2, num_kv_heads=2, prefix="a")
+    layer.kv_cache = torch.full((6, 2, 16, 64), torch.nan, dtype=draw.dtype)
+    q, (k, v), starts, lengths = draw.values(4, 4), draw.values(2, 55, 2), offsets(draw, queries), draw.indices(queries)
+    batch = CommonAttentionMetadata(starts, starts, lengths, 2, 4, 3, 3, draw.block_table(2, 3), None)
+    batch.seq_lens_cpu_upper_bound, batch.encoder_seq_lens = lengths, draw.indices(keys)
+    batch.encoder_seq_lens_cpu = batch.encoder_seq_lens.numpy()
+    builder = layer.attn_backend.get_builder_cls()(SimpleNamespace(block_size=16), ["a"], config, q.device)
+    with set_forward_context({"a": builder.build(0, batch)}, config, slot_mapping={}), torch.inference_mode():
+        out = layer(q.flatten(1), k.flatten(1), v.flatten(1)).view(q.shape)
+    given = {"q": q, "k": k, "v": v, "cu_seqlens_q": starts, "cu_seqlens_k": offsets(draw, keys), "softmax_scale": 0.2}
+    assert_accurate({"out": out}, *({"out": varlen(x, **given)["out"]} for x in (torch.float64, draw.dtype)))
+
+
+@pytest.fixture
+def start(tmp_path, as_on_a_gpu):
+    """Starts an engine on a Transformers model."""
+    engines = []
 
     def started(model, backend="ATTNCC", **settings):
         model.eval().save_pretrained(tmp_path)
-        defaults = {"max_num_batched_tokens": 32, "max_model_len": 256, "max_num_seqs": 4, "dtype": "float32"}
-        return LLM(
-            str(tmp_path), attention_backend=backend, skip_tokenizer_init=True, enforce_eager=True, block_size=16,
-            kv_cache_memory_bytes=2**23, compilation_config={"custom_ops": ["none"]}, **defaults | settings,
-        )  # fmt: skip
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(128)}, "0"))
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+        defaults = {
+            "max_num_batched_tokens": 32, "max_model_len": 256, "max_num_seqs": 4, "dtype": "float32", "block_size": 16,
+            "enforce_eager": True, "kv_cache_memory_bytes": 2**23, "compilation_config": {"custom_ops": ["none"]},
+        }  # fmt: skip
+        engines.append(LLM(str(tmp_path), attention_backend=backend, **defaults | settings))
+        return engines[-1]
 
+    started.folder = str(tmp_path)
     torch.manual_seed(0)
     yield started
+    for engine in engines:
+        engine.llm_engine.engine_core.shutdown()
     destroy_model_parallel()
     destroy_distributed_environment()
-    _cached_get_attn_backend.cache_clear()
 
 
 SIZES = {
     "vocab_size": 128, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "max_position_embeddings": 256, "initializer_range": 0.15, "attn_implementation": "eager",
+    "max_position_embeddings": 512, "initializer_range": 0.15, "attn_implementation": "eager",
 }  # fmt: skip
 GQA = SIZES | {"num_key_value_heads": 2, "head_dim": 32}
 
@@ -229,10 +288,21 @@ DECODERS = {
 @pytest.mark.parametrize("name", DECODERS)
 def test_the_engine_generates_with_chunked_prefill_and_prefix_caching(start, name):
     model = transformers.AutoModelForCausalLM.from_config(DECODERS[name]())
+    for layer in model.modules():
+        if hasattr(layer, "gelu_impl"):  # vLLM's BLOOM has the exact GELU, and Transformers' the tanh form
+            layer.gelu_impl = torch.nn.GELU()
     engine, prompts = start(model), prompts_of(5, 70, 33, 1, 17)
     assert backends_in(engine) == {"AttnccImpl"}
     assert largest_error(engine, model, prompts) < 1e-4
     assert largest_error(engine, model, [prompts[1][:50] + x for x in prompts_of(3, 20)]) < 1e-4
+
+
+def test_the_engine_verifies_speculated_tokens(start):
+    model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**GQA))
+    engine = start(
+        model, speculative_config={"method": "draft_model", "model": start.folder, "num_speculative_tokens": 3}
+    )
+    assert largest_error(engine, model, prompts_of(5, 70, 33)) < 1e-4
 
 
 def test_after_the_first_no_batch_compiles(start, monkeypatch):
@@ -243,15 +313,19 @@ def test_after_the_first_no_batch_compiles(start, monkeypatch):
     assert largest_error(engine, model, prompts_of(200, 3, 40)) < 1e-4
 
 
-def test_the_engine_runs_mla(start):
+def test_the_engine_runs_mla(start, monkeypatch):
     config = transformers.DeepseekV2Config(
         **SIZES, num_key_value_heads=4, first_k_dense_replace=2, q_lora_rank=None, kv_lora_rank=512,
         qk_rope_head_dim=64, qk_nope_head_dim=32, v_head_dim=32,
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config)
-    engine = start(model, "ATTNCC_MLA", max_num_batched_tokens=256)
+    engine = start(model, "ATTNCC_MLA", max_num_batched_tokens=160, max_model_len=512)
     assert backends_in(engine) == {"AttnccMLAImpl"}
-    assert largest_error(engine, model, prompts_of(5, 200, 33)) < 1e-3
+    prefill = MLAPrefillBackendEnum["ATTNCC"].get_class()
+    spy = create_autospec(prefill.run_prefill_context_chunk, side_effect=prefill.run_prefill_context_chunk)
+    monkeypatch.setattr(prefill, "run_prefill_context_chunk", spy)
+    assert largest_error(engine, model, prompts_of(5, 400, 33)) < 1e-4
+    assert spy.called  # for the long prompt's second chunk
 
 
 def test_the_engine_runs_an_encoder(start):
