@@ -6,8 +6,8 @@ of every head that shares the key.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
@@ -38,6 +38,29 @@ def _as_rows(x: Any) -> Array:
     return (x.reshape(-1, x.shape[-1]) if x.ndim > 1 else x[:, None]).detach().double().cpu().numpy()
 
 
+class _Table:
+    """A learned table, as a mod reads it. Each read has a value for each score, so that it has a slope for each."""
+
+    def __init__(self, values: Any) -> None:
+        self.values, self.error = values.requires_grad_(), ErrorSum(0, 0)
+        self.scores: Sequence[int] = ()  # the shape of the block that is being read for
+        self.reads: list[Any] = []
+
+    def __getitem__(self, indices: Any) -> Any:
+        """The gradient of `index_select` is far quicker than that of indexing, where indices repeat."""
+        places = torch.arange(self.values.numel(), device=self.values.device).view(self.values.shape)[indices]
+        self.reads.append(
+            self.values.flatten().index_select(0, places.flatten()).view(places.shape).expand(self.scores)
+        )
+        return self.reads[-1]
+
+    def add_errors(self, s: Any, errors_of: Callable[[Any], ErrorSum]) -> None:
+        for read in self.reads:
+            terms = errors_of(*torch.autograd.grad(s, read, torch.ones_like(s), retain_graph=True))
+            sums = (torch.autograd.grad(read, self.values, x, retain_graph=True)[0] for x in terms)
+            self.error = self.error.plus(ErrorSum(*sums))
+
+
 class _Formula:
     """One head, unfused: in float64, or else as the rule's baseline, which rounds to the case's types.
 
@@ -46,8 +69,9 @@ class _Formula:
 
     def __init__(self, case: Case, head: Arrays, h: int, exact: bool) -> None:
         self.case, self.exact, self.real = case, exact, torch.float64 if exact else torch.float32
-        self.learned = {name: head[name].detach().to(self.real).requires_grad_() for name in case.LEARNED}
-        self.mods = case.mods({**head, **self.learned}, torch)
+        self.tables = {name: _Table(head[name].detach().to(self.real)) for name in case.LEARNED}
+        self.learned = {name: table.values for name, table in self.tables.items()}
+        self.mods = case.mods({**head, **self.tables}, torch)
         self.x = {name: head[name][0, 0].to(self.real) for name in head.keys() & {"q", "k", "v", "d_o", "o", "stats"}}
         self.scale = self.mods.scale or case.dim**-0.5
         self.j = torch.arange(len(self.x["k"]), device=head["q"].device)[None]
@@ -64,6 +88,8 @@ class _Formula:
 
     def scores(self, products: Any, rows: Any) -> Any:
         place = (self.b, self.h, rows[:, None], self.j)
+        for table in self.tables.values():
+            table.scores, table.reads = products.shape, []
         s = self.mods.score(products, *place) if self.mods.score else products
         return s.masked_fill(~self.mods.mask(*place), -torch.inf) if self.mods.mask else s
 
@@ -98,6 +124,8 @@ class _Formula:
                 softmax, out_error = self.softmax(rows, s.detach(), weights), self.bounds.get("o")
                 errors = self.rounding.backward(softmax, d_o, saved["o"], d_weights, delta, slope, out_error)
                 dq_error[rows], dk_error, dv_error = errors.dq, dk_error.plus(errors.dk), dv_error.plus(errors.dv)
+                for table in self.tables.values():
+                    table.add_errors(s, partial(errors.terms, weights))
             d_s = weights * (d_weights - delta)
             d_products, *shares = torch.autograd.grad(s, [products, *self.learned.values()], d_s)
             d_products = self.rounded(d_products, dtype)
@@ -118,6 +146,7 @@ class _Formula:
         if self.exact:
             found = {"dq": dq_error, "dk": dk_error.bound, "dv": dv_error.bound}
             self.bounds = {name: stored(torch, sums[name], error, dtype) for name, error in found.items()}
+            self.bounds |= {f"d{name}": table.error.bound for name, table in self.tables.items()}
         return sums | {name: self.rounded(sums[name], dtype) for name in ("dq", "dk", "dv")}
 
 

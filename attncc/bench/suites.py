@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
-from . import drawn_layers, fa4, workloads
+from . import drawn_layers, fa4, learned, workloads
 from .batch_check import BatchCheck
 from .batches import Batch
 from .benchmark import Benchmark
@@ -173,6 +173,7 @@ _ROWS: dict[str, dict[str, Sequence[Measurement]]] = {
         ]
     },
     "mods": dict.fromkeys(_GPUS, _forwards(_MODS, _FLEX)),
+    "learned": dict.fromkeys(_GPUS, learned.rows("bf16", 16, 8192, 128)) | {"cpu": learned.rows("f32", 4, 1024, 64)},
     "mods-backward": dict.fromkeys(_GPUS, _backwards(_MODS, _FLEX)),
     "decode": {
         "cuda": _table("cuda") + _decode(_CUDNN),

@@ -142,7 +142,7 @@ def command(
 ) -> None:
     """Times suites: capped, dense, cpu, mods, mods-backward, decode, decode-drawn, decode-sweep, fp8, loop, grid,
     grid-backward, grid-deterministic, models, models-backward, models-deterministic, xetla, sparse, packed, backward,
-    cliffs, compile.
+    learned, cliffs, compile.
 
     The default is all that suit the target.
 
