@@ -26,6 +26,7 @@ from attncc.dialects.core.op import Op, error_at, ops_of
 from attncc.dialects.core.types import ir_context
 from attncc.dialects.core.values import Val
 from attncc.frontend.graph import Graph
+from attncc.passes.support import superaccumulator
 from attncc.passes.target import Target
 from attncc.random_inputs import strided_zeros
 from attncc.runtime.arrays import describe
@@ -323,9 +324,19 @@ def _matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _scatter(op: tile.ScatterOp, terms: Array, memory: Array, indices: Sequence[Array]) -> Sequence[Array]:
-    places = np.broadcast_to(_gather(op, np.arange(memory.size).reshape(memory.shape), indices), terms.shape)
-    combine = np.add if op.kind == "sum" else np.maximum
-    combine.at(memory.reshape(-1), places, terms)  # a view, since the workspace's tensors are dense
+    elements = memory[..., 0] if op.kind == "exact_sum" else memory
+    _gather(op, elements, indices)  # it checks them
+    places = tuple(np.broadcast_to(x, terms.shape) for x in (0, *indices))
+    if op.kind != "exact_sum":
+        (np.add if op.kind == "sum" else np.maximum).at(memory[None], places, terms)
+        return []
+    is_finite, width = np.isfinite(terms), superaccumulator.WIDTH
+    rest = np.ldexp(np.where(is_finite, terms, 0).astype(np.float64), 150)
+    for word in range(1, superaccumulator.WORDS):
+        rest, part = np.trunc(rest / 2**width), np.fmod(rest, 2**width)
+        np.add.at(memory[None, ..., word], places, part.astype(np.int64))
+    counts = ~(terms < np.inf) * superaccumulator.RISES + ~(terms > -np.inf) * superaccumulator.FALLS
+    np.add.at(memory[None, ..., 0], places, counts)
     return []
 
 

@@ -320,20 +320,23 @@ class StoreScalarOp(Op):
 class ScatterOp(Op):
     """Atomically reduces a tile into the elements at `indices`, by "sum", or by "max" of non-negative values.
 
-    The indices are in range, and broadcast to the tile.
+    The indices are in range, and broadcast to the tile. Floats that go to one element may first be added together, in
+    a fixed order. An "exact_sum" adds f32 to superaccumulators, whose i64 words lie along one more axis, the last.
     """
 
     NAME, RESULTS = "tile.scatter", 0
-    ELEMENTS: ClassVar = {"sum": ("i64", "f32"), "max": ("i32",)}
+    ELEMENTS: ClassVar = {"sum": ("i64", "f32"), "max": ("i32",), "exact_sum": ("f32",)}
     tile, tensor = Operand(), Operand()
     indices = Operands()
     kind = Attr[str](str)
 
     def verify(self) -> None:
-        storage, rank = TensorOp.match(self.tensor.owner), len(self.tensor.shape)
+        storage, exact = TensorOp.match(self.tensor.owner), self.kind == "exact_sum"
         self.require(storage is not None and storage.written, "needs a tile.tensor that is marked as written")
-        fits = is_tile(self.tile) and self.tile.element == self.tensor.element in self.ELEMENTS.get(self.kind, ())
-        self.require(fits, 'takes the "sum" of i64 or f32, or the "max" of i32')
+        fits = is_tile(self.tile) and self.tile.element in self.ELEMENTS.get(self.kind, ())
+        fits = fits and self.tensor.element == ("i64" if exact else self.tile.element)
+        self.require(fits, 'takes the "sum" of i64 or f32, the "max" of i32, or the "exact_sum" of f32 into i64')
+        rank = len(self.tensor.shape) - exact
         self.require([x.element for x in self.indices] == ["i32"] * rank, f"needs {rank} indices of i32")
         fits = all(n in (1, full) for x in self.indices for n, full in zip(x.shape, self.tile.shape, strict=False))
         self.require(fits, "its indices must broadcast to the tile")

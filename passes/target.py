@@ -177,6 +177,7 @@ class Target:
     reports_faults: bool = False  # a kernel can make its call raise; otherwise a bad read gives NaN rows
     narrows_to_bf16: bool = False  # operands are f32 in the IR, but a matrix unit (AMX) may multiply them as bf16
     serial_backward: bool = False  # a program has a core and its cache, so it can keep the dq of a whole head
+    sums_exactly: bool = False  # it lowers a scatter's "exact_sum", and sums a tile's terms before it adds them
     has_f64: bool = True  # for a mod's own arithmetic, even if q, k and v may not have that type
     max_bindings: int = 16
     has_addresses: bool = True  # so a kernel can reach more buffers than it binds

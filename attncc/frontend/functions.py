@@ -288,7 +288,7 @@ _BY_NAMES: dict[str, Function] = {
     "softplus": _real(lambda x: s.logaddexp(x, 0.0)),
     "sqrt": _real(s.sqrt),
     "rsqrt": _real(lambda x: s.divide(1, s.sqrt(x))),
-    "sigmoid expit": _real(lambda x: s.divide(1, s.add(1, s.exp(s.negative(x))))),
+    "sigmoid expit": _real(s.sigmoid),
     "sin": _real(s.sin),
     "cos": _real(s.cos),
     "tan": _real(lambda x: s.divide(s.sin(x), s.cos(x))),

@@ -6,6 +6,7 @@ simple, because passes bound masks by interval arithmetic over them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
@@ -260,9 +261,30 @@ def widen(x: Expr) -> Expr:
     return record("arith.extf", REAL, x)
 
 
-def logaddexp(a: Term, b: Term) -> Expr:
-    gap = absolute(subtract(promote(a, REAL), b))  # equal infinities have no difference
-    return add(maximum(a, b), log1p(exp(negative(where(is_nan(gap), 0.0, gap)))))
+def _with_slopes(value: Term, *slopes: tuple[Term, Callable[[], Term]]) -> Term:
+    """`value`, with its derivative by each operand in closed form, which is shorter than what the chain rule gives."""
+    value = detach(value)
+    for source, slope in slopes:
+        if isinstance(source, Expr) and source.element == REAL and source.op != CONSTANT:
+            value = add_gradient(value, source, slope())
+    return value
+
+
+def logaddexp(a: Term, b: Term) -> Term:
+    is_finite = not isinstance(b, Expr) and math.isfinite(b)
+    gap = promote(a, REAL) if is_finite and b == 0 else subtract(promote(a, REAL), b)
+    gap = gap if is_finite else where(is_nan(gap), 0.0, gap)  # equal infinities have no difference
+    excess = log1p(exp(negative(absolute(gap))))
+    return _with_slopes(
+        add(maximum(a, b), excess),
+        (a, lambda: exp(subtract(minimum(gap, 0.0), excess))),
+        (b, lambda: exp(subtract(minimum(negative(gap), 0.0), excess))),
+    )
+
+
+def sigmoid(x: Term) -> Term:
+    value = divide(1, add(1, exp(negative(x))))
+    return _with_slopes(value, (x, lambda: multiply(value, subtract(1, value))))
 
 
 def is_nan(x: Term) -> Expr:

@@ -94,7 +94,7 @@ func.func @f(%at: i64, %n: i32, %terms: tensor<8x8xi64>, %i: tensor<8x1xi32>) {
 // -----
 
 // CHECK-LABEL: Error:
-// CHECK-SAME: tile.scatter: takes the "sum" of i64 or f32, or the "max" of i32
+// CHECK-SAME: tile.scatter: takes the "sum" of i64 or f32, the "max" of i32, or the "exact_sum" of f32 into i64
 func.func @f(%at: i64, %n: i32, %terms: tensor<8x8xf16>, %i: tensor<8x1xi32>) {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {name = "x", written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf16>
   "tile.scatter"(%terms, %x, %i, %i) {kind = "sum"} : (tensor<8x8xf16>, memref<?x?xf16>, tensor<8x1xi32>, tensor<8x1xi32>) -> ()

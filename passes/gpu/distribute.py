@@ -14,23 +14,26 @@ from iree.compiler import ir
 
 from attncc.dialects import tile
 from attncc.dialects.core.control import arguments, loop, loop_while, when, yielded
-from attncc.dialects.core.op import Op, blocks_of, error_at, ops_of
+from attncc.dialects.core.op import Op, blocks_of, error_at, ops_of, walk
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, constant, minimum, where
 from attncc.dialects.gpu import scheduled
 from attncc.dialects.gpu.layouts import MatrixLayout, RegisterLayout
+from attncc.passes.analysis.diagonals import diagonal_values
 from attncc.passes.support.rewriting import Copier, is_elementwise
 from attncc.passes.target import Target
 
 from .codegen.affine_indices import AffineIndex
 from .codegen.boxes import ThreadBox
 from .codegen.copies import start_copy
+from .codegen.diagonals import by_diagonals
 from .codegen.elementwise import elementwise, is_rounded_operand
 from .codegen.fragment_order import fill_rows, load_fragments
 from .codegen.fragments import Fragment, access_of, each, is_fp8
-from .codegen.gathers import gather, scatter
+from .codegen.gathers import gather
 from .codegen.memory import Boxes, GlobalTensor, GlobalView, Pipeline, SharedTile
 from .codegen.messages import receive, send
+from .codegen.scatters import scatter
 from .codegen.thread import CodegenTarget, Thread
 from .codegen.walker import Walker
 
@@ -44,6 +47,7 @@ def distribute(module: ir.Module, target: Target) -> None:
             lowered = tile.KernelOp.create(name=kernel.name, tiling=kernel.tiling)
             with ir.InsertionPoint(lowered.add_block("body")):
                 distributor = _Distributor(target.thread(kernel), _has_arguments_in_memory(kernel, target))
+                distributor.diagonal = diagonal_values(walk(kernel.body), {})
                 distributor.run(ops_of(kernel.body))
                 distributor.thread.describe_launch(distributor.scalar(tile.GridOp.all_in(kernel.body)[0].count))
         kernel.operation.erase()
@@ -86,6 +90,8 @@ class _Distributor(Walker):
             self._await_earlier_kernels()
         if message := scheduled.ReceiveOp.match(operation):
             return receive(self, message.results)
+        if toeplitz := by_diagonals(self, operation):
+            return [toeplitz]
         if op := Op.match(operation):
             found = self._lower_op(op)
             return [] if found is None else [found]

@@ -46,7 +46,7 @@ PARTIALS: dict[str, tuple[Callable[..., Val | float], ...]] = {
     "arith.truncf": (lambda x, r: 1.0,),
     "arith.mulf": (lambda x, y, r: y, lambda x, y, r: x),
     "math.fma": (lambda x, y, z, r: y, lambda x, y, z, r: x, lambda x, y, z, r: 1.0),
-    "arith.divf": (lambda x, y, r: 1.0 / y, lambda x, y, r: -r / y),
+    "arith.divf": (lambda x, y, r: 1.0 / y, lambda x, y, r: -r * (1.0 / y)),
     "arith.remf": (lambda x, y, r: 1.0, lambda x, y, r: apply("math.roundeven", (r - x) / y)),
     "math.absf": (lambda x, r: (x > 0.0).to(x.element) - (x < 0.0).to(x.element),),
     "math.exp": (lambda x, r: r,),

@@ -16,6 +16,8 @@ from numpy.polynomial import Chebyshev, Polynomial
 from attncc.dialects.core.values import Val, apply, binary, constant, fma, where
 
 LN2 = math.log(2)
+MODERATE_ANGLE = 2.0**17
+_PI_IN_PARTS = 3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15  # each is an f32
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ FORMATS = {
 }
 
 
-def _economise(taylor: Callable[[int], float], low: float, high: float, terms: int) -> list[float]:
+def near_minimax(taylor: Callable[[int], float], low: float, high: float, terms: int) -> list[float]:
     """A near-minimax polynomial on [low, high], by Chebyshev economisation of the Taylor series."""
     series = Polynomial([taylor(n) for n in range(terms + 6)]).convert(kind=Chebyshev, domain=(low, high))
     return [float(x) for x in series.truncate(terms).convert(kind=Polynomial).coef]
@@ -48,9 +50,10 @@ def _economise(taylor: Callable[[int], float], low: float, high: float, terms: i
 _SERIES: dict[str, tuple[Callable[[int], float], float, float, int, int]] = {
     "(2^x - 1) / x": (lambda n: LN2 ** (n + 1) / math.factorial(n + 1), -0.5, 0.5, 5, 11),
     "(e^x - 1 - x) / x^2": (lambda n: 1 / math.factorial(n + 2), -LN2 / 2, LN2 / 2, 5, 11),
-    # These three are in powers of x^2.
+    # These are in powers of x^2.
     "(atanh x - x) / x^3": (lambda n: 1 / (2 * n + 3), 0, 0.03, 3, 7),
     "(sin x - x) / x^3": (lambda n: -((-1) ** n) / math.factorial(2 * n + 3), 0, 0.62, 3, 7),
+    "(sin x - x) / x^3, to pi/2": (lambda n: -((-1) ** n) / math.factorial(2 * n + 3), 0, 2.52, 5, 9),
     "(cos x - 1) / x^2": (lambda n: -((-1) ** n) / math.factorial(2 * n + 2), 0, 0.62, 4, 7),
 }
 
@@ -58,7 +61,7 @@ _SERIES: dict[str, tuple[Callable[[int], float], float, float, int, int]] = {
 @cache
 def _coefficients(series: str, element: str, extra_terms: int = 0) -> list[float]:
     taylor, low, high, single, double = _SERIES[series]
-    return _economise(taylor, low, high, (double if element == "f64" else single) + extra_terms)
+    return near_minimax(taylor, low, high, (double if element == "f64" else single) + extra_terms)
 
 
 def horner(coefficients: Sequence[float], x: Val) -> Val:
@@ -253,6 +256,18 @@ def _sine(size: Val, quarter_turns: int) -> Val:
     cosine = fma(_series("(cos x - 1) / x^2", square), square, 1)
     value = where((quarter & 1).eq(0), sine, cosine)
     return where(size < math.inf, where((quarter & 2).eq(0), value, -value), math.nan)
+
+
+def moderate_sine(x: Val, cosine: bool) -> Val:
+    """The sine or cosine of an f32 within MODERATE_ANGLE, by Cody and Waite's reduction. It needs a fused FMA."""
+    rounder = FORMATS["f32"].rounder
+    shifted = fma(x, 1 / math.pi, 0.5) + rounder if cosine else fma(x, 1 / math.pi, rounder)
+    half_turns, rest = shifted - rounder - 0.5 * cosine, x
+    for part in _PI_IN_PARTS:
+        rest = fma(half_turns, -part, rest)
+    square = rest * rest
+    value = fma(_series("(sin x - x) / x^3, to pi/2", square), square * rest, rest)
+    return (value.bitcast("i32") ^ shifted.bitcast("i32") << 31).bitcast("f32")
 
 
 def sin(x: Val) -> Val:

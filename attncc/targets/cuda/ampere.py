@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from iree.compiler import ir
 
@@ -15,10 +16,12 @@ from attncc.passes.gpu.codegen.fragments import Fragment, is_sub_word, per_entry
 from attncc.passes.gpu.codegen.memory import GlobalMemory, Memory, Pipeline, RawMemory, SharedTile
 from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.support.maths import EXPANSIONS, ROUNDINGS
+from attncc.passes.support.quick_maths import QuickMaths
 
-from . import ptx
+from . import ptx, warp_sums
 
 LARGEST_TF32, TF32_BITS = (2 - 2**-10) * 2.0**127, 0xFFFFE000
+QUICK = QuickMaths(*(partial(ptx.unary, f"{name}.approx.ftz.f32") for name in ("ex2", "lg2", "rcp")))
 
 
 def base_of(memory: Memory) -> Val:
@@ -36,7 +39,7 @@ def a_operand(rows: Sequence[Sequence[Val]], first: int) -> list[Val]:
 
 
 class AmpereThread(Thread):
-    copies_asynchronously = tests_bits = True
+    copies_asynchronously = tests_bits = shuffles_by_lane = True
 
     def await_earlier_kernels(self) -> None:
         if self.target.overlaps_launches:
@@ -64,24 +67,14 @@ class AmpereThread(Thread):
     def shuffle_xor(self, x: Val, bits: int) -> Val:
         return ptx.asm(f"shfl.sync.bfly.b32 $0, $1, {bits}, 31, -1;", x, gives=[x.element])[0]
 
-    def merge_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
-        """Lane 4r + t starts at row r and column 2t, so its sum n belongs to the diagonal n + 2t - r."""
-        if not all(x.element == "f32" for x in sums.values()) or self.layout.vec != 2:
-            return sums
-        r, t, zero = self.lane // 4, self.lane % 4, constant(0.0, "f32")
+    def shuffle(self, x: Val, lane: Val) -> Val:
+        return ptx.shuffle(x, lane)
 
-        def from_lane(onward: int, x: Val) -> Val:
-            return ptx.shuffle(x, self.lane + onward & 31)
+    def merge_diagonals(self, sums: dict[int, Val]) -> list[tuple[Val, Val]]:
+        return [(n - self.row_warp * 16, x) for n, x in warp_sums.merge_diagonals(self.lane, sums)]
 
-        # An odd sum goes to the lane a row up. From the top row that is the bottom one, 8 columns on.
-        merged = {n: where(r.eq(0), x, 0.0) for n, x in sums.items() if n % 2 and n + 7 not in sums}
-        for n, x in sums.items():
-            if n % 2 == 0:
-                x += from_lane(4, where(r.eq(0), sums.get(n - 7, zero), sums[n + 1]))
-                for steps in (1, 2):  # the lane 9 on is two rows down and two columns across
-                    x += where((r < 8 - 2 * steps) & (t < 4 - steps), from_lane(9 * steps, x), 0.0)
-                merged[n] = where((r < 2) | t.eq(0), x, 0.0)
-        return merged
+    def merge_runs(self, addends: list[list[Val]]) -> list[list[Val]]:
+        return warp_sums.merge_runs(self.lane, addends)
 
     def any_lane(self, flag: Val) -> Val:
         return ptx.asm("vote.sync.any.pred $0, $1, -1;", flag, gives=["i1"])[0]
@@ -90,14 +83,12 @@ class AmpereThread(Thread):
         name, x = operation.name, inputs[-1]
         if x.element == "f32":
             if name == "math.exp2":  # good to 2 ulp
-                return ptx.unary("ex2.approx.ftz.f32", x)
+                return QUICK.exp2(x)
             if is_sub_word(self.operand):  # their error is below that of rounding P to 16 bits
-                if name == "math.exp":
-                    return ptx.unary("ex2.approx.ftz.f32", x * math.log2(math.e))
                 if name == "math.tanh":
                     return ptx.unary("tanh.approx.f32", x)
-                if name == "arith.divf" and inputs[0].constant == 1:
-                    return ptx.unary("rcp.approx.f32", x)
+                if (quick := QUICK.of(name, inputs)) is not None:
+                    return quick
             if name in EXPANSIONS and name not in ROUNDINGS:  # IREE's expansions mishandle large angles, inf and NaN
                 return EXPANSIONS[name](*inputs)
         return super().elementwise(operation, inputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 from iree.compiler import ir
@@ -18,10 +19,12 @@ from attncc.passes.gpu.codegen.memory import SharedTile
 from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.gpu.codegen.thread import Thread
 from attncc.passes.support.maths import EXPANSIONS, ROUNDINGS
+from attncc.passes.support.quick_maths import QuickMaths
 
 from .units import MatrixCore
 
 LOG2_E = math.log2(math.e)
+QUICK = QuickMaths(*(partial(apply, f"rocdl.{name}") for name in ("exp2", "log", "rcp")))
 
 
 def _cheap_tanh(x: Val) -> Val:
@@ -67,12 +70,10 @@ class RocmThread(Thread):
             if name == "math.exp2":  # good to 1 ulp; LLVM's own wraps it in a rescaling for subnormal results
                 return apply("rocdl.exp2", x)
             if is_sub_word(self.operand):  # their error is below that of rounding P to 16 bits
-                if name == "math.exp":
-                    return apply("rocdl.exp2", x * LOG2_E)
                 if name == "math.tanh":
                     return _cheap_tanh(x)
-                if name == "arith.divf" and inputs[0].constant == 1:
-                    return apply("rocdl.rcp", x)
+                if (quick := QUICK.of(name, inputs)) is not None:
+                    return quick
         if name in EXPANSIONS and name not in ROUNDINGS:  # IREE's expansions mishandle inf and NaN
             return EXPANSIONS[name](*inputs)
         return super().elementwise(operation, inputs)

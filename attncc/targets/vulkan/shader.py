@@ -31,6 +31,8 @@ def _exp2(x: Val) -> Val:
 
 
 class ShaderThread(Thread):
+    fuses_fma = False
+
     def __init__(self, target: GpuTarget, kernel: tile.KernelOp, keeps_subnormals: bool) -> None:
         super().__init__(target, kernel)
         self.keeps_subnormals = keeps_subnormals

@@ -1,59 +1,37 @@
-"""Gathers and atomic scatters at computed indices in global memory."""
+"""Gathers at computed indices in global memory."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import branch, operands, when
+from attncc.dialects.core.control import branch, operands
 from attncc.dialects.core.types import itemsize
-from attncc.dialects.core.values import Val, constant, maximum, predicate_of
+from attncc.dialects.core.values import Val, constant, predicate_of
 from attncc.passes.support.rewriting import backward_slice, dependents
 
 from .affine_indices import AffineIndex
-from .diagonals import is_diagonal
 from .fragments import Fragment, access_of, each, into_entries
 from .memory import GlobalTensor
 from .walker import Walker
 
 
-def _offsets(tensor: GlobalTensor, indices: Sequence[Fragment]) -> Fragment:
+def offsets_of(tensor: GlobalTensor, indices: Sequence[Fragment]) -> Fragment:
     offsets = Fragment.of(tensor.offset)
     # Smaller fragments first, so that the part of the address which a row shares is computed once.
-    for index, stride in sorted(zip(indices, tensor.strides, strict=True), key=lambda pair: len(pair[0].flat())):
+    for index, stride in sorted(zip(indices, tensor.strides, strict=False), key=lambda pair: len(pair[0].flat())):
         offsets = each(Val.__add__, offsets, each(lambda x, stride=stride: x.to("i64") * stride, index))
     return offsets
 
 
-def scatter(walker: Walker, op: tile.ScatterOp) -> None:
-    """Only the first lane of a row scatters a [rows, 1] tile. Terms on one diagonal are reduced before the atomic."""
-    thread, tensor, terms, shape = walker.thread, walker.lowered[op.tensor], walker.whole(op.tile), op.tile.shape
-    adds = thread.start(1).eq(0) if shape[1] == 1 else constant(True, "i1")
-    offsets = _offsets(tensor, [_rematerialised(walker, x) for x in op.indices]).expanded(
-        len(terms.rows), len(terms.rows[0])
-    )
-    pairs = list(zip(offsets.flat(), terms.flat(), strict=True))
-    combine = Val.__add__ if op.kind == "sum" else maximum
-    if shape[1] > 1 and all(map(is_diagonal, op.indices)):
-        rows, columns = (thread.layout.offsets(axis, size) for axis, size in enumerate(shape))
-        places, sums = dict[int, Val](), dict[int, Val]()
-        for number, (at, term) in zip((c - r for r in rows for c in columns), pairs, strict=True):
-            places.setdefault(number, at)
-            sums[number] = combine(sums[number], term) if number in sums else term
-        pairs = [(places[number], term) for number, term in thread.merge_diagonals(sums).items()]
-    for at, term in pairs:
-        with when(adds & term.ne(0)):
-            thread.atomic(op.kind, tensor.memory, at, term)
-
-
 def gather(walker: Walker, op: tile.GatherOp) -> Fragment:
     tensor, indices = walker.lowered[op.tensor], [walker.fragment(index) for index in op.indices]
-    elements = _gather_affine(walker, op, indices) or each(lambda at: _load(tensor, at), _offsets(tensor, indices))
+    elements = _gather_affine(walker, op, indices) or each(partial(load_element, tensor), offsets_of(tensor, indices))
     return Fragment([into_entries(row, tensor.element) for row in elements.rows])
 
 
-def _load(tensor: GlobalTensor, at: Val) -> Val:
+def load_element(tensor: GlobalTensor, at: Val) -> Val:
     return tensor.memory.load(at, *access_of(tensor.element, 1))[0]
 
 
@@ -75,17 +53,17 @@ def _gather_affine(walker: Walker, op: tile.GatherOp, indices: Sequence[Fragment
     places = list(dict.fromkeys(near.flat()))
 
     def with_clamps() -> list[Val]:
-        clamped = dict(zip(near.flat(), _rematerialised(walker, op.indices[-1]).flat(), strict=True))
-        loaded = [_load(tensor, line + clamped[at].to("i64") * tensor.strides[-1]) for at in places]
+        clamped = dict(zip(near.flat(), rematerialised(walker, op.indices[-1]).flat(), strict=True))
+        loaded = [load_element(tensor, line + clamped[at].to("i64") * tensor.strides[-1]) for at in places]
         walker.thread.opaque(constant(0))  # or LLVM merges the two sides' loads, and each needs an address again
         return loaded
 
     anywhere = walker.thread.any_lane(~reduce(Val.__and__, fits))
-    loaded = branch(anywhere, with_clamps, lambda: [_load(tensor, at) for at in places])
+    loaded = branch(anywhere, with_clamps, lambda: [load_element(tensor, at) for at in places])
     return each(dict(zip(places, loaded, strict=True)).__getitem__, near)
 
 
-def _rematerialised(walker: Walker, index: Val) -> Fragment:
+def rematerialised(walker: Walker, index: Val) -> Fragment:
     """Recomputes a clamped affine index at its use, so that its entries take no registers until then."""
     raw, before = _unclamped(index)[0], walker.lowered
     if not isinstance(affine := before[raw], AffineIndex) or raw == index:

@@ -20,6 +20,7 @@ COPY_VEC = 8  # columns that a lane of a copy holds together: 16 bytes of a 16-b
 @dataclass(frozen=True, kw_only=True)
 class GpuTarget(Target):
     subgroup: int  # lanes in a warp
+    sums_exactly: bool = True
     max_blocks: int = 2**31 - 1  # in a launch; blocks loop over any more programs than this
     fp8_operands: tuple[str, ...] = ()  # fp8 types that its MMA takes natively
     rs_lhs_via_shared: bool = True  # a left operand in registers (RS) is loaded through shared memory

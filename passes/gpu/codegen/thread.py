@@ -43,6 +43,8 @@ class Thread:
 
     copies_asynchronously = False  # it has `copy_chunk` and `wait_for_chunks`
     tests_bits = False  # a bit test is as cheap as a comparison, so masks become bit masks
+    fuses_fma = True  # `math.fma` rounds once
+    shuffles_by_lane = False  # it has `shuffle`, which costs no more than a load
 
     def __init__(self, target: GpuTarget, kernel: tile.KernelOp) -> None:
         self.target, self.tiling, self.operand = target, Tiling(**kernel.tiling), operand_of(kernel)
@@ -157,9 +159,18 @@ class Thread:
         operands, mode = [x, constant(bits), constant(self.target.subgroup)], "#gpu.shuffle_mode<xor>"
         return emit("gpu.shuffle", operands, [x.type, parse_type("i1")], mode=ir.Attribute.parse(mode))[0]
 
-    def merge_diagonals(self, sums: dict[int, Val]) -> dict[int, Val]:
-        """May move this thread's sums, keyed by column minus row, to another lane on the diagonal, leaving 0."""
-        return sums
+    def shuffle(self, x: Val, lane: Val) -> Val:
+        """`x` as that lane has it."""
+        raise NotImplementedError
+
+    def merge_diagonals(self, sums: dict[int, Val]) -> list[tuple[Val, Val]]:
+        """Takes this thread's sums by their column minus row, counted from its start, and gives diagonals of the tile
+        with their sums. It may move a sum to another lane, to add it there."""
+        return [(self.start(1) - self.start(0) + number, x) for number, x in sums.items()]
+
+    def merge_runs(self, addends: list[list[Val]]) -> list[list[Val]]:
+        """Each is a term and its indices. Of neighbouring lanes with equal indices, the first may take all terms."""
+        return addends
 
     def any_lane(self, flag: Val) -> Val:
         """May OR a flag over the warp, so that a branch on it does not diverge."""

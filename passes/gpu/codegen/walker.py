@@ -17,6 +17,7 @@ from attncc.passes.support.rewriting import Copier
 from .affine_indices import AffineIndex, BitMask
 from .fragments import Fragment, in_groups, per_entry
 from .thread import Thread
+from .toeplitz import Toeplitz
 
 Cursor = tuple[Val, bool]  # a pipeline, and whether the cursor counts its releases (true) or its fills
 
@@ -24,7 +25,8 @@ Cursor = tuple[Val, bool]  # a pipeline, and whether the cursor counts its relea
 class Walker:
     def __init__(self, thread: Thread) -> None:
         self.thread, self.layout = thread, thread.layout
-        self.lowered: dict[Val, Any] = {}  # a Fragment, AffineIndex, BitMask, GlobalTensor, Pipeline or SharedTile
+        self.lowered: dict[Val, Any] = {}  # a Fragment or a compact form of one, a GlobalTensor, Pipeline or SharedTile
+        self.diagonal: set[Val] = set()  # the kernel's Toeplitz tiles
         self.cursors: dict[Cursor, Val] = {}
 
     def run(self, operations: Sequence[ir.Operation]) -> None:
@@ -44,6 +46,8 @@ class Walker:
 
     def fragment(self, x: Val) -> Fragment:
         found = self.lowered[x]
+        if isinstance(found, Toeplitz):
+            return found.materialise(self.thread)
         if isinstance(found, BitMask):
             return found.materialise(self.thread.test_bit)
         return found.materialise() if isinstance(found, AffineIndex) else found

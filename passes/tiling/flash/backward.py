@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import loop, when
+from attncc.dialects.core.control import loop, operands, when
 from attncc.dialects.core.types import itemsize, tensor_type
 from attncc.dialects.core.values import Val, apply, constant, where
 from attncc.dialects.flash import AccumulateOp, FlashBackwardOp
@@ -29,9 +29,10 @@ from .inlining import Term
 from .node import Program, TiledNode, filled
 from .paged_sums import PagedSum
 from .preprocess import LseAndDelta
+from .read_gradients import read_gradients, sums_in_one_pass
 from .reductions import Reduction
 from .renormalise import renormalise
-from .scatter import FloatSum, ScatteredSum
+from .scatter import ScatteredSum
 from .scores import matmul, operand_of
 from .tensors import Buffer, KernelBuilder, Kernels
 from .tile_scheduler import TileScheduler, grid_of_blocks
@@ -59,9 +60,8 @@ class Backward:
         if self.stats.sink_terms:
             with kernels.kernel("sinks", kernels.target.plain_tiling) as kernel:
                 self.stats.sum_sinks(kernel, self.stats.sink_terms)
-        self.scattered = [name for name in self.results if name not in (*RIGHT_OPERANDS, "dsinks")]
-        atomic = self.scattered if self.dkdv_tiling.atomic_dq else []
-        self.float_sums = {name: FloatSum(kernels, self.results[name]) for name in atomic}
+        self.float_sums = sums_in_one_pass(kernels, flash, self.dkdv_tiling.atomic_dq and flash.unordered)
+        self.scattered = [name for name in read_gradients(flash) if name not in self.float_sums]
 
     def _sparse(self, tiling: Tiling) -> BlockSparseIndices | None:
         return BlockSparseIndices(self.kernels, self.flash, tiling) if tiling.block_sparse else None
@@ -85,13 +85,13 @@ class Backward:
                     self._dkdv_kernel(kernel, group, sparse, scheduler)
         for total in self.paged.values():
             total.finish()
-        for float_sum in self.float_sums.values():
-            float_sum.finish()
         if self.stats.dq_accum:
             with self.kernels.kernel("finish_dq", self.kernels.target.plain_tiling) as kernel:
                 self._finish_dq(kernel, self.stats.dq_accum)
-        elif "dq" in self.results or self.scattered:
+        elif "dq" in self.results or read_gradients(self.flash):
             self._build_dq_kernel(self.scattered)
+        for float_sum in self.float_sums.values():
+            float_sum.finish()
 
     def _split(self, output: str, tiling: Tiling) -> tuple[int, int]:
         return split_columns(self.results[output].shape[-1], tiling, self.kernels.target)
@@ -189,7 +189,11 @@ class Backward:
             def measure(step: BackwardStep, state: list[Val]) -> list[Val]:
                 sizes = dict(zip(scattered, state, strict=False))
                 for term in self._terms(derivatives, step):
-                    sizes[term.output] += sums[term.output].measure(program.node.kernel, term.value, term.indices)
+                    if term.output in sums:
+                        sizes[term.output] += sums[term.output].measure(program.node.kernel, term.value, term.indices)
+                    else:  # every part of the columns has the same terms
+                        value = where(column.eq(0), term.value, 0.0)
+                        self.float_sums[term.output].add(program.node.kernel, value, term.indices)
                 dq = [self._add_product("dq", derivatives, step, column, x) for x in state[len(sizes) :]]
                 return [*sizes.values(), *dq]
 
@@ -210,7 +214,7 @@ class Backward:
         with self._query_programs("backward_reads", 1, scheduler) as (derivatives, _, _):
 
             def add(step: BackwardStep, state: list[Val]) -> list[Val]:
-                for term in self._terms(derivatives, step):
+                for term in (term for term in self._terms(derivatives, step) if term.output in sums):
                     sums[term.output].add(derivatives.program.node.kernel, term.value, term.indices)
                 return state
 
@@ -234,9 +238,15 @@ class Backward:
         seed, block = step.dp_minus_delta() * derivatives.factor, derivatives.program.block
         # In a dKdV kernel, P is already 0 in padded rows.
         in_bounds = constant(True, "i1") if derivatives.dkdv else block.real_rows(self.dq_tiling.block_m)
-        return [
-            replace(term, value=where(in_bounds & term.value.ne(0.0), term.value * seed, 0.0)) for term in step.terms
-        ]
+
+        def seeded(x: Val) -> Val:
+            """A constant factor stays outside, so that the reads of t[i] - t[j] share the rest."""
+            sides = operands(x.owner) if x.owner is not None and x.owner.name == "arith.mulf" else None
+            if sides and math.isfinite(sides[1].constant or math.inf):
+                return seeded(sides[0]) * sides[1]
+            return where(in_bounds & x.ne(0.0), x * seed, 0.0)
+
+        return [replace(term, value=seeded(term.value)) for term in step.terms]
 
 
 def over_gqa_group(size: Val, zeros: list[Val], query_head: Callable[[Val, list[Val]], list[Val]]) -> list[Val]:

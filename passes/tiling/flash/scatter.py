@@ -8,7 +8,6 @@ does not reach it. An element with a term that is not finite counts its infiniti
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
@@ -16,6 +15,7 @@ from attncc.dialects import graph, tile
 from attncc.dialects.core.control import repeat
 from attncc.dialects.core.types import BITS
 from attncc.dialects.core.values import Val, apply, binary, ceil_div, constant, maximum, minimum, where
+from attncc.passes.support.superaccumulator import count_infinities, sum_of_infinities
 
 from .blocks import bit_length
 from .node import filled
@@ -24,7 +24,6 @@ from .tensors import KernelBuilder, Kernels, split_number
 
 FULL_SCALE_BITS = 60
 FRACTION_BITS, EXPONENT_BIAS = {"f32": 23, "f64": 52}, {"f32": 127, "f64": 1023}
-RISES, FALLS = 1, 1 << 32  # what an infinity of each sign adds
 COLUMNS = 256  # that one program clears or converts
 
 
@@ -149,14 +148,11 @@ class ScatteredSum(_AtomicSums):
 
     def _encode(self, kernel: KernelBuilder, terms: Val, indices: Sequence[Val]) -> Val:
         largest = tile.GatherOp.build(kernel.buffer(self.largest), indices)
-        is_finite, zero = largest < self.not_finite, constant(0, "i64")
+        is_finite = largest < self.not_finite
         scaled = where(is_finite, self._times_power_of_two(terms, self._scale_exponent(kernel, largest)), 0.0)
-        counted = where(terms < math.inf, zero, RISES) | where(terms > -math.inf, zero, FALLS)
-        return apply("math.roundeven", scaled).to("i64") | counted
+        return apply("math.roundeven", scaled).to("i64") | count_infinities(terms)
 
     def _decode(self, kernel: KernelBuilder, *stored: Val) -> Val:
         sums, largest = stored
-        infinity = constant(math.inf, self.real)
-        counted = where((sums & FALLS - 1).ne(0), infinity, 0.0) - where((sums >> 32).ne(0), infinity, 0.0)
         finite = self._times_power_of_two(sums.to(self.real), -self._scale_exponent(kernel, largest))
-        return where(largest < self.not_finite, finite, counted)
+        return where(largest < self.not_finite, finite, sum_of_infinities(sums, self.real))

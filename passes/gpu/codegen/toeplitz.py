@@ -1,0 +1,67 @@
+"""A warp's part of a Toeplitz tile, held with one diagonal in each lane of a few registers."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from attncc.dialects.core.types import BITS
+from attncc.dialects.core.values import Val, constant
+from attncc.dialects.gpu.layouts import RegisterLayout
+
+from .fragments import Fragment, into_entries, is_sub_word
+from .thread import Thread
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Lane n of a register holds the diagonal `start + n`: a column minus a row, counted from the warp's first row.
+
+    They overlap, so that all lanes find their element [r, c] in the same register.
+    """
+
+    rows: Sequence[int]
+    columns: Sequence[int]
+    starts: Sequence[int]
+    lowest: int  # of the diagonals on which a lane starts
+
+    @staticmethod
+    def of(layout: RegisterLayout, shape: Sequence[int], lanes: int) -> Windows:
+        rows, columns = (layout.offsets(axis, size) for axis, size in enumerate(shape))
+        down, across = (sum(layout.lane_bits(axis).values()) for axis in (0, 1))
+        starts: list[int] = []
+        for n in sorted({c - r for r in rows for c in columns}):
+            if not starts or n + across >= starts[-1] + lanes:
+                starts.append(n - down)
+        return Windows(rows, columns, starts, -down)
+
+
+@dataclass(frozen=True)
+class Toeplitz:
+    windows: Windows
+    element: str
+    values: Sequence[Val]  # one for each window
+
+    def materialise(self, thread: Thread) -> Fragment:
+        windows, warp = self.windows, constant(0)
+        own = thread.layout.start(1, thread.lane, warp) - thread.layout.start(0, thread.lane, warp)
+        own = thread.opaque(own)  # or each lane number that it leads to would hold a register throughout the loop
+
+        @cache
+        def entry(n: int) -> Val:
+            window = bisect_right(windows.starts, n + windows.lowest) - 1
+            found = _from_lane(thread, self.values[window], own + (n - windows.starts[window]))
+            return found.to(f"i{BITS[self.element]}") if is_sub_word(self.element) else found
+
+        return Fragment([into_entries([entry(c - r) for c in windows.columns], self.element) for r in windows.rows])
+
+
+def _from_lane(thread: Thread, x: Val, lane: Val) -> Val:
+    """A shuffle moves 32 bits."""
+    if BITS[x.element] < 64:
+        return thread.shuffle(x if x.is_float else x.to("i32"), lane).to(x.element)
+    bits = x.bitcast("i64")
+    low, high = (thread.shuffle(half.to("i32"), lane).to("i64") for half in (bits, bits >> 32))
+    return (high << 32 | low & 0xFFFFFFFF).bitcast(x.element)
