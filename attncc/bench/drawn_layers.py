@@ -34,8 +34,9 @@ def drawn(size: Size, seed: int, number: int) -> Layer:
     heads = group * max(1, rng.choice((4, 8, 12, 16, 32)) // group)
 
     def length() -> int:
-        """A backward's check takes every score of a GQA group, which bounds it."""
-        n = log_uniform(rng, size.longest // 128, int(size.longest / math.sqrt(max(1, group / 2))))
+        """A backward's check takes every score of a GQA group, which bounds it. Long ones are likelier."""
+        most = int(size.longest / math.sqrt(max(1, group / 2)))
+        n = max(log_uniform(rng, size.longest // 128, most) for _ in range(2))
         return rng.choice((n, 1 << n.bit_length() - 1))
 
     keys, causal, packed = length(), rng.random() < 0.65, rng.random() < 0.25

@@ -17,7 +17,7 @@ from .dice import Dice, poison
 TYPES = ("f32", "f32", "f16", "f16", "bf16", "bf16", "f8e4m3", "f8e5m2", "f64")
 SMALL_HEADS = ((5, 3), (1, 1), (16, 16), (32, 24), (32, 48), (40, 40), (64, 64), (64, 64))
 HEADS = (*SMALL_HEADS, (72, 72), (80, 80), (96, 24), (128, 128), (128, 128), (64, 160), (192, 128), (256, 256))
-WIDE_HEADS = ((320, 320), (576, 512), (16, 520))  # which no GPU's backward takes
+HEADS += ((320, 320), (576, 512), (16, 520), (160, 16))
 FORMS = ("lengths", "pages", "gaps", "narrow_caches")  # of storage, which `without` may name
 # Lengths within which every target keeps to one binary. The last of each has no upper limit but our own.
 QUERY_CLASSES = ((1, 16), (17, FEW_QUERIES), *[(FEW_QUERIES + 1, 700)] * 4)
@@ -59,7 +59,7 @@ class Shapes:
         self.richness = fixed.pick(0.15, 0.5, 1, 1)  # a kernel with few options may take a path of its own
         types = [x for x in TYPES if (on_cpu or x != "f64") and not (self.backward and x.startswith("f8"))]
         self.dtype = fixed.pick(*scope.types or types)
-        heads = (*SMALL_HEADS, (128, 128)) if scope.small else HEADS + WIDE_HEADS * (on_cpu or not self.backward)
+        heads = (*SMALL_HEADS, (128, 128)) if scope.small else HEADS
         self.head_sizes = fixed.pick(*[(n, n) for n in scope.heads] or heads)
         self.grouping = fixed.pick("none", "none", "both", "both", "apart")
         keys = [span for span in KEY_CLASSES + KEY_CLASSES[:1] * 3 * scope.small if span[1] > scope.keys_over]

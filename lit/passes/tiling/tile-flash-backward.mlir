@@ -129,3 +129,27 @@ module @dbias {
     "attn.output"(%dbias) {name = "dbias"} : (tensor<128x128xf32>) -> ()
   }) {io_dtype = "f16", name = "g"} : () -> ()
 }
+
+// -----
+
+// Above a head of 256, an inner loop sums S over chunks of both operands.
+// CHECK-LABEL: module @wide_heads {
+// CHECK: name = "renormalise1"
+// CHECK: scf.for
+// CHECK: scf.for
+// CHECK: %[[Q:[a-z0-9_-]+]] = "tile.load"({{.*}} -> tensor<64x128xf16>
+// CHECK: %[[K:[a-z0-9_-]+]] = "tile.load"({{.*}} -> tensor<32x128xf16>
+// CHECK-NEXT: %[[S:[a-z0-9_-]+]] = "tile.matmul"(%[[Q]], %[[K]], %{{.*}}) {transposed = true}
+// CHECK-NEXT: scf.yield %[[S]] :
+// CHECK: name = "backward_dq2", tiling = {{.*}}block_d = 128
+!x = tensor<1x1x128x512xf16>
+!lse = tensor<1x1x128xf32>
+module @wide_heads {
+  "attn.graph"() ({
+    %x = "attn.tensor"() {name = "x", shape = [1, 1, 128, 512]} : () -> !x
+    %lse = "attn.tensor"() {name = "lse", shape = [1, 1, 128]} : () -> !lse
+    %dq = "attn.sdpa_backward"(%x, %x, %x, %x, %x, %lse) ({}, {}) {inputs = ["d_o", "o", "lse"], outputs = ["dq"]}
+        : (!x, !x, !x, !x, !x, !lse) -> !x
+    "attn.output"(%dq) {name = "dq"} : (!x) -> ()
+  }) {io_dtype = "f16", name = "g"} : () -> ()
+}
