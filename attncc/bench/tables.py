@@ -69,11 +69,12 @@ class EqualDocuments(Modded):
             ARITHMETIC: (lambda b, h, i, j: i // length == j // length)
             if self.repeats == 1
             else (lambda b, h, i, j: i // length % distinct == j // length % distinct),
+            SORTED: lambda b, h, i, j: document[i] == document[j],
             BY_BATCH: lambda b, h, i, j: document[b, i] == document[b, j],
             LIMITS: lambda b, h, i, j: (start[i] <= j) & (j < stop[i]),
             NESTED: lambda b, h, i, j: names[document[i]] == names[document[j]],
         }
-        same = masks.get(self.form, lambda b, h, i, j: document[i] == document[j])
+        same = masks[SORTED if self.form == SHUFFLED else self.form]
         return Mods(mask=(lambda b, h, i, j: same(b, h, i, j) & (j <= i)) if self.causal else same)
 
 

@@ -24,6 +24,8 @@ from attncc.dialects.graph import DimOp, FloorDivOp, FloorModOp, FloorOp, ReadOp
 from attncc.passes.support.hooks import graph_of
 from attncc.passes.support.rewriting import Copier, dependents
 
+from .float_bounds import bound_comparison, bound_float
+
 Bound = Any  # an int or an i64 value; for a boolean, a bool or an i1 value
 
 
@@ -200,12 +202,23 @@ def _arithmetic(operation: ir.Operation, args: Sequence[Interval], static: Seque
 
 def _rule(operation: ir.Operation, known: dict[Val, Interval], static: dict[Val, Interval]) -> Interval | None:
     inputs = operands(operation)
-    if not inputs or any(x not in known for x in inputs):
+    if not inputs or any(x not in known or x.is_float for x in inputs):
         return None
     args = [known[x] for x in inputs]
     if inputs[-1].element == "i1":
         return _logic(operation, *args)
     return _arithmetic(operation, args, [static[x] for x in inputs])
+
+
+def _float_rule(operation: ir.Operation, known: dict[Val, Interval]) -> Interval | None:
+    inputs = operands(operation)
+    if any(x not in known or not (x.is_float or x.element == "i64") for x in inputs):
+        return None
+    if operation.name != "arith.cmpf" and not Val(operation.result).is_float:
+        return None
+    args = [(as_val(known[x].low, "i64"), as_val(known[x].high, "i64")) for x in inputs]
+    found = bound_comparison(operation, *args) if operation.name == "arith.cmpf" else bound_float(operation, args)
+    return None if found is None else Interval(*found)
 
 
 def _integer_ops(block: ir.Block) -> list[tuple[ir.Operation, Val]]:
@@ -262,21 +275,28 @@ class Ranges:
                 point = number if number is not None else exact[x] if x.element == "i1" else widen(exact[x])
                 intervals[x] = Interval(point, point)
         intervals |= facts.spans
-        unsure = set[Val]()  # integers whose bounds rest on an assumption
-        for operation, result in _integer_ops(self.block):
-            if result in varying and result not in facts.spans:
-                with operation.location:
+        unsure = set[Val]()  # numbers whose bounds rest on an assumption
+        floats = any(x.is_float for x in facts.spans)
+        for operation in ops_of(self.block)[:-1]:
+            result, inputs = Val(operation.result), operands(operation)
+            with operation.location:
+                if result.is_float and floats and result not in varying:
+                    intervals[result] = Interval(exact[result], exact[result])
+                if result not in varying or result in facts.spans:
+                    continue
+                found = _float_rule(operation, intervals) if floats else None
+                if not (found or result.is_float):
                     found = None if result in self.wrapping else _rule(operation, intervals, self.of)
                     found = self._refine(operation, intervals, found or self.of[result])
-                    if result in facts.may_equal:
-                        found = _if_may_equal(predicate_of(operation), found, facts.may_equal[result])
-                    if result.element != "i1" and any(x in unsure or x in self.assumed for x in operands(operation)):
-                        unsure.add(result)
-                    elif not unsure.isdisjoint(operands(operation)):
-                        found = Interval(
-                            _both(found.low, facts.as_assumed), _either(found.high, _not(facts.as_assumed))
-                        )
-                    intervals[result] = found
+                if found is None:
+                    continue
+                if result in facts.may_equal:
+                    found = _if_may_equal(predicate_of(operation), found, facts.may_equal[result])
+                if result.element != "i1" and any(x in unsure or x in self.assumed for x in inputs):
+                    unsure.add(result)
+                elif not unsure.isdisjoint(inputs):
+                    found = Interval(_both(found.low, facts.as_assumed), _either(found.high, _not(facts.as_assumed)))
+                intervals[result] = found
         return intervals
 
     def _refine(self, operation: ir.Operation, intervals: dict[Val, Interval], loose: Interval) -> Interval:

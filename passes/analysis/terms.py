@@ -11,7 +11,6 @@ value sets one bit of every word. Two tiles share a value only if each of their 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -22,8 +21,10 @@ from attncc.dialects.core.op import ops_of
 from attncc.dialects.core.values import Val, binary, constant, predicate_of
 from attncc.dialects.flash import SummaryOp
 from attncc.dialects.graph import ReadOp
+from attncc.dialects.graph.mods import WIDE
 from attncc.passes.support.rewriting import Copier, dependents
 
+from .float_bounds import from_ordered_bits, ordered_bits
 from .intervals import Facts, Interval, Ranges, greatest, least, widen
 
 MAX_TERMS = 16  # each is reduced and stored for every tile
@@ -42,16 +43,20 @@ class _Field:
 
 
 class Terms:
-    """`ranges` are the mask's static ranges, if its terms are tame."""
+    """`ranges` are the mask's static ranges, if its terms are tame. `real` is the node's accumulator type."""
 
-    def __init__(self, mask: ir.Block, limits: list[int]) -> None:
-        self.mask, (on_i, on_j) = mask, (dependents(mask, [x]) for x in arguments(mask)[2:])
+    def __init__(self, mask: ir.Block, limits: list[int], real: str) -> None:
+        self.mask, self.real, (on_i, on_j) = mask, real, (dependents(mask, [x]) for x in arguments(mask)[2:])
         one_sided, both = on_i ^ on_j, on_i & on_j
         data = dependents(mask, [read.result for read in ReadOp.all_in(mask) if read.result in one_sided])
         used = [x for op in ops_of(mask) if not both.isdisjoint(results(op)) for x in operands(op)] + yielded(mask)
-        self.all = [x for x in dict.fromkeys(used) if x in one_sided and x in data and not x.is_float][:MAX_TERMS]
+        self.all = [
+            x
+            for x in dict.fromkeys(used)
+            if x in one_sided and x in data and (not x.is_float or x.element in ("f32", "f64"))
+        ][:MAX_TERMS]
         self.static = Ranges(mask, limits).of
-        self.wide = [x for x in self.all if not self.static[x].within(TAME)]
+        self.wide = [x for x in self.all if not x.is_float and not self.static[x].within(TAME)]
         self.ranges = Ranges(mask, limits, dict.fromkeys(self.wide, TAME))
         self.equalities = [
             op
@@ -66,8 +71,19 @@ class Terms:
         """Emits the body of the `terms` hook."""
         copies = Copier()
         copies.inline(self.mask, inputs)
-        values = {x: copies[x].to("i64") if x.element == "i1" else widen(copies[x]) for x in self.all}
+        values = {x: self._as_i64(x, copies[x]) for x in self.all}
         return [values[x.term] if x.word is None else _filter_word(values[x.term], x.word) for x in self.fields]
+
+    def _precision(self, term: Val) -> str:
+        """The type that narrow-types will give a float."""
+        assert term.owner is not None
+        stays = self.real == "f64" or ReadOp.match(term.owner) or WIDE in term.owner.attributes
+        return term.element if stays else "f32"
+
+    def _as_i64(self, term: Val, x: Val) -> Val:
+        if term.is_float:
+            return ordered_bits(x, self._precision(term))
+        return x.to("i64") if term.element == "i1" else widen(x)
 
     def facts(self) -> Facts:
         """Emits what the summaries say of one tile."""
@@ -83,9 +99,10 @@ class Terms:
         low, high = map(partial(self._summary, term), ("min", "max"))
         if term.element == "i1":
             return Interval(low > 0, high > 0)
+        if term.is_float:
+            return Interval(*(from_ordered_bits(x, self._precision(term)).to(term.element) for x in (low, high)))
         bounds = self.static[term]
-        clamp: Callable[[Val], Val] = lambda x: least(greatest(x, bounds.low), bounds.high)  # noqa: E731
-        return Interval(low, high) if term in self.wide else Interval(clamp(low), clamp(high))
+        return Interval(*(least(greatest(x, bounds.low), bounds.high) for x in (low, high)))
 
     def _may_equal(self, x: Val, y: Val) -> Val:
         shared = (self._summary(x, "or", n) & self._summary(y, "or", n) for n in range(FILTER_WORDS))

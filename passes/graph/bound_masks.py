@@ -44,7 +44,7 @@ class _Bounds:
         self.flash, self.ranges = flash, Ranges(mask, index_limits(flash, "mask"))
         self.keep, self.j = yielded(mask)[0], arguments(mask)[3]
         self.on_j = dependents(mask, [self.j])
-        self.slopes, self.terms = self._slopes(mask), Terms(mask, index_limits(flash, "mask"))
+        self.slopes, self.terms = self._slopes(mask), Terms(mask, index_limits(flash, "mask"), flash.accumulator)
 
     def add_hooks(self) -> None:
         solved = [self._slope_of_comparison(part) is not None for part in self._parts(self.keep) if part in self.on_j]
@@ -62,7 +62,7 @@ class _Bounds:
 
     def _add_test(self, name: str, end: str, *, useless: bool) -> None:
         def test(b: Val, h: Val, first_i: Val, last_i: Val, first_j: Val, last_j: Val) -> Val:
-            given = [b, h, Interval(first_i, last_i), Interval(first_j, last_j)]
+            given: list[Val | Interval] = [b, h, Interval(first_i, last_i), Interval(first_j, last_j)]
             return as_val(getattr(self.terms.ranges.at_run_time(given, self.terms.facts())[self.keep], end), "i1")
 
         # The bindings cannot erase an MLIR block, so build the hook on a scratch op first to see if it is constant.

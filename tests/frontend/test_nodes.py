@@ -107,8 +107,8 @@ def test_a_saved_kernel_takes_any_sizes(tmp_path):
 @pytest.mark.parametrize(
     ("case", "kernels"),
     [
-        (cases.biased_and_masked, "classify list forward"),
-        (cases.added_mask_and_casts, "classify list forward"),
+        (cases.biased_and_masked, "summarise classify list forward"),
+        (cases.added_mask_and_casts, "summarise classify list forward"),
         (cases.shared_and_transposed_keys, "pointwise forward"),
         (cases.one_head, "forward"),
         (cases.transposes, "pointwise matmul copy copy"),

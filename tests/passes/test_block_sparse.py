@@ -65,13 +65,14 @@ def one_head(name, length):
 @pytest.mark.sampled(3)
 def test_the_list_has_just_the_tiles_that_the_mask_keeps(name):
     case, at = one_head(name, 1040), np.arange(1040)
-    keep = case.options["mask_mod"].reading(case.arrays)(0, 0, at[:, None], at)
+    with np.errstate(all="ignore"):
+        keep = case.options["mask_mod"].reading(case.arrays)(0, 0, at[:, None], at)
     tiles = np.broadcast_to(keep, (1040, 1040)).reshape(-1, TILE, 1040 // TILE, TILE)
     for row, kept, full in zip(indices(case)[0], tiles.any((1, 3)), tiles.all((1, 3)), strict=True):
         assert row[: 2 + kept.sum()].tolist() == [kept.sum(), 0, *(2 * n + full[n] for n in np.flatnonzero(kept))]
 
 
-@pytest.mark.parametrize("name", ["documents", "limits", "shuffled", "hashed", "repeated", "difference"])
+@pytest.mark.parametrize("name", ["documents", "limits", "shuffled", "hashed", "repeated", "difference", "f32", "f64"])
 @pytest.mark.sampled(1)
 def test_the_work_of_a_block_does_not_grow_with_the_length(name):
     """It would double, if every tile were tested."""

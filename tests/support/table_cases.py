@@ -26,6 +26,11 @@ def tables(length, batch=2, heads=4):
         "table_time": np.cumsum(rng.integers(0, 9, length)) + 2**40,
         "table_wild": np.where(at < length // 2, at + (2**63 - 1 - length), at + -(2**63)),
         "table_reach": (at + 70 * np.arange(heads)[:, None]).astype(np.int32),
+        "table_f32": np.where((ids[0] == 5) & (at % 2 == 0), -0.0, ids[0] - 5).astype(np.float32),
+        "table_f64": np.cumsum(rng.uniform(0, 1e-6, length)) + 1e6,
+        "table_f16": np.where(at % 500 == 3, np.array([np.nan, np.inf, -np.inf])[at % 3], at / 7 - 20).astype(
+            np.float16
+        ),
         "table_bytes": (ids[0] * 50 % 256).astype(np.uint8),
     }
 
@@ -46,6 +51,9 @@ MASKS = {
     "difference": "(table_time[i] - table_time[j] < 300) & (table_time[j] <= table_time[i])",
     "overflow": "abs(table_wild[i] - table_wild[j]) < 90",
     "by-head": "(j <= table_reach[h, i]) & (i <= table_reach[h, j] + 30)",
+    "f32": "table_f32[i] == table_f32[j]",
+    "f64": "abs(table_f64[i] - table_f64[j]) * 1e6 < 30",
+    "not-finite": "~(-(table_f16[i] - table_f16[j]) > 9.5) & (j <= table_f16[i] * 7 + 200)",
     "bytes": "table_bytes[i] == table_bytes[j]",
 }
 

@@ -39,6 +39,6 @@ class WorkQueue:
 
     def take(self, count: Val) -> Val:
         self.barriers.wait(BarrierKind.FULL, count)
-        number = ptx.shuffle(*self.numbers.load(count % SLOTS * 4, "i32"), 0)  # so ptxas knows that it is uniform
+        number = ptx.shuffle(self.numbers.load(count % SLOTS * 4, "i32")[0], 0)  # so ptxas knows that it is uniform
         self.barriers.arrive(BarrierKind.EMPTY, count, self.thread.lane.eq(0))
         return number

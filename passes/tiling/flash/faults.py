@@ -12,6 +12,7 @@ from attncc.dialects.core.control import repeat, when
 from attncc.dialects.core.values import Val, broadcast, constant, maximum, minimum, where
 from attncc.dialects.flash import CheckReadsOp, FlashOp
 from attncc.passes.support.hooks import depends_on
+from attncc.passes.target import SHORT_KEYS
 
 from .inlining import Hooks, Positions
 from .node import Program, TiledNode, filled
@@ -89,7 +90,11 @@ class NanFill:
 def check_reads(kernels: Kernels, check: CheckReadsOp) -> None:
     """The kernel has no programs if sizes rule out a fault, and one head stands for all if they cannot differ."""
     tiling = kernels.target.plain_tiling
-    search = TileSearch(kernels, check, tiling, wanted=lambda kernel: _possible(check, kernel)[0])
+
+    def is_long(kernel: KernelBuilder) -> Val:
+        return _possible(check, kernel)[0] & (kernel.size(check.score_shape[3]) > SHORT_KEYS)
+
+    search = TileSearch(kernels, check, tiling, wanted=is_long)
     with kernels.kernel("check_reads", tiling) as kernel:
         node, sizes = TiledNode(check, kernel, tiling), [kernel.size(size) for size in check.score_shape]
         possible, by_head = _possible(check, kernel)

@@ -14,12 +14,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from attncc.dialects import tile
 from attncc.dialects.core.control import branch, loop
 from attncc.dialects.core.values import Val, ceil_div, constant, maximum, minimum, where
 from attncc.dialects.flash import FlashOp
-from attncc.passes.target import Tiling
+from attncc.passes.support.hooks import greatest_sizes
+from attncc.passes.target import SHORT_KEYS, Tiling
 
 from .blocks import bit_length
 from .inlining import Hooks
@@ -31,7 +33,10 @@ Visit = Callable[[Val, list[Val]], list[Val]]
 
 
 class TileSearch:
-    """The constructor adds the kernels that summarise the mask's tables, if it reads any."""
+    """The constructor adds the kernels that summarise the mask's tables, if it reads any.
+
+    They run only in the calls whose sizes make them `wanted`. In any other, no tile is ruled out.
+    """
 
     def __init__(
         self, kernels: Kernels, flash: FlashOp, tiling: Tiling, wanted: Wanted = lambda _: constant(True, "i1")
@@ -39,7 +44,8 @@ class TileSearch:
         self.fan_out = kernels.target.plain_tiling.block_m
         assert self.fan_out in (4, 8, 16, 32), "a node's children are the bits of an i32"
         self.pyramid = Pyramid(flash, tiling, self.fan_out)
-        self.summaries = Summaries(kernels, self.pyramid, wanted) if summarised_fields(flash) else None
+        worthwhile = summarised_fields(flash) and greatest_sizes(flash)[3] > SHORT_KEYS
+        self.summaries = Summaries(kernels, self.pyramid, wanted) if worthwhile else None
 
     def of(self, program: Program) -> BlockSearch:
         if not program.node.tiling.dkdv:
@@ -87,8 +93,9 @@ class BlockSearch:
         tiles, columns = search.fan_out**level, search.pyramid.columns(level)
         numbers, stop = parent * search.fan_out + tile.IotaOp.build(0, search.fan_out), ceil_div(self.stop, tiles)
         inside = (numbers >= self.start // tiles) & (numbers < stop)
+        unknown = inside & (name == "non_empty")
         if hook is None:
-            return inside & (name == "non_empty")
+            return unknown
         numbers = minimum(numbers, stop - 1)
         span = numbers * columns, minimum((numbers + 1) * columns, program.columns.length) - 1
         queries, keys = program.queries_first((program.block.first, program.block.last), span)
@@ -98,8 +105,10 @@ class BlockSearch:
             return [inside & replace(hooks, summary=summary).of_head(hook, *queries, *keys)[0]]
 
         join = Val.__and__ if name == "is_full" else Val.__or__
-        used = search.pyramid.has(program.node.kernel, level)
-        return branch(used, lambda: program.over_heads("mask", of_head, join), lambda: [inside])[0]
+        used = search.pyramid.has(kernel := program.node.kernel, level)
+        if search.summaries:
+            used &= kernel.once("summarised", partial(search.summaries.wanted, kernel))
+        return branch(used, lambda: program.over_heads("mask", of_head, join), lambda: [unknown])[0]
 
 
 def as_bits(flags: Val) -> Val:
