@@ -28,7 +28,7 @@ from .float_bounds import from_ordered_bits, ordered_bits
 from .intervals import Facts, Interval, Ranges, greatest, least, widen
 
 MAX_TERMS = 16  # each is reduced and stored for every tile
-# With two ids in a block of queries, one unrelated tile in 10^7 passes, and one run of 16 unrelated ids in 300.
+# With two ids in a block of queries, about one unrelated tile in 10^7 passes, and one run of 16 other ids in 300.
 FILTER_WORDS = 6
 GOLDEN = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio
 TAME = Interval(-(2**61), 2**61 - 1)  # an i64 term is taken to be within this, so that a difference cannot overflow

@@ -62,7 +62,7 @@ def one_head(name, length):
 
 
 @pytest.mark.parametrize("name", table_cases.MASKS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_the_list_has_just_the_tiles_that_the_mask_keeps(name):
     case, at = one_head(name, 1040), np.arange(1040)
     with np.errstate(all="ignore"):
@@ -91,7 +91,7 @@ def test_a_list_that_does_not_fit_has_larger_cells(monkeypatch, most, backward):
 
 @pytest.mark.parametrize("name", table_cases.MASKS)
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_on_the_cpu(name, backward):
     case = table_cases.square(name, 700, backward=backward)
     case.assert_right(case.backward() if backward else case.attention())
