@@ -26,7 +26,6 @@ from attncc.passes.target import Target
 from .codegen.affine_indices import AffineIndex
 from .codegen.boxes import ThreadBox
 from .codegen.copies import start_copy
-from .codegen.diagonals import by_diagonals
 from .codegen.elementwise import elementwise, is_rounded_operand
 from .codegen.fragment_order import fill_rows, load_fragments
 from .codegen.fragments import Fragment, access_of, each, is_fp8
@@ -34,6 +33,7 @@ from .codegen.gathers import gather
 from .codegen.memory import Boxes, GlobalTensor, GlobalView, Pipeline, SharedTile
 from .codegen.messages import receive, send
 from .codegen.scatters import scatter
+from .codegen.spreading import spread
 from .codegen.thread import CodegenTarget, Thread
 from .codegen.walker import Walker
 
@@ -48,6 +48,7 @@ def distribute(module: ir.Module, target: Target) -> None:
             with ir.InsertionPoint(lowered.add_block("body")):
                 distributor = _Distributor(target.thread(kernel), _has_arguments_in_memory(kernel, target))
                 distributor.diagonal = diagonal_values(walk(kernel.body), {})
+                distributor.multiplies = bool(tile.MatmulBase.all_in(kernel.body))
                 distributor.run(ops_of(kernel.body))
                 distributor.thread.describe_launch(distributor.scalar(tile.GridOp.all_in(kernel.body)[0].count))
         kernel.operation.erase()
@@ -90,8 +91,8 @@ class _Distributor(Walker):
             self._await_earlier_kernels()
         if message := scheduled.ReceiveOp.match(operation):
             return receive(self, message.results)
-        if toeplitz := by_diagonals(self, operation):
-            return [toeplitz]
+        if compact := spread(self, operation):
+            return [compact]
         if op := Op.match(operation):
             found = self._lower_op(op)
             return [] if found is None else [found]

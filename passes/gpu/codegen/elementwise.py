@@ -56,11 +56,16 @@ def elementwise(walker: Walker, operation: ir.Operation) -> Lowered:
             distinct = list(dict.fromkeys(angles.flat()))
             return each(dict(zip(distinct, _sines(operation, distinct), strict=True)).__getitem__, angles)
         return each(lambda *xs: on_scalars(walker.thread, operation, xs), *map(walker.fragment, inputs))
-    if operation.name not in ("arith.extf", "arith.truncf"):
-        raise error_at(operation, f"a GPU kernel only converts narrow floats; this takes {source} to {result.element}")
+    require_conversion(operation)
     count = len(walker.layout.offsets(1, result.shape[1])) if result.shape else 1
     rows, operand = walker.whole(inputs[0]).rows, is_rounded_operand(result)
     return Fragment([convert(walker.thread, row, source, result.element, count, operand) for row in rows])
+
+
+def require_conversion(operation: ir.Operation) -> None:
+    source, result = operands(operation)[0].element, results(operation)[0]
+    if operation.name not in ("arith.extf", "arith.truncf"):
+        raise error_at(operation, f"a GPU kernel only converts narrow floats; this takes {source} to {result.element}")
 
 
 def on_scalars(thread: Thread, operation: ir.Operation, inputs: Sequence[Val]) -> Val:

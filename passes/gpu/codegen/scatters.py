@@ -14,10 +14,10 @@ from attncc.dialects.core.control import when
 from attncc.dialects.core.values import Val, constant, where
 from attncc.passes.support import superaccumulator
 
-from .diagonals import on_diagonals
 from .fragments import Fragment
 from .gathers import offsets_of, rematerialised
 from .memory import GlobalTensor
+from .spreading import on_diagonals
 from .thread import Thread
 from .walker import Walker
 

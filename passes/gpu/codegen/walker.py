@@ -16,8 +16,8 @@ from attncc.passes.support.rewriting import Copier
 
 from .affine_indices import AffineIndex, BitMask
 from .fragments import Fragment, in_groups, per_entry
+from .spread import Spread
 from .thread import Thread
-from .toeplitz import Toeplitz
 
 Cursor = tuple[Val, bool]  # a pipeline, and whether the cursor counts its releases (true) or its fills
 
@@ -27,6 +27,7 @@ class Walker:
         self.thread, self.layout = thread, thread.layout
         self.lowered: dict[Val, Any] = {}  # a Fragment or a compact form of one, a GlobalTensor, Pipeline or SharedTile
         self.diagonal: set[Val] = set()  # the kernel's Toeplitz tiles
+        self.multiplies = False  # the kernel has matmuls
         self.cursors: dict[Cursor, Val] = {}
 
     def run(self, operations: Sequence[ir.Operation]) -> None:
@@ -46,7 +47,7 @@ class Walker:
 
     def fragment(self, x: Val) -> Fragment:
         found = self.lowered[x]
-        if isinstance(found, Toeplitz):
+        if isinstance(found, Spread):
             return found.materialise(self.thread)
         if isinstance(found, BitMask):
             return found.materialise(self.thread.test_bit)
