@@ -11,12 +11,15 @@ from iree.compiler import ir
 
 from attncc.dialects import tile
 from attncc.dialects.core.control import operands, results
+from attncc.dialects.core.op import Op
 from attncc.dialects.core.values import Val
-from attncc.dialects.graph import ReadOp
+from attncc.dialects.graph import FloorOp, ReadOp
+from attncc.dialects.graph.mods import GradientRuleOp
 from attncc.passes.support.rewriting import is_elementwise
 
 Slopes = tuple[int, int]  # of an integer that is affine in the position: its increments for a row and for a column
 LEVEL: Slopes = (0, 0)
+_POINTWISE = (tile.BroadcastOp, FloorOp, GradientRuleOp)
 
 
 def diagonal_values(operations: Iterable[ir.Operation], given: Mapping[Val, Slopes | None]) -> set[Val]:
@@ -33,13 +36,19 @@ def diagonal_values(operations: Iterable[ir.Operation], given: Mapping[Val, Slop
         read = ReadOp.match(operation) or tile.GatherOp.match(operation)
         if iota := tile.IotaOp.match(operation):
             slopes[iota.result] = 1 - iota.axis, iota.axis
-        elif read or is_elementwise(operation) or tile.BroadcastOp.match(operation):
+        elif read or is_elementwise(operation) or isinstance(Op.match(operation), _POINTWISE):
             inputs, (result,) = read.indices if read else operands(operation), results(operation)
             found = slopes[result] = _slopes(operation.name, [slopes_of(x) for x in inputs])
             follows = all(x in diagonal or slopes_of(x) == LEVEL for x in inputs) if found is None else sum(found) == 0
             if follows and found != LEVEL:
                 diagonal.add(result)
     return diagonal
+
+
+def is_costly(operation: ir.Operation) -> bool:
+    """Whether the op takes more than an instruction or two, so that it is worth sharing along a diagonal."""
+    name = operation.name
+    return name == "arith.divf" or (name.startswith("math.") and name not in ("math.absf", "math.fma"))
 
 
 def _slopes(name: str, inputs: list[Slopes | None]) -> Slopes | None:

@@ -18,6 +18,7 @@ from attncc.passes.support.hooks import greatest_sizes
 from attncc.passes.target import Target, Tiling
 
 from .flash.backward import Backward
+from .flash.diagonal_tables import tabulate_diagonals
 from .flash.dropout_dump import dump_dropout_mask
 from .flash.faults import check_reads
 from .flash.forward import Forward
@@ -67,6 +68,7 @@ def tile_flash(module: ir.Module, target: Target) -> None:
 def _build_attention(kernels: Kernels, flash: FlashOp) -> None:
     flash.require(flash.narrowed, "has wide hooks; run narrow-types first")
     if flash.outputs != ("rng_dump",):
+        tabulate_diagonals(kernels, flash)
         if checking := range_check_for(flash, kernels.target):
             check = checking(kernels, flash)
             with kernels.only_if(check.passed):

@@ -13,6 +13,7 @@ from iree.compiler import ir
 from attncc.dialects import tile
 from attncc.dialects.core.control import operands, results
 from attncc.dialects.core.values import Val, constant, minimum, where
+from attncc.passes.analysis.diagonals import is_costly
 from attncc.passes.support.rewriting import is_elementwise
 
 from .conversions import convert
@@ -23,8 +24,6 @@ from .memory import GlobalTensor
 from .spread import Spread, Windows
 from .walker import Walker
 
-_CHEAP = ("math.absf", "math.fma")  # of the `math` ops; these cost less than a shuffle
-
 
 def spread(walker: Walker, operation: ir.Operation) -> Spread | None:
     """The op's result, if it is worth spreading: it is read, or is a special function, or is made from such a tile."""
@@ -34,10 +33,10 @@ def spread(walker: Walker, operation: ir.Operation) -> Spread | None:
         return _load_row(walker, load)
     if not (tile.GatherOp.match(operation) or is_elementwise(operation)):
         return None
-    (result,), name, thread = results(operation), operation.name, walker.thread
+    (result,), thread = results(operation), walker.thread
     sources = [x for x in map(walker.lowered.get, operands(operation)) if isinstance(x, Spread)]
     if result in walker.diagonal and min(result.shape, default=1) > 1:
-        if not (sources or name in (tile.GatherOp.NAME, "arith.divf") or (name[:5] == "math." and name not in _CHEAP)):
+        if not (sources or tile.GatherOp.match(operation) or is_costly(operation)):
             return None
         windows, first = Windows.of(thread, result.shape), thread.lane - thread.row_warp * walker.layout.rows
         return Spread(windows, result.element, on_diagonals(walker, result, [first + n for n in windows.starts], True))

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from attncc.dialects import graph, tile
-from attncc.dialects.core.control import operands
+from attncc.dialects.core.control import arguments, operands, results
 from attncc.dialects.core.values import Val, constant, maximum, minimum
 from attncc.dialects.flash import AccumulateOp, FlashOp, KvHeadOp, LengthOp, SummaryOp
-from attncc.passes.support.rewriting import Copier, is_elementwise, reapply
+from attncc.passes.support.hooks import MAX_TILE
+from attncc.passes.support.rewriting import Copier, backward_slice, is_elementwise, reapply
 
 from .sequences import SideTensors
 from .tensors import KernelBuilder
@@ -66,6 +67,18 @@ class Hooks:
             terms += inliner.terms
         return result
 
+    def part_of(self, hook: ir.Block, x: Val, i: Val, j: Val) -> Val:
+        """One value of a hook, which depends on no other argument than i and j."""
+        inliner = _Inliner(self, (None, None))
+        inliner.bind(arguments(hook)[-2:], [i, j])
+        inliner.copy(backward_slice(hook, [x]))
+        return inliner[x]
+
+
+def main_diagonal(flash: FlashOp, kernel: KernelBuilder) -> Val:
+    """Where i = j lies in a table of diagonals, which reaches as far as the padding of any tile."""
+    return kernel.size(flash.score_shape[3]) + (MAX_TILE - 1)
+
 
 class _Inliner(Copier):
     """Each op takes the shape of its operands, so what depends on i alone stays [rows, 1], and so on.
@@ -79,6 +92,10 @@ class _Inliner(Copier):
         self.terms: list[Term] = []
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
+        tables, (queries, keys) = self.kernel.kernels.diagonal_tables, self.sides
+        if queries and keys and (table := next(filter(None, map(tables.get, results(operation))), None)):
+            place = maximum(queries.all - keys.all + main_diagonal(self.flash, self.kernel), 0)
+            return [tile.GatherOp.build(self.kernel.buffer(table), [minimum(place, table.shape(self.kernel)[0] - 1)])]
         if read := graph.ReadOp.match(operation):
             value = self._read(read)
             return [value.ne(0) if read.tensor.element == "i1" else value]

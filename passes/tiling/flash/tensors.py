@@ -51,6 +51,7 @@ class Kernels:
         self.before, self.target = before, target
         self.buffers: list[Buffer] = []
         self.virtual: dict[Val, Buffer] = {}  # for intermediate results
+        self.diagonal_tables: dict[Val, Buffer] = {}  # for those values of hooks that are tabulated
         self.count = self.fault_count = 0
         self._status: Buffer | None = None
         self.condition: Callable[[KernelBuilder], Val] | None = None  # see `only_if`
