@@ -28,9 +28,10 @@ from attncc.passes.target import Target
 def _share(operation: ir.Operation, position: int, x: Val, y: Val) -> Val:
     """An operand's share of a min's or max's gradient. As in PyTorch, a NaN gives a whole share to each side."""
     mine, other = (y, x) if position else (x, y)
-    loses = mine > other if operation.name == "arith.minimumf" else mine < other
+    low, high = (other, mine) if operation.name == "arith.minimumf" else (mine, other)
     tie = 1 - tie_of(operation) if position else tie_of(operation)
-    return where(x.eq(y), tie, where(loses, 0.0, constant(1.0, x.element)))
+    share = where(low < high if tie else low <= high, 0.0, constant(1.0, x.element))
+    return share if tie in (0, 1) else where(x.eq(y), tie, share)
 
 
 def _power_by_base(x: Val, y: Val, r: Val) -> Val:

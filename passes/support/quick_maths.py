@@ -55,6 +55,8 @@ class QuickMaths:
         return where(magnitude(excess) < NEAR_ZERO, horner(_LOG1P, excess) * excess, far)
 
     def power(self, x: Val, y: Val) -> Val:
+        if y.constant is not None and math.isfinite(y.constant) and y.constant % 1:  # a negative x has no such power
+            return self.exp(self.log(where(x.eq(-math.inf), math.inf, x)) * y)
         return with_special_powers(x, y, self.exp(self.log(magnitude(x)) * y))
 
     def divide(self, x: Val, y: Val) -> Val:

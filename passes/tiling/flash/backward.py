@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import loop, operands, when
+from attncc.dialects.core.control import loop, when
 from attncc.dialects.core.types import itemsize, tensor_type
 from attncc.dialects.core.values import Val, apply, constant, where
 from attncc.dialects.flash import AccumulateOp, FlashBackwardOp
@@ -22,7 +22,7 @@ from attncc.dialects.graph import shape_of
 from attncc.passes.target import Tiling
 
 from .block_sparse import BlockSparseIndices
-from .derivatives import BackwardStep, Derivatives, out_scale_of, product_factor
+from .derivatives import BackwardStep, Derivatives, out_scale_of, product_factor, times_or_zero
 from .epilogue import store
 from .head_columns import first_column, padded_size, split_columns
 from .inlining import Term
@@ -238,15 +238,7 @@ class Backward:
         seed, block = step.dp_minus_delta() * derivatives.factor, derivatives.program.block
         # In a dKdV kernel, P is already 0 in padded rows.
         in_bounds = constant(True, "i1") if derivatives.dkdv else block.real_rows(self.dq_tiling.block_m)
-
-        def seeded(x: Val) -> Val:
-            """A constant factor stays outside, so that the reads of t[i] - t[j] share the rest."""
-            sides = operands(x.owner) if x.owner is not None and x.owner.name == "arith.mulf" else None
-            if sides and math.isfinite(sides[1].constant or math.inf):
-                return seeded(sides[0]) * sides[1]
-            return where(in_bounds & x.ne(0.0), x * seed, 0.0)
-
-        return [replace(term, value=seeded(term.value)) for term in step.terms]
+        return [replace(x, value=times_or_zero(x.value, seed, lambda x: ~in_bounds | x.eq(0.0))) for x in step.terms]
 
 
 def over_gqa_group(size: Val, zeros: list[Val], query_head: Callable[[Val, list[Val]], list[Val]]) -> list[Val]:

@@ -5,14 +5,16 @@ In the dQ kernel a tile is [queries, keys]. In the dKdV kernel it is the transpo
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import branch, loop
+from attncc.dialects.core.control import arguments, branch, loop, operands
 from attncc.dialects.core.values import Val, apply, broadcast, constant, fma, where
 from attncc.dialects.flash import FlashBackwardOp
+from attncc.passes.support.rewriting import dependents
 
 from .block_sparse import BlockSparseIndices, kv_iterator
 from .head_columns import head_multiple, padded_size
@@ -50,6 +52,40 @@ def product_factor(program: Program) -> Val:
     """The scale that the epilogue applies to dQ and dK."""
     factor, slope = program.factor(), getattr(program.flash, "gradient_scale", None)
     return factor if slope is None else factor * program.hooks.of_head(slope)[0]
+
+
+def times_or_zero(x: Val, y: Val, is_zero: Callable[[Val], Val]) -> Val:
+    """x * y, or 0 where `is_zero(x)`. Constant factors of x stay outside, so that x and -x share the rest."""
+    sides = operands(x.owner) if x.owner is not None and x.owner.name == "arith.mulf" else None
+    if sides and math.isfinite(sides[1].constant or math.inf):
+        return times_or_zero(sides[0], y, is_zero) * sides[1]
+    return where(is_zero(x), 0.0, x * y)
+
+
+class _Gradient:
+    """The gradient hook on one tile. Construct it beside the score, whose intermediate tiles it shares.
+
+    P comes only after the branches for masks. A hook that guards against infinite slopes, as all but the simplest do,
+    is therefore seeded with 1 at once: one tile of slopes then waits for P, rather than all that they are made from.
+    """
+
+    def __init__(self, program: Program, rows: Positions, columns: Positions, product: Val) -> None:
+        assert isinstance(program.flash, FlashBackwardOp) and program.flash.gradient is not None
+        hook = program.flash.gradient
+        self.inline, self.terms = partial(program.on_tile, hook, rows, columns, product), list[Term]()
+        on_seed = dependents(hook, arguments(hook)[1:2])
+        is_guarded = any(x.owner is not None and x.owner.name == "arith.cmpf" for x in on_seed)
+        self.slope = self.inline(constant(1.0, product.element), terms=self.terms) if is_guarded else None
+
+    def seeded_with(self, p: Val) -> tuple[Val, list[Term]]:
+        if self.slope is None:
+            return self.inline(p, terms=self.terms), self.terms
+
+        def times_p(slope: Val) -> Val:
+            is_finite = slope.constant is not None and math.isfinite(slope.constant)
+            return p * slope if is_finite else times_or_zero(slope, p, lambda _: p.eq(0.0))
+
+        return times_p(self.slope), [replace(term, value=times_p(term.value)) for term in self.terms]
 
 
 class Derivatives:
@@ -142,6 +178,7 @@ class Derivatives:
         products, operands = self._products(first)
         offset = offset if offset is not None else load(stats.offsets)
         s = broadcast(program.on_tile(flash.score, self.rows, columns, products[0]), products[0].info)
+        gradient = _Gradient(program, self.rows, columns, products[0])
         exponent = fma(s, self.first_factor, offset)
         (exponent,) = branch(
             self.has_large_rows,
@@ -152,9 +189,7 @@ class Derivatives:
         p = apply("math.exp2", exponent if stats.base_2 else exponent * LOG2_E)
         dropout = flash.dropout_keep
         keep = program.on_tile(dropout, self.rows, columns) if dropout is not None else constant(True, "i1")
-        terms: list[Term] = []
-        assert flash.gradient is not None
-        ds_factor = program.on_tile(flash.gradient, self.rows, columns, products[0], p, terms=terms)
+        ds_factor, terms = gradient.seeded_with(p)
         neg_delta = load(stats.neg_deltas)
 
         def dp_minus_delta() -> Val:
