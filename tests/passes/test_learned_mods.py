@@ -8,8 +8,10 @@ from learned_cases import KINDS, learned_case
 from scalar_evaluation import evaluate, unknowns
 
 from attncc.compiler.builder import Builder
+from attncc.core.errors import ArgumentError
 from attncc.dialects.core.values import apply
 from attncc.interpreter import interpret
+from attncc.passes.gpu.codegen import fast_paths
 from attncc.passes.support import maths, superaccumulator
 from attncc.passes.support.quick_maths import QuickMaths
 from attncc.simulator import simulate
@@ -85,3 +87,29 @@ def test_moderate_sines(cosine):
     angles = np.float32([*np.geomspace(1e-20, maths.MODERATE_ANGLE, 9999), *np.arange(-80_000, 80_000, 7) * np.pi / 2])
     expected = (np.cos if cosine else np.sin)(angles.astype(np.float64))
     np.testing.assert_allclose(on_floats(lambda x: maths.moderate_sine(x, cosine), angles), expected, rtol=4e-7)
+
+
+def test_the_short_remainder_is_exact():
+    rng = np.random.default_rng(0)
+    b = np.float32(rng.choice([-1, 1], 50_000) * np.exp2(rng.uniform(-90, 90, 50_000)))
+    near_whole = np.float32(b * np.round(np.exp2(rng.uniform(-2, 19.9, b.size)) * 2) / 2)
+    others = np.float32(-b * np.exp2(rng.uniform(-9, 19, b.size)))
+    for a in (near_whole, np.nextafter(near_whole, np.float32(0)), others):
+        assert on_floats(fast_paths._has_small_quotient, a, b).all()
+        np.testing.assert_array_equal(
+            on_floats(fast_paths._remainder, a, b).view(np.int32), np.fmod(a, b).view(np.int32)
+        )
+
+
+def test_only_the_tables_compute_a_bucket_and_the_score_shares_one_with_its_gradient():
+    """The other table is for the check of the reads."""
+    builder = Builder(learned_case("buckets").graph().to_mlir(), find_target(HOPPER))
+    text = builder.text(builder.variants[0], "tile")
+    assert text.count('name = "diagonals') == text.count("arith.fptosi") == 2
+
+
+def test_a_tabulated_index_out_of_range_is_found():
+    case = learned_case("buckets", "f32", 16)
+    case.add("capture0", case.arrays["capture0"][:15])
+    with pytest.raises(ArgumentError, match="axis 0 of capture0 out of range"):
+        interpret(case.graph(), "cpu", case.arrays)

@@ -42,6 +42,7 @@ FUNCTIONS = {
     "quotient": "s / capture0[h] + np.exp(s + 87.5 - abs(s)) / (1 + np.exp(s + 87.5 - abs(s)))",
     "sine": "100 * np.sin(s / 100) + capture0[h] * np.cos(3 * s)",
     "large-angle": "s + np.sin((i * j * 13).astype(np.float32)) * capture0[h] + np.cos((i * j).astype(np.float32))",
+    "remainder": "s + (capture0[h] * (i - j).astype(np.float32) ** 3) % 3 + np.fmod(i.astype(np.float32), capture0[h])",
     "softplus": "np.logaddexp(s, capture0[h]) - np.logaddexp(-8 * s, 0)",
 }
 KINDS |= {name: ([((HEADS,), "f32")], body) for name, body in FUNCTIONS.items()}

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
 
 from iree.compiler import ir
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import branch, operands, results
+from attncc.dialects.core.control import operands, results
 from attncc.dialects.core.op import error_at
 from attncc.dialects.core.types import FLOAT_BITS
-from attncc.dialects.core.values import Val, apply, binary, maximum, predicate_of, where
+from attncc.dialects.core.values import Val, apply, binary, predicate_of, where
 from attncc.passes.support import exact_maths, maths
 from attncc.passes.support.maths import ROUNDINGS
 from attncc.passes.support.rewriting import is_exact
 
 from .affine_indices import WORD, AffineIndex, BitMask
 from .conversions import convert
+from .fast_paths import FastPath, fast_path_of
 from .fragments import Fragment, each
 from .index_bits import masked_identity, shifted_identity
 from .thread import Thread
@@ -51,10 +51,8 @@ def elementwise(walker: Walker, operation: ir.Operation) -> Lowered:
         if operation.name == "arith.select" and isinstance(flags := walker.lowered[inputs[0]], BitMask):
             # ptxas tests seven bits in one instruction only if each test is next to its select.
             return flags.materialise(walker.thread.test_bit, where, *map(walker.fragment, inputs[1:]))
-        if _is_plain_sine(walker.thread, operation):
-            angles = walker.fragment(inputs[0])
-            distinct = list(dict.fromkeys(angles.flat()))
-            return each(dict(zip(distinct, _sines(operation, distinct), strict=True)).__getitem__, angles)
+        if path := fast_path_of(walker.thread, operation):
+            return _all_at_once(path, [walker.fragment(x) for x in inputs])
         return each(lambda *xs: on_scalars(walker.thread, operation, xs), *map(walker.fragment, inputs))
     require_conversion(operation)
     count = len(walker.layout.offsets(1, result.shape[1])) if result.shape else 1
@@ -71,32 +69,22 @@ def require_conversion(operation: ir.Operation) -> None:
 def on_scalars(thread: Thread, operation: ir.Operation, inputs: Sequence[Val]) -> Val:
     """A target's approximate functions serve only f32 ops that are not marked exact."""
     name = operation.name
+    if path := fast_path_of(thread, operation):
+        return path.over([inputs])[0]
     if is_exact(operation) and name in exact_maths.EXPANSIONS and name not in ROUNDINGS:
         return exact_maths.EXPANSIONS[name](*inputs)
     if is_exact(operation) and name in ("arith.divf", "math.sqrt"):
         return thread.correctly_rounded(operation, inputs)
     if inputs[-1].element == "f64" and name in maths.EXPANSIONS and name not in ROUNDINGS:
         return maths.EXPANSIONS[name](*inputs)
-    return _sines(operation, inputs)[0] if _is_plain_sine(thread, operation) else thread.elementwise(operation, inputs)
+    return thread.elementwise(operation, inputs)
 
 
-def _is_plain_sine(thread: Thread, operation: ir.Operation) -> bool:
-    is_sine = operation.name in ("math.sin", "math.cos") and results(operation)[0].element == "f32"
-    return is_sine and thread.fuses_fma and not is_exact(operation)
-
-
-def _sines(operation: ir.Operation, angles: Sequence[Val]) -> list[Val]:
-    """One test keeps the long reduction of large angles out of the way. No result depends on the other angles."""
-
-    def moderate(x: Val) -> Val:
-        return maths.moderate_sine(x, cosine=operation.name == "math.cos")
-
-    def of_any(x: Val) -> Val:
-        is_large = maths.magnitude(x) > maths.MODERATE_ANGLE
-        return branch(is_large, lambda: [maths.EXPANSIONS[operation.name](x)], lambda: [moderate(x)])[0]
-
-    has_large = reduce(maximum, map(maths.magnitude, angles)) > maths.MODERATE_ANGLE
-    return branch(has_large, lambda: list(map(of_any, angles)), lambda: list(map(moderate, angles)))
+def _all_at_once(path: FastPath, inputs: Sequence[Fragment]) -> Fragment:
+    rows, columns = max(len(x.rows) for x in inputs), max(len(x.rows[0]) for x in inputs)
+    distinct = list(dict.fromkeys(zip(*(x.expanded(rows, columns).flat() for x in inputs), strict=True)))
+    found = dict(zip(distinct, path.over(distinct), strict=True))
+    return each(lambda *xs: found[xs], *inputs)
 
 
 def _inside_abs(x: Val) -> Val | None:

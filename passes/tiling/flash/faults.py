@@ -14,6 +14,7 @@ from attncc.dialects.flash import CheckReadsOp, FlashOp
 from attncc.passes.support.hooks import depends_on
 from attncc.passes.target import SHORT_KEYS
 
+from .diagonal_tables import tabulate_diagonals
 from .inlining import Hooks, Positions
 from .node import Program, TiledNode, filled
 from .scores import Scores
@@ -94,6 +95,7 @@ def check_reads(kernels: Kernels, check: CheckReadsOp) -> None:
     def is_long(kernel: KernelBuilder) -> Val:
         return _possible(check, kernel)[0] & (kernel.size(check.score_shape[3]) > SHORT_KEYS)
 
+    tabulate_diagonals(kernels, check, lambda kernel: _possible(check, kernel)[0])
     search = TileSearch(kernels, check, tiling, wanted=is_long)
     with kernels.kernel("check_reads", tiling) as kernel:
         node, sizes = TiledNode(check, kernel, tiling), [kernel.size(size) for size in check.score_shape]

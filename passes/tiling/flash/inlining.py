@@ -95,7 +95,8 @@ class _Inliner(Copier):
         tables, (queries, keys) = self.kernel.kernels.diagonal_tables, self.sides
         if queries and keys and (table := next(filter(None, map(tables.get, results(operation))), None)):
             place = maximum(queries.all - keys.all + main_diagonal(self.flash, self.kernel), 0)
-            return [tile.GatherOp.build(self.kernel.buffer(table), [minimum(place, table.shape(self.kernel)[0] - 1)])]
+            value = tile.GatherOp.build(self.kernel.buffer(table), [minimum(place, table.shape(self.kernel)[0] - 1)])
+            return [value.ne(0) if results(operation)[0].element == "i1" else value]
         if read := graph.ReadOp.match(operation):
             value = self._read(read)
             return [value.ne(0) if read.tensor.element == "i1" else value]
