@@ -85,7 +85,7 @@ class LearnedTable(FixedTable):
 
 def step(case: Case, inputs: Arrays, target: str) -> Implementation:
     leaves = {name[1:]: inputs[name[1:]].detach().requires_grad_() for name in case.results}
-    options = case.options({**inputs, **leaves}) | {"target": target}
+    options: dict[str, Any] = case.options({**inputs, **leaves}) | {"target": target}
 
     def call() -> Arrays:
         o = attncc.torch.attention(*(leaves[name] for name in "qkv"), **options)
