@@ -18,6 +18,7 @@ KINDS = {
     "relative": ([((HEADS, QUERIES + KEYS), "f32")], f"s + capture0[h, i - j + {KEYS}]"),
     "clamped": ([((41, HEADS), "f16")], "s + capture0[np.clip(i - j, -20, 20) + 20, h]"),
     "buckets": ([((16, HEADS), "f32")], f"s * capture0[(lambda n: {T5})(abs(i - j)), h]"),
+    "segments": ([((3, 2), "f32")], "s * capture0[np.minimum(i // 70, 2), (i // 100 == j // 100).astype(int)]"),
     "two-tables": (
         [((KEYS,), "f32"), ((7, 5), "f32")],
         "s + capture0[abs(j - i)] * np.log1p(abs(i - j).astype(np.float32)) + capture1[i % 7, j % 5]",

@@ -132,6 +132,34 @@ module @dbias {
 
 // -----
 
+// A bias for each key is linear, so the dQ kernel sums its gradient exactly, with no further pass.
+// CHECK-LABEL: module @dbias_by_key {
+// CHECK: name = "clear{{[0-9]+}}"
+// CHECK-NOT: kind = "max"}
+// CHECK: "tile.scatter"({{.*}} {kind = "exact_sum"} : (tensor<{{[0-9x]+}}xf32>, memref<{{.*}}x1x128x13xi64>,
+// CHECK: name = "backward_dq{{[0-9]+}}"
+// CHECK-NOT: "tile.scatter"
+// CHECK: name = "convert{{[0-9]+}}"
+// CHECK-NOT: "tile.kernel"
+!x = tensor<1x1x128x32xf16>
+!lse = tensor<1x1x128xf32>
+module @dbias_by_key {
+  "attn.graph"() ({
+    %q = "attn.tensor"() {name = "q", shape = [1, 1, 128, 32]} : () -> !x
+    %k = "attn.tensor"() {name = "k", shape = [1, 1, 128, 32]} : () -> !x
+    %v = "attn.tensor"() {name = "v", shape = [1, 1, 128, 32]} : () -> !x
+    %d_o = "attn.tensor"() {name = "d_o", shape = [1, 1, 128, 32]} : () -> !x
+    %o = "attn.tensor"() {name = "o", shape = [1, 1, 128, 32]} : () -> !x
+    %lse = "attn.tensor"() {name = "lse", shape = [1, 1, 128]} : () -> !lse
+    %bias = "attn.tensor"() {name = "bias", shape = [1, 128]} : () -> tensor<1x128xf32>
+    %dbias = "attn.sdpa_backward"(%q, %k, %v, %d_o, %o, %lse, %bias) ({}, {}) {inputs = ["d_o", "o", "lse", "bias"], outputs = ["dbias"]}
+        : (!x, !x, !x, !x, !x, !lse, tensor<1x128xf32>) -> tensor<1x128xf32>
+    "attn.output"(%dbias) {name = "dbias"} : (tensor<1x128xf32>) -> ()
+  }) {io_dtype = "f16", name = "g"} : () -> ()
+}
+
+// -----
+
 // Above a head of 256, an inner loop sums S over chunks of both operands.
 // CHECK-LABEL: module @wide_heads {
 // CHECK: name = "renormalise1"

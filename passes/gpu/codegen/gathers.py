@@ -40,7 +40,7 @@ def _gather_affine(walker: Walker, op: tile.GatherOp, indices: Sequence[Fragment
     tensor, size = walker.lowered[op.tensor], itemsize(op.tensor.element)
     if not indices or any(len(index.flat()) > 1 for index in indices[:-1]):
         return None
-    raw, lows, highs = _unclamped(op.indices[-1])
+    raw, lows, highs = unclamped(op.indices[-1])
     if not isinstance(affine := walker.lowered[raw], AffineIndex):
         return None
     fits = [tensor.strides[-1].eq(size)]
@@ -65,7 +65,7 @@ def _gather_affine(walker: Walker, op: tile.GatherOp, indices: Sequence[Fragment
 
 def rematerialised(walker: Walker, index: Val) -> Fragment:
     """Recomputes a clamped affine index at its use, so that its entries take no registers until then."""
-    raw, before = _unclamped(index)[0], walker.lowered
+    raw, before = unclamped(index)[0], walker.lowered
     if not isinstance(affine := before[raw], AffineIndex) or raw == index:
         return walker.fragment(index)
     assert index.owner is not None
@@ -76,7 +76,7 @@ def rematerialised(walker: Walker, index: Val) -> Fragment:
     return found
 
 
-def _unclamped(index: Val) -> tuple[Val, list[Val], list[Val]]:
+def unclamped(index: Val) -> tuple[Val, list[Val], list[Val]]:
     """Strips clamps and negative-index wrapping. Returns the raw index, and its scalar lower and upper bounds."""
     lows, highs = list[Val](), list[Val]()
     while (owner := index.owner) is not None:

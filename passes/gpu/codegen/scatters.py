@@ -10,13 +10,15 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import when
-from attncc.dialects.core.values import Val, constant, where
+from attncc.dialects.core.control import branch, when
+from attncc.dialects.core.values import Val, constant, maximum, where
 from attncc.passes.support import superaccumulator
 
+from .affine_indices import AffineIndex
 from .fragments import Fragment
-from .gathers import offsets_of, rematerialised
+from .gathers import offsets_of, rematerialised, unclamped
 from .memory import GlobalTensor
+from .spread import from_lane
 from .spreading import on_diagonals
 from .thread import Thread
 from .walker import Walker
@@ -26,16 +28,42 @@ Addend = list[Val]  # a term, and then those of its indices that are tiles
 
 def scatter(walker: Walker, op: tile.ScatterOp) -> None:
     thread, tensor, terms = walker.thread, walker.lowered[op.tensor], walker.whole(op.tile)
+
+    def add_all(pairs: Iterable[tuple[Val, Val]], adds: Val) -> list[Val]:
+        for at, term in pairs:
+            with when(adds & term.ne(0)):
+                _add(thread, op.kind, tensor, at, term)
+        return []
+
     if (addends := _reduced(walker, op, terms)) is not None:
-        places = [_offset(walker, op, addend[1:]) for addend in addends]
-        pairs = zip(places, (addend[0] for addend in addends), strict=True)
-    else:
-        offsets = offsets_of(tensor, [rematerialised(walker, x) for x in op.indices])
-        pairs = zip(offsets.expanded(len(terms.rows), len(terms.rows[0])).flat(), terms.flat(), strict=True)
-    adds = thread.start(1).eq(0) if op.tile.shape[1] == 1 else constant(True, "i1")  # one lane of a row's replicas
-    for at, term in pairs:
-        with when(adds & term.ne(0)):
-            _add(thread, op.kind, tensor, at, term)
+        add_all([(_offset(walker, op, indices), x) for x, *indices in addends], constant(True, "i1"))
+        return
+    indices = [rematerialised(walker, x) for x in op.indices]
+
+    def one_by_one() -> list[Val]:
+        offsets = offsets_of(tensor, indices).expanded(len(terms.rows), len(terms.rows[0]))
+        adds = thread.start(1).eq(0) if op.tile.shape[1] == 1 else constant(True, "i1")  # one of a row's replicas
+        return add_all(zip(offsets.flat(), terms.flat(), strict=True), adds)
+
+    def all_at_once() -> list[Val]:
+        combine = maximum if op.kind == "max" else Val.__add__
+        total = reduce(combine, terms.flat())
+        for bit in (*walker.layout.lane_bits(0), *walker.layout.lane_bits(1)):
+            total = combine(total, from_lane(thread, total, thread.lane ^ bit))
+        return add_all([(tensor.at([x.at(0, 0) for x in indices]), total)], thread.lane.eq(0))
+
+    branch(_indices_differ(walker, op, indices), one_by_one, all_at_once)
+
+
+def _indices_differ(walker: Walker, op: tile.ScatterOp, indices: Sequence[Fragment]) -> Val:
+    """False if a whole warp adds to one element, as it mostly does for t[segment[i], segment[j]] or a far bucket."""
+    thread, varying = walker.thread, [y for x, y in zip(op.indices, indices, strict=True) if x.is_tile]
+    follows_columns = any(isinstance(walker.lowered[unclamped(x)[0]], AffineIndex) for x in op.indices)
+    if not thread.shuffles_by_lane or op.tile.shape[1] == 1 or op.kind == "exact_sum" or follows_columns:
+        return constant(True, "i1")
+    firsts = [thread.shuffle(index.at(0, 0), constant(0)) for index in varying]
+    gaps = (x ^ first for index, first in zip(varying, firsts, strict=True) for x in index.flat())
+    return thread.any_lane(reduce(Val.__or__, gaps, constant(0)).ne(0))
 
 
 def _add(thread: Thread, kind: str, tensor: GlobalTensor, at: Val, term: Val) -> None:

@@ -51,21 +51,21 @@ class Spread:
         @cache
         def entry(n: int) -> Val:
             window = bisect_right(windows.starts, n - windows.down) - 1
-            found = _from_lane(thread, self.values[window], own + (n - windows.starts[window]))
+            found = from_lane(thread, self.values[window], own + (n - windows.starts[window]))
             return found.to(f"i{BITS[self.element]}") if is_sub_word(self.element) else found
 
         return Fragment([into_entries([entry(c - r) for c in windows.columns], self.element) for r in windows.rows])
 
     def at(self, thread: Thread, line: Val) -> Val:
         """Its value on any one line. Outside the warp's part of the tile, it is that of some line inside."""
-        found = [_from_lane(thread, x, line - start) for x, start in zip(self.values, self.windows.starts, strict=True)]
+        found = [from_lane(thread, x, line - start) for x, start in zip(self.values, self.windows.starts, strict=True)]
         value = found[0]
         for x, start in zip(found[1:], self.windows.starts[1:], strict=True):
             value = where(line >= start, x, value)
         return value
 
 
-def _from_lane(thread: Thread, x: Val, lane: Val) -> Val:
+def from_lane(thread: Thread, x: Val, lane: Val) -> Val:
     """A shuffle moves 32 bits."""
     if BITS[x.element] < 64:
         return thread.shuffle(x if x.is_float else x.to("i32"), lane).to(x.element)
