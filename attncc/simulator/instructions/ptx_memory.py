@@ -67,16 +67,17 @@ def _copy(ins: Instruction, cache: str) -> Step:
     return copy
 
 
-@instruction(r"red\.global\.add()\.f32")
-@instruction(r"red\.global\.add\.v([24])\.f32", since=90)
-def _add(ins: Instruction, width: str) -> Step:
+@instruction(r"red\.global\.add()\.(f32|u64)")
+@instruction(r"red\.global\.add\.v([24])\.(f32)", since=90)
+def _add(ins: Instruction, width: str, type: str) -> Step:
     (target, source), count = ins.takes(2), int(width or 1)
-    address, get = ins.address(target), ins.read_vector(source, "f32", count)
+    address, get = ins.address(target), ins.read_vector(source, type, count)
+    size = TYPES[type].itemsize
 
     def add(state: WarpState) -> None:
         threads, addresses = state.lanes.threads, address(state)
-        check_aligned(addresses, 4 * count, threads, "global address")
-        places = (addresses[:, None] + 4 * np.arange(count)).ravel()
+        check_aligned(addresses, size * count, threads, "global address")
+        places = (addresses[:, None] + size * np.arange(count)).ravel()
         state.block.launch.memory.atomic(np.add, places, get(state)[state.lanes.index].ravel(), threads.repeat(count))
 
     return add

@@ -161,9 +161,10 @@ class AmpereThread(Thread):
         return Fragment(rows)
 
     def atomic(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
-        """LLVM expands an f32 atomic add to a compare-and-swap loop, because `red` flushes subnormals."""
-        if term.is_float:
-            ptx.asm("red.global.add.f32 [$0], $1;", base_of(memory) + at, term)
+        """LLVM expands an f32 atomic add to a compare-and-swap loop, because `red` flushes subnormals. Its integer add
+        has the whole system's scope, and waits for a reply."""
+        if kind == "sum":
+            ptx.asm(f"red.global.add.{'f32' if term.is_float else 'u64'} [$0], $1;", base_of(memory) + at, term)
         else:
             super().atomic(kind, memory, at, term)
 
