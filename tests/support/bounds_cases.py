@@ -207,6 +207,8 @@ BAD_SEQUENCES = {
     "queries past the tokens": ("packed", "cu_seq_len_q", 3, 10, [2]),
     "offsets that fall": ("packed", "cu_seq_len_q", 1, 8, [0, 1, 2]),
     "offsets that start late": ("packed", "cu_seq_len_q", 0, 2, [0, 1, 2]),
+    "offsets that fall below 0": ("packed", "cu_seq_len_q", 1, -5, [0, 1, 2]),
+    "offsets that start below 0": ("packed", "cu_seq_len_q", 0, -5, [0, 1, 2]),
     "keys past their room": ("key gaps", "seq_len_kv", 1, 71, [1]),
     "queries past their room": ("key gaps", "seq_len_q", slice(2), [4, -1], [0, 1]),
     "room past the tokens": ("key gaps", "cu_seq_len_kv", 3, 10**4, [2]),

@@ -84,8 +84,8 @@ def is_disordered(seqlen: SeqlenInfo, b: Val) -> Val:
     """Whether packed offsets fall after sequence `b`, or do not start at 0. No row is then known to be any one's."""
     if not seqlen.packed:
         return constant(False, "i1")
-    start, stop = (seqlen.start_of(minimum(x, seqlen.sequences)) for x in (b, b + 1))
-    return (stop < start) | (b.eq(0) & (start > 0))
+    start, stop = (seqlen.stated_start(minimum(x, seqlen.sequences)) for x in (b, b + 1))
+    return (stop < start) | (b.eq(0) & start.ne(0))
 
 
 class SequenceFaults:

@@ -47,13 +47,15 @@ class SeqlenInfo:
     def _read(self, vector: Val, index: Val) -> Val:
         return tile.GatherOp.build(self.kernel.input(vector), [index] + [constant(0)] * (len(vector.shape) - 1))
 
-    def start_of(self, b: Val) -> Val:
+    def stated_start(self, b: Val) -> Val:
         assert self.offsets is not None
-        return clamp(self._read(self.offsets, b), 0, self.storage)
+        return self._read(self.offsets, b)
+
+    def start_of(self, b: Val) -> Val:
+        return clamp(self.stated_start(b), 0, self.storage)
 
     def _stated_room(self, b: Val) -> Val:
-        assert self.offsets is not None
-        return self._read(self.offsets, self._after(b)) - self._read(self.offsets, b)
+        return self.stated_start(self._after(b)) - self.stated_start(b)
 
     def _after(self, b: Val) -> Val:
         """b + 1. A batch of no sequences still has programs, which zero its tokens, and it has just one offset."""
@@ -87,7 +89,7 @@ class SeqlenInfo:
         if self.lengths is not None:
             valid &= agrees(self._read(self.lengths, b), span.length)
         if self.offsets is not None:
-            start = self._read(self.offsets, b)
+            start = self.stated_start(b)
             valid &= agrees(self._stated_room(b), (room if self.packed else span).length)
             valid &= (start.eq(0) | b.ne(0)) & (agrees(start, room.start) if self.packed else start >= 0)
         return valid
