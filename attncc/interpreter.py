@@ -232,7 +232,7 @@ class _Interpreter:
         if load := tile.LoadOp.match(operation):
             return lambda memory, *origin: _padded(_row_runs(load, memory, origin, shape), shape, dtype)
         if gather := tile.GatherOp.match(operation):
-            return lambda memory, *indices: _gather(gather, memory, indices)
+            return lambda memory, *indices: _gather(gather, _readable(memory), indices)
         if matmul := tile.MatmulOp.match(operation):
             left, right = ((1, 0) if swapped else (0, 1) for swapped in (matmul.transposed_lhs, matmul.transposed))
             return lambda a, b, addend=0: _matmul(a.transpose(left), b.transpose(right), dtype) + addend
@@ -338,6 +338,11 @@ def _scatter(op: tile.ScatterOp, terms: Array, memory: Array, indices: Sequence[
     counts = ~(terms < np.inf) * superaccumulator.RISES + ~(terms > -np.inf) * superaccumulator.FALLS
     np.add.at(memory[None, ..., 0], places, counts)
     return []
+
+
+def _readable(memory: Array) -> Array:
+    """A gather from an empty first axis gives any value."""
+    return _unwritten((1, *memory.shape[1:]), None, memory.dtype) if memory.shape[:1] == (0,) else memory
 
 
 def _gather(op: Op, memory: Array, indices: Sequence[Array]) -> Array:

@@ -345,7 +345,8 @@ class ScatterOp(Op):
 class GatherOp(Op):
     """The elements at `indices`, which are in range. Indices are scalars or tiles that broadcast to the result.
 
-    When all of them are scalars, so is the result.
+    When all of them are scalars, so is the result. Index 0 of an empty first axis gives any value: the programs that
+    zero the tokens of a batch of no sequences read sequence 0, and the runtime binds 16 bytes for an empty array.
     """
 
     NAME, PURE = "tile.gather", True

@@ -65,7 +65,7 @@ class CudaLauncher:
 
     def bind(self, sized: SizedPlan, spans: Sequence[BufferSpan]) -> Callable[..., None]:
         """Returns a function of the addresses that `spans` index, and a stream (default: PyTorch's current one)."""
-        # An empty array may have no address, so the kernel is given that of another, which it does not touch.
+        # An empty array may have no address, so the kernel is given that of another. See `tile.gather`.
         spare = next(span for span in spans if span[2])
         launches = []
         for x in sized.launches:

@@ -18,7 +18,7 @@ from attncc.core.variant import Variant
 from attncc.dialects.core.types import ir_context
 from attncc.frontend.graph import Graph
 from attncc.passes.target import Target
-from attncc.runtime.arrays import HOST, Array
+from attncc.runtime.arrays import BASE_ALIGNMENT, HOST, Array
 from attncc.runtime.binary import CPU_DRIVER
 from attncc.runtime.plan import Plan, SizedPlan
 from attncc.runtime.process import process_lock
@@ -58,6 +58,9 @@ class Simulation:
             named = dict(zip(self.plan.buffers, arrays, strict=True))
             buffers = {x.name: _buffer(x.name or "the workspace", array) for x, array in named.items()}
             written = {x.name: array for x, array in named.items() if x.written}
+            for x, array in named.items():
+                if array.shape[:1] == (0,) and not x.written:  # see `tile.gather`
+                    buffers[x.name] = replace(buffers[x.name], data=np.full(BASE_ALIGNMENT, POISON, np.uint8))
             for name in written:
                 buffers[name].data[:] = POISON
             with process_lock(ir_context), ir_context():

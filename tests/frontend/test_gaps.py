@@ -9,6 +9,7 @@ from option_cases import plain_case
 import attncc
 from attncc.interpreter import interpret
 from attncc.random_inputs import random_inputs
+from attncc.simulator import simulate
 
 LENGTHS = {"decoding": ([1, 0, 2, 1], [700, 30, 0, 65]), "prefill": ([70, 3, 130], [100, 150, 130])}
 BAND = {"causal": True, "align": "bottom_right"}
@@ -64,3 +65,23 @@ def test_random_inputs_fit_their_rooms():
 def test_tokens_of_no_sequence_read_no_offset_past_the_first():
     case = plain_case((5, 2, 16), (7, 2, 16), (7, 2, 16), cu_seq_len_q=[0], cu_seq_len_kv=[0])
     assert not interpret(case.graph(), "cpu", case.arrays)["o"].any()
+
+
+@pytest.mark.parametrize("run", [interpret, simulate])
+def test_tokens_of_no_sequence_get_zeros_whatever_its_empty_lengths_and_scales_read_as(run):
+    case = plain_case((5, 4, 32), (2, 2, 16, 32), (2, 2, 16, 32), "bf16", cu_seq_len_q=[0], **BAND)
+    empty = {"seq_len_q": (0,), "seq_len_kv": (0,), "page_table_k": (0, 40), "page_table_v": (0, 40)}
+    for name, shape in empty.items():
+        case.add(name, np.zeros(shape, np.int32), ("B", "pages")[: len(shape)])
+    for name in ("descale_k", "descale_v"):
+        case.add(name, np.zeros((0, 2), np.float32), ("B", 2))
+    found = run(case.graph(), "cuda:sm_90a", case.arrays)
+    assert not found["o"].any() and (found["lse"] == -np.inf).all()
+
+
+@pytest.mark.parametrize("offsets", [[0, -5, 8, 9], [-5, 2, 8, 9], [0, 2, 2**32, 10]])
+def test_offsets_that_fall_outside_the_tokens_give_nan_in_every_row_of_a_planned_batch(offsets):
+    """Clamped, they would be in order, and a sequence's rows would pass for another's gap."""
+    case = plain_case((9, 2, 32), (3, 1, 600, 32), (3, 1, 600, 32), seq_len_q=[1, 3, 1], seq_len_kv=[600, 9, 70])
+    case.add("cu_seq_len_q", np.int64(offsets))
+    assert all(np.isnan(x).all() for x in interpret(case.graph(), "cuda:sm_80", case.arrays).values())
