@@ -70,6 +70,12 @@ class Shapes:
         self.packed = [fixed.chance(0.4) and self.variable, fixed.chance(0.5) and self.variable and not self.page]
         is_plain = self.classes[0][0] > FEW_QUERIES and not self.page and not self.variable
         self.square = fixed.chance(0.25) and is_plain and (self.classes[1][0] == 1 or not scope.small)
+        self.enter("serving")
+        self.served = self.fixed.chance(0.3) and not self.backward and {"lengths", "pages"}.isdisjoint(scope.without)
+        if self.served:  # the dice above seldom agree on packed queries over a long, paged cache
+            self.variable, self.square, self.packed = True, False, [self.fixed.chance(0.8), False]
+            self.page, self.paged = page, "kv"
+            self.classes = self.classes[0], self.fixed.pick(*[span for span in keys if span[0] > SHORT_KEYS])
         self.enter("narrow caches")
         is_narrow = self.fixed.chance(0.2) and self.dtype in WIDE_QUERIES and "narrow_caches" not in scope.without
         k = self.fixed.pick(*NARROW_CACHES)
@@ -104,6 +110,10 @@ class Shapes:
             self.tags.add("over 65,535 programs")
             room, ratios = [dice.between(1, 2), dice.between(1, 3)], (1, 1) if self.grouping == "none" else (2, 2)
             batch, groups = (2, 33000) if self.variable or dice.chance(0.5) else (66000, 1)
+        elif special == 6 and self.served and head <= 64:
+            self.tags.add("over 64 sequences")  # a planner's tile; on the CPU, over 128 give each planner a run
+            batch, groups, room = dice.pick(65, 130), 1, self.draw_room(30)
+            ratios = (min(ratios[0], 3),) * 2 if self.grouping == "both" else ratios
         elif special == 3 and self.scope.target.startswith("cuda"):
             room = self.draw_room(200)
             scores, elements = room[0] * room[1] * ratio, (room[0] * ratio + max(room[1], self.page)) * head
@@ -124,6 +134,7 @@ class Shapes:
                     batch = groups = 1
                 else:
                     break
+            batch = max(batch, (3 - small) * self.served)  # of mixed lengths, which leave most of those tiles unused
         if self.page:
             room[1] = min(-(-room[1] // self.page), self.classes[1][1] // self.page) * self.page
         for side, (least, greatest) in enumerate(self.classes):
@@ -136,6 +147,9 @@ class Shapes:
         self.lengths = [
             np.array([self.length(n) for _ in range(batch)] if self.variable else [n] * batch) for n in room
         ]
+        if "over 64 sequences" in self.tags:  # mostly decodes of short requests
+            for lengths, short, n in zip(self.lengths, (1, 40), room, strict=True):
+                np.minimum(lengths, self.varied.rng.choice([short] * 9 + [n], batch), out=lengths)
         for lengths, n in zip(self.lengths, room, strict=True) if self.varied.chance(0.9) else ():
             lengths[0] = max(lengths[0], (n + 1) // 2)
         self.sizes = {"B": batch, "Hq": heads, "Sq": room[0], "Skv": room[1]}

@@ -7,10 +7,11 @@ from xetla_cases import require
 
 import attncc
 import attncc.torch
+from attncc.passes.target import SHORT_KEYS
 from attncc.targets import TARGET_NAMES
 from fuzz.campaign import main
 from fuzz.options import Drawing
-from fuzz.shapes import Scope
+from fuzz.shapes import Scope, Shapes
 from fuzz.torch_calls import ENTRIES, Call
 from fuzz.trial import assert_sound, judge
 
@@ -49,6 +50,13 @@ def test_calls_through_pytorch_often_have_a_neighbourhood_of_run_time_width_over
     masks = [x.sources.get("mask", "") for x in calls if x.shape[3] > 512 and x.entry != "sdpa"]
     assert sum("// width" in mask and "% width" in mask for mask in masks) >= 5
     assert {x.entry for x in calls} == set(ENTRIES)
+
+
+@pytest.mark.parametrize("small", [False, True])
+def test_forwards_are_often_a_servers_batch_of_unequal_sequences_that_may_be_split(small):
+    drawn = [Shapes(Scope(small=small, direction="forward", heads=(8,)), seed, 0) for seed in range(80)]
+    served = [x for x in drawn if x.packed[0] and x.page and x.room[1] > SHORT_KEYS and len(set(x.lengths[1])) > 1]
+    assert len(served) >= 8
 
 
 def test_a_visible_tile_that_is_taken_for_empty_is_found(monkeypatch):
