@@ -178,7 +178,7 @@ class _Interpreter:
         if store := tile.StoreOp.match(operation):
             return lambda value, memory, *origin: _store(_row_runs(store, memory, origin, value.shape), value)
         if add := tile.AtomicAddOp.match(operation):
-            return lambda value, memory, *origin: _add(add, _inside(add, add.axes, memory, origin, value.shape), value)
+            return lambda x, memory, is_first, *at: _add(add, _inside(add, add.axes, memory, at, x.shape), x, is_first)
         if put := tile.StoreScalarOp.match(operation):
             axes = (tile.NO_AXIS, tile.NO_AXIS)
             return lambda x, memory, *at: _store([(0, _inside(put, axes, memory, at, (1, 1)))], np.full((1, 1), x))
@@ -187,6 +187,8 @@ class _Interpreter:
         if view := tile.ViewOp.match(operation):
             locate = self.block(view.locate)
             return lambda memory, *row_range: [_ArrayView(view, memory, locate)]
+        if turn := tile.TurnOp.match(operation):
+            return partial(_take_turn, turn)
         if tile.WorkspaceOp.match(operation) or tile.LiveRowsOp.match(operation):
             return lambda size: []
         function = self._function(operation)
@@ -310,9 +312,22 @@ def _store(runs: Iterable[tuple[int, Array]], value: Array) -> Sequence[Array]:
     return []
 
 
-def _add(op: Op, box: Array, value: Array) -> Sequence[Array]:
+def _add(op: Op, box: Array, value: Array, is_first: Array) -> Sequence[Array]:
     op.require(box.shape == value.shape, "its box reaches past the tensor's end")
-    box += value
+    box[...] = value if is_first else box + value
+    return []
+
+
+def _take_turn(op: tile.TurnOp, progress: Array, program: Array, *inputs: Array) -> Sequence[Array]:
+    """Programs run one by one, so those that come earlier must have ended. The words hold that, and the position."""
+    words = progress.reshape(-1, op.WORDS)
+    op.require(not words[program, 0], "comes after the program's end")
+    if isinstance(op, tile.AwaitTurnOp):
+        earlier, position = inputs
+        op.require(earlier <= program and words[program - earlier : program, 0].all(), "waits for a later program")
+        op.require(position >= words[program, 1], f"goes back to position {position}")
+    else:
+        words[program] = (0, inputs[0] + 1) if inputs else 1
     return []
 
 

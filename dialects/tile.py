@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from iree.compiler import ir
 
-from .core.control import arguments, results, terminator
+from .core.control import arguments, operands, results, terminator
 from .core.op import Attr, Op, Operand, Operands, Region, error_at, walk
 from .core.types import BITS, FLOAT_BITS, TypeInfo, make_type, parse_type, tensor_type
 from .core.values import Val, maximum, minimum
@@ -289,10 +289,13 @@ class StoreOp(BoxOp):
 
 
 class AtomicAddOp(BoxOp):
-    """Atomically adds the result of the dQ MMA to a whole box, in any order."""
+    """Atomically adds the result of the dQ MMA to a whole box, in any order unless it awaits a turn.
+
+    If `is_first`, the box holds nothing yet, and the tile is stored. Only a program that takes turns can know that.
+    """
 
     NAME, RESULTS = "tile.atomic_add", 0
-    tile, tensor = Operand(), Operand()
+    tile, tensor, is_first = Operand(), Operand(), Operand()
     origin = Operands()
 
     def verify(self) -> None:
@@ -300,6 +303,43 @@ class AtomicAddOp(BoxOp):
         storage = TensorOp.match(self.tensor.owner)
         fits = storage is not None and storage.written and storage.fragment_order
         self.require(fits, "adds only to a tile.tensor that is marked as written and in fragment order")
+        self.require(str(self.is_first.type) == "i1", "is_first must be an i1")
+
+
+class TurnOp(Op):
+    """Orders programs' `tile.atomic_add`. `progress` is i32 that start at 0, WORDS for each `program`.
+
+    A program's positions rise. Programs are numbered as they like, but one that waits must be later in the queue.
+    """
+
+    RESULTS, WORDS = 0, 2
+    progress, program = Operand(), Operand()
+
+    def verify(self) -> None:
+        storage = TensorOp.match(self.progress.owner)
+        fits = storage is not None and storage.written and self.progress.element == "i32"
+        self.require(fits and len(self.progress.shape) == 1, "needs a vector of i32 that is marked as written")
+        self.require(all(map(is_index, operands(self.operation)[1:])), "its other operands must be i32")
+
+
+class AwaitTurnOp(TurnOp):
+    """The next addition follows those at `position` of the `earlier` programs just before this one."""
+
+    NAME = "tile.await_turn"
+    earlier, position = Operand(), Operand()
+
+
+class PassTurnOp(TurnOp):
+    """The program has made its additions up to `position`."""
+
+    NAME = "tile.pass_turn"
+    position = Operand()
+
+
+class EndTurnsOp(TurnOp):
+    """The program makes no more additions."""
+
+    NAME = "tile.end_turns"
 
 
 class StoreScalarOp(Op):

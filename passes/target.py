@@ -68,10 +68,12 @@ class Algorithm:
     slices_head: bool = False  # a gradient's matmul takes a slice of the tile that S used, and loads none of its own
     dkdv: bool = False  # the backward's dKdV kernel: rows are keys, and each step takes `block_n` queries
     atomic_dq: bool = False  # the dKdV kernel also adds to dq atomically, so there is no dQ kernel
+    dq_last: bool = True  # EXPERIMENT
     # Chosen for every target alike, by passes/tiling/flash/policy.py:
     pack_gqa: bool = False  # query heads that share a KV head share a tile's rows
     split_kv: bool = False  # several programs take a part of the keys each, and a combine kernel merges them
     block_sparse: bool = False  # kernels that run first list the blocks which the mask leaves non-empty
+    ordered_dq: bool = False  # with `atomic_dq`, programs take turns, so that the sums are the same on every run
     work_list: bool = False  # a kernel that runs first schedules the batch by its true lengths
     skips_idle_rows: bool = False  # a warpgroup with no query in its rows leaves the main loop to the others
     widens_in_shared: bool = False  # the producer copies a narrow KV cache as it is, and converts it in shared memory
@@ -80,6 +82,7 @@ class Algorithm:
     def __post_init__(self) -> None:
         _require(all(type(getattr(self, x.name)) is bool for x in fields(Algorithm)), self, "flags must be booleans")
         _require(self.dkdv or not self.atomic_dq, self, "atomic_dq needs dkdv")
+        _require(self.atomic_dq or not self.ordered_dq, self, "ordered_dq needs atomic_dq")
         _require(not (self.dkdv and (self.pack_gqa or self.split_kv)), self, "dkdv excludes pack_gqa and split_kv")
 
 
@@ -127,6 +130,7 @@ class TileRule:
     itemsize: int = 8  # of the matmuls' operands
     needs_mask: bool = False  # it is only for nodes with a mask, along whose edge large tiles waste work
     bias_room: bool = True  # it leaves registers for a bias tile: any tensor that a mod reads for each score
+    widest_v: int | None = None  # it leaves room for no more columns of o
     needs_v_in_k: bool = False  # its stages leave no room for V, which must be a slice of K's tile
 
     def fits(
@@ -143,6 +147,8 @@ class TileRule:
         """`d_v` is the width of o, if column parts may divide it. They must hold all of it, and each a fair share."""
         columns = self.tiling.block_dv * self.tiling.column_parts
         if (self.needs_v_in_k and not v_in_k) or (self.tiling.column_parts > 1 and not columns // 4 < d_v <= columns):
+            return False
+        if self.widest_v is not None and not 0 < d_v <= self.widest_v:
             return False
         small = queries <= self.queries and keys <= self.keys and head <= self.head and itemsize <= self.itemsize
         return small and (self.bias_room or not bias_tile) and (masked or not self.needs_mask)

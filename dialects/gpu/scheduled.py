@@ -206,10 +206,34 @@ class SchedulingBarrierOp(PipelineUser):
 
 
 class ReleaseOp(PipelineUser):
-    """Frees the oldest stage. With `fenced`, the dQ MMA's proxy fence has already ordered the reads of its tile."""
+    """Frees the oldest stage. With `fenced`, the proxy fence of `share_rows` has ordered the reads of its tile."""
 
     NAME = "sched.release"
     fenced = Attr[bool](bool, False)
+
+
+class ShareRowsOp(ScheduledOp):
+    """Stores a warpgroup's rows of dS where the dQ MMA of each can read them. That matmul waits for the others."""
+
+    NAME = "sched.share_rows"
+    source = Operand()
+
+    def verify(self) -> None:
+        fits = self.space(self.source) == RegisterLayout.SPACE and self.result.type == self.source.type
+        self.require(fits, "takes a tile in registers and keeps its type")
+
+
+class WriteDqOp(ScheduledOp):
+    """The producer's part of a `tile.atomic_add` of that `shape`, whose tile the consumers leave in shared memory."""
+
+    NAME, RESULTS = "sched.write_dq", 0
+    tensor, is_first = Operand(), Operand()
+    origin = Operands()
+    shape = Attr[tuple[int, ...]](tuple, items=(int,))
+
+    def verify(self) -> None:
+        storage = storage_behind(self.tensor)
+        self.require(storage is not None and storage.fragment_order, "needs a tile.tensor in fragment order")
 
 
 class BarrierOp(ScheduledOp):

@@ -434,3 +434,30 @@ module @round_trip {
   "sched.send"(%n) : (i32) -> ()
   %got = "sched.receive"() : () -> f32
 }) {name = "k"} : () -> ()
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: sched.has_rows: takes an i32 and gives an i1
+"tile.kernel"() ({
+  %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
+  %has = "sched.has_rows"(%n) : (i32) -> i32
+}) {name = "k"} : () -> ()
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: sched.share_rows: takes a tile in registers and keeps its type
+"tile.kernel"() ({
+  %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
+  %shared = "sched.share_rows"(%n) : (i32) -> i32
+}) {name = "k"} : () -> ()
+
+// -----
+
+// CHECK-LABEL: Error:
+// CHECK-SAME: sched.write_dq: needs a tile.tensor in fragment order
+"tile.kernel"() ({
+  %n = "tile.argument"() {kind = "dim", name = "n"} : () -> i32
+  "sched.write_dq"(%n, %n) {shape = [64, 64]} : (i32, i32) -> ()
+}) {name = "k"} : () -> ()

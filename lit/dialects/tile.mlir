@@ -477,9 +477,55 @@ func.func @crossed_and_transposed(%t: tensor<8x8xf32>) {
 // -----
 
 // CHECK: tile.atomic_add: adds only to a tile.tensor that is marked as written and in fragment order
-func.func @add_in_plain_order(%at: i64, %n: i32, %t: tensor<8x8xf32>) {
+func.func @add_in_plain_order(%at: i64, %n: i32, %t: tensor<8x8xf32>, %first: i1) {
   %x = "tile.tensor"(%at, %n, %n, %at, %at) {written = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
-  "tile.atomic_add"(%t, %x, %n, %n) {axes = [0, 1]} : (tensor<8x8xf32>, memref<?x?xf32>, i32, i32) -> ()
+  "tile.atomic_add"(%t, %x, %first, %n, %n) {axes = [0, 1]} : (tensor<8x8xf32>, memref<?x?xf32>, i1, i32, i32) -> ()
+  return
+}
+
+// -----
+
+// CHECK: tile.atomic_add: is_first must be an i1
+func.func @wide_first(%at: i64, %n: i32, %t: tensor<8x8xf32>) {
+  %x = "tile.tensor"(%at, %n, %n, %at, %at) {written = true, fragment_order = true} : (i64, i32, i32, i64, i64) -> memref<?x?xf32>
+  "tile.atomic_add"(%t, %x, %n, %n, %n) {axes = [0, 1]} : (tensor<8x8xf32>, memref<?x?xf32>, i32, i32, i32) -> ()
+  return
+}
+
+// -----
+
+// CHECK: tile.end_turns: needs a vector of i32 that is marked as written
+func.func @unwritten_progress(%at: i64, %n: i32) {
+  %x = "tile.tensor"(%at, %n, %at) : (i64, i32, i64) -> memref<?xi32>
+  "tile.end_turns"(%x, %n) : (memref<?xi32>, i32) -> ()
+  return
+}
+
+// -----
+
+// CHECK: tile.pass_turn: its other operands must be i32
+func.func @wide_position(%at: i64, %n: i32) {
+  %x = "tile.tensor"(%at, %n, %at) {written = true} : (i64, i32, i64) -> memref<?xi32>
+  "tile.pass_turn"(%x, %n, %at) : (memref<?xi32>, i32, i64) -> ()
+  return
+}
+
+// -----
+
+// CHECK: tile.grid: its queue must be two or more i32 that are written
+func.func @short_queue(%at: i64, %n: i32) {
+  %x = "tile.tensor"(%at, %n, %at) {written = true} : (i64, i32, i64) -> memref<1xi32>
+  "tile.grid"(%n, %x) ({
+  ^bb0(%program: i32):
+  }) : (i32, memref<1xi32>) -> ()
+  return
+}
+
+// -----
+
+// CHECK: tile.live_rows: count must be an i32
+func.func @wide_count(%at: i64) {
+  "tile.live_rows"(%at) : (i64) -> ()
   return
 }
 

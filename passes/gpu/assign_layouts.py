@@ -203,6 +203,9 @@ class _Assignment:
     def _to_shared(self, load: tile.LoadOp, value: Val, transposed: bool = True) -> Val:
         """Replaces `value`, which is the load's result or a conversion of it, with a tile in shared memory."""
         layout = self._layout(value, transposed)
+        if any((matmul := tile.MatmulOp.match(user)) and matmul.transposed_lhs for user in value.users):
+            parts = self.target.dq_layout(self.tiling, (self.tiling.block_n, value.shape[1]))  # each takes whole boxes
+            layout = self.target.shared_layout(value.shape[1] // (parts.across if parts else 1), value.element, True)
         source = tile.storage_behind(load.tensor)
         if self.tiling.widens_in_shared and side_of(value) == "rhs" and source and source.alignment:
             sizes = itemsize(load.result.element), itemsize(value.element)

@@ -13,7 +13,7 @@ from functools import reduce, singledispatchmethod
 from iree.compiler import ir
 
 from attncc.dialects import tile
-from attncc.dialects.core.control import arguments, loop, loop_while, when, yielded
+from attncc.dialects.core.control import arguments, loop, loop_while, operands, when, yielded
 from attncc.dialects.core.op import Op, blocks_of, error_at, ops_of, walk
 from attncc.dialects.core.types import itemsize
 from attncc.dialects.core.values import Val, constant, minimum, where
@@ -75,6 +75,8 @@ class _Distributor(Walker):
     def __init__(self, thread: Thread, waits_at_once: bool) -> None:
         super().__init__(thread)
         self.unfinished: dict[Val, Callable[[], None]] = {}
+        self.pipelines: list[Pipeline] = []
+        self.dq: Val | None = None  # the dQ accumulator
         self.has_waited = False
         if waits_at_once:
             self._await_earlier_kernels()
@@ -113,6 +115,9 @@ class _Distributor(Walker):
         sizes, strides = self.scalars(op.sizes), self.scalars(op.strides)
         memory, aligned = self.thread.global_memory(op), op.alignment is not None
         offset = self.scalar(op.offset)
+        if op.fragment_order and self.thread.tiling.atomic_dq:
+            self.dq = op.result
+            self.cursors[self.dq, False] = self.cursors[self.dq, True] = constant(0)
         return GlobalTensor(memory, op.result.element, offset, sizes, strides, aligned, op.fragment_order)
 
     @_lower_op.register
@@ -153,7 +158,7 @@ class _Distributor(Walker):
             return [thread.next_program(number, done, self.lowered[op.gates[-1]]), done + 1, *counts]
 
         if queue:
-            state = [thread.block, constant(0), *self.flatten([], cursors)]
+            state = [*thread.first_program(queue), *self.flatten([], cursors)]
             self.unflatten([], cursors, loop_while(state, lambda state: state[0] < count, from_queue)[2:])
             return
         per_cta = where(count > thread.blocks, op.per_cta, 1) if op.per_cta > 1 else constant(1)
@@ -231,12 +236,31 @@ class _Distributor(Walker):
         if isinstance(tensor := self.lowered[op.tensor], GlobalTensor) and tensor.fragment_order:
             fill_rows(self.thread, tensor, self.scalars(op.origin), op.tile.shape, self.scalar(op.tile))
         else:
+            if self.dq is not None:
+                self.thread.await_epilogue_buffer(self.cursors[self.dq, True])
             layout, values = self.thread.epilogue_layout(self.whole(op.tile), op.tile)
             self._box(op, op.tile, layout).store(values)
 
     @_lower_op.register
     def _(self, op: tile.AtomicAddOp) -> None:
-        self.thread.add_dq(self.lowered[op.tensor], self.scalars(op.origin), self.lowered[op.tile], op.tile.shape)
+        tensor, count = self.lowered[op.tensor], self.cursors[op.tensor, True]
+        self.thread.add_dq(tensor, self.scalars(op.origin), self.lowered[op.tile], op.tile.shape, count)
+        self.cursors[op.tensor, True] += 1
+
+    @_lower_op.register
+    def _(self, op: scheduled.WriteDqOp) -> None:
+        tensor, count = self.lowered[op.tensor], self.cursors[op.tensor, False]
+        self.thread.write_dq(tensor, self.scalars(op.origin), op.shape, self.scalar(op.is_first), count)
+        self.cursors[op.tensor, False] += 1
+
+    @_lower_op.register
+    def _(self, op: scheduled.ShareRowsOp) -> object:
+        assert self.dq is not None
+        return self.thread.share_rows(self.whole(op.source), self.cursors[self.dq, True])
+
+    @_lower_op.register
+    def _(self, op: tile.TurnOp) -> None:
+        self.thread.take_turn(op, self.lowered[op.progress], *self.scalars(operands(op.operation)[1:]))
 
     def _box(self, op: tile.LoadOp | tile.StoreOp, like: Val, layout: RegisterLayout | None = None) -> ThreadBox:
         boxes = Boxes(self.lowered[op.tensor], op.axes, like.shape[0])
@@ -259,6 +283,11 @@ class _Distributor(Walker):
 
     @_lower_op.register
     def _(self, op: tile.MatmulBase) -> Fragment:
+        if op.transposed_lhs:
+            op.require(
+                scheduled.ShareRowsOp.match(op.lhs.owner) is not None, "needs sched.share_rows; run pipeline-matmuls"
+            )
+            return self.thread.start_dq(op, self.lowered[op.lhs], self.lowered[op.rhs])
         lhs = self.lowered[op.lhs] if isinstance(self.lowered[op.lhs], SharedTile) else self.whole(op.lhs)
         if isinstance(lhs, Fragment) and is_fp8(op.lhs.element) and not is_rounded_operand(op.lhs):
             lhs = each(self.thread.as_operand, lhs)
@@ -271,10 +300,12 @@ class _Distributor(Walker):
 
     @_lower_op.register
     def _(self, op: scheduled.PipelineOp) -> Pipeline:
-        number, box = len(self.cursors) // 2, op.result
+        number, box = len(self.pipelines), op.result
         self.cursors[box, False] = self.cursors[box, True] = constant(0)
         memory, boxes = self.thread.shared_memory(op), Boxes(self.lowered[op.tensor], op.axes, box.shape[1])
-        return Pipeline(number, memory, boxes, box.element, box.shape[1:], op.shared_layout, op.stages, op.stage_bytes)
+        shape, layout = box.shape[1:], op.shared_layout
+        self.pipelines.append(Pipeline(number, memory, boxes, box.element, shape, layout, op.stages, op.stage_bytes))
+        return self.pipelines[-1]
 
     @_lower_op.register
     def _(self, op: scheduled.FillOp) -> None:
@@ -322,9 +353,8 @@ class _Distributor(Walker):
 
     @_lower_op.register
     def _(self, op: scheduled.WarpPartitionsOp) -> None:
-        pipelines = [self.lowered[pipeline] for pipeline, released in self.cursors if released]
         producer, consumer = ops_of(op.producer), ops_of(op.consumer)
-        self.thread.warp_partitions(pipelines, lambda: self.run(producer), lambda: self.run(consumer))
+        self.thread.warp_partitions(self.pipelines, lambda: self.run(producer), lambda: self.run(consumer))
 
     @_lower_op.register
     def _(self, op: scheduled.HasRowsOp) -> Fragment:

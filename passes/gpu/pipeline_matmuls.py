@@ -42,8 +42,8 @@ def pipeline_matmuls(module: ir.Module, target: Target) -> None:
                     rotated = split.rotate(tiling.late_pv_wait)
                 replace(operation, rotated)
         for block in dict.fromkeys(matmul.operation.block for matmul in tile.MatmulOp.all_in(kernel.body)):
+            _share_rows(block)
             _wait_late(block)
-            _share_fence(block)
 
 
 def _wait_late(block: ir.Block) -> None:
@@ -82,18 +82,18 @@ def _wait_late(block: ir.Block) -> None:
     finish(len(running), ir.InsertionPoint(block))
 
 
-def _share_fence(block: ir.Block) -> None:
-    """Moves releases that need a proxy fence (see `HopperThread.release`) after the dQ MMA, to reuse its fence."""
-    operations = ops_of(block)
-    starts = [start for operation in operations if (start := StartMatmulOp.match(operation))]
-    if dq_mma := next((start for start in starts if start.transposed_lhs), None):
-        before = operations[: operations.index(dq_mma.operation)]
-        loads = filter(None, map(scheduled.LoadSharedOp.match, before))
-        read = {AcquireOp.defining(load.source).pipeline for load in loads}
+def _share_rows(block: ir.Block) -> None:
+    """Shares the dQ MMA's left operand as soon as it exists. Releases move after that, to use its fence."""
+    for dq_mma in (matmul for op in ops_of(block) if (matmul := tile.MatmulOp.match(op)) and matmul.transposed_lhs):
+        with ir.InsertionPoint.after(dq_mma.lhs.owner), dq_mma.operation.location:
+            shared = scheduled.ShareRowsOp.create([dq_mma.lhs], [dq_mma.lhs.type])
+        dq_mma.operation.operands[0] = shared.result.value
+        before = _around(ops_of(block), shared.operation)[0]
+        read = {AcquireOp.defining(load.source).pipeline for op in before if (load := scheduled.LoadSharedOp.match(op))}
         for operation in before:
             if (release := ReleaseOp.match(operation)) and release.pipeline in read:
                 release.fenced = True
-                operation.move_after(starts[-1].operation)
+                operation.move_after(shared.operation)
 
 
 def _start(matmul: ir.Operation, copier: Copier) -> Val:

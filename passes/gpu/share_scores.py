@@ -21,13 +21,13 @@ from attncc.dialects.core.op import ops_of, walk
 from attncc.dialects.core.values import Val
 from attncc.dialects.gpu.scheduled import PipelineUser, ReceiveOp, SendOp, StartMatmulOp, WarpPartitionsOp
 from attncc.passes.support.rewriting import Copier, backward_slice, dependents, replace, uses_of
-from attncc.passes.target import Target, Tiling
+from attncc.passes.target import Target
 
 
 def share_scores(module: ir.Module, target: Target) -> None:
     for kernel in tile.KernelOp.all_in(module.operation):
-        tiling = Tiling(**kernel.tiling)
-        if not tiling.share_scores or tiling.column_parts != 2 or SendOp.all_in(kernel.body):
+        tiling = kernel.tiling
+        if not tiling.get("share_scores") or tiling.get("column_parts") != 2 or SendOp.all_in(kernel.body):
             continue
         by_part = {part.result for part in tile.PartOp.all_in(kernel.body)}
         for operation in walk(kernel.body):

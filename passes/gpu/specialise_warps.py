@@ -25,6 +25,7 @@ from attncc.passes.support.rewriting import Copier, replace
 from attncc.passes.target import Schedule, Target, Tiling
 
 WARPGROUP = 4  # warps
+PRODUCERS = (scheduled.FillOp, scheduled.WriteDqOp, tile.TurnOp)  # the ops that move to the producer
 
 
 def specialise_warps(module: ir.Module, target: Target) -> None:
@@ -32,15 +33,19 @@ def specialise_warps(module: ir.Module, target: Target) -> None:
         if kernel.schedule != Schedule.SPECIALISED.value or scheduled.WarpPartitionsOp.all_in(kernel.body):
             continue
         (grid,) = tile.GridOp.all_in(kernel.body)
-        producer = _Slice(grid.operation, [fill.operation for fill in scheduled.FillOp.all_in(grid.body)])
+        tiling = Tiling(**kernel.tiling)
+        for add in tile.AtomicAddOp.all_in(grid.body) if tiling.epilogue_bytes else ():
+            with ir.InsertionPoint(add.operation), add.operation.location:
+                scheduled.WriteDqOp.create([add.tensor, add.is_first, *add.origin], shape=add.tile.shape)
+        moved = [op for op in walk(grid.body) if isinstance(Op.match(op), PRODUCERS)]
+        producer = _Slice(grid.operation, moved)
         with ir.InsertionPoint(grid.operation), grid.operation.location:
             partitions = scheduled.WarpPartitionsOp.create()
             with ir.InsertionPoint(partitions.add_block("producer")):
                 producer.copy([grid.operation])
             partitions.add_block("consumer").append(grid.operation)
-        for fill in scheduled.FillOp.all_in(partitions.consumer):
-            fill.operation.erase()
-        tiling = Tiling(**kernel.tiling)
+        for operation in moved:
+            operation.erase()
         if tiling.warps > WARPGROUP and tiling.intra_warpgroup_overlap and tiling.ping_pong:
             for operation in list(walk(partitions.consumer)):
                 if operation.name == "scf.for":

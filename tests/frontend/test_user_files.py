@@ -203,7 +203,7 @@ NAME, TANH = '"forward"', "%9 = math.tanh %8 : f64"
 BAD_GRAPHS = {
     "two tensors have the uid 1": lambda: GRAPH.replace("uid = 2", "uid = 1"),
     "two tensors have the name 'q'": lambda: GRAPH.replace('"k"', '"q"'),
-    "format version 3.*upgrade": lambda: GRAPH.replace("version = 1", "version = 3").replace("math.", "novel."),
+    "format version 99.*upgrade": lambda: GRAPH.replace("version = 1", "version = 99").replace("math.", "novel."),
     r"bad.mlir:\d+:\d+: ": lambda: GRAPH[: len(GRAPH) // 2],
     "nest more than 64 deep at line 22": lambda: GRAPH.replace(NAME, "[" * 10**6),
     "affine": lambda: GRAPH.replace(TANH, f"%9 = affine.load %8[{'-' * 10**6}1]"),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from backward_cases import EDGES, everything_summed, plain_case
-from one_pass_cases import ONE_PASS
+from one_pass_cases import IN_ORDER, ONE_PASS
 from test_options_on_gpu import tensors_of
 from wide_head_cases import WIDE_HEADS
 
@@ -41,6 +41,26 @@ def test_wide_heads(target, name):
 def test_one_pass(name):
     case = ONE_PASS[name]()
     case.assert_right(case.backward(tensors_of(case)))
+
+
+@pytest.mark.parametrize("name", IN_ORDER)
+def test_one_pass_in_order(name):
+    case = IN_ORDER[name]()
+    case.assert_right(case.backward(tensors_of(case)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"causal": True}, {"window": (300, 50)}, {"mask_mod": lambda b, h, i, j: (i // 128 + j // 256) % 3 != 1}],
+)
+def test_many_waves_of_blocks_add_in_one_order(options):
+    """Each run has other timing. The unordered sums show that no addition is lost."""
+    q, d_out = torch.randn(2, 3, 16, 3000, 64, device="cuda", dtype=torch.bfloat16)
+    k, v = torch.randn(2, 3, 8, 3000, 64, device="cuda", dtype=torch.bfloat16)
+    saved = d_out, q, k, v, *attncc.attention(q, k, v, return_lse=True, **options)
+    first = attncc.attention_backward(*saved, **options).dq
+    assert all(torch.equal(first, attncc.attention_backward(*saved, **options).dq) for _ in range(30))
+    torch.testing.assert_close(first, attncc.attention_backward(*saved, deterministic=False, **options).dq)
 
 
 @pytest.mark.parametrize("packed", [False, True])

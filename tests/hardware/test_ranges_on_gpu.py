@@ -28,7 +28,7 @@ def test_fp8_scores_of_any_size(name, queries, keys):
     run(graph, HOPPER, inputs)
 
 
-@pytest.mark.parametrize(("queries", "size"), [(1024, 64), (1024, 128), (1024, 256), (2, 128)])
+@pytest.mark.parametrize(("queries", "size"), [(1024, 64), (1024, 128), (1024, 256), (65, 128)])
 def test_ordinary_inputs_stay_in_fp8(queries, size):
     narrow, wide = (ordinary_fp8(8, queries, 2048, size, mma_dtype=operand) for operand in (None, "f16"))
     assert not np.array_equal(*(run(graph, HOPPER, inputs)["o"] for graph, inputs in (narrow, wide)))

@@ -29,7 +29,7 @@ def test_fp8_scores_of_any_size_are_right_on_hopper(name):
 
 def test_without_the_check_the_simulator_shows_hoppers_coarse_sums(monkeypatch):
     monkeypatch.setattr(CoarseSums, "LIMIT", np.inf)
-    graph, inputs = large_scores("cancelling", 1, 9, 40, d_v=32)
+    graph, inputs = large_scores("cancelling", 1, 70, 40, d_v=32)
     assert not passes(graph, HOPPER, inputs)
 
 

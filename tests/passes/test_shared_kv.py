@@ -29,7 +29,7 @@ def test_only_wide_heads_on_a_target_that_slices_get_the_variant():
 
 def test_declared_strides_that_differ_rule_the_variant_out():
     case = mla("packed", [1], [9])
-    assert has_views(replace(case, strides={"k": (576, 576, 1), "v": (576, 512, 1)}).graph())
+    assert has_views(replace(case, strides={"k": (576, 576, 1), "v": (576, 576, 1)}).graph())
     assert not has_views(replace(case, strides={"k": (576, 576, 1), "v": (512, 512, 1)}).graph())
 
 

@@ -1,7 +1,9 @@
 """Batches as an inference server sends them: packed queries of mixed counts, over a paged cache of mixed lengths."""
 
+from dataclasses import replace
+
 import numpy as np
-from bounds_cases import floats, mask_mod
+from bounds_cases import floats, mask_mod, spoiled
 from cache_cases import quantise
 from option_cases import plain_case, score_mod
 
@@ -54,3 +56,33 @@ BATCHES = {
     "int8 cache, pages of 3": lambda: served(MIXED, cache="i8", page=3, head=96, dtype="f16", spare=20),
     "fp8 throughout": lambda: served(DECODES, dtype="f8e4m3", out_dtype="bf16"),
 }
+
+
+# What is changed in a batch of MIXED, and the sequences whose rows must then be NaN.
+BAD_BATCHES = {
+    "a page past the pool": ("page_table_v", (0, 60), 10**6, [0]),
+    "a negative page": ("page_table_k", (3, 0), -2, [3]),
+    "a length past the table": ("seq_len_kv", 1, 10**6, [1]),
+    "offsets that fall": ("cu_seq_len_q", 2, 0, range(5)),
+    "offsets that start late": ("cu_seq_len_q", 0, 1, range(5)),
+}
+
+
+def assert_batch_fails(name, run):
+    """`run` takes a case, and gives its outputs. The other sequences stay right."""
+    case, (*change, concerned) = served(MIXED), BAD_BATCHES[name]
+    good, bad = (run(x)["o"].astype(np.float32) for x in (case, spoiled(case, *change)))
+    good[np.isin(np.repeat(range(5), MIXED[0]), concerned)] = np.nan
+    np.testing.assert_allclose(bad, good, atol=2**-6)  # a bad length changes how the others are split
+
+
+def assert_decoding_repeats_prefill(attention, **options):
+    """With deterministic=True, a token has the same bits in a prefill chunk as alone in a step with other requests."""
+    chunk = served(([40, 1], [1100, 700]), deterministic=True, **options)
+    step = replace(
+        chunk,
+        arrays=chunk.arrays | {"q": chunk.arrays["q"][[25, 40]], "cu_seq_len_q": np.int32([0, 1, 2])},
+        shapes=chunk.shapes | {"q": (2, *chunk.shapes["q"][1:])},
+    )
+    step.arrays["seq_len_kv"] = np.int32([1086, 9])
+    assert attention(chunk)["o"][25].tobytes() == attention(step)["o"][0].tobytes()

@@ -71,7 +71,7 @@ def listing(graph, target):
     ("target", "dtype", "shape", "options"),
     [
         (HOPPER, E4M3, (70, 400, 96, 96), {"causal": True, "align": "bottom_right"}),
-        (HOPPER, E5M2, (20, 140, 72, 7), {"softcap": 3.0, "out_dtype": E5M2}),
+        (HOPPER, E5M2, (66, 140, 72, 7), {"softcap": 3.0, "out_dtype": E5M2}),
         (HOPPER, E4M3, (2, 600, 32, 160), {"out_dtype": E4M3, "scale_o": 2000.0}),
         (HOPPER, E4M3, (70, 96, 64, 32), {"bias": E4M3, "outputs": ("o", "lse", "amax_s")}),
         ("cuda:sm_80", E5M2, (20, 41, 20, 7), {"bias": E5M2, "out_dtype": E4M3}),
@@ -95,12 +95,12 @@ def test_pages_and_lengths(target, page, queries):
 @pytest.mark.parametrize("target", [HOPPER, "rocm:gfx942", "rocm:gfx950"])
 @pytest.mark.sampled(1)
 def test_turning_v_over_has_no_bank_conflicts(target):
-    assert check(build(E4M3, 8, 100, 128, 128), target).bank_conflicts == 0
+    assert check(build(E4M3, 65, 100, 128, 128), target).bank_conflicts == 0
 
 
-def every_number(dtype, out_dtype, **options):
+def every_number(dtype, out_dtype, queries=1, **options):
     """With one key, whose score is 0, the output is v."""
-    graph = build(dtype, 1, 1, 32, 256, out_dtype=out_dtype, **options)
+    graph = build(dtype, queries, 1, 32, 256, out_dtype=out_dtype, **options)
     inputs = random_inputs(graph)
     inputs["q"][...] = 0
     inputs["v"][...] = np.arange(256, dtype=np.uint8).view(dtypes.NUMPY[dtype])
@@ -108,11 +108,14 @@ def every_number(dtype, out_dtype, **options):
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
-@pytest.mark.parametrize("target", [HOPPER, "cuda:sm_80", "rocm:gfx942", "vulkan:generic"])
+@pytest.mark.parametrize(
+    ("target", "queries"), [(HOPPER, 1), (HOPPER, 65), ("cuda:sm_80", 1), ("rocm:gfx942", 1), ("vulkan:generic", 1)]
+)
 @pytest.mark.sampled(4)
-def test_every_number_is_read_exactly(target, dtype):
-    graph, inputs = every_number(dtype, "f16" if target == HOPPER else "f32")  # there f32 would rule out fp8 matmuls
-    np.testing.assert_array_equal(simulate(graph, target, inputs)["o"], inputs["v"].astype(np.float32))
+def test_every_number_is_read_exactly(target, queries, dtype):
+    """On Hopper, only many queries and a 16-bit output take fp8 matmuls."""
+    graph, inputs = every_number(dtype, "f16" if target == HOPPER else "f32", queries)
+    np.testing.assert_array_equal(simulate(graph, target, inputs)["o"][:, :, -1:], inputs["v"].astype(np.float32))
 
 
 @pytest.mark.parametrize(("dtype", "largest"), [(E4M3, 448), (E5M2, 57344)])
@@ -155,7 +158,7 @@ def test_a_long_sum_keeps_its_small_terms_on_hopper():
     ],
 )
 def test_the_type_that_matmuls_take(target, dtype, options, operands):
-    text = lowered(build(dtype, 8, 32, 32, 32, **options), target, "tile")
+    text = lowered(build(dtype, 65, 32, 32, 32, **options), target, "tile")
     matmuls = [line for line in text.splitlines() if "tile.matmul" in line]
     expected = np.repeat(operands.split(), 2)
     assert all(line.count(f"x{operand}>") >= 2 for line, operand in zip(matmuls, expected, strict=True))

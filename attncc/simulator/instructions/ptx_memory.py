@@ -12,7 +12,8 @@ from .memory import load, store
 from .ptx import SHARED, TYPES, Instruction, elements, instruction
 
 _HINTS = r"(?:\.(?:nc|ca|cg|cs|lu|cv|wb|wt|L1::\w+|L2::\d+B))*"
-_ACCESS = rf"(?:\.volatile)?\.(global|{SHARED}){_HINTS}(?:\.v([24]))?\.([bsu](?:8|16|32|64)|f32|f64)"
+_ORDER = r"(?:\.volatile|\.(?:acquire|release)\.gpu)?"  # blocks run one after another, so it changes nothing
+_ACCESS = rf"{_ORDER}\.(global|{SHARED}){_HINTS}(?:\.v([24]))?\.([bsu](?:8|16|32|64)|f32|f64)"
 
 
 def _register_type(ins: Instruction, operand: str, type: str) -> str:
@@ -83,8 +84,9 @@ def _add(ins: Instruction, width: str, type: str) -> Step:
     return add
 
 
-@instruction(r"cp\.reduce\.async\.bulk\.global\.shared::cta\.bulk_group\.add\.f32", since=90)
-def _add_in_bulk(ins: Instruction) -> Step:
+@instruction(r"cp\.(reduce)\.async\.bulk\.global\.shared::cta\.bulk_group\.add\.f32", since=90)
+@instruction(r"cp\.()async\.bulk\.global\.shared::cta\.bulk_group", since=90)
+def _write_in_bulk(ins: Instruction, adds: str) -> Step:
     target, source, size = ins.takes(3)
     targets, sources, offsets = ins.address(target), ins.address(source), np.arange(0, ins.number(size), 4)
     require(len(offsets) % 4 == 0, f"the size is {size}; it must be a multiple of 16")
@@ -94,7 +96,10 @@ def _add_in_bulk(ins: Instruction) -> Step:
             threads = np.full(len(offsets), thread)
             check_aligned(np.array([to, start]), 16, threads[:2], "the address")
             terms = state.block.shared.read(start + offsets[::4], 16, threads[::4], Via.BULK_STORE)
-            state.block.launch.memory.atomic(np.add, to + offsets, terms.view(np.float32).ravel(), threads)
+            if adds:
+                state.block.launch.memory.atomic(np.add, to + offsets, terms.view(np.float32).ravel(), threads)
+            else:
+                state.block.launch.memory.write(to + offsets[::4], terms, threads[::4], state.block.number)
 
     return add
 

@@ -22,8 +22,9 @@ from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.gpu.codegen.thread import Emitter
 from attncc.passes.target import WARPGROUP_ROWS
 
-from . import channel, dq_mma, epilogue, ptx, tma, v_transpose, wgmma
+from . import channel, dq_mma, epilogue, ptx, tma, v_transpose, wgmma, work_queue
 from .ampere import AmpereThread, base_of
+from .dq_writer import DqWriter
 from .producer import BarrierKind, Feed, Mbarriers
 from .work_queue import WorkQueue
 
@@ -58,6 +59,7 @@ class HopperThread(AmpereThread):
         self.has_queue = tile.GridOp.all_in(kernel.body)[0].queue is not None
         self.feeds: dict[Pipeline, Feed] = {}
         self.queue: WorkQueue | None = None
+        self.dq_writer: DqWriter | None = None
         self.in_producer = False
         self.ping_pong = bool(scheduled.PingPongWaitOp.all_in(kernel.body))
         self.scratch_offset = self.shared_bytes
@@ -82,7 +84,7 @@ class HopperThread(AmpereThread):
         feeds = self.feeds.values()
         one_thread = all(feed.needs_one_thread for feed in feeds) and not self.queue
         producer_registers, consumer_registers = self._registers(
-            max(24 if one_thread else 32, *(x.registers for x in feeds))
+            max(24 if one_thread or self.tiling.dkdv else 32, *(x.registers for x in feeds))
         )
         reallocates = self.threads * self.tiling.blocks_per_sm > 2 * GROUP_THREADS
 
@@ -99,6 +101,8 @@ class HopperThread(AmpereThread):
                 self.in_producer = False
                 if any(feed.gathered for feed in feeds):
                     ptx.asm("cp.async.wait_all;")
+                if self.dq_writer:
+                    self.dq_writer.finish()
             return []
 
         def consume() -> list[Val]:
@@ -108,8 +112,6 @@ class HopperThread(AmpereThread):
                 with when(self.warp >= 4 * (self.groups - 1)):  # the last warpgroup lets the first one start
                     self.ping_pong_arrive()
             consumer()
-            if self.tiling.atomic_dq and self.tiling.epilogue_bytes:
-                ptx.asm("cp.async.bulk.wait_group 0;")
             return []
 
         branch(self.warp < 0, produce, consume)  # consumer warps count from 0
@@ -131,6 +133,8 @@ class HopperThread(AmpereThread):
             )
             address = self.feeds[pipeline].barriers.end + 8
         self.queue = WorkQueue(self, address) if self.has_queue else None
+        if self.tiling.atomic_dq and self.tiling.epilogue_bytes:
+            self.dq_writer = DqWriter(self, address + work_queue.BYTES, self._epilogue_buffers())
         by_tma = [feed for feed in self.feeds.values() if feed.by_tma]
         for n, feed in enumerate(by_tma):
             with when(self.warp.eq(n % self.tiling.warps)):  # the still empty pipeline serves as scratch
@@ -138,8 +142,9 @@ class HopperThread(AmpereThread):
         with when(self.id.eq(0)):
             for feed in self.feeds.values():
                 feed.initialise(self.tiling.warps)
-            if self.queue:
-                self.queue.initialise()
+            for part in (self.queue, self.dq_writer):
+                if part:
+                    part.initialise()
             ptx.asm("fence.mbarrier_init.release.cluster;")
         self.await_earlier_kernels()
         for n, feed in enumerate(by_tma):
@@ -148,10 +153,17 @@ class HopperThread(AmpereThread):
                 ptx.asm("fence.proxy.async.shared::cta;")
         self.barrier()
 
+    def first_program(self, queue: GlobalTensor) -> tuple[Val, Val]:
+        """Where programs wait for earlier ones, all are claimed: a block's own number may belong to none that runs."""
+        if self.tiling.ordered_dq:
+            return self.next_program(self.block, constant(0), queue), constant(1)
+        return super().first_program(queue)
+
     def next_program(self, number: Val, done: Val, queue: GlobalTensor) -> Val:
         assert self.queue
         if self.in_producer:
-            self.queue.claim(RawMemory(base_of(queue.memory) + queue.at([constant(1)])), done)
+            first = constant(0) if self.tiling.ordered_dq else self.blocks
+            self.queue.claim(RawMemory(base_of(queue.memory) + queue.at([constant(1)])), first, done)
         return self.queue.take(done)
 
     def fill(self, pipeline: Pipeline, count: Val, origin: Sequence[Val]) -> None:
@@ -172,29 +184,51 @@ class HopperThread(AmpereThread):
         self, op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment | None
     ) -> Fragment:
         op.require(isinstance(op, scheduled.StartMatmulOp), "must be split into start and wait by pipeline-matmuls")
-        if op.transposed_lhs:
-            assert isinstance(lhs, Fragment)
-            return dq_mma.start(self, op, lhs, rhs, self.shared_base() + self.scratch_offset)
         if addend is not None and is_fp8(op.lhs.element):
-            return wgmma.add_in_parts(op, lhs, rhs, addend, self.row_warp // 4)
+            add = wgmma.add_later if self.tiling.intra_warpgroup_overlap else wgmma.add_in_parts
+            return add(op, lhs, rhs, addend, self.row_warp // 4)
         return wgmma.start(op, lhs, rhs, addend, self.row_warp // 4)
 
     def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
         return wgmma.wait(started, pending)
 
-    def add_dq(self, tensor: GlobalTensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
-        dq_mma.add(self, tensor, origin, part, shape, self._epilogue_buffer())
+    def share_rows(self, d_s: Fragment, count: Val) -> object:
+        return dq_mma.share(self, d_s, self.shared_base() + self.scratch_offset, count)
 
-    def _epilogue_buffer(self) -> Val:
-        first = self.scratch_offset + dq_mma.ds_bytes(self.tiling)
-        return self.shared_base() + self.warp * self.tiling.epilogue_bytes + first
+    def start_dq(self, op: tile.MatmulBase, lhs: object, rhs: SharedTile) -> Fragment:
+        assert isinstance(lhs, dq_mma.SharedRows)
+        return dq_mma.start(self, op, lhs, rhs)
+
+    def add_dq(
+        self, tensor: GlobalTensor, origin: Sequence[Val], part: Fragment, shape: Sequence[int], count: Val
+    ) -> None:
+        if self.dq_writer:
+            self.dq_writer.stage(part, count)
+        else:
+            dq_mma.add(self, tensor, origin, part, shape)
+
+    def write_dq(
+        self, tensor: GlobalTensor, origin: Sequence[Val], shape: Sequence[int], is_first: Val, count: Val
+    ) -> None:
+        assert self.dq_writer
+        self.dq_writer.write(tensor, origin, shape, is_first, count)
+
+    def take_turn(self, op: tile.TurnOp, progress: GlobalTensor, *inputs: Val) -> None:
+        op.require(self.dq_writer is not None and self.in_producer, "needs the producer's dQ writers")
+        getattr(self.dq_writer, op.NAME.removeprefix("tile."))(progress, *inputs)
+
+    def await_epilogue_buffer(self, count: Val) -> None:
+        if self.dq_writer:
+            self.dq_writer.await_buffer(count)
+
+    def _epilogue_buffers(self) -> Val:
+        return self.shared_base() + (self.scratch_offset + dq_mma.ds_bytes(self.tiling))
 
     def epilogue_layout(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
         if not self.tiling.epilogue_bytes or not epilogue.suits(like):
             return super().epilogue_layout(values, like)
-        if self.tiling.atomic_dq:
-            dq_mma.wait_for_buffer()
-        return epilogue.through_shared(values, self._epilogue_buffer(), self.opaque(self.lane), self.layout.warps)
+        buffer = self._epilogue_buffers() + self.warp * self.tiling.epilogue_bytes
+        return epilogue.through_shared(values, buffer, self.opaque(self.lane), self.layout.warps)
 
     def _channel(self) -> channel.Channel:
         """Its buffer ends the scratch, just before the mbarriers."""

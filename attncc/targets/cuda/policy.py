@@ -48,10 +48,6 @@ def _wide_backward_rules() -> list[TileRule]:
 # With heads of 64, the softmax outlasts the matmuls, and it takes three or four warpgroups to hide its latency.
 _small_heads = partial(TileRule, head=64, itemsize=2, bias_room=False)
 HOPPER_RULES = (
-    TileRule(_hopper_fp8(64, 64, 2), queries=FEW_QUERIES, keys=SHORT_KEYS, head=128, itemsize=1),
-    TileRule(_hopper_fp8(64, 128, 4), queries=FEW_QUERIES, head=128, itemsize=1),
-    TileRule(_hopper_fp8(64, 64, 4), queries=FEW_QUERIES, head=256, itemsize=1),
-    TileRule(_hopper_fp8(64, 64, 2), queries=FEW_QUERIES, head=576, itemsize=1),
     TileRule(_hopper_fp8(192, 128, 3), head=128, itemsize=1, bias_room=False),
     TileRule(_hopper_fp8(128, 128, 3), head=128, itemsize=1),
     TileRule(_hopper_fp8(128, 128, 2), head=256, itemsize=1, bias_room=False),
@@ -64,6 +60,7 @@ HOPPER_RULES = (
     TileRule(_speculative(128, 128), head=128, itemsize=2, bias_room=False),
     TileRule(replace(_hopper(128, 128), speculative_softmax=True), head=128, itemsize=2),
     TileRule(_hopper(64, 64, rs=False), queries=FEW_QUERIES, head=256, itemsize=2),
+    TileRule(_speculative(128, 128, rs=False), head=192, widest_v=128, itemsize=2, bias_room=False),
     TileRule(_hopper(128, 64, rs=False), head=256, itemsize=2),
     TileRule(_wide_v(64), head=576, itemsize=2, needs_v_in_k=True),
     TileRule(_wide_v(32), head=576, itemsize=2),
@@ -93,6 +90,7 @@ HOPPER_BACKWARD_RULES = (  # the dQ kernel's, and then the dKdV kernel's
     TileRule(_LARGE_NO_MODS, keys=SHORT_KEYS, head=256, itemsize=2, bias_room=False),
     TileRule(_LARGE_NO_MODS, keys=1024, head=256, itemsize=2, needs_mask=True, bias_room=False),
     TileRule(_LARGE_HEADS, keys=SHORT_KEYS, head=256, itemsize=2),
+    TileRule(replace(_ATOMIC_DQ, stages=1, epilogue_bytes=6144), head=192, itemsize=2),
     TileRule(replace(_ATOMIC_DQ, stages=1, epilogue_bytes=0), head=256, itemsize=2),
     TileRule(_LARGE_NO_MODS, head=256, itemsize=2, bias_room=False),
     TileRule(_LARGE_HEADS, head=256, itemsize=2),

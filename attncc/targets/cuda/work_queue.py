@@ -15,7 +15,7 @@ from attncc.passes.gpu.codegen.thread import Thread
 from . import ptx
 from .producer import BarrierKind, Mbarriers
 
-SLOTS = 2
+SLOTS, BYTES = 2, 56  # of shared memory: their mbarriers and their numbers
 
 
 class WorkQueue:
@@ -26,12 +26,11 @@ class WorkQueue:
     def initialise(self) -> None:
         self.barriers.initialise({BarrierKind.FULL: 1, BarrierKind.EMPTY: self.thread.threads // 32})
 
-    def claim(self, counter: RawMemory, count: Val) -> None:
-        """Each block starts with the program of its own number, so the counter begins after those."""
+    def claim(self, counter: RawMemory, first: Val, count: Val) -> None:
+        """The counter hands out the programs from `first` on."""
         with when(self.thread.id.eq(0)):
             number = (
-                join_atomically("sum", counter.pointer(constant(0, "i64")), constant(1), syncscope="device")
-                + self.thread.blocks
+                join_atomically("sum", counter.pointer(constant(0, "i64")), constant(1), syncscope="device") + first
             )
             self.barriers.wait(BarrierKind.EMPTY, count, earlier=True)
             self.numbers.store(count % SLOTS * 4, [number])

@@ -9,8 +9,7 @@ from attncc.passes.target import Schedule, Tiling
 
 # Not tuned: they say which kernel a tiling is for, or `flash/policy.py` sets them.
 _FIXED: tuple[str, ...] = ("dkdv", "atomic_dq", "row_major", "late_pv_wait", "pack_gqa", "split_kv", "block_sparse")
-_FIXED += ("work_list", "skips_idle_rows", "widens_in_shared", "streams_kv")
-_FIXED += ("slices_head",)
+_FIXED += ("ordered_dq", "work_list", "skips_idle_rows", "widens_in_shared", "streams_kv", "slices_head")
 _STEPS = ((1, 2), (2, 3), (3, 2), (2, 1))
 _GRANULE = 16  # of block_m and block_n: what matrix units and vector registers hold
 

@@ -80,6 +80,7 @@ module @remainder {
 // CPU-NOT: check_sequences
 // GPU-LABEL: module @packed_window {
 // GPU: name = "plan
+// GPU-NOT: check_sequences
 module @packed_window {
   "attn.graph"() ({
     %x = "attn.tensor"() {name = "x", shape = ["T", 2, 16]} : () -> tensor<?x2x16xf16>

@@ -306,8 +306,9 @@ module @packed_heads {
 
 // -----
 
-// Heads with different masks are packed too.
+// Heads with different masks are packed too: each row has its own head.
 // CHECK-LABEL: module @heads_that_disagree {
+// CHECK: arith.cmpi sle, {{.*}} : tensor<{{[0-9]+}}x{{[0-9]+}}xi32>
 // CHECK: pack_gqa = true
 module @heads_that_disagree {
   "attn.graph"() ({

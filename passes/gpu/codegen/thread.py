@@ -64,8 +64,12 @@ class Thread:
 
     # The launch
 
+    def first_program(self, queue: GlobalTensor) -> tuple[Val, Val]:
+        """For a grid with a queue: this block's first program, and how often it has called `next_program`."""
+        return self.block, constant(0)
+
     def next_program(self, number: Val, done: Val, queue: GlobalTensor) -> Val:
-        """For a grid with a queue: the program after `number`, once this block has `done` others before that one.
+        """The program after `number`. `done` counts the earlier calls.
 
         The device starts blocks in order as it has room, so only a persistent kernel needs the queue's counter.
         """
@@ -280,9 +284,33 @@ class Thread:
     def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
         raise NotImplementedError
 
-    def add_dq(self, tensor: GlobalTensor, origin: Sequence[Val], part: Fragment, shape: tuple[int, ...]) -> None:
-        """Atomically adds `part`, this thread's fragment of the dQ MMA's result, to the dQ accumulator."""
+    # Only for a target with a dQ MMA. `count` is the number of earlier ones.
+
+    def share_rows(self, d_s: Fragment, count: Val) -> object:
+        """Returns what `start_dq` takes as its left operand."""
         raise NotImplementedError
+
+    def start_dq(self, op: tile.MatmulBase, lhs: object, rhs: SharedTile) -> Fragment:
+        raise NotImplementedError
+
+    def add_dq(
+        self, tensor: GlobalTensor, origin: Sequence[Val], part: Fragment, shape: Sequence[int], count: Val
+    ) -> None:
+        """Atomically adds `part`, this thread's fragment of the result, or leaves it for `write_dq`."""
+        raise NotImplementedError
+
+    def write_dq(
+        self, tensor: GlobalTensor, origin: Sequence[Val], shape: Sequence[int], is_first: Val, count: Val
+    ) -> None:
+        raise NotImplementedError
+
+    def take_turn(self, op: tile.TurnOp, progress: GlobalTensor, *inputs: Val) -> None:
+        raise NotImplementedError
+
+    def await_epilogue_buffer(self, count: Val) -> None:
+        """The epilogue shares its buffer with `add_dq`."""
+
+    # Only for several consumer warpgroups.
 
     def first_row_of_group(self) -> Val:
         """The first of the rows that this thread's warpgroup holds."""

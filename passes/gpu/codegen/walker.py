@@ -7,6 +7,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from attncc.dialects import tile
 from attncc.dialects.core.control import Branch, Loop, branch, loop, results, yielded
 from attncc.dialects.core.op import Op, ops_of, walk
 from attncc.dialects.core.values import Val
@@ -19,7 +20,7 @@ from .fragments import Fragment, in_groups, per_entry
 from .spread import Spread
 from .thread import Thread
 
-Cursor = tuple[Val, bool]  # a pipeline, and whether the cursor counts its releases (true) or its fills
+Cursor = tuple[Val, bool]  # a pipeline or the dQ accumulator, and whether the consumers count (true) or the producer
 
 
 class Walker:
@@ -79,6 +80,8 @@ class Walker:
         for inner in walk(operation):
             if isinstance(user := Op.match(inner), kinds):
                 moves.setdefault((user.pipeline, isinstance(user, scheduled.ReleaseOp)), []).append(inner.block)
+            elif isinstance(user, tile.AtomicAddOp | scheduled.WriteDqOp):
+                moves.setdefault((user.tensor, isinstance(user, tile.AtomicAddOp)), []).append(inner.block)
         groups: dict[Hashable, list[Cursor]] = {}
         for cursor, blocks in moves.items():
             start = self.cursors[cursor]

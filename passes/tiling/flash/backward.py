@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -19,14 +19,16 @@ from attncc.dialects.core.types import itemsize, tensor_type
 from attncc.dialects.core.values import Val, apply, constant, where
 from attncc.dialects.flash import AccumulateOp, FlashBackwardOp
 from attncc.dialects.graph import shape_of
+from attncc.passes.support.hooks import depends_on
 from attncc.passes.target import Tiling
 
-from .block_sparse import BlockSparseIndices
+from .block_sparse import BlockSparseIndices, kv_iterator
 from .derivatives import BackwardStep, Derivatives, out_scale_of, product_factor, times_or_zero
 from .epilogue import store
 from .head_columns import first_column, padded_size, split_columns
 from .inlining import Term
 from .node import Program, TiledNode, filled
+from .one_pass import OnePassSchedule
 from .paged_sums import PagedSum
 from .preprocess import LseAndDelta
 from .read_gradients import read_gradients, sums_in_one_pass
@@ -55,7 +57,8 @@ class Backward:
         }
         narrow = itemsize(operand_of(flash, kernels.target)) <= 2  # rounding P hides that of an LSE in base 2
         granule = math.lcm(self.dq_tiling.block_m, self.dkdv_tiling.block_n)
-        self.stats = LseAndDelta(kernels, flash, granule, base_2=narrow, atomic_dq=self.dkdv_tiling.atomic_dq)
+        self.one_pass = OnePassSchedule(kernels, flash, self.dkdv_tiling) if self.dkdv_tiling.atomic_dq else None
+        self.stats = LseAndDelta(kernels, flash, granule, base_2=narrow, one_pass=self.one_pass)
         renormalise(kernels, self.stats, replace(self.dq_tiling, block_sparse=False))
         if self.stats.sink_terms:
             with kernels.kernel("sinks", kernels.target.plain_tiling) as kernel:
@@ -80,9 +83,14 @@ class Backward:
             ):
                 tiling = self.dkdv_tiling
                 if tiling.atomic_dq and "dk" not in group:  # without V and dS, it has room for another stage
-                    tiling = replace(tiling, atomic_dq=False, stages=max(tiling.stages, 2), ping_pong=True)
+                    tiling = replace(
+                        tiling, atomic_dq=False, ordered_dq=False, stages=max(tiling.stages, 2), ping_pong=True
+                    )
                 with self.kernels.kernel("backward_dkdv", tiling) as kernel:
-                    self._dkdv_kernel(kernel, group, sparse, scheduler)
+                    if self.one_pass and tiling.atomic_dq:
+                        self._one_pass_kernel(kernel, group, sparse, self.one_pass)
+                    else:
+                        self._dkdv_kernel(kernel, group, sparse, scheduler)
         for total in self.paged.values():
             total.finish()
         if self.stats.dq_accum:
@@ -138,8 +146,6 @@ class Backward:
 
                 def visit(step: BackwardStep, totals: list[Val]) -> list[Val]:
                     pairs = list(zip(outputs, totals, strict=True))
-                    if kernel.tiling.atomic_dq:
-                        return self._atomic_dq_step(derivatives, step, pairs)
                     return [self._add_product(output, derivatives, step, column, total) for output, total in pairs]
 
                 return derivatives.main_loop(sparse, totals, visit)
@@ -148,28 +154,88 @@ class Backward:
             for output, total in zip(outputs, over_gqa_group(group_size, zeros, query_head), strict=True):
                 self._store(output, node.program(batch, head, block), total, column, group_size)
 
-    def _atomic_dq_step(self, derivatives: Derivatives, step: BackwardStep, totals: list[tuple[str, Val]]) -> list[Val]:
+    def _one_pass_kernel(
+        self, kernel: KernelBuilder, outputs: list[str], sparse: BlockSparseIndices | None, schedule: OnePassSchedule
+    ) -> None:
+        """The heads of a GQA group take each tile of queries in turn, if they agree on K, V and the mask. So those are
+        loaded once, and the blocks of a sequence stay in step, on the same queries."""
+        flash, node = self.flash, TiledNode(self.flash, kernel, kernel.tiling)
+        group_size = node.rows.group_size("k")
+        agree = shape_of(flash.k)[1] == shape_of(flash.v)[1] and not depends_on(flash, "mask", "h")
+        innermost = group_size.constant != 1 and agree
+        with schedule.grid(node, sparse.scheduler if sparse else None) as (_, batch, head, block, _):
+            first = node.program(batch, head * group_size, block)
+            turns = schedule.turns(first, head)
+
+            def derivatives_of(n: Val, own: dict[str, Val] | None = None) -> Derivatives:
+                program = Program(
+                    node, replace(first.block, heads=first.block.heads + n, first_head=first.block.heads + n)
+                )
+                return Derivatives(flash, program, self.stats, needs_dp=True, own=own)
+
+            def visit(derivatives: Derivatives, n: Val, step: BackwardStep, totals: list[Val]) -> list[Val]:
+                turn = turns.taking(first, step.first, n, group_size, innermost) if turns else nullcontext()
+                return self._atomic_dq_step(derivatives, step, list(zip(outputs, totals, strict=True)), turn)
+
+            def of_head(n: Val, totals: list[Val]) -> list[Val]:
+                derivatives = derivatives_of(n)
+                return derivatives.main_loop(sparse, totals, partial(visit, derivatives, n))
+
+            def of_tile(number: Val, totals: list[Val]) -> list[Val]:
+                n_block, is_full = iterator.tile_at(number)
+
+                def step(n: Val, totals: list[Val]) -> list[Val]:
+                    derivatives = derivatives_of(n, own)
+                    return visit(derivatives, n, derivatives.at(n_block * derivatives.count, is_full), totals)
+
+                return loop(0, group_size, 1, totals, step)
+
+            totals = [filled(0.0, self.real, kernel.tiling.block_m, self._split(x, kernel.tiling)[1]) for x in outputs]
+            if innermost:
+                own, iterator = derivatives_of(constant(0)).own, kv_iterator(first, sparse).reversed()
+                totals = loop(iterator.start, iterator.stop, 1, totals, of_tile)
+            else:
+                totals = over_gqa_group(group_size, totals, of_head)
+            if turns:
+                turns.end()
+            for output, total in zip(outputs, totals, strict=True):
+                self._store(output, node.program(batch, head, block), total, group_size=group_size)
+
+    def _atomic_dq_step(
+        self,
+        derivatives: Derivatives,
+        step: BackwardStep,
+        totals: list[tuple[str, Val]],
+        turn: AbstractContextManager[None],
+    ) -> list[Val]:
         """Adds to dV, dK and dQ. S and dP are consumed before these matmuls start, which frees their registers."""
         program, kernel, k = derivatives.program, derivatives.program.node.kernel, derivatives.own["k"]
         for term in self._terms(derivatives, step):
             self.float_sums[term.output].add(kernel, term.value, term.indices)
         dp = step.dp_minus_delta()
         step, d_s = replace(step, dp_minus_delta=lambda: dp), (step.ds_factor * dp).to(derivatives.operand)
-        # dK's matmul hides dQ's atomics. But it reads a tile of Q, which a pipeline of one stage must release early.
-        early = len(totals) - (kernel.tiling.stages > 1)
+        early = len(totals) - (not kernel.tiling.dq_last)
         sums = [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[:early]]
         type = tensor_type((derivatives.count, k.shape[1]), "f32")
         dq = tile.MatmulOp.create([d_s, k], [type], transposed_lhs=True).result
         sums += [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[early:]]
         assert self.stats.dq_accum is not None
         origin = [*self.stats.origin(program, step.first, derivatives.count), constant(0)]
-        tile.AtomicAddOp.create([dq, kernel.buffer(self.stats.dq_accum, written=True), *origin], axes=(2, 3))
+        is_first = program.block.first_row.eq(0) & kernel.tiling.ordered_dq
+        with turn:
+            tile.AtomicAddOp.create(
+                [dq, kernel.buffer(self.stats.dq_accum, written=True), is_first, *origin], axes=(2, 3)
+            )
         return sums
 
     def _finish_dq(self, kernel: KernelBuilder, sums: Buffer) -> None:
-        with self.stats.pieces(kernel) as (program, origin), when(program.block.first_row < program.block.stored):
+        with kernel.grid(count := self.stats.piece_count(kernel)) as number:
+            program, origin = self.stats.piece(kernel, count - 1 - number)
             shape = kernel.tiling.block_m, self.stats.depth
-            self._store("dq", program, tile.LoadOp.build(kernel.buffer(sums), [*origin, constant(0)], (2, 3), shape))
+            with when(program.block.first_row < program.block.stored):
+                self._store(
+                    "dq", program, tile.LoadOp.build(kernel.buffer(sums), [*origin, constant(0)], (2, 3), shape)
+                )
 
     def _build_dq_kernel(self, scattered: Sequence[str]) -> None:
         """The dQ kernel also measures the terms of scattered gradients. A second one adds them."""

@@ -54,6 +54,9 @@ class KvIterator:
     stop: Val
     tile_at: Callable[[Val], tuple[Val, Val]]
 
+    def reversed(self) -> KvIterator:
+        return replace(self, tile_at=lambda step: self.tile_at(self.stop - 1 - (step - self.start)))
+
     def outwards_from(self, first: Val) -> KvIterator:
         """The same tiles: from the step `first`, or the nearest, down to the start, and then up to the stop."""
         top = minimum(first, self.stop - 1)

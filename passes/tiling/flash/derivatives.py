@@ -91,8 +91,15 @@ class _Gradient:
 class Derivatives:
     """The constructor loads the rows' operands: Q and dO, or in a dKdV kernel K and V."""
 
-    def __init__(self, flash: FlashBackwardOp, program: Program, stats: LseAndDelta, needs_dp: bool) -> None:
-        """Without `needs_dp`, only P is computed."""
+    def __init__(
+        self,
+        flash: FlashBackwardOp,
+        program: Program,
+        stats: LseAndDelta,
+        needs_dp: bool,
+        own: dict[str, Val] | None = None,
+    ) -> None:
+        """Without `needs_dp`, only P is computed. `own` has those operands, if they are loaded already."""
         node, block = program.node, program.block
         self.flash, self.program, self.stats, self.dkdv = flash, program, stats, node.tiling.dkdv
         self.operand, self.count = operand_of(flash, node.kernel.target), node.tiling.block_n
@@ -106,7 +113,7 @@ class Derivatives:
         pairs = [("q", "k"), ("d_o", "v")][: 1 + needs_dp]
         self.pairs = [pair[::-1] if self.dkdv else pair for pair in pairs]
         whole = [name for name, _ in self.pairs if self.depth(name) <= node.tiling.block_d]
-        self.own = {name: self._load_own(name, constant(0), self.depth(name)) for name in whole}
+        self.own = own or {name: self._load_own(name, constant(0), self.depth(name)) for name in whole}
 
     def depth(self, name: str) -> int:
         size = (self.flash.q if name in ("q", "k") else self.flash.v).shape[-1]
@@ -157,6 +164,7 @@ class Derivatives:
 
     def main_loop(self, sparse: BlockSparseIndices | None, state: list[Val], visit: Visit) -> list[Val]:
         iterator = kv_iterator(self.program, sparse)
+        iterator = iterator.reversed() if self.program.node.tiling.atomic_dq else iterator
 
         def step(number: Val, state: list[Val]) -> list[Val]:
             n_block, is_full = iterator.tile_at(number)

@@ -17,6 +17,7 @@ from attncc.passes.support.rewriting import dependents
 from attncc.passes.target import FEW_QUERIES, SHORT_KEYS, WARPGROUP_ROWS, Schedule, Target, Tiling
 
 from .node import round_up
+from .read_gradients import linear_gradients, read_gradients
 from .scores import operand_bytes
 from .shared_kv import is_v_in_k
 
@@ -56,9 +57,12 @@ def _speculation_pays(flash: FlashOp, target: Target) -> bool:
 
 
 def _allows_atomic_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
+    """Only a staged dQ can wait its turn. Of the gradients of what the score reads, it sums linear ones exactly."""
+    if not (isinstance(flash, FlashBackwardOp) and {"dq", "dk"} <= set(flash.outputs)):
+        return False
+    can_order = tiling.epilogue_bytes > 0 and linear_gradients(flash, target) == read_gradients(flash)
     depth = round_up(flash.q.shape[-1], target.head_multiple)
-    able = target.has_dq_mma(tiling, depth)
-    return able and isinstance(flash, FlashBackwardOp) and flash.unordered and {"dq", "dk"} <= set(flash.outputs)
+    return target.has_dq_mma(tiling, depth) and (flash.unordered or can_order)
 
 
 def _chunked_tiling(target: Target, head: int, size: int) -> Tiling | None:
@@ -70,6 +74,7 @@ def _chunked_tiling(target: Target, head: int, size: int) -> Tiling | None:
 def backward_tiling(flash: FlashOp, target: Target, keys: int, *, dkdv: bool) -> Tiling:
     """Of the dKdV or the dQ kernel. Without a backward rule, that of a forward whose head is d_qk + d_v serves."""
     sizes, size = [x.shape[-1] for x in (flash.q, flash.v)], operand_bytes(flash, target)
+    keys = MAX_DIM if flash.deterministic else keys  # the routes' bits differ, and padding must not choose between them
     sparse = flash.mask is not None and not flash.banded and keys > SHORT_KEYS
     # A score mod or dropout keeps another tile in registers, as a bias does.
     bias_tile = yielded(flash.score)[0] != arguments(flash.score)[0] or flash.dropout_keep is not None
@@ -81,7 +86,8 @@ def backward_tiling(flash: FlashOp, target: Target, keys: int, *, dkdv: bool) ->
         if rule.tiling.dkdv == dkdv and allowed and fits:
             # Short of registers, ptxas 13.0 and 12.8 overwrite wgmma's register operand (RS) with a later matmul's.
             in_registers = rule.tiling.lhs_in_registers and target.schedule is not Schedule.SPECIALISED
-            return replace(rule.tiling, block_sparse=sparse, lhs_in_registers=in_registers)
+            ordered = rule.tiling.atomic_dq and not getattr(flash, "unordered", False)
+            return replace(rule.tiling, block_sparse=sparse, lhs_in_registers=in_registers, ordered_dq=ordered)
     width = sum(round_up(head, target.head_multiple) for head in sizes)
     chunked = max(sizes) > WHOLE_HEAD and target.schedule is not Schedule.SERIAL
     whole = target.tiling_for(MAX_DIM, MAX_DIM, width, size, bias_tile=True)

@@ -10,8 +10,7 @@ load them without a bounds check.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
 
 from attncc.dialects import tile
@@ -21,6 +20,7 @@ from attncc.dialects.flash import FlashBackwardOp
 from attncc.passes.target import Tiling
 
 from .node import Program, TiledNode, filled, round_up
+from .one_pass import OnePassSchedule
 from .softmax import LOG2_E, exp
 from .tensors import Buffer, KernelBuilder, Kernels, split_number
 
@@ -31,12 +31,14 @@ LARGE_LSE = {"f32": 2.0**7, "f64": 2.0**13}
 class LseAndDelta:
     """The constructor adds the kernel. `granule` is a multiple of every kernel's tile of queries.
 
-    With `base_2`, offsets are in base 2. With `atomic_dq`, it also clears the dQ accumulator, padded in the same way.
+    With `base_2`, offsets are in base 2. For `one_pass`, it also resets that, and clears the dQ accumulator.
     """
 
-    def __init__(self, kernels: Kernels, flash: FlashBackwardOp, granule: int, base_2: bool, atomic_dq: bool) -> None:
+    def __init__(
+        self, kernels: Kernels, flash: FlashBackwardOp, granule: int, base_2: bool, one_pass: OnePassSchedule | None
+    ) -> None:
         plain = kernels.target.plain_tiling
-        self.flash, self.base_2 = flash, base_2
+        self.flash, self.base_2, self.one_pass = flash, base_2, one_pass
         self.blocking = Tiling(math.lcm(granule, plain.block_m, plain.block_n), plain.block_n)
         self.offsets, self.neg_deltas, self.late_offsets = (
             kernels.allocate(flash.accumulator, self._shape) for _ in range(3)
@@ -45,59 +47,70 @@ class LseAndDelta:
         self.sink_terms = kernels.allocate(flash.accumulator, self._shape) if "dsinks" in flash.outputs else None
         self.depth = round_up(flash.q.shape[-1], kernels.target.head_multiple)
         self.dq_accum = None
-        if atomic_dq:
+        if one_pass:
             self.dq_accum = kernels.allocate(
                 "f32", lambda k: [*self._shape(k), constant(self.depth)], fragment_order=True
             )
         with kernels.kernel("preprocess", plain) as kernel:
-            self._prepare(kernel)
+            count = self.piece_count(kernel)
+            others = one_pass.resetting_programs(kernel) if one_pass else constant(0)
+            with kernel.grid(count + others) as number:
+                if one_pass:
+                    with when(number < others):
+                        one_pass.reset(kernel, number)
+                with when(number >= others) if one_pass else nullcontext():
+                    self._prepare(kernel, *self.piece(kernel, count + others - 1 - number))
 
     def _shape(self, kernel: KernelBuilder) -> list[Val]:
         queries = TiledNode(self.flash, kernel, self.blocking).blocks
         return [queries.batches, queries.head_groups, queries.per_head * queries.rows]
 
-    @contextmanager
-    def pieces(self, kernel: KernelBuilder) -> Iterator[tuple[Program, list[Val]]]:
-        """Inside the grid of a kernel without matmuls: a program of some queries, and their origin in the buffers.
+    def piece_count(self, kernel: KernelBuilder) -> Val:
+        return TiledNode(self.flash, kernel, self.blocking).blocks.count * (
+            self.blocking.block_m // kernel.tiling.block_m
+        )
 
-        Programs run in reverse, so that the main kernel starts on what is still in L2, and so does the one after it.
+    def piece(self, kernel: KernelBuilder, number: Val) -> tuple[Program, list[Val]]:
+        """For a kernel without matmuls: a program of some queries, and their origin in the buffers.
+
+        Pieces should run in reverse, so that the main kernel starts on what is still in L2, and so does the next one.
         """
-        node, rows = TiledNode(self.flash, kernel, self.blocking), kernel.tiling.block_m
+        with kernel.prologue:
+            node, rows = TiledNode(self.flash, kernel, self.blocking), kernel.tiling.block_m
         blocks, pieces = node.blocks, self.blocking.block_m // rows
-        with kernel.grid(count := blocks.count * pieces) as number:
-            piece, index, h, batch = split_number(count - 1 - number, pieces, blocks.per_head, blocks.head_groups)
-            block = blocks.block(batch, h, index)
-            program = Program(node, replace(block, first_row=block.first_row + piece * rows))
-            yield program, [batch, h, index * self.blocking.block_m + piece * rows]
+        piece, index, h, batch = split_number(number, pieces, blocks.per_head, blocks.head_groups)
+        block = blocks.block(batch, h, index)
+        program = Program(node, replace(block, first_row=block.first_row + piece * rows))
+        return program, [batch, h, index * self.blocking.block_m + piece * rows]
 
-    def _prepare(self, kernel: KernelBuilder) -> None:
+    def _prepare(self, kernel: KernelBuilder, program: Program, origin: list[Val]) -> None:
         flash, real, rows = self.flash, self.flash.accumulator, kernel.tiling.block_m
         twice = 2 * kernel.tiling.block_n  # which puts more loads in flight
         width = kernel.tiling.block_n if flash.v.shape[-1] % twice else twice
-        with self.pieces(kernel) as (program, origin):
-            node, block = program.node, program.block
-            inside = replace(block, first_row=minimum(block.first_row, node.blocks.seqlen.storage - 1))
+        node, block = program.node, program.block
+        inside = replace(block, first_row=minimum(block.first_row, node.blocks.seqlen.storage - 1))
 
-            def add(column: Val, sums: list[Val]) -> list[Val]:
-                boxes = (node.blocks.box(kernel.input(flash.tensors[name]), inside, column) for name in ("d_o", "o"))
-                d_o, o = (tile.LoadOp.build(*box, (rows, width)).to(real) for box in boxes)
-                return [fma(d_o, o, sums[0])]
+        def add(column: Val, sums: list[Val]) -> list[Val]:
+            boxes = (node.blocks.box(kernel.input(flash.tensors[name]), inside, column) for name in ("d_o", "o"))
+            d_o, o = (tile.LoadOp.build(*box, (rows, width)).to(real) for box in boxes)
+            return [fma(d_o, o, sums[0])]
 
-            zeros = filled(0.0, real, rows, width)
-            neg_delta = -tile.ReduceOp.build("sum", loop(0, flash.v.shape[-1], width, [zeros], add)[0])
-            if "d_lse" in flash.inputs:
-                neg_delta += self._like_lse("d_lse", program, rows)
-            lse = self.lse_of(program, rows)
-            # An lse of NaN reaches the visible keys through P. In delta, it would reach masked ones too.
-            neg_delta, offset = where(apply("math.absf", lse) < math.inf, neg_delta, 0.0), self.offset_of(lse)
-            terms = {self.offsets: self.in_base(offset), self.neg_deltas: neg_delta}
-            if self.sink_terms and flash.sink is not None:
-                terms[self.sink_terms] = exp(program.hooks.of_head(flash.sink)[0] + offset) * neg_delta
-            self.store(kernel, terms, origin)
-            with when((origin[2] + rows).eq(node.blocks.per_head * self.blocking.block_m)):  # a head's first program
-                self._flag_head(node, *origin[:2])
-            if self.dq_accum:
-                sums = kernel.buffer(self.dq_accum, written=True)
+        zeros = filled(0.0, real, rows, width)
+        neg_delta = -tile.ReduceOp.build("sum", loop(0, flash.v.shape[-1], width, [zeros], add)[0])
+        if "d_lse" in flash.inputs:
+            neg_delta += self._like_lse("d_lse", program, rows)
+        lse = self.lse_of(program, rows)
+        # An lse of NaN reaches the visible keys through P. In delta, it would reach masked ones too.
+        neg_delta, offset = where(apply("math.absf", lse) < math.inf, neg_delta, 0.0), self.offset_of(lse)
+        terms = {self.offsets: self.in_base(offset), self.neg_deltas: neg_delta}
+        if self.sink_terms and flash.sink is not None:
+            terms[self.sink_terms] = exp(program.hooks.of_head(flash.sink)[0] + offset) * neg_delta
+        self.store(kernel, terms, origin)
+        with when((origin[2] + rows).eq(node.blocks.per_head * self.blocking.block_m)):  # a head's first program
+            self._flag_head(node, *origin[:2])
+        if self.dq_accum and self.one_pass:
+            sums = kernel.buffer(self.dq_accum, written=True)
+            with when(self.one_pass.needs_zeros(program)):
                 tile.StoreOp.create([filled(0.0, "f32", rows, self.depth), sums, *origin, constant(0)], axes=(2, 3))
 
     def _like_lse(self, name: str, program: Program, rows: int) -> Val:

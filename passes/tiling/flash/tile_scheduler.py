@@ -73,17 +73,24 @@ class TileScheduler:
 
     @contextmanager
     def grid(self, node: TiledNode, heads: Val, parts: int) -> Iterator[Place]:
-        """Sections are counted from the end, so that the first is the short one."""
-        kernel, blocks, order = node.kernel, node.blocks, node.kernel.buffer(self.order)
-        all_heads, each = blocks.batches * heads, maximum(blocks.per_head * parts, 1)
-        section = maximum(minimum(SECTION_WAVES * kernel.target.parallel_programs // each, all_heads), 1)
-        count, (batches, own_heads, _) = all_heads * blocks.per_head * parts, tile.TensorOp.defining(order).sizes
-        with kernel.grid(count, queue=kernel.buffer(next(self.unused), written=True)) as number:
-            part, place, sections = split_number(count - 1 - number, parts, section * blocks.per_head)
-            head, back = split_number(place, minimum(section, all_heads - sections * section))
-            head, batch = split_number(all_heads - 1 - (sections * section + head), heads)
-            row = [minimum(batch, batches - 1), head * (own_heads // heads)]  # a KV head's first query head
-            yield Place(number, batch, head, tile.GatherOp.build(order, [*row, blocks.per_head - 1 - back]), part)
+        kernel, order = node.kernel, node.kernel.buffer(self.order)
+        batches, own_heads, _ = tile.TensorOp.defining(order).sizes
+        section = SECTION_WAVES * kernel.target.parallel_programs // maximum(node.blocks.per_head * parts, 1)
+        with in_sections(node, heads, parts, section, next(self.unused)) as place:
+            row = [minimum(place.batch, batches - 1), place.head * (own_heads // heads)]  # a KV head's first query head
+            yield place._replace(block=tile.GatherOp.build(order, [*row, place.block]))
+
+
+@contextmanager
+def in_sections(node: TiledNode, heads: Val, parts: int, section: Val, queue: Buffer) -> Iterator[Place]:
+    """A grid that takes `section` heads at a time: block 0 of each, then block 1. The short section goes first."""
+    blocks, all_heads = node.blocks, node.blocks.batches * heads
+    count, section = all_heads * blocks.per_head * parts, maximum(minimum(section, all_heads), 1)
+    with node.kernel.grid(count, queue=node.kernel.buffer(queue, written=True)) as number:
+        part, place, sections = split_number(count - 1 - number, parts, section * blocks.per_head)
+        head, back = split_number(place, minimum(section, all_heads - sections * section))
+        head, batch = split_number(all_heads - 1 - (sections * section + head), heads)
+        yield Place(number, batch, head, blocks.per_head - 1 - back, part)
 
 
 def _queue_shape(kernel: KernelBuilder) -> list[Val]:
