@@ -68,7 +68,7 @@ class Algorithm:
     slices_head: bool = False  # a gradient's matmul takes a slice of the tile that S used, and loads none of its own
     dkdv: bool = False  # the backward's dKdV kernel: rows are keys, and each step takes `block_n` queries
     atomic_dq: bool = False  # the dKdV kernel also adds to dq atomically, so there is no dQ kernel
-    dq_last: bool = True  # EXPERIMENT
+    dq_last: bool = True  # the dQ MMA starts after dK's matmul. Otherwise dK's hides the staging of dQ
     # Chosen for every target alike, by passes/tiling/flash/policy.py:
     pack_gqa: bool = False  # query heads that share a KV head share a tile's rows
     split_kv: bool = False  # several programs take a part of the keys each, and a combine kernel merges them

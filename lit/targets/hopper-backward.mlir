@@ -1,6 +1,7 @@
 // RUN: attncc opt %s --passes options-into-regions,clean-up,simplify-scores,clean-up,differentiate-scores,clean-up,narrow-types,tile-flash,clean-up --target cuda:sm_90a > %t.tile
 // RUN: FileCheck %s --check-prefix TILE < %t.tile
 // RUN: attncc opt %t.tile --passes assign-layouts,allocate-pipelines,pipeline-matmuls --target cuda:sm_90a | FileCheck %s --check-prefix SCHEDULED
+// RUN: sed 's/, unordered = true//' %s | attncc opt - --passes options-into-regions,clean-up,simplify-scores,clean-up,differentiate-scores,clean-up,narrow-types,tile-flash,clean-up,assign-layouts,allocate-pipelines,pipeline-matmuls,specialise-warps --target cuda:sm_90a | FileCheck %s --check-prefix ORDERED
 // RUN: not attncc opt %t.tile --passes assign-layouts --target cuda:sm_80 2>&1 | FileCheck %s --check-prefix AMPERE
 
 // The first kernel clears the dQ accumulator, the dKdV kernel adds to it, and the last rounds it.
@@ -17,18 +18,28 @@
 // TILE: name = "finish_dq3"
 // TILE-NOT: "tile.kernel"
 
-// The bias is copied as it is and loaded transposed. Its release, LSE's and delta's share the dQ MMA's fence, and the
-// atomic adds overlap dK's matmul.
+// The bias is copied as it is and loaded transposed. Its release, LSE's and delta's share the fence of dS. dV's matmul
+// hides the wait for the other warpgroup's dS, and dK's hides the staging of dQ.
 // SCHEDULED: "sched.load_shared"({{.*}}) {transposed = true} : (tensor<64x128xbf16, "shared{{[0-9]}}">) -> tensor<128x64xbf16, "registers">
-// SCHEDULED: %[[STARTED:[0-9]+]] = "sched.start_matmul"({{.*}}) {transposed_lhs = true} {{.*}} -> tensor<64x128xf32, "dq">
+// SCHEDULED: %[[DS:[0-9]+]] = "sched.share_rows"
+// SCHEDULED-COUNT-3: "sched.release"({{.*}}) {fenced = true}
+// SCHEDULED: "sched.start_matmul"
+// SCHEDULED-NEXT: %[[STARTED:[0-9]+]] = "sched.start_matmul"(%[[DS]], {{.*}}) {transposed_lhs = true} {{.*}} -> tensor<64x128xf32, "dq">
 // SCHEDULED-NEXT: "sched.start_matmul"
-// SCHEDULED-NEXT: "sched.release"({{.*}}) {fenced = true}
-// SCHEDULED-NEXT: "sched.release"({{.*}}) {fenced = true}
-// SCHEDULED-NEXT: "sched.release"({{.*}}) {fenced = true}
 // SCHEDULED: %[[DQ:[0-9]+]] = "sched.wait_matmul"(%[[STARTED]]) {pending = 1 : i64}
 // SCHEDULED: "tile.atomic_add"(%[[DQ]],
 // SCHEDULED-NEXT: "sched.wait_matmul"({{.*}}) {pending = 0 : i64}
 // SCHEDULED: dq = {across = 2 : i64, down = 1 : i64, space = "dq"}
+
+// In order, the producer takes the turns and writes dQ, so the consumers never wait for another program.
+// ORDERED: "tile.await_turn"
+// ORDERED-NEXT: "sched.write_dq"
+// ORDERED-NEXT: "tile.pass_turn"
+// ORDERED: "tile.end_turns"
+// ORDERED-NOT: _turn
+// ORDERED: "tile.atomic_add"
+// ORDERED-NOT: _turn
+// ORDERED: ordered_dq = true
 
 // AMPERE: tile.matmul: cuda:sm_80 has no dQ MMA for this tiling
 !x = tensor<1x1x512x128xbf16>

@@ -236,9 +236,8 @@ class _Distributor(Walker):
         if isinstance(tensor := self.lowered[op.tensor], GlobalTensor) and tensor.fragment_order:
             fill_rows(self.thread, tensor, self.scalars(op.origin), op.tile.shape, self.scalar(op.tile))
         else:
-            if self.dq is not None:
-                self.thread.await_epilogue_buffer(self.cursors[self.dq, True])
-            layout, values = self.thread.epilogue_layout(self.whole(op.tile), op.tile)
+            dq_steps = None if self.dq is None else self.cursors[self.dq, True]
+            layout, values = self.thread.epilogue_layout(self.whole(op.tile), op.tile, dq_steps)
             self._box(op, op.tile, layout).store(values)
 
     @_lower_op.register

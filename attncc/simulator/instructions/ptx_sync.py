@@ -171,7 +171,6 @@ def _await_earlier_kernels(ins: Instruction) -> Step:
 
 
 @instruction(
-    r"fence\.proxy\.async\.global|"
     r"fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)|membar\.(?:cta|gl|sys)|prefetch(?:\.global)?\.(?:L2|tensormap)"
 )
 def _no_effect(ins: Instruction) -> list[Step]:

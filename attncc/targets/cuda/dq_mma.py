@@ -54,9 +54,18 @@ class SharedRows(NamedTuple):
     barrier: Val
 
 
+def _buffer(tiling: Tiling, buffers: Val, count: Val) -> Val:
+    return buffers + count % BUFFERS * (ds_bytes(tiling) // BUFFERS)
+
+
+def free_rows(thread: Thread, buffers: Val, count: Val) -> Val:
+    """2 KiB that only this warp uses until step `count`: its rows of that step's dS."""
+    return _buffer(thread.tiling, buffers, count) + thread.warp * 16 * DS_LAYOUT.pitch
+
+
 def share(thread: Thread, d_s: Fragment, buffers: Val, count: Val) -> SharedRows:
     tiling, lane, group = thread.tiling, thread.lane, thread.warp // 4
-    address = buffers + count % BUFFERS * (ds_bytes(tiling) // BUFFERS)
+    address = _buffer(tiling, buffers, count)
     first = DS_LAYOUT.offset(tiling.block_m, thread.warp * 16 + lane % 16, lane // 16 * 16)
     for n in range(0, tiling.block_n, 16):
         ptx.store_matrices(address + DS_LAYOUT.step(tiling.block_m, first, 0, 2 * n), a_operand(d_s.rows, n // 8))

@@ -61,15 +61,11 @@ class DqWriter:
 
     # The consumers
 
-    def await_buffer(self, count: Val) -> None:
-        self._barriers(self.thread.warp // 4).wait(BarrierKind.EMPTY, count, earlier=True)
-
     def stage(self, part: Fragment, count: Val) -> None:
         """In fragment order, so that each warp's 16 rows are one run of the accumulator."""
         thread, (upper, lower) = self.thread, part.rows
         buffer = RawMemory(self.buffers + thread.warp * thread.tiling.epilogue_bytes)
-        self.await_buffer(count)
-        ptx.asm("bar.warp.sync -1;")  # the epilogue also uses it
+        self._barriers(thread.warp // 4).wait(BarrierKind.EMPTY, count, earlier=True)
         for n in range(0, len(upper), 2):
             buffer.store(thread.lane * 16 + n * 256, [*upper[n : n + 2], *lower[n : n + 2]])
         ptx.asm("fence.proxy.async.shared::cta; bar.warp.sync -1;")
@@ -123,14 +119,13 @@ class DqWriter:
         with when(self.is_writer):
             state = self._state(self._group)
             state.store(constant(State.ENDED), loop_while(state.load(constant(State.ENDED), "i32", 2), waits, look))
-            ptx.asm("fence.proxy.async.global;")
 
     def _publish(self, progress: GlobalTensor, program: Val, word: Val) -> None:
         ptx.asm("st.release.gpu.global.b32 [$0], $1;", self._word(progress, program), word)
 
     def pass_turn(self, progress: GlobalTensor, program: Val, position: Val) -> None:
         with when(self.is_writer):
-            ptx.asm("cp.async.bulk.wait_group 0; fence.proxy.async.global;")
+            ptx.asm("cp.async.bulk.wait_group 0;")  # a bulk copy's completion includes a proxy fence
             self._publish(progress, program, word := position * 2 + 2)
             self._state(self._group).store(constant(State.OWN), [word])
 

@@ -24,10 +24,10 @@ def through_shared(values: Fragment, buffer: Val, lane: Val, warps: int) -> tupl
     into, out_of = _BUFFER.offset(16, lane % 16, lane // 16 * 16), _BUFFER.offset(16, lane // 8, lane % 8 * 16)
     rows: dict[int, list[Val]] = {row: [] for row in layout.offsets(0, 16)}
     for first in range(0, len(values.rows[0]), LINE // 8):
-        ptx.asm("bar.warp.sync -1;")
         for n in range(0, LINE // 8, 2):
             ptx.store_matrices(buffer + _BUFFER.step(16, into, 0, 16 * n), a_operand(values.rows, first + n))
         ptx.asm("bar.warp.sync -1;")
         for row, words in rows.items():
             words += RawMemory(buffer).load(_BUFFER.step(16, out_of, row, 0), "i32", 4)
+        ptx.asm("bar.warp.sync -1;")
     return layout, Fragment(list(rows.values()))

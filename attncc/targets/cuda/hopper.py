@@ -22,7 +22,7 @@ from attncc.passes.gpu.codegen.target import GpuTarget
 from attncc.passes.gpu.codegen.thread import Emitter
 from attncc.passes.target import WARPGROUP_ROWS
 
-from . import channel, dq_mma, epilogue, ptx, tma, v_transpose, wgmma, work_queue
+from . import channel, dq_mma, dq_writer, epilogue, ptx, tma, v_transpose, wgmma, work_queue
 from .ampere import AmpereThread, base_of
 from .dq_writer import DqWriter
 from .producer import BarrierKind, Feed, Mbarriers
@@ -54,6 +54,8 @@ class HopperThread(AmpereThread):
         for op in (op for op in pipelines if isinstance(op.shared_layout, TransposedVLayout)):
             op.require(op.result.shape[1] % v_transpose.ROWS == 0, f"transposes {v_transpose.ROWS} rows at a time")
         self.pipeline_count = len(pipelines)
+        barriers = sum(Mbarriers.size_of(op.stages) + 8 for op in pipelines) + work_queue.BYTES
+        kernel.require(barriers + self.groups * dq_writer.BYTES <= BARRIER_BYTES, "has too many stages of pipelines")
         # Tiles that are read once, such as Q's, should not evict reused ones from L2.
         self.read_once = {n for n, op in enumerate(pipelines) if self.tiling.streams_kv or not _is_used_in_loop(op)}
         self.has_queue = tile.GridOp.all_in(kernel.body)[0].queue is not None
@@ -185,8 +187,7 @@ class HopperThread(AmpereThread):
     ) -> Fragment:
         op.require(isinstance(op, scheduled.StartMatmulOp), "must be split into start and wait by pipeline-matmuls")
         if addend is not None and is_fp8(op.lhs.element):
-            add = wgmma.add_later if self.tiling.intra_warpgroup_overlap else wgmma.add_in_parts
-            return add(op, lhs, rhs, addend, self.row_warp // 4)
+            return wgmma.add_in_parts(op, lhs, rhs, addend, self.row_warp // 4)
         return wgmma.start(op, lhs, rhs, addend, self.row_warp // 4)
 
     def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
@@ -217,17 +218,16 @@ class HopperThread(AmpereThread):
         op.require(self.dq_writer is not None and self.in_producer, "needs the producer's dQ writers")
         getattr(self.dq_writer, op.NAME.removeprefix("tile."))(progress, *inputs)
 
-    def await_epilogue_buffer(self, count: Val) -> None:
-        if self.dq_writer:
-            self.dq_writer.await_buffer(count)
-
     def _epilogue_buffers(self) -> Val:
         return self.shared_base() + (self.scratch_offset + dq_mma.ds_bytes(self.tiling))
 
-    def epilogue_layout(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
-        if not self.tiling.epilogue_bytes or not epilogue.suits(like):
-            return super().epilogue_layout(values, like)
-        buffer = self._epilogue_buffers() + self.warp * self.tiling.epilogue_bytes
+    def epilogue_layout(self, values: Fragment, like: Val, dq_steps: Val | None) -> tuple[RegisterLayout, Fragment]:
+        if not epilogue.suits(like) or (dq_steps is None and not self.tiling.epilogue_bytes):
+            return super().epilogue_layout(values, like, dq_steps)
+        if dq_steps is None:
+            buffer = self._epilogue_buffers() + self.warp * self.tiling.epilogue_bytes
+        else:
+            buffer = dq_mma.free_rows(self, self.shared_base() + self.scratch_offset, dq_steps)
         return epilogue.through_shared(values, buffer, self.opaque(self.lane), self.layout.warps)
 
     def _channel(self) -> channel.Channel:

@@ -78,13 +78,12 @@ HOPPER_BACKWARD_RULES = (  # the dQ kernel's, and then the dKdV kernel's
     TileRule(_hopper(128, 128, rs=False), head=128, itemsize=2, bias_room=False),
     TileRule(_hopper(128, 64, rs=False), head=128, itemsize=2),
     TileRule(_hopper(128, 32, rs=False, stages=3), head=256, itemsize=2),
-    # With few keys, clearing and converting the dQ accumulator costs more than a dQ kernel.
-    TileRule(_SMALL_HEADS, keys=256, head=64, itemsize=2, bias_room=False),
     TileRule(replace(_ATOMIC_DQ, block_n=128), head=64, itemsize=2, bias_room=False),
     TileRule(_SMALL_HEADS, head=64, itemsize=2, bias_room=False),
+    # With few keys, clearing and converting the dQ accumulator costs more than a dQ kernel.
     TileRule(_SHORT_STEPS, keys=1024, head=128, itemsize=2, bias_room=False),
     TileRule(_DKDV, keys=256, head=128, itemsize=2),
-    TileRule(_ATOMIC_DQ, head=128, itemsize=2),
+    TileRule(replace(_ATOMIC_DQ, dq_last=False, ping_pong=True), head=128, itemsize=2),
     TileRule(_SHORT_STEPS, head=128, itemsize=2, bias_room=False),
     TileRule(_DKDV, head=128, itemsize=2),
     TileRule(_LARGE_NO_MODS, keys=SHORT_KEYS, head=256, itemsize=2, bias_room=False),

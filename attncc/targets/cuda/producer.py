@@ -44,9 +44,13 @@ class Mbarriers:
     def at(self, kind: BarrierKind, count: Val) -> Val:
         return self.first + count % self.stages * 8 + kind * self.stages * 8
 
+    @staticmethod
+    def size_of(stages: int) -> int:
+        return len(BarrierKind) * stages * 8
+
     @property
     def end(self) -> Val:
-        return self.first + len(BarrierKind) * self.stages * 8
+        return self.first + self.size_of(self.stages)
 
     def initialise(self, arrivals: dict[BarrierKind, int]) -> None:
         for stage in map(constant, range(self.stages)):
@@ -127,7 +131,7 @@ class Feed:
         return self.warp.eq(self.first_warp) if self.by_pages else self.thread.id.eq(0)
 
     def fill(self, count: Val, origin: Sequence[Val], registers: int) -> None:
-        """`registers` is how many may hold data, in a copy through them."""
+        """`registers` is how many may hold data, in a copy through them or a conversion."""
         thread, barriers, to = self.thread, self.barriers, self.destination.tile(count)
 
         def wait_for_stage() -> None:
@@ -147,20 +151,20 @@ class Feed:
             self._publish(self.copied, count)
         if self.converters:
             with when((self.warp >= COPYING_WARPS) & (self.warp < COPYING_WARPS + self.converters)):
-                self._convert(count, self.warp - COPYING_WARPS)
+                self._convert(count, self.warp - COPYING_WARPS, registers)
 
     def _publish(self, kind: BarrierKind, count: Val) -> None:
         ptx.asm("fence.proxy.async.shared::cta;")  # wgmma reads through the asynchronous proxy
         self.barriers.arrive(kind, count)
 
-    def _convert(self, count: Val, warp: Val) -> None:
+    def _convert(self, count: Val, warp: Val, registers: int) -> None:
         source, stage = self.destination.tile(count), self.pipeline.tile(count)
         self.barriers.wait(BarrierKind.COPIED, count)
         self.barriers.wait(BarrierKind.EMPTY, count, earlier=True)
         if v_transpose.is_transposed(self.pipeline):
             v_transpose.transpose(source, stage, warp, self.thread.lane)
         else:
-            widening.widen(self.thread, source, stage, warp)
+            widening.widen(self.thread, source, stage, warp, registers)
         self._publish(BarrierKind.FULL, count)
 
     def _start_tma(self, count: Val, origin: Sequence[Val], wait_for_stage: Callable[[], None]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from attncc.dialects import tile
 from attncc.dialects.core.types import itemsize
@@ -115,22 +114,10 @@ def start_dq(
     return _in_rows(ptx.asm(text, _field(lhs[0]), _field(rhs[0]), gives=["f32"] * count))
 
 
-@dataclass(frozen=True)
-class _Unadded(Fragment):
-    addend: Fragment
-
-
-def add_later(
-    op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment, group: Val
-) -> Fragment:
-    """Two-level accumulation: fp8 wgmma keeps only 14 bits of a sum, so `wait` adds the addend in f32."""
-    return _Unadded(start(op, lhs, rhs, None, group).rows, addend)
-
-
 def add_in_parts(
     op: tile.MatmulBase, lhs: Fragment | SharedTile, rhs: SharedTile, addend: Fragment, group: Val
 ) -> Fragment:
-    """As `add_later`, in fewer registers. It waits for each part, so nothing else overlaps."""
+    """Two-level accumulation: fp8 wgmma keeps only 14 bits of a sum, so the addend is added in f32 after the wait."""
     columns, upper, lower = range(op.result.shape[1]), list[Val](), list[Val]()
     parts = [columns[first : first + PART] for first in columns[::PART]]
     running: list[Fragment] = []
@@ -145,5 +132,4 @@ def add_in_parts(
 
 def wait(started: Fragment, pending: int) -> Fragment:
     """The results pass through the wait, which keeps LLVM from moving their uses above it."""
-    sums = _in_rows(ptx.asm(f"wgmma.wait_group.sync.aligned {pending};", updates=_in_register_order(started.rows)))
-    return plus(started.addend, sums) if isinstance(started, _Unadded) else sums
+    return _in_rows(ptx.asm(f"wgmma.wait_group.sync.aligned {pending};", updates=_in_register_order(started.rows)))

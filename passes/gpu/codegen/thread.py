@@ -129,8 +129,11 @@ class Thread:
         parts = [[pipeline.memory.load(at(c, r), *access_of(pipeline.element, 1))[0] for c in columns] for r in rows]
         return Fragment([into_entries(row, pipeline.element) for row in parts])
 
-    def epilogue_layout(self, values: Fragment, like: Val) -> tuple[RegisterLayout, Fragment]:
-        """Converts `values`, a fragment of the tile `like`, to the best layout for storing to global memory."""
+    def epilogue_layout(self, values: Fragment, like: Val, dq_steps: Val | None) -> tuple[RegisterLayout, Fragment]:
+        """Converts `values`, a fragment of the tile `like`, to the best layout for storing to global memory.
+
+        A kernel with a dQ MMA has run it `dq_steps` times.
+        """
         return self.layout, values
 
     def atomic(self, kind: str, memory: GlobalMemory, at: Val, term: Val) -> None:
@@ -306,9 +309,6 @@ class Thread:
 
     def take_turn(self, op: tile.TurnOp, progress: GlobalTensor, *inputs: Val) -> None:
         raise NotImplementedError
-
-    def await_epilogue_buffer(self, count: Val) -> None:
-        """The epilogue shares its buffer with `add_dq`."""
 
     # Only for several consumer warpgroups.
 
