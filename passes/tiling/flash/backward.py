@@ -210,12 +210,12 @@ class Backward:
     ) -> list[Val]:
         """Adds to dV, dK and dQ. S and dP are consumed before these matmuls start, which frees their registers."""
         program, kernel, k = derivatives.program, derivatives.program.node.kernel, derivatives.own["k"]
-        for term in self._terms(derivatives, step):
-            self.float_sums[term.output].add(kernel, term.value, term.indices)
-        dp = step.dp_minus_delta()
+        terms, dp = self._terms(derivatives, step), step.dp_minus_delta()
         step, d_s = replace(step, dp_minus_delta=lambda: dp), (step.ds_factor * dp).to(derivatives.operand)
         early = len(totals) - (not kernel.tiling.dq_last)
         sums = [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[:early]]
+        for term in terms:  # those matmuls hide the shuffles, and no fence follows soon that would wait for the atomics
+            self.float_sums[term.output].add(kernel, term.value, term.indices)
         type = tensor_type((derivatives.count, k.shape[1]), "f32")
         dq = tile.MatmulOp.create([d_s, k], [type], transposed_lhs=True).result
         sums += [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[early:]]
