@@ -62,6 +62,7 @@ class _Folder(Copier):
         self.is_backward = FlashBackwardOp.match(block.owner.operation) is not None
         s, _, _, i, j = arguments(block)
         self.on_score, self.varying = dependents(block, [s]), dependents(block, [s, i, j, *kept_apart])
+        self.per_score = dependents(block, [s, i, j])
         self.scaled: dict[Val, tuple[Val, Val]] = {}  # a new value, as (something, a factor of the whole head)
 
     def rewrite(self, operation: ir.Operation) -> Sequence[Val]:
@@ -77,6 +78,8 @@ class _Folder(Copier):
                 return [self._scale(self[x], self[y])]
             if name == "arith.divf" and y not in self.varying:
                 return [self._scale(self[x], 1.0 / self[y])]
+            if name == "arith.divf" and y not in self.per_score:  # a learned divisor, or one of a head in a GQA group
+                return [self[x] * (1.0 / self[y])]
             if name in ("arith.addf", "arith.subf") and self[x] in self.scaled and len(x.users) == 1:
                 return [fma(*self.scaled[self[x]], self[y] if name == "arith.addf" else -self[y])]
         return super().rewrite(operation)
