@@ -97,6 +97,13 @@ def test_on_the_cpu(name, backward):
     case.assert_right(case.backward() if backward else case.attention())
 
 
+def test_a_large_lse_is_recomputed_from_the_listed_tiles():
+    forward = table_cases.with_tables(plain_case(*[(1, 1, 600, 16)] * 3, scale=1e4), "causal", 600, 1)
+    case = table_cases.backward_of(forward)
+    assert case.arrays["lse"].max() > 1e4
+    case.assert_right(interpret(case.graph(), replace(find_target("cpu"), parallel_programs=1), case.arrays))
+
+
 def test_the_same_kernels_follow_a_table_that_changes():
     case = table_cases.square("documents", 600)
     kernel = attncc.compile(case.graph(), "cpu")

@@ -59,7 +59,8 @@ class Backward:
         granule = math.lcm(self.dq_tiling.block_m, self.dkdv_tiling.block_n)
         self.one_pass = OnePassSchedule(kernels, flash, self.dkdv_tiling) if self.dkdv_tiling.atomic_dq else None
         self.stats = LseAndDelta(kernels, flash, granule, base_2=narrow, one_pass=self.one_pass)
-        renormalise(kernels, self.stats, replace(self.dq_tiling, block_sparse=False))
+        self.dq_sparse = None if self.one_pass else self._sparse(self.dq_tiling)
+        renormalise(kernels, self.stats, self.dq_tiling, self.dq_sparse)
         if self.stats.sink_terms:
             with kernels.kernel("sinks", kernels.target.plain_tiling) as kernel:
                 self.stats.sum_sinks(kernel, self.stats.sink_terms)
@@ -240,7 +241,7 @@ class Backward:
     def _build_dq_kernel(self, scattered: Sequence[str]) -> None:
         """The dQ kernel also measures the terms of scattered gradients. A second one adds them."""
         kernels, tiling, wants_dq = self.kernels, self.dq_tiling, "dq" in self.results
-        scheduler = sparse.scheduler if (sparse := self._sparse(tiling)) else None
+        scheduler = sparse.scheduler if (sparse := self.dq_sparse) else None
         parts, width = self._split("dq", tiling) if wants_dq else (1, 0)
 
         def count(kernel: KernelBuilder) -> Val:

@@ -17,7 +17,7 @@ from attncc.dialects.core.values import Val, apply, ceil_div, constant, maximum,
 from attncc.dialects.flash import FlashBackwardOp
 from attncc.passes.target import Tiling
 
-from .block_sparse import kv_iterator
+from .block_sparse import BlockSparseIndices, kv_iterator
 from .derivatives import product_factor
 from .inlining import Positions
 from .node import Program, TiledNode, filled
@@ -30,7 +30,7 @@ from .tensors import Kernels, split_number
 LSE_TOLERANCE = {"f32": 2.0**-19, "f64": 2.0**-48}
 
 
-def renormalise(kernels: Kernels, stats: LseAndDelta, tiling: Tiling) -> None:
+def renormalise(kernels: Kernels, stats: LseAndDelta, tiling: Tiling, sparse: BlockSparseIndices | None) -> None:
     """Adds the kernel. It has few programs, because nearly always each only reads its head's flag."""
     tiling = replace(tiling, warps=tiling.row_warps, column_parts=1)
     with kernels.kernel("renormalise", tiling) as kernel:
@@ -41,16 +41,16 @@ def renormalise(kernels: Kernels, stats: LseAndDelta, tiling: Tiling) -> None:
         with kernel.grid(heads * ways) as number:
             head, batch, way = split_number(number, blocks.head_groups, blocks.batches)
             stop = where(stats.has_large_rows(kernel, batch, head), blocks.per_head, 0)
-            repeat(way, stop, ways, lambda block: _rewrite_stats(stats, node.program(batch, head, block)))
+            repeat(way, stop, ways, lambda block: _rewrite_stats(stats, node.program(batch, head, block), sparse))
 
 
-def _row_statistics(scores: Scores) -> list[Val]:
+def _row_statistics(scores: Scores, sparse: BlockSparseIndices | None) -> list[Val]:
     """The unscaled row max, the row sum, and the magnitude of the terms that make up the scores.
 
     A row's scores may all be small because terms cancel. Q K^T at masked positions shows how large those are.
     """
     program, flash, tiling = scores.program, scores.flash, scores.program.node.tiling
-    iterator, softmax = kv_iterator(program), OnlineSoftmax(scores.scale, fused=False)
+    iterator, softmax = kv_iterator(program, sparse), OnlineSoftmax(scores.scale, fused=False)
     assert isinstance(flash, FlashBackwardOp) and flash.gradient is not None
     gradient = flash.gradient
 
@@ -68,9 +68,9 @@ def _row_statistics(scores: Scores) -> list[Val]:
     return [shift, row_sum, size * apply("math.absf", product_factor(program))]
 
 
-def _rewrite_stats(stats: LseAndDelta, program: Program) -> None:
+def _rewrite_stats(stats: LseAndDelta, program: Program, sparse: BlockSparseIndices | None) -> None:
     flash, block, rows, scores = program.flash, program.block, program.node.tiling.block_m, Scores(program)
-    shift, row_sum, size = _row_statistics(scores)
+    shift, row_sum, size = _row_statistics(scores, sparse)
     with when(block.in_bounds):
         lse = stats.lse_of(program, rows)
         highest = m = shift * scores.scale

@@ -55,9 +55,8 @@ class SerialBackward(Backward):
         sparse = self._sparse(tiling)
         with kernels.kernel("backward_dkdv", tiling) as kernel:
             self._dkdv_kernel_serial(kernel, sparse)
-        sparse = self._sparse(self.dq_tiling)
         with kernels.kernel("backward_dq", self.dq_tiling) as kernel:
-            self._dq_kernel(kernel, sparse)
+            self._dq_kernel(kernel, self.dq_sparse)
 
     def _heads(self, kernel: KernelBuilder) -> Val:
         return kernel.size(self.flash.score_shape[0]) * kernel.size(shape_of(self.flash.k)[1])
