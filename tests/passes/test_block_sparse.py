@@ -145,3 +145,25 @@ def test_the_queue_gives_every_block_of_every_head(monkeypatch, heads, together,
     case = table_cases.with_tables(plain_case(*[(1, heads, 1100, 96)] * 3, "f16"), "causal", 1100, 1)
     case = table_cases.backward_of(case) if backward else case
     case.assert_right(interpret(case.graph(), replace(find_target("cuda:sm_90a"), parallel_programs=10), case.arrays))
+
+
+@pytest.mark.parametrize("name", ["causal", "repeated", "by-head"])
+@pytest.mark.parametrize("storage", ["plain", "packed"])
+@pytest.mark.sampled(1)
+def test_a_deterministic_block_skips_only_turns_that_no_earlier_block_precedes(monkeypatch, name, storage):
+    turns, take_turn = [], interpreter._take_turn
+
+    def record(op, progress, program, *inputs):
+        if isinstance(op, tile.AwaitTurnOp):
+            turns.append((int(program), *map(int, inputs)))
+        return take_turn(op, progress, program, *inputs)
+
+    monkeypatch.setattr(interpreter, "_take_turn", record)
+    case = table_cases.in_storage(name, storage, [900], [900], backward=True)
+    target = replace(find_target("cuda:sm_90a"), parallel_programs=1)
+    case.assert_right(interpret(case.graph(), target, case.arrays))
+    blocks = max(turns)[0] - 7  # of a head: the second's last block is 7 after its first
+    skipped = [(program, position) for program, earlier, position in turns if earlier == 0 < program % blocks]
+    for program, position in skipped:
+        assert all(theirs > position for other, _, theirs in turns if program - program % blocks <= other < program)
+    assert skipped or name == "by-head"

@@ -166,7 +166,7 @@ class Backward:
         innermost = group_size.constant != 1 and agree
         with schedule.grid(node, sparse.scheduler if sparse else None) as (_, batch, head, block, _):
             first = node.program(batch, head * group_size, block)
-            turns = schedule.turns(first, head)
+            turns = schedule.turns(first, head, sparse)
 
             def derivatives_of(n: Val, own: dict[str, Val] | None = None) -> Derivatives:
                 program = Program(

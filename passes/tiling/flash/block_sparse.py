@@ -25,6 +25,7 @@ from attncc.passes.target import Tiling
 
 from .blocks import bit_length
 from .node import Program, TiledNode, filled
+from .reach import Reach
 from .tensors import KernelBuilder, Kernels, split_number
 from .tile_classes import HIDES, KEEPS, class_of
 from .tile_scheduler import TileScheduler, needs_scheduler
@@ -86,6 +87,7 @@ class BlockSparseIndices:
         self.counts = kernels.allocate("i32", self.rows)  # of a block's records
         self.costs = kernels.allocate("i32", self.rows)  # of its tiles, if all that are in doubt are partial
         self.scheduler = TileScheduler(kernels, tiling, self.costs) if needs_scheduler(kernels.target, tiling) else None
+        self.reach = Reach(kernels, self.rows) if tiling.ordered_dq else None
         self.search = TileSearch(kernels, flash, tiling)
         self.records = kernels.allocate("i32", self._shape_of_records)
         with kernels.kernel("classify", plain) as kernel:
@@ -127,7 +129,7 @@ class BlockSparseIndices:
             search = self.search.of(node.program(batch, head, block))
 
             def visit(group: Val, state: list[Val]) -> list[Val]:
-                count, cost = state
+                count, cost, stop = state
                 non_empty = search.non_empty(0, group)
                 is_full, visible = non_empty & search.is_full(group), as_bits(non_empty)
                 with when(visible.ne(0) & (count % ways).eq(way) & (count < MAX_ENTRIES)):
@@ -135,12 +137,20 @@ class BlockSparseIndices:
                     for field, x in zip(Record, (group, words[0] | as_bits(is_full), words[1] | ~visible), strict=True):
                         tile.StoreScalarOp.create([x, records, batch, head, block, count, constant(field), share])
                 costs = where(non_empty, where(is_full, FULL_COST, PARTIAL_COST), 0)
-                return [count + visible.ne(0).to("i32"), cost + tile.ReduceAllOp.build("sum", costs)]
+                stop = (
+                    where(visible.ne(0), group * self.search.fan_out + bit_length(visible), stop)
+                    if self.reach
+                    else stop
+                )
+                return [count + visible.ne(0).to("i32"), cost + tile.ReduceAllOp.build("sum", costs), stop]
 
-            totals = search.each_group([constant(0)] * 2, visit)
+            *totals, stop = search.each_group([constant(0)] * 3, visit)
             with when((share | way).eq(0)):
                 for buffer, x in zip((self.counts, self.costs), totals, strict=True):
                     tile.StoreScalarOp.create([x, kernel.buffer(buffer, written=True), batch, head, block])
+                if self.reach:  # larger cells may hold tiles past the last that was found
+                    stop = where(totals[0] * self.search.fan_out > MAX_ENTRIES, search.stop, stop)
+                    self.reach.record(kernel, [batch, head, block], stop)
 
     def _resolve(self, search: BlockSearch, group: Val, doubtful: Val, share: Val, shares: Val) -> list[Val]:
         """A share's bits of a record's two words. Shares take different tiles, and if there are enough, strips."""
@@ -213,16 +223,26 @@ class BlockSparseIndices:
                 put(constant(len(Header)), search.start * 2)
                 return [search.stop - search.start, constant(WHOLE_RANGE)]
 
+            if self.reach:
+                self.reach.scan(kernel, row, search.program.block.first_row // self.tiling.block_m)
             if self.scheduler:
                 self.scheduler.sort(kernel, *row)
             fits = (count <= MAX_ENTRIES) | (self.most_tiles <= MAX_ENTRIES * fan_out)
             for field, x in zip(Header, branch(fits, list_cells, list_range), strict=True):
                 put(constant(field), x)
 
+    def _row_of(self, program: Program) -> list[Val]:
+        batch, block = program.block.place
+        return [batch if self.by_batch else constant(0), program.block.heads if self.by_head else constant(0), block]
+
+    def reach_before(self, program: Program) -> Val:
+        """The stop of the tiles that the earlier blocks of its sequence visit. It needs `ordered_dq`."""
+        assert self.reach
+        return tile.GatherOp.build(program.node.kernel.buffer(self.reach.before), self._row_of(program))
+
     def iterator(self, program: Program) -> KvIterator:
         """Only the last cell of a list can be short, so a step's cell and its place in that follow from a shift."""
-        lists, (batch, block) = program.node.kernel.buffer(self.lists), program.block.place
-        row = [batch if self.by_batch else constant(0), program.block.heads if self.by_head else constant(0), block]
+        lists, row = program.node.kernel.buffer(self.lists), self._row_of(program)
 
         def read(place: Val) -> Val:
             return tile.GatherOp.build(lists, [*row, place])

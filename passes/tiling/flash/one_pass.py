@@ -20,6 +20,7 @@ from attncc.dialects.flash import FlashOp
 from attncc.dialects.graph import shape_of
 from attncc.passes.target import Tiling
 
+from .block_sparse import BlockSparseIndices
 from .node import Program, TiledNode
 from .tensors import KernelBuilder, Kernels
 from .tile_scheduler import SECTION_WAVES, Place, TileScheduler, in_sections
@@ -30,11 +31,16 @@ QUEUE_WORDS = 2
 
 @dataclass(frozen=True)
 class Turns:
-    """One program's place in the order. `earlier` blocks of its sequence come before it."""
+    """One program's place in the order. `earlier` blocks of its sequence come before it.
+
+    If they are known to visit no tile of queries from `reach` on, it need not wait there. Otherwise, under a mask of
+    documents, each block's first step would wait for that of the block before, and a head would run serially.
+    """
 
     progress: Val
     word: Val
     earlier: Val
+    reach: Val | None
 
     @contextmanager
     def taking(self, program: Program, first: Val, head: Val, heads: Val, heads_innermost: bool) -> Iterator[None]:
@@ -43,7 +49,10 @@ class Turns:
         tiles = ceil_div(program.columns.length, count)
         down = tiles - 1 - first // count
         position = down * heads + head if heads_innermost else head * tiles + down
-        tile.AwaitTurnOp.create([self.progress, self.word, self.earlier, position])
+        earlier = self.earlier
+        if self.reach is not None:  # they have no position up to this one, so they count as having passed it
+            earlier = where((first // count >= self.reach) & (head.eq(0) | heads_innermost), 0, earlier)
+        tile.AwaitTurnOp.create([self.progress, self.word, earlier, position])
         yield
         tile.PassTurnOp.create([self.progress, self.word, position])
 
@@ -77,9 +86,9 @@ class OnePassSchedule:
             tile.StoreScalarOp.create([word, queue, constant(n)])
 
     def grid(self, node: TiledNode, scheduler: TileScheduler | None) -> AbstractContextManager[Place]:
-        """Blocks that take turns must start in their order, so a block-sparse mask's `scheduler` is not for them."""
+        """Blocks that take turns must start in their order, so they have no `scheduler`."""
         kernel, blocks, heads = node.kernel, node.blocks, self._heads(node.kernel)
-        if scheduler and not self.tiling.ordered_dq:
+        if scheduler:
             return scheduler.grid(node, heads, 1)
         each = maximum(blocks.per_head // maximum(blocks.sequences, 1) if blocks.seqlen.packed else blocks.per_head, 1)
         waves = where((each * node.rows.group_size("k") >= LONG) & (self.flash.mask is not None), SECTION_WAVES, 1)
@@ -95,10 +104,11 @@ class OnePassSchedule:
         start, stop = Program(node, node.blocks.block_of(block.b, block.heads, constant(0))).column_tiles()
         return (block.first_row // self.tiling.block_n < start) | (block.first_row // self.tiling.block_n >= stop)
 
-    def turns(self, program: Program, head: Val) -> Turns | None:
+    def turns(self, program: Program, head: Val, sparse: BlockSparseIndices | None) -> Turns | None:
         """`head` is the program's KV head."""
         if not self.tiling.ordered_dq:
             return None
         kernel, blocks, (batch, block) = program.node.kernel, program.node.blocks, program.block.place
         word = (batch * self._heads(kernel) + head) * blocks.per_head + block
-        return Turns(kernel.buffer(self.progress, written=True), word, program.block.first_row // blocks.rows)
+        progress, earlier = kernel.buffer(self.progress, written=True), program.block.first_row // blocks.rows
+        return Turns(progress, word, earlier, sparse.reach_before(program) if sparse else None)

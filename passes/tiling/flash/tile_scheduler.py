@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
 def needs_scheduler(target: Target, tiling: Tiling) -> bool:
     """Only warp-specialised kernels are persistent. Elsewhere the hardware starts programs as it has room."""
-    return target.schedule is Schedule.SPECIALISED and not (tiling.split_kv or tiling.work_list)
+    return target.schedule is Schedule.SPECIALISED and not (tiling.split_kv or tiling.work_list or tiling.ordered_dq)
 
 
 class TileScheduler:
