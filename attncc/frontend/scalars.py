@@ -275,8 +275,11 @@ def logaddexp(a: Term, b: Term) -> Term:
     gap = promote(a, REAL) if is_finite and b == 0 else subtract(promote(a, REAL), b)
     gap = gap if is_finite else where(is_nan(gap), 0.0, gap)  # equal infinities have no difference
     excess = log1p(exp(negative(absolute(gap))))
+    value = add(maximum(a, b), excess)
+    if is_finite and b == 0:
+        return _with_slopes(value, (a, lambda: exp(subtract(gap, value))))
     return _with_slopes(
-        add(maximum(a, b), excess),
+        value,
         (a, lambda: exp(subtract(minimum(gap, 0.0), excess))),
         (b, lambda: exp(subtract(minimum(negative(gap), 0.0), excess))),
     )

@@ -82,6 +82,9 @@ class _Folder(Copier):
                 return [self[x] * (1.0 / self[y])]
             if name in ("arith.addf", "arith.subf") and self[x] in self.scaled and len(x.users) == 1:
                 return [fma(*self.scaled[self[x]], self[y] if name == "arith.addf" else -self[y])]
+            if name == "arith.subf" and self[y] in self.scaled and len(y.users) == 1:
+                unscaled, factor = self.scaled[self[y]]
+                return [fma(unscaled, -factor, self[x])]
         return super().rewrite(operation)
 
     def _scale(self, x: Val, factor: Val) -> Val:

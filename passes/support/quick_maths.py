@@ -10,6 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from iree.compiler import ir
+from numpy.polynomial import Chebyshev, Polynomial
+
+from attncc.dialects.core.control import operands
 from attncc.dialects.core.values import Val, constant, where
 
 from .maths import LN2, horner, magnitude, near_minimax, with_special_powers
@@ -17,6 +22,21 @@ from .maths import LN2, horner, magnitude, near_minimax, with_special_powers
 NEAR_ZERO = 1 / 8
 _LOG1P = near_minimax(lambda n: (-1) ** n / (n + 1), -NEAR_ZERO, NEAR_ZERO, 5)  # over x
 _EXPM1 = near_minimax(lambda n: 1 / math.factorial(n + 1), -2 * NEAR_ZERO, 2 * NEAR_ZERO, 5)  # over x
+_LOG1P_TO_1 = [float(x) for x in Chebyshev.interpolate(lambda x: np.log1p(x) / x, 7, (0, 1)).convert(kind=Polynomial)]
+
+
+def _is_fraction(x: Val) -> bool:
+    """Whether x is exp(-|y|), as in softplus."""
+    for name in ("math.exp", "arith.negf", "math.absf"):
+        if x.owner is None or x.owner.name != name:
+            return False
+        (x,) = operands(x.owner)
+    return True
+
+
+def log1p_of_fraction(x: Val) -> Val:
+    """For x from 0 to 1, a series alone costs less than the instruction and its patch near 0."""
+    return horner(_LOG1P_TO_1, x) * x
 
 
 @dataclass(frozen=True)
@@ -27,8 +47,11 @@ class QuickMaths:
     log2: Callable[[Val], Val]
     reciprocal: Callable[[Val], Val]
 
-    def of(self, name: str, inputs: Sequence[Val]) -> Val | None:
+    def of(self, operation: ir.Operation, inputs: Sequence[Val]) -> Val | None:
         """None for an op that has no quick form."""
+        name = operation.name
+        if name == "math.log1p" and _is_fraction(operands(operation)[0]):
+            return log1p_of_fraction(*inputs)
         forms: dict[str, Callable[..., Val]] = {
             "math.exp": self.exp,
             "math.expm1": self.expm1,

@@ -13,7 +13,7 @@ from attncc.dialects.core.values import apply
 from attncc.interpreter import interpret
 from attncc.passes.gpu.codegen import fast_paths
 from attncc.passes.support import maths, superaccumulator
-from attncc.passes.support.quick_maths import QuickMaths
+from attncc.passes.support.quick_maths import QuickMaths, log1p_of_fraction
 from attncc.simulator import simulate
 from attncc.targets import find_target
 
@@ -74,6 +74,11 @@ NUMBERS = np.float32([*SIZES, *-SIZES, 0, np.inf, -np.inf, np.nan, -1, 1, 1e-41]
 def test_quick_functions_keep_their_relative_accuracy(name):
     expected = getattr(np, name)(NUMBERS.astype(np.float64))
     np.testing.assert_allclose(on_floats(getattr(QUICK, name), NUMBERS), expected, rtol=1.5e-6, atol=1e-44)
+
+
+def test_log1p_of_a_fraction():
+    x = np.float32([*np.linspace(0, 1, 5000), *np.geomspace(1e-30, 1, 500)])
+    np.testing.assert_allclose(on_floats(log1p_of_fraction, x), np.log1p(x.astype(np.float64)), rtol=5e-7)
 
 
 @np.errstate(all="ignore")

@@ -72,7 +72,7 @@ class RocmThread(Thread):
             if is_sub_word(self.operand):  # their error is below that of rounding P to 16 bits
                 if name == "math.tanh":
                     return _cheap_tanh(x)
-                if (quick := QUICK.of(name, inputs)) is not None:
+                if (quick := QUICK.of(operation, inputs)) is not None:
                     return quick
         if name in EXPANSIONS and name not in ROUNDINGS:  # IREE's expansions mishandle inf and NaN
             return EXPANSIONS[name](*inputs)

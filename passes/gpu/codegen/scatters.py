@@ -15,7 +15,7 @@ from attncc.dialects.core.values import Val, constant, maximum, where
 from attncc.passes.support import superaccumulator
 
 from .affine_indices import AffineIndex
-from .fragments import Fragment
+from .fragments import Fragment, plus
 from .gathers import offsets_of, rematerialised, unclamped
 from .memory import GlobalTensor
 from .spread import from_lane
@@ -110,8 +110,12 @@ def _reduced(walker: Walker, op: tile.ScatterOp, terms: Fragment) -> list[Addend
 
 
 def _sum(terms: Sequence[Val]) -> Val:
-    """Two chains hide the latency of an addition."""
-    return reduce(Val.__add__, [reduce(Val.__add__, chain) for chain in (terms[::2], terms[1::2]) if chain])
+    """Two chains hide the latency of an addition. A product is added by an FMA."""
+
+    def add(total: Val, term: Val) -> Val:
+        return plus(Fragment.of(term), Fragment.of(total)).scalar
+
+    return reduce(Val.__add__, [reduce(add, chain) for chain in (terms[::2], terms[1::2]) if chain])
 
 
 def _across_lanes(thread: Thread, addends: list[Addend], bits: Iterable[int]) -> list[Addend]:

@@ -23,10 +23,9 @@ from attncc.passes.support.hooks import depends_on
 from attncc.passes.target import Tiling
 
 from .block_sparse import BlockSparseIndices, kv_iterator
-from .derivatives import BackwardStep, Derivatives, out_scale_of, product_factor, times_or_zero
+from .derivatives import BackwardStep, Derivatives, out_scale_of, product_factor
 from .epilogue import store
 from .head_columns import first_column, padded_size, split_columns
-from .inlining import Term
 from .node import Program, TiledNode, filled
 from .one_pass import OnePassSchedule
 from .paged_sums import PagedSum
@@ -211,11 +210,11 @@ class Backward:
     ) -> list[Val]:
         """Adds to dV, dK and dQ. S and dP are consumed before these matmuls start, which frees their registers."""
         program, kernel, k = derivatives.program, derivatives.program.node.kernel, derivatives.own["k"]
-        terms, dp = self._terms(derivatives, step), step.dp_minus_delta()
+        dp = step.dp_minus_delta()
         step, d_s = replace(step, dp_minus_delta=lambda: dp), (step.ds_factor * dp).to(derivatives.operand)
         early = len(totals) - (not kernel.tiling.dq_last)
         sums = [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[:early]]
-        for term in terms:  # those matmuls hide the shuffles, and no fence follows soon that would wait for the atomics
+        for term in step.terms:  # those matmuls hide the shuffles, and no fence soon waits for the atomics
             self.float_sums[term.output].add(kernel, term.value, term.indices)
         type = tensor_type((derivatives.count, k.shape[1]), "f32")
         dq = tile.MatmulOp.create([d_s, k], [type], transposed_lhs=True).result
@@ -255,7 +254,7 @@ class Backward:
 
             def measure(step: BackwardStep, state: list[Val]) -> list[Val]:
                 sizes = dict(zip(scattered, state, strict=False))
-                for term in self._terms(derivatives, step):
+                for term in step.terms:
                     if term.output in sums:
                         sizes[term.output] += sums[term.output].measure(program.node.kernel, term.value, term.indices)
                     else:  # every part of the columns has the same terms
@@ -281,7 +280,7 @@ class Backward:
         with self._query_programs("backward_reads", 1, scheduler) as (derivatives, _, _):
 
             def add(step: BackwardStep, state: list[Val]) -> list[Val]:
-                for term in (term for term in self._terms(derivatives, step) if term.output in sums):
+                for term in (term for term in step.terms if term.output in sums):
                     sums[term.output].add(derivatives.program.node.kernel, term.value, term.indices)
                 return state
 
@@ -299,13 +298,6 @@ class Backward:
             with grid_of_blocks(node, node.blocks.head_groups, parts, scheduler) as (number, batch, head, block, part):
                 derivatives = Derivatives(self.flash, node.program(batch, head, block), self.stats, needs_dp=True)
                 yield derivatives, part, number
-
-    def _terms(self, derivatives: Derivatives, step: BackwardStep) -> list[Term]:
-        """The step's contributions to the tensors that the score reads. A masked score gives 0, even times NaN."""
-        seed, block = step.dp_minus_delta() * derivatives.factor, derivatives.program.block
-        # In a dKdV kernel, P is already 0 in padded rows.
-        in_bounds = constant(True, "i1") if derivatives.dkdv else block.real_rows(self.dq_tiling.block_m)
-        return [replace(x, value=times_or_zero(x.value, seed, lambda x: ~in_bounds | x.eq(0.0))) for x in step.terms]
 
 
 def over_gqa_group(size: Val, zeros: list[Val], query_head: Callable[[Val, list[Val]], list[Val]]) -> list[Val]:

@@ -13,7 +13,7 @@ from functools import partial
 from attncc.dialects import tile
 from attncc.dialects.core.control import arguments, branch, loop, operands
 from attncc.dialects.core.values import Val, apply, broadcast, constant, fma, where
-from attncc.dialects.flash import FlashBackwardOp
+from attncc.dialects.flash import AccumulateOp, FlashBackwardOp
 from attncc.passes.support.rewriting import dependents
 
 from .block_sparse import BlockSparseIndices, kv_iterator
@@ -34,7 +34,7 @@ class BackwardStep:
     first: Val  # column
     kept_p: Val  # P after dropout
     ds_factor: Val  # P times the derivative of the score by Q K^T
-    terms: list[Term]
+    terms: list[Term]  # for the tensors that the score reads. With any, all of dS is in `dp_minus_delta`
     dp_minus_delta: Callable[[], Val]  # dO V^T * keep * out_scale - delta
     operands: dict[str, Val]  # the tiles that were loaded for the columns
 
@@ -54,12 +54,12 @@ def product_factor(program: Program) -> Val:
     return factor if slope is None else factor * program.hooks.of_head(slope)[0]
 
 
-def times_or_zero(x: Val, y: Val, is_zero: Callable[[Val], Val]) -> Val:
-    """x * y, or 0 where `is_zero(x)`. Constant factors of x stay outside, so that x and -x share the rest."""
+def _times_or_zero(x: Val, y: Val, is_zero: Val) -> Val:
+    """x * y, or 0. Constant factors of x stay outside, so that x and -x share the rest."""
     sides = operands(x.owner) if x.owner is not None and x.owner.name == "arith.mulf" else None
     if sides and math.isfinite(sides[1].constant or math.inf):
-        return times_or_zero(sides[0], y, is_zero) * sides[1]
-    return where(is_zero(x), 0.0, x * y)
+        return _times_or_zero(sides[0], y, is_zero) * sides[1]
+    return where(is_zero, 0.0, x * y)
 
 
 class _Gradient:
@@ -67,6 +67,7 @@ class _Gradient:
 
     P comes only after the branches for masks. A hook that guards against infinite slopes, as all but the simplest do,
     is therefore seeded with 1 at once: one tile of slopes then waits for P, rather than all that they are made from.
+    So is one with terms, whose slopes all multiply the same dS.
     """
 
     def __init__(self, program: Program, rows: Positions, columns: Positions, product: Val) -> None:
@@ -74,18 +75,19 @@ class _Gradient:
         hook = program.flash.gradient
         self.inline, self.terms = partial(program.on_tile, hook, rows, columns, product), list[Term]()
         on_seed = dependents(hook, arguments(hook)[1:2])
-        is_guarded = any(x.owner is not None and x.owner.name == "arith.cmpf" for x in on_seed)
-        self.slope = self.inline(constant(1.0, product.element), terms=self.terms) if is_guarded else None
+        self.is_guarded = any(x.owner is not None and x.owner.name == "arith.cmpf" for x in on_seed)
+        is_early = self.is_guarded or AccumulateOp.all_in(hook)
+        self.slope = self.inline(constant(1.0, product.element), terms=self.terms) if is_early else None
 
-    def seeded_with(self, p: Val) -> tuple[Val, list[Term]]:
+    def seeded_with(self, p: Val) -> Val:
         if self.slope is None:
-            return self.inline(p, terms=self.terms), self.terms
+            return self.inline(p)
+        return self.times(self.slope, p, p.eq(0.0)) if self.is_guarded else p * self.slope
 
-        def times_p(slope: Val) -> Val:
-            is_finite = slope.constant is not None and math.isfinite(slope.constant)
-            return p * slope if is_finite else times_or_zero(slope, p, lambda _: p.eq(0.0))
-
-        return times_p(self.slope), [replace(term, value=times_p(term.value)) for term in self.terms]
+    def times(self, slope: Val, seed: Val, is_masked: Val) -> Val:
+        """A masked score gives 0, even times NaN."""
+        may_be_infinite = self.is_guarded and not (slope.constant is not None and math.isfinite(slope.constant))
+        return _times_or_zero(slope, seed, is_masked) if may_be_infinite else where(is_masked, 0.0, seed) * slope
 
 
 class Derivatives:
@@ -197,11 +199,22 @@ class Derivatives:
         p = apply("math.exp2", exponent if stats.base_2 else exponent * LOG2_E)
         dropout = flash.dropout_keep
         keep = program.on_tile(dropout, self.rows, columns) if dropout is not None else constant(True, "i1")
-        ds_factor, terms = gradient.seeded_with(p)
+        ds_factor = gradient.seeded_with(p)
         neg_delta = load(stats.neg_deltas)
 
         def dp_minus_delta() -> Val:
             kept = where(keep, products[1], 0.0)
             return kept + neg_delta if flash.out_scales is None else fma(kept, self.out_scale, neg_delta)
 
-        return BackwardStep(first, where(keep, p, 0.0), broadcast(ds_factor, p.info), terms, dp_minus_delta, operands)
+        kept_p = where(keep, p, 0.0)
+        if not gradient.terms or len(products) == 1:
+            return BackwardStep(first, kept_p, broadcast(ds_factor, p.info), [], dp_minus_delta, operands)
+        # In a dKdV kernel, P is already 0 in padded rows.
+        is_masked = p.eq(0.0) if self.dkdv else p.eq(0.0) | ~program.block.real_rows(tiling.block_m)
+
+        def times_ds(slope: Val | None) -> Val:
+            assert slope is not None
+            return gradient.times(slope, p * dp_minus_delta(), is_masked)
+
+        terms = [replace(term, value=times_ds(term.value) * self.factor) for term in gradient.terms]
+        return BackwardStep(first, kept_p, constant(1.0, p.element), terms, lambda: times_ds(gradient.slope), operands)
