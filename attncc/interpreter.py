@@ -323,10 +323,10 @@ def _take_turn(op: tile.TurnOp, progress: Array, program: Array, *inputs: Array)
     words = progress.reshape(-1, op.WORDS)
     op.require(not words[program, 0], "comes after the program's end")
     if isinstance(op, tile.AwaitTurnOp):
-        earlier, position = inputs
+        earlier = inputs[0]
         op.require(earlier <= program and words[program - earlier : program, 0].all(), "waits for a later program")
-        op.require(position >= words[program, 1], f"goes back to position {position}")
     else:
+        op.require(not inputs or inputs[0] >= words[program, 1], "goes back to an earlier position")
         words[program] = (0, inputs[0] + 1) if inputs else 1
     return []
 

@@ -85,6 +85,11 @@ class Algorithm:
         _require(self.atomic_dq or not self.ordered_dq, self, "ordered_dq needs atomic_dq")
         _require(not (self.dkdv and (self.pack_gqa or self.split_kv)), self, "dkdv excludes pack_gqa and split_kv")
 
+    @property
+    def walks_down(self) -> bool:
+        """Whether a block of keys takes its last queries first: see passes/tiling/flash/one_pass.py."""
+        return self.atomic_dq and (self.block_sparse or not self.ordered_dq)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workarounds:

@@ -118,9 +118,13 @@ class HopperThread(AmpereThread):
 
         branch(self.warp < 0, produce, consume)  # consumer warps count from 0
 
+    @property
+    def _registers_at_entry(self) -> int:
+        return REGISTER_FILE // (self.threads * self.tiling.blocks_per_sm) // 8 * 8
+
     def _registers(self, least: int) -> tuple[int, int]:
         """For each thread of a producer, which needs the `least`, and of a consumer. Both are multiples of 8."""
-        at_entry = REGISTER_FILE // (self.threads * self.tiling.blocks_per_sm) // 8 * 8
+        at_entry = self._registers_at_entry
         total = at_entry * (self.producers + self.groups)
         consumer = min((total - least * self.producers) // self.groups // 8 * 8, MAX_REGISTERS)
         return min((total - consumer * self.groups) // self.producers // 8 * 8, at_entry), consumer
@@ -188,7 +192,9 @@ class HopperThread(AmpereThread):
         op.require(isinstance(op, scheduled.StartMatmulOp), "must be split into start and wait by pipeline-matmuls")
         if addend is not None and is_fp8(op.lhs.element):
             return wgmma.add_in_parts(op, lhs, rhs, addend, self.row_warp // 4)
-        return wgmma.start(op, lhs, rhs, addend, self.row_warp // 4)
+        # ptxas refuses an instruction that needs more registers than the kernel has at entry, before any setmaxnreg.
+        widest = wgmma.MOST_COLUMNS // (2 if self._registers_at_entry <= 128 else 1)
+        return wgmma.start(op, lhs, rhs, addend, self.row_warp // 4, widest=widest)
 
     def wait_matmul(self, started: Fragment, pending: int) -> Fragment:
         return wgmma.wait(started, pending)

@@ -62,10 +62,12 @@ def start(
     addend: Fragment | None,
     group: Val,
     part: range | None = None,
+    widest: int = MOST_COLUMNS,
 ) -> Fragment:
     """Issues a matmul as one commit group, in one asm block so that LLVM cannot keep every descriptor in a register.
 
-    `part` selects a range of the result's columns; `rhs` must then be K-major.
+    `part` selects a range of the result's columns; `rhs` must then be K-major. A 16-bit V is cut into
+    instructions of the `widest` size.
     """
     part = part or range(op.result.shape[1])
     columns, element, depth = len(part), ptx.type_name(rhs.pipeline.element), DEPTH_BYTES // itemsize(op.lhs.element)
@@ -75,7 +77,7 @@ def start(
         op.require(isinstance(lhs, Fragment) == permuted, "takes fp8 from registers only with a transposed V")
     may_cut = not (op.transposed or fp8)
     op.require(columns <= MOST_COLUMNS or may_cut, f"gives at most {MOST_COLUMNS} columns, but for a 16-bit V")
-    count = columns // 2  # registers of the result
+    count, widest = columns // 2, widest if may_cut else MOST_COLUMNS  # `count` registers hold the result
     if isinstance(lhs, SharedTile):
         inputs = [_address_field(rhs, part.start), _address_field(lhs, group * 64)]
     else:
@@ -88,8 +90,8 @@ def start(
             text += _descriptor("a", f"${count + 1}", source.layout, source.shape[0], step * DEPTH_BYTES, False)
         a, transpose_a = ("a", "0, ") if isinstance(lhs, SharedTile) else (ptx.vector(count + 1 + 4 * step, 4), "")
         scale_d = int(addend is not None or step > 0)
-        for column in range(0, columns, MOST_COLUMNS):
-            n, layout, rows = min(columns - column, MOST_COLUMNS), rhs.pipeline.layout, rhs.pipeline.shape[0]
+        for column in range(0, columns, widest):
+            n, layout, rows = min(columns - column, widest), rhs.pipeline.layout, rhs.pipeline.shape[0]
             text += _descriptor("b", f"${count}", layout, rows, first, not op.transposed, column * 2)
             sums = ptx.vector(column // 2, n // 2)
             text += f"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.f32.{element}.{element} {sums}, "

@@ -22,12 +22,12 @@ from attncc.dialects.graph import shape_of
 from attncc.passes.support.hooks import depends_on
 from attncc.passes.target import Tiling
 
-from .block_sparse import BlockSparseIndices, kv_iterator
+from .block_sparse import BlockSparseIndices
 from .derivatives import BackwardStep, Derivatives, out_scale_of, product_factor
 from .epilogue import store
 from .head_columns import first_column, padded_size, split_columns
 from .node import Program, TiledNode, filled
-from .one_pass import OnePassSchedule
+from .one_pass import OnePassSchedule, first_at
 from .paged_sums import PagedSum
 from .preprocess import LseAndDelta
 from .read_gradients import read_gradients, sums_in_one_pass
@@ -165,7 +165,7 @@ class Backward:
         innermost = group_size.constant != 1 and agree
         with schedule.grid(node, sparse.scheduler if sparse else None) as (_, batch, head, block, _):
             first = node.program(batch, head * group_size, block)
-            turns = schedule.turns(first, head, sparse)
+            turns = schedule.turns(first, head)
 
             def derivatives_of(n: Val, own: dict[str, Val] | None = None) -> Derivatives:
                 program = Program(
@@ -173,13 +173,21 @@ class Backward:
                 )
                 return Derivatives(flash, program, self.stats, needs_dp=True, own=own)
 
-            def visit(derivatives: Derivatives, n: Val, step: BackwardStep, totals: list[Val]) -> list[Val]:
-                turn = turns.taking(first, step.first, n, group_size, innermost) if turns else nullcontext()
-                return self._atomic_dq_step(derivatives, step, list(zip(outputs, totals, strict=True)), turn)
+            def visitor(program: Program) -> Callable[[Derivatives, Val, BackwardStep, list[Val]], list[Val]]:
+                is_first_at = first_at(program, sparse)
+
+                def visit(derivatives: Derivatives, n: Val, step: BackwardStep, totals: list[Val]) -> list[Val]:
+                    is_first = is_first_at(n_block := step.first // derivatives.count)
+                    turn = turns.taking(first, n_block, n, group_size, innermost, is_first) if turns else nullcontext()
+                    return self._atomic_dq_step(
+                        derivatives, step, list(zip(outputs, totals, strict=True)), turn, is_first
+                    )
+
+                return visit
 
             def of_head(n: Val, totals: list[Val]) -> list[Val]:
                 derivatives = derivatives_of(n)
-                return derivatives.main_loop(sparse, totals, partial(visit, derivatives, n))
+                return derivatives.main_loop(sparse, totals, partial(visitor(derivatives.program), derivatives, n))
 
             def of_tile(number: Val, totals: list[Val]) -> list[Val]:
                 n_block, is_full = iterator.tile_at(number)
@@ -192,7 +200,8 @@ class Backward:
 
             totals = [filled(0.0, self.real, kernel.tiling.block_m, self._split(x, kernel.tiling)[1]) for x in outputs]
             if innermost:
-                own, iterator = derivatives_of(constant(0)).own, kv_iterator(first, sparse).reversed()
+                common, visit = derivatives_of(constant(0)), visitor(first)
+                own, iterator = common.own, common.iterator(sparse)
                 totals = loop(iterator.start, iterator.stop, 1, totals, of_tile)
             else:
                 totals = over_gqa_group(group_size, totals, of_head)
@@ -207,6 +216,7 @@ class Backward:
         step: BackwardStep,
         totals: list[tuple[str, Val]],
         turn: AbstractContextManager[None],
+        is_first: Val,
     ) -> list[Val]:
         """Adds to dV, dK and dQ. S and dP are consumed before these matmuls start, which frees their registers."""
         program, kernel, k = derivatives.program, derivatives.program.node.kernel, derivatives.own["k"]
@@ -221,7 +231,6 @@ class Backward:
         sums += [self._add_product(output, derivatives, step, constant(0), total) for output, total in totals[early:]]
         assert self.stats.dq_accum is not None
         origin = [*self.stats.origin(program, step.first, derivatives.count), constant(0)]
-        is_first = program.block.first_row.eq(0) & kernel.tiling.ordered_dq
         with turn:
             tile.AtomicAddOp.create(
                 [dq, kernel.buffer(self.stats.dq_accum, written=True), is_first, *origin], axes=(2, 3)

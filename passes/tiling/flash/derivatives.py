@@ -16,7 +16,7 @@ from attncc.dialects.core.values import Val, apply, broadcast, constant, fma, wh
 from attncc.dialects.flash import AccumulateOp, FlashBackwardOp
 from attncc.passes.support.rewriting import dependents
 
-from .block_sparse import BlockSparseIndices, kv_iterator
+from .block_sparse import BlockSparseIndices, KvIterator, kv_iterator
 from .head_columns import head_multiple, padded_size
 from .inlining import Positions, Term
 from .node import Program, round_up
@@ -164,9 +164,12 @@ class Derivatives:
         order = -1 if slices else 1
         return [product(*pair) for pair in self.pairs[::order]][::order], operands
 
+    def iterator(self, sparse: BlockSparseIndices | None) -> KvIterator:
+        upwards = kv_iterator(self.program, sparse)
+        return upwards.reversed() if self.program.node.tiling.walks_down else upwards
+
     def main_loop(self, sparse: BlockSparseIndices | None, state: list[Val], visit: Visit) -> list[Val]:
-        iterator = kv_iterator(self.program, sparse)
-        iterator = iterator.reversed() if self.program.node.tiling.atomic_dq else iterator
+        iterator = self.iterator(sparse)
 
         def step(number: Val, state: list[Val]) -> list[Val]:
             n_block, is_full = iterator.tile_at(number)

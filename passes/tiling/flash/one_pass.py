@@ -3,24 +3,30 @@
 Programs come from a queue, in sections of a few heads: first block 0 of each, then block 1, and so on. So the longest
 under a causal mask start first, and a head's blocks run side by side and share its Q, dO and dQ in L2.
 
-With `ordered_dq` the sums are the same on every run, because a sequence's blocks add to each tile of dQ in their order.
-All walk the queries downwards, and a block waits until the one before it has passed that tile. That block is earlier in
-the queue, so it has started, and no wait can last for ever.
+With `ordered_dq` the sums are the same on every run, because a sequence's blocks add to each tile of dQ in a fixed
+order. They leave the queue in that order too, so no wait can last for ever. A block stores, and does not wait, where
+none before it reaches. Otherwise each block's first step would wait for that of the block before.
+
+    mask            blocks go    and walk the queries   so a block starts
+    block-sparse    0, 1, ...    downwards              past the `Reach` of the earlier ones, under documents
+    any other       ..., 1, 0    upwards                at its own diagonal, under a causal mask or a window
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from attncc.core.variant import MAX_DIM
 from attncc.dialects import tile
-from attncc.dialects.core.values import Val, ceil_div, constant, maximum, where
+from attncc.dialects.core.values import Val, ceil_div, constant, maximum, minimum, where
 from attncc.dialects.flash import FlashOp
 from attncc.dialects.graph import shape_of
 from attncc.passes.target import Tiling
 
 from .block_sparse import BlockSparseIndices
+from .blocks import last_that_holds
 from .node import Program, TiledNode
 from .tensors import KernelBuilder, Kernels
 from .tile_scheduler import SECTION_WAVES, Place, TileScheduler, in_sections
@@ -31,33 +37,46 @@ QUEUE_WORDS = 2
 
 @dataclass(frozen=True)
 class Turns:
-    """One program's place in the order. `earlier` blocks of its sequence come before it.
-
-    If they are known to visit no tile of queries from `reach` on, it need not wait there. Otherwise, under a mask of
-    documents, each block's first step would wait for that of the block before, and a head would run serially.
-    """
+    """One program's place in the order. `earlier` blocks of its sequence come before it."""
 
     progress: Val
     word: Val
     earlier: Val
-    reach: Val | None
 
     @contextmanager
-    def taking(self, program: Program, first: Val, head: Val, heads: Val, heads_innermost: bool) -> Iterator[None]:
-        """Around the addition to the queries from `first`, of one of the GQA group's `heads`."""
-        count = program.node.tiling.block_n
-        tiles = ceil_div(program.columns.length, count)
-        down = tiles - 1 - first // count
-        position = down * heads + head if heads_innermost else head * tiles + down
-        earlier = self.earlier
-        if self.reach is not None:  # they have no position up to this one, so they count as having passed it
-            earlier = where((first // count >= self.reach) & (head.eq(0) | heads_innermost), 0, earlier)
-        tile.AwaitTurnOp.create([self.progress, self.word, earlier, position])
+    def taking(
+        self, program: Program, n_block: Val, head: Val, heads: Val, innermost: bool, is_first: Val
+    ) -> Iterator[None]:
+        """Around the addition to a tile of one of the GQA group's `heads`, whose loop may be the `innermost`."""
+        tiles = ceil_div(program.columns.length, program.node.tiling.block_n)
+        step = tiles - 1 - n_block if program.node.tiling.walks_down else n_block
+        position = step * heads + head if innermost else head * tiles + step
+        before_head = constant(-1) if innermost else head * tiles - 1  # to pass a position is to pass all before it
+        tile.AwaitTurnOp.create([self.progress, self.word, self.earlier, where(is_first, before_head, position)])
         yield
         tile.PassTurnOp.create([self.progress, self.word, position])
 
     def end(self) -> None:
         tile.EndTurnsOp.create([self.progress, self.word])
+
+
+def _keys_from(program: Program, first: Val) -> Program:
+    """As if its block were all the keys from `first` on."""
+    block = program.block
+    rest = replace(block, first=first, last=maximum(block.span.length - 1, first), in_bounds=first < block.span.length)
+    return Program(program.node, rest)
+
+
+def first_at(program: Program, sparse: BlockSparseIndices | None) -> Callable[[Val], Val]:
+    """Tells for a tile of queries whether the program is known to be the first that adds to it."""
+    if not program.node.tiling.ordered_dq:
+        return lambda n_block: constant(False, "i1")
+    if sparse:
+        reach = sparse.reach_before(program)
+        return lambda n_block: n_block >= reach
+    later = _keys_from(program, program.block.first_row + program.node.tiling.block_m)
+    shared = where(later.block.in_bounds, later.column_tiles()[0], MAX_DIM)
+    return lambda n_block: n_block < shared
 
 
 class OnePassSchedule:
@@ -86,29 +105,41 @@ class OnePassSchedule:
             tile.StoreScalarOp.create([word, queue, constant(n)])
 
     def grid(self, node: TiledNode, scheduler: TileScheduler | None) -> AbstractContextManager[Place]:
-        """Blocks that take turns must start in their order, so they have no `scheduler`."""
         kernel, blocks, heads = node.kernel, node.blocks, self._heads(node.kernel)
         if scheduler:
             return scheduler.grid(node, heads, 1)
         each = maximum(blocks.per_head // maximum(blocks.sequences, 1) if blocks.seqlen.packed else blocks.per_head, 1)
         waves = where((each * node.rows.group_size("k") >= LONG) & (self.flash.mask is not None), SECTION_WAVES, 1)
-        return in_sections(node, heads, 1, waves * kernel.target.parallel_programs // each, self.queue)
+        section = waves * kernel.target.parallel_programs // each
+        return in_sections(node, heads, 1, section, self.queue, backwards=not self.tiling.walks_down)
 
     def needs_zeros(self, queries: Program) -> Val:
-        """For the dQ of some queries within one tile. In order, block 0 stores its part of each tile that it visits."""
-        if not self.tiling.ordered_dq or self.tiling.block_sparse:
+        """For the dQ of some queries within one tile: whether no block is sure to store there first."""
+        if self.tiling.walks_down:
             return constant(True, "i1")
-        kernel, block = queries.node.kernel, queries.block
+        kernel, block, rows, count = queries.node.kernel, queries.block, self.tiling.block_m, self.tiling.block_n
         with kernel.prologue:
             node = TiledNode(self.flash, kernel, self.tiling)
-        start, stop = Program(node, node.blocks.block_of(block.b, block.heads, constant(0))).column_tiles()
-        return (block.first_row // self.tiling.block_n < start) | (block.first_row // self.tiling.block_n >= stop)
+        keys = Program(node, node.blocks.block_of(block.b, block.heads, constant(0)))
+        first, last, length = block.first_row // count * count, keys.columns.length - 1, keys.block.span.length
+        if self.flash.non_empty is None:
+            return (first > last) | length.eq(0)
 
-    def turns(self, program: Program, head: Val, sparse: BlockSparseIndices | None) -> Turns | None:
+        def reaches(program: Program) -> Val:
+            return program.test("non_empty", constant(0), first + (count - 1), True)
+
+        number = last_that_holds(lambda n: reaches(_keys_from(keys, n * rows)), maximum(length - 1, 0) // rows)
+        owner = Program(node, node.blocks.block_of(block.b, block.heads, number))
+        visits = reaches(owner) & owner.test("non_empty", minimum(first, last), last, True)
+        return (first > last) | length.eq(0) | ~visits
+
+    def turns(self, program: Program, head: Val) -> Turns | None:
         """`head` is the program's KV head."""
         if not self.tiling.ordered_dq:
             return None
         kernel, blocks, (batch, block) = program.node.kernel, program.node.blocks, program.block.place
+        earlier = program.block.first_row // blocks.rows
+        if not self.tiling.walks_down:
+            block, earlier = blocks.per_head - 1 - block, ceil_div(program.block.span.length, blocks.rows) - 1 - earlier
         word = (batch * self._heads(kernel) + head) * blocks.per_head + block
-        progress, earlier = kernel.buffer(self.progress, written=True), program.block.first_row // blocks.rows
-        return Turns(progress, word, earlier, sparse.reach_before(program) if sparse else None)
+        return Turns(kernel.buffer(self.progress, written=True), word, earlier)

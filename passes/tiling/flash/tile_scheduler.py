@@ -82,15 +82,20 @@ class TileScheduler:
 
 
 @contextmanager
-def in_sections(node: TiledNode, heads: Val, parts: int, section: Val, queue: Buffer) -> Iterator[Place]:
-    """A grid that takes `section` heads at a time: block 0 of each, then block 1. The short section goes first."""
+def in_sections(
+    node: TiledNode, heads: Val, parts: int, section: Val, queue: Buffer, backwards: bool = False
+) -> Iterator[Place]:
+    """A grid that takes `section` heads at a time: block 0 of each, then block 1, or `backwards` from the last.
+
+    The short section goes first.
+    """
     blocks, all_heads = node.blocks, node.blocks.batches * heads
     count, section = all_heads * blocks.per_head * parts, maximum(minimum(section, all_heads), 1)
     with node.kernel.grid(count, queue=node.kernel.buffer(queue, written=True)) as number:
         part, place, sections = split_number(count - 1 - number, parts, section * blocks.per_head)
         head, back = split_number(place, minimum(section, all_heads - sections * section))
         head, batch = split_number(all_heads - 1 - (sections * section + head), heads)
-        yield Place(number, batch, head, blocks.per_head - 1 - back, part)
+        yield Place(number, batch, head, back if backwards else blocks.per_head - 1 - back, part)
 
 
 def _queue_shape(kernel: KernelBuilder) -> list[Val]:
