@@ -100,7 +100,8 @@ def _reduced(walker: Walker, op: tile.ScatterOp, terms: Fragment) -> list[Addend
         return thread.merge_runs(addends)
     indices = [rematerialised(walker, x) for x in varying]
     if by_column:
-        lines = enumerate(zip(*terms.rows, strict=True))
+        # In this order, the lanes end with neighbouring columns in the same addend, and its atomics coalesce.
+        lines = sorted(enumerate(zip(*terms.rows, strict=True)), key=lambda line: line[0] % 2 ** len(down))
         addends = [[_sum(line), *(x.at(0, n) for x in indices)] for n, line in lines]
         return thread.merge_runs(_across_lanes(thread, addends, down[::-1]))
     if by_row:
