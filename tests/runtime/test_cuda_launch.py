@@ -135,7 +135,7 @@ def test_buffers_past_the_limit_are_handed_to_set_up_kernels(mock):
 
 @pytest.mark.parametrize(
     ("case", "launched"),
-    [(plain_case((8, 16, 1, 64), *[(8, 16, 600, 64)] * 2, "f16"), 1), (capture_without_a_gradient(), 8)],
+    [(plain_case((8, 16, 1, 64), *[(8, 16, 600, 64)] * 2, "f16"), 1), (capture_without_a_gradient(), 6)],
     ids=["a merge of one split", "a sum of nothing"],
 )
 def test_a_kernel_that_has_nothing_to_do_is_neither_loaded_nor_launched(mock, case, launched):
