@@ -352,8 +352,13 @@ class _Distributor(Walker):
 
     @_lower_op.register
     def _(self, op: scheduled.WarpPartitionsOp) -> None:
-        producer, consumer = ops_of(op.producer), ops_of(op.consumer)
-        self.thread.warp_partitions(self.pipelines, lambda: self.run(producer), lambda: self.run(consumer))
+        cursors = dict(self.cursors)
+
+        def emit(block: ir.Block) -> None:
+            self.cursors = dict(cursors)
+            self.run(ops_of(block))
+
+        self.thread.warp_partitions(self.pipelines, lambda: emit(op.producer), lambda: emit(op.consumer))
 
     @_lower_op.register
     def _(self, op: scheduled.HasRowsOp) -> Fragment:

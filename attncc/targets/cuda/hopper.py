@@ -7,6 +7,8 @@ tile. The blocks share out the programs in rotation, or take them from a queue (
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import Flag, auto
+from functools import partial
 
 from iree.compiler import ir
 
@@ -25,7 +27,7 @@ from attncc.passes.target import WARPGROUP_ROWS
 from . import channel, dq_mma, dq_writer, epilogue, ptx, tma, v_transpose, wgmma, work_queue
 from .ampere import AmpereThread, base_of
 from .dq_writer import DqWriter
-from .producer import BarrierKind, Feed, Mbarriers
+from .producer import COPYING_WARPS, BarrierKind, Feed, Mbarriers
 from .work_queue import WorkQueue
 
 GROUP_THREADS = 128
@@ -34,6 +36,12 @@ REGISTER_FILE, MAX_REGISTERS = 65536, 240
 MAX_MULTIPROCESSORS = 144  # of a whole GH100; it bounds the workspace before the device is known
 # Shared memory beyond the pipelines: slack to align them, and the mbarriers.
 ALIGNMENT_BYTES, BARRIER_BYTES = scheduled.PipelineOp.ALIGNMENT, 1024
+
+
+class Role(Flag):
+    """What warps of the producer do: fill the pipelines, or write dQ."""
+
+    COPIES, WRITES = auto(), auto()
 
 
 def _is_used_in_loop(pipeline: scheduled.PipelineOp) -> bool:
@@ -62,7 +70,7 @@ class HopperThread(AmpereThread):
         self.feeds: dict[Pipeline, Feed] = {}
         self.queue: WorkQueue | None = None
         self.dq_writer: DqWriter | None = None
-        self.in_producer = False
+        self.roles = Role(0)  # of the producer's warps whose code is being emitted
         self.ping_pong = bool(scheduled.PingPongWaitOp.all_in(kernel.body))
         self.scratch_offset = self.shared_bytes
         barriers_at = self.scratch_offset + target.scratch_bytes(self.tiling, self.operand)
@@ -94,17 +102,12 @@ class HopperThread(AmpereThread):
             if reallocates:
                 ptx.asm(f"setmaxnreg.dec.sync.aligned.u32 {producer_registers};")
             with when(self.id < (1 if one_thread else self.copiers)):
-                for feed in feeds:
-                    if feed.by_tma:
-                        with when(feed.issues()):
-                            tma.acquire_map(feed.tensor_map)
-                self.in_producer = True
-                producer()
-                self.in_producer = False
-                if any(feed.gathered for feed in feeds):
-                    ptx.asm("cp.async.wait_all;")
-                if self.dq_writer:
-                    self.dq_writer.finish()
+                if self.dq_writer and all(feed.by_tma and not feed.converters for feed in feeds):
+                    # A loop of its own for each role halves the registers. The writers' acquire evicts spills from L1.
+                    copies, writes = (partial(self._produce, producer, role) for role in (Role.COPIES, Role.WRITES))
+                    branch(self.warp < COPYING_WARPS - 4, copies, writes)
+                else:
+                    self._produce(producer, Role.COPIES | Role.WRITES)
             return []
 
         def consume() -> list[Val]:
@@ -117,6 +120,20 @@ class HopperThread(AmpereThread):
             return []
 
         branch(self.warp < 0, produce, consume)  # consumer warps count from 0
+
+    def _produce(self, producer: Emitter, roles: Role) -> list[Val]:
+        feeds = self.feeds.values() if Role.COPIES in roles else ()
+        for feed in (feed for feed in feeds if feed.by_tma):
+            with when(feed.issues()):
+                tma.acquire_map(feed.tensor_map)
+        self.roles = roles
+        producer()
+        self.roles = Role(0)
+        if any(feed.gathered for feed in feeds):
+            ptx.asm("cp.async.wait_all;")
+        if self.dq_writer and Role.WRITES in roles:
+            self.dq_writer.finish()
+        return []
 
     @property
     def _registers_at_entry(self) -> int:
@@ -167,13 +184,14 @@ class HopperThread(AmpereThread):
 
     def next_program(self, number: Val, done: Val, queue: GlobalTensor) -> Val:
         assert self.queue
-        if self.in_producer:
+        if Role.COPIES in self.roles:
             first = constant(0) if self.tiling.ordered_dq else self.blocks
             self.queue.claim(RawMemory(base_of(queue.memory) + queue.at([constant(1)])), first, done)
         return self.queue.take(done)
 
     def fill(self, pipeline: Pipeline, count: Val, origin: Sequence[Val]) -> None:
-        self.feeds[pipeline].fill(count, origin, registers=64 if self.groups == 1 else 16)
+        if Role.COPIES in self.roles:
+            self.feeds[pipeline].fill(count, origin, registers=64 if self.groups == 1 else 16)
 
     def acquire(self, pipeline: Pipeline, count: Val) -> None:
         self.feeds[pipeline].acquire(count)
@@ -218,11 +236,13 @@ class HopperThread(AmpereThread):
         self, tensor: GlobalTensor, origin: Sequence[Val], shape: Sequence[int], is_first: Val, count: Val
     ) -> None:
         assert self.dq_writer
-        self.dq_writer.write(tensor, origin, shape, is_first, count)
+        if Role.WRITES in self.roles:
+            self.dq_writer.write(tensor, origin, shape, is_first, count)
 
     def take_turn(self, op: tile.TurnOp, progress: GlobalTensor, *inputs: Val) -> None:
-        op.require(self.dq_writer is not None and self.in_producer, "needs the producer's dQ writers")
-        getattr(self.dq_writer, op.NAME.removeprefix("tile."))(progress, *inputs)
+        op.require(self.dq_writer is not None and bool(self.roles), "needs the producer's dQ writers")
+        if Role.WRITES in self.roles:
+            getattr(self.dq_writer, op.NAME.removeprefix("tile."))(progress, *inputs)
 
     def _epilogue_buffers(self) -> Val:
         return self.shared_base() + (self.scratch_offset + dq_mma.ds_bytes(self.tiling))
