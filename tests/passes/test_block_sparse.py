@@ -155,15 +155,16 @@ def test_a_deterministic_block_skips_only_turns_that_no_earlier_block_precedes(m
 
     def record(op, progress, program, *inputs):
         if isinstance(op, tile.AwaitTurnOp):
-            turns.append((int(program), *map(int, inputs)))
+            turns.append([int(program), *map(int, inputs)])
+        elif isinstance(op, tile.PassTurnOp):
+            turns[-1].append(int(inputs[0]))
         return take_turn(op, progress, program, *inputs)
 
     monkeypatch.setattr(interpreter, "_take_turn", record)
     case = table_cases.in_storage(name, storage, [900], [900], backward=True)
     target = replace(find_target("cuda:sm_90a"), parallel_programs=1)
     case.assert_right(interpret(case.graph(), target, case.arrays))
-    blocks = max(turns)[0] - 7  # of a head: the second's last block is 7 after its first
-    skipped = [(program, position) for program, earlier, position in turns if earlier == 0 < program % blocks]
-    for program, position in skipped:
-        assert all(theirs > position for other, _, theirs in turns if program - program % blocks <= other < program)
+    skipped = [turn for turn in turns if turn[1] and turn[2] < turn[3]]
+    for program, earlier, awaited, passed in skipped:
+        assert not [turn for turn in turns if program - earlier <= turn[0] < program and awaited < turn[3] <= passed]
     assert skipped or name == "by-head"

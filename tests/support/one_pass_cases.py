@@ -43,6 +43,7 @@ ONE_PASS = {
     "wide-boxes": lambda: transposed_boxes("f32"),
     "packed-with-a-table": packed,
     "padding-under-low-scores": padding_under_low_scores,
+    "grouped-window": lambda: plain_case(520, 520, 64, heads=(3, 1), window=(140, 0)),
     "dropout": lambda: plain_case(70, 260, 64, dropout=0.3, seed=5),
 }
 
@@ -67,6 +68,6 @@ IN_ORDER = {
     "packed": lambda: backward_of(stored("packed", [200, 0, 70, 300], [300, 50, 0, 260], "bf16", causal=True)),
     "paged": lambda: backward_of(stored(16, [150, 3], [400, 270], "bf16")),
     "other heads of v": other_heads_of_v,
-    "head-96": lambda: in_order(140, 1030, 96, heads=(2, 1)),
+    "head-96": lambda: in_order(140, 1030, 96, heads=(2, 2)),
     "head-192": lambda: in_order(140, 520, 192),
 }

@@ -27,7 +27,7 @@ from .derivatives import BackwardStep, Derivatives, out_scale_of, product_factor
 from .epilogue import store
 from .head_columns import first_column, padded_size, split_columns
 from .node import Program, TiledNode, filled
-from .one_pass import OnePassSchedule, first_at
+from .one_pass import OnePassSchedule, first_at, heads_at_a_tile
 from .paged_sums import PagedSum
 from .preprocess import LseAndDelta
 from .read_gradients import read_gradients, sums_in_one_pass
@@ -158,7 +158,7 @@ class Backward:
         self, kernel: KernelBuilder, outputs: list[str], sparse: BlockSparseIndices | None, schedule: OnePassSchedule
     ) -> None:
         """The heads of a GQA group take each tile of queries in turn, if they agree on K, V and the mask. So those are
-        loaded once, and the blocks of a sequence stay in step, on the same queries."""
+        loaded once."""
         flash, node = self.flash, TiledNode(self.flash, kernel, kernel.tiling)
         group_size = node.rows.group_size("k")
         agree = shape_of(flash.k)[1] == shape_of(flash.v)[1] and not depends_on(flash, "mask", "h")
@@ -189,20 +189,25 @@ class Backward:
                 derivatives = derivatives_of(n)
                 return derivatives.main_loop(sparse, totals, partial(visitor(derivatives.program), derivatives, n))
 
-            def of_tile(number: Val, totals: list[Val]) -> list[Val]:
+            def of_tile(start: Val, number: Val, totals: list[Val]) -> list[Val]:
                 n_block, is_full = iterator.tile_at(number)
 
                 def step(n: Val, totals: list[Val]) -> list[Val]:
                     derivatives = derivatives_of(n, own)
                     return visit(derivatives, n, derivatives.at(n_block * derivatives.count, is_full), totals)
 
-                return loop(0, group_size, 1, totals, step)
+                return loop(start, start + together, 1, totals, step)
+
+            def of_heads(start: Val, totals: list[Val]) -> list[Val]:
+                return loop(iterator.start, iterator.stop, 1, totals, partial(of_tile, start))
 
             totals = [filled(0.0, self.real, kernel.tiling.block_m, self._split(x, kernel.tiling)[1]) for x in outputs]
             if innermost:
                 common, visit = derivatives_of(constant(0)), visitor(first)
                 own, iterator = common.own, common.iterator(sparse)
-                totals = loop(iterator.start, iterator.stop, 1, totals, of_tile)
+                together = heads_at_a_tile(first, group_size, iterator.stop)
+                whole = together is group_size
+                totals = of_heads(constant(0), totals) if whole else loop(0, group_size, together, totals, of_heads)
             else:
                 totals = over_gqa_group(group_size, totals, of_head)
             if turns:

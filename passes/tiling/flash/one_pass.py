@@ -79,6 +79,18 @@ def first_at(program: Program, sparse: BlockSparseIndices | None) -> Callable[[V
     return lambda n_block: n_block < shared
 
 
+def heads_at_a_tile(program: Program, group_size: Val, stop: Val) -> Val:
+    """How many heads of a GQA group take each tile in turn, for a block whose tiles end at `stop`.
+
+    Blocks that start at the last queries stay in step. Under a window they are some tiles apart, and with all the heads
+    between, a tile would leave L2 before the next block came. Blocks that take turns must all choose alike.
+    """
+    tiling = program.node.tiling
+    if tiling.ordered_dq or tiling.block_sparse or program.flash.mask is None:
+        return group_size
+    return where(stop * tiling.block_n < program.columns.length, 1, group_size)
+
+
 class OnePassSchedule:
     def __init__(self, kernels: Kernels, flash: FlashOp, tiling: Tiling) -> None:
         self.flash, self.tiling = flash, tiling
@@ -109,7 +121,8 @@ class OnePassSchedule:
         if scheduler:
             return scheduler.grid(node, heads, 1)
         each = maximum(blocks.per_head // maximum(blocks.sequences, 1) if blocks.seqlen.packed else blocks.per_head, 1)
-        waves = where((each * node.rows.group_size("k") >= LONG) & (self.flash.mask is not None), SECTION_WAVES, 1)
+        uneven = self.flash.mask is not None and self.tiling.walks_down  # upwards, more than a wave overflows L2
+        waves = where((each * node.rows.group_size("k") >= LONG) & uneven, SECTION_WAVES, 1)
         section = waves * kernel.target.parallel_programs // each
         return in_sections(node, heads, 1, section, self.queue, backwards=not self.tiling.walks_down)
 

@@ -57,12 +57,16 @@ def _speculation_pays(flash: FlashOp, target: Target) -> bool:
 
 
 def _allows_atomic_dq(flash: FlashOp, target: Target, tiling: Tiling) -> bool:
-    """Only a staged dQ can wait its turn. Of the gradients of what the score reads, it sums linear ones exactly."""
+    """Only a staged dQ can wait its turn. Of the gradients of what the score reads, it sums linear ones exactly.
+
+    Blocks in order are not in step, so a GQA group's queries overflow L2. Two passes then win, but for small heads.
+    """
     if not (isinstance(flash, FlashBackwardOp) and {"dq", "dk"} <= set(flash.outputs)):
         return False
     can_order = tiling.epilogue_bytes > 0 and linear_gradients(flash, target) == read_gradients(flash)
     depth = round_up(flash.q.shape[-1], target.head_multiple)
-    return target.has_dq_mma(tiling, depth) and (flash.unordered or can_order)
+    pays = depth <= 64 or shape_of(flash.k)[1] == flash.score_shape[1]
+    return target.has_dq_mma(tiling, depth) and (flash.unordered or (can_order and pays))
 
 
 def _chunked_tiling(target: Target, head: int, size: int) -> Tiling | None:
